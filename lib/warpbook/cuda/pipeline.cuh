@@ -1,0 +1,151 @@
+// A ring of shared-memory stages that one warpgroup fills from global memory while the others multiply.
+//
+// A block is CONSUMERS threads and then one loading warpgroup. Every consumer takes every stage, in order:
+//
+//   Ring ring(dynamic_shared());                  // the whole block
+//   if (threadIdx.x >= CONSUMERS) {
+//     if (ring.is_loader())
+//       for (...) { u32 stage = ring.begin_fill(bytes); ring.copy(stage, from, bytes); ring.end_fill(); }
+//   } else {
+//     for (...) { u32 stage = ring.acquire(); ...; ring.release(); }
+//   }
+//
+// Hopper copies with its bulk engine, Ampere with cp.async, and Turing with plain loads and stores.
+#pragma once
+#include "tiles.cuh"
+
+// Turing has no mbarrier, so there a ring takes named barriers 4 to 15. Kernels may use 1 to 3.
+constexpr int FIRST_RING_BARRIER = 4, MAX_STAGES = ARCH == 75 ? 6 : 16;
+constexpr int RING_BARRIER_BYTES = ARCH == 75 ? 0 : 2 * MAX_STAGES * sizeof(u64);
+
+// How many stages fit into `bytes` of shared memory.
+__host__ __device__ constexpr int stages_in(int bytes, int stage_bytes) {
+  const int stages = (bytes - RING_BARRIER_BYTES) / stage_bytes;
+  return stages < MAX_STAGES ? stages : MAX_STAGES;
+}
+
+__device__ inline void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
+}
+
+__device__ inline void signal_threads(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
+}
+
+// On Hopper the loading warpgroup can hand its registers to the consumers. Each role calls one, first in its branch.
+template <int REGISTERS>
+__device__ __forceinline__ void lower_registers() {
+  if constexpr (ARCH == 90) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(REGISTERS));
+}
+
+template <int REGISTERS>
+__device__ __forceinline__ void raise_registers() {
+  if constexpr (ARCH == 90) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(REGISTERS));
+}
+
+template <int STAGE_BYTES, int STAGES, int CONSUMERS>
+class Pipeline {
+  static_assert(STAGES >= 1 && STAGES <= MAX_STAGES, "the ring must fit into shared memory");
+
+ public:
+  static constexpr int THREADS = CONSUMERS + WARPGROUP;
+  static constexpr int BYTES = STAGES * STAGE_BYTES + RING_BARRIER_BYTES;
+
+  // `memory` is BYTES of shared memory. Tiles in it must start at multiples of 1024 bytes.
+  __device__ explicit Pipeline(char* memory) : stages(shared_address(memory)) {
+    if constexpr (ARCH >= 80) {
+      if (threadIdx.x < STAGES) {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(full(threadIdx.x)), "n"(LOADERS));
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(empty(threadIdx.x)), "n"(CONSUMERS));
+        publish_tiles();
+      }
+    }
+    __syncthreads();
+  }
+
+  __device__ static bool is_loader() { return threadIdx.x - CONSUMERS < LOADERS; }
+
+  // Waits for a free stage, into which the copies that follow must bring `bytes` in all.
+  __device__ u32 begin_fill(int bytes) {
+    if constexpr (ARCH >= 80) wait(empty(next.stage), next.lap ^ 1);
+    else if (next.lap) sync_threads(empty(next.stage), THREADS);
+    if constexpr (ARCH == 90)
+      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(full(next.stage)), "r"(bytes) : "memory");
+    return stages + next.stage * STAGE_BYTES;
+  }
+
+  // Addresses and size are multiples of 16 bytes.
+  __device__ void copy(u32 to, const void* from, int bytes) const {
+    if constexpr (ARCH == 90) {
+      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                   :: "r"(to), "l"(from), "r"(bytes), "r"(full(next.stage)) : "memory");
+    } else {
+#pragma unroll 8
+      for (int chunk = threadIdx.x - CONSUMERS; chunk < bytes / CHUNK_BYTES; chunk += LOADERS) {
+        const uint4* source = static_cast<const uint4*>(from) + chunk;
+        if constexpr (ARCH == 80)
+          asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(to + chunk * CHUNK_BYTES), "l"(source) : "memory");
+        else
+          pointer<uint4>(to)[chunk] = __ldg(source);
+      }
+    }
+  }
+
+  __device__ void end_fill() {
+    if constexpr (ARCH == 80)
+      asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(full(next.stage)) : "memory");
+    if constexpr (ARCH == 75) signal_threads(full(next.stage), THREADS);
+    next.advance();
+  }
+
+  // Waits for the next filled stage. A consumer may hold several, up to STAGES.
+  __device__ u32 acquire() {
+    if constexpr (ARCH >= 80) wait(full(next.stage), next.lap);
+    else sync_threads(full(next.stage), THREADS);
+    const u32 address = stages + next.stage * STAGE_BYTES;
+    next.advance();
+    return address;
+  }
+
+  // Gives back the oldest stage that this consumer holds.
+  __device__ void release() {
+    if constexpr (ARCH >= 80) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(empty(oldest.stage)) : "memory");
+    else signal_threads(empty(oldest.stage), THREADS);
+    oldest.advance();
+  }
+
+  // For reading a stage with ordinary loads.
+  template <class T>
+  __device__ static T* pointer(u32 address) { return static_cast<T*>(__cvta_shared_to_generic(address)); }
+
+ private:
+  static constexpr u32 LOADERS = ARCH == 90 ? 1 : WARPGROUP;
+
+  struct Position {
+    int stage = 0;
+    u32 lap = 0;
+    __device__ void advance() {
+      if (++stage == STAGES) stage = 0, ++lap;
+    }
+  };
+
+  // An mbarrier's address or, on Turing, a named barrier's number.
+  __device__ u32 barrier(int i) const { return ARCH == 75 ? FIRST_RING_BARRIER + i : stages + STAGES * STAGE_BYTES + 8 * i; }
+  __device__ u32 full(int stage) const { return barrier(stage); }
+  __device__ u32 empty(int stage) const { return barrier(STAGES + stage); }
+
+  __device__ static void wait(u32 mbarrier, u32 lap) {
+    u32 done;
+    do {
+#if ARCH == 90
+      asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+#else
+      asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+#endif
+                   : "=r"(done) : "r"(mbarrier), "r"(lap & 1) : "memory");
+    } while (!done);
+  }
+
+  const u32 stages;
+  Position next, oldest;
+};

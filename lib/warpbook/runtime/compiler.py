@@ -1,0 +1,77 @@
+"""Compiles CUDA sources with NVRTC and keeps the result on disk. Needs no GPU.
+
+CuPy's own compile step is not used: it adds -ftz=true, which flushes subnormals and so changes answers.
+"""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from warpbook.runtime.devices import Card
+
+PACKAGE = Path(__file__).parents[1]
+CACHE_BYTES = 1 << 30
+
+
+def compile_kernels(card: Card, source: Path, names: Sequence[str]) -> tuple[bytes, list[str]]:
+    """A cubin with the kernels `names` (C++ expressions such as "scan<float, 4>"), and their symbols in it."""
+    from cuda.core import Program
+
+    program = Program(source.read_text(encoding="utf-8"), "c++", _options(card, source))
+    compiled = program.compile("cubin", name_expressions=tuple(names))
+    return bytes(compiled.code), [compiled.symbol_mapping[name].decode() for name in names]
+
+
+def cached_kernel(card: Card, source: Path, name: str) -> tuple[bytes, str]:
+    """The cubin and symbol of one kernel, from the disk cache if it is there and whole."""
+    from cuda.core.utils import make_program_cache_key
+
+    headers = sorted({*PACKAGE.rglob("*.cuh"), *source.parent.glob("*.cuh")})
+    key = make_program_cache_key(
+        code=source.read_text(encoding="utf-8"),
+        code_type="c++",
+        options=_options(card, source),
+        target_type="cubin",
+        name_expressions=(name,),
+        extra_digest=_digest(b"".join(header.read_bytes() for header in headers)),
+    )
+    # An entry is a digest of the rest, the symbol, a newline and the cubin: the driver can crash on a damaged cubin.
+    with suppress(OSError), _open_cache() as cache:
+        entry = cache.get(key) or b""
+        digest, content = entry[:32], entry[32:]
+        if digest == _digest(content):
+            stored_symbol, _, cubin = content.partition(b"\n")
+            return cubin, stored_symbol.decode()
+    cubin, (symbol,) = compile_kernels(card, source, [name])
+    content = symbol.encode() + b"\n" + cubin
+    with suppress(OSError), _open_cache() as cache:  # a read-only or full cache only costs time
+        cache[key] = _digest(content) + content
+    return cubin, symbol
+
+
+def _options(card: Card, source: Path) -> Any:
+    from cuda.core import ProgramOptions
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    return ProgramOptions(
+        name=source.name,
+        arch="sm_90a" if card.arch == 90 else f"sm_{card.capability}",
+        std="c++17",
+        lineinfo=True,
+        define_macro=[("ARCH", str(card.arch)), ("MAX_SHARED", str(card.max_shared))],
+        include_path=[str(source.parent), str(PACKAGE / "cuda"), find_nvidia_header_directory("cudart")],
+    )
+
+
+def _open_cache() -> Any:
+    from cuda.core.utils import FileStreamProgramCache
+
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "warpbook"
+    return FileStreamProgramCache(os.environ.get("WARPBOOK_CACHE") or default, max_size_bytes=CACHE_BYTES)
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()

@@ -1,0 +1,106 @@
+"""Which device a call runs on, and what a launch plan needs to know about it."""
+
+import os
+import re
+import shutil
+import warnings
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+
+OLDEST_CAPABILITY = 75
+INSTALL_HINT = "install warpbook's extra `cu12` or `cu13`, whichever matches the CUDA version that nvidia-smi shows"
+
+# The shared memory that a block may use on the generations that WARPBOOK_ARCH can imitate.
+SHARED_BYTES_OF_ARCH = {75: 64 * 1024, 80: 163 * 1024}
+
+
+@dataclass(frozen=True, eq=False)
+class Card:
+    """A GPU. There is one object per card and WARPBOOK_ARCH, so it is a cheap cache key."""
+
+    index: int
+    name: str
+    capability: int  # what the hardware is: 75, 86, 90, 120…
+    arch: int  # which instructions our kernels use on it: 75, 80 (both portable) or 90 (Hopper's own)
+    sm_count: int
+    max_shared: int  # bytes of shared memory that one block may use
+    l2_bytes: int
+    memory_bytes: int
+
+
+@cache
+def gpu_problem() -> str | None:
+    """Why no GPU can be used, or None if one can."""
+    try:
+        import cupy as cp
+    except ImportError:
+        return f"CuPy cannot be imported: {INSTALL_HINT}"
+    if find_spec("cuda") is None or find_spec("cuda.core") is None:
+        return f"cuda-core is not installed: {INSTALL_HINT}"
+    try:
+        count = cp.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        return f"CUDA finds no GPU ({error}): check the NVIDIA driver, and {INSTALL_HINT}"
+    return None if count else "CUDA finds no GPU"
+
+
+def choose_card(device: str | None, input_gpu: int | None = None) -> Card | None:
+    """The card that `device` names, or None for the CPU. `input_gpu` is where the call's GPU input lies, if any."""
+    index = input_gpu
+    if device is not None or input_gpu is None:
+        origin = "device" if device is not None else "WARPBOOK_DEVICE"
+        name = str(device) if device is not None else os.environ.get(origin)
+        if name == "cpu":
+            return None
+        if device is None and not name:
+            if gpu_problem():
+                _warn_of_unused_gpu()
+                return None
+        elif not (match := re.fullmatch(r"cuda(?::([0-9]+))?", name or "")):
+            raise ValueError(f"{origin} is {name!r}; it must be 'cpu', 'cuda' or 'cuda:N'")
+        elif problem := gpu_problem():
+            raise ValueError(f"{origin} is {name!r}, but {problem}")
+        elif match[1]:
+            index = int(match[1])
+    if index is None:
+        import cupy as cp
+
+        index = cp.cuda.runtime.getDevice()
+    return _describe(index, os.environ.get("WARPBOOK_ARCH"))
+
+
+@cache
+def _warn_of_unused_gpu() -> None:
+    if shutil.which("nvidia-smi") and INSTALL_HINT in (problem := gpu_problem() or ""):
+        warnings.warn(f"This machine has an NVIDIA driver, but warpbook runs on the CPU. {problem}", stacklevel=5)
+
+
+@cache
+def _describe(index: int, held_arch: str | None) -> Card:
+    import cupy as cp
+
+    if problem := gpu_problem():
+        raise ValueError(f"an input is on a GPU, but {problem}")
+    if index >= (count := cp.cuda.runtime.getDeviceCount()):
+        raise ValueError(f"device is 'cuda:{index}', but the GPUs here are numbered 0 to {count - 1}")
+    properties = cp.cuda.runtime.getDeviceProperties(index)
+    name, capability = properties["name"].decode(), 10 * properties["major"] + properties["minor"]
+    if capability < OLDEST_CAPABILITY:
+        raise ValueError(f"{name} is sm_{capability}, and warpbook needs sm_{OLDEST_CAPABILITY}; use device='cpu'")
+    arch = 90 if capability == 90 else 80 if capability >= 80 else 75
+    max_shared = properties["sharedMemPerBlockOptin"]
+    if held_arch:
+        if held_arch not in ("75", "80"):
+            raise ValueError(f"WARPBOOK_ARCH is {held_arch!r}; it must be 75 or 80, or not set")
+        arch, max_shared = min(arch, int(held_arch)), min(max_shared, SHARED_BYTES_OF_ARCH[int(held_arch)])
+    return Card(
+        index=index,
+        name=name,
+        capability=capability,
+        arch=arch,
+        sm_count=properties["multiProcessorCount"],
+        max_shared=max_shared,
+        l2_bytes=properties["l2CacheSize"],
+        memory_bytes=properties["totalGlobalMem"],
+    )

@@ -1,0 +1,96 @@
+"""Fixtures that run one test on every device, and the real data sets."""
+
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+from warpbook.runtime.devices import Card, gpu_problem
+
+DATA = Path(os.environ.get("WARPBOOK_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
+
+CARDS = [
+    Card(0, "Tesla T4", 75, 75, 40, 64 << 10, 4 << 20, 16 << 30),
+    Card(0, "NVIDIA A100", 80, 80, 108, 163 << 10, 40 << 20, 40 << 30),
+    Card(0, "NVIDIA H100", 90, 90, 132, 227 << 10, 50 << 20, 80 << 30),
+    Card(0, "NVIDIA GeForce RTX 5090", 120, 80, 170, 99 << 10, 96 << 20, 32 << 30),
+]
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="fail, rather than skip, when there is no GPU")
+
+
+def pytest_runtest_setup(item):
+    if any(item.get_closest_marker(mark) for mark in ("gpu", "large")) and (problem := gpu_problem()):
+        (pytest.fail if item.config.getoption("--gpu") else pytest.skip)(f"needs a GPU: {problem}")
+
+
+def on_gpu(*names):
+    return [pytest.param(name, marks=pytest.mark.gpu) for name in names]
+
+
+def hold_to_arch(name, monkeypatch):
+    device, _, arch = name.partition("-sm")
+    if arch:
+        monkeypatch.setenv("WARPBOOK_ARCH", arch)
+    return device
+
+
+@pytest.fixture(params=["cpu", *on_gpu("cuda")])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["cpu", *on_gpu("cuda", "cuda-sm80", "cuda-sm75")])
+def path(request, monkeypatch):
+    """A device, with the GPU once on each generation's kernels."""
+    return hold_to_arch(request.param, monkeypatch)
+
+
+@pytest.fixture(params=on_gpu("cuda", "cuda-sm80", "cuda-sm75"))
+def gpu_path(request, monkeypatch):
+    return hold_to_arch(request.param, monkeypatch)
+
+
+@pytest.fixture(params=CARDS, ids=lambda card: f"sm{card.capability}")
+def card(request):
+    """A description of each generation of card, for planning and compiling without a GPU."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def sift():
+    """10,000 SIFT descriptors, 100 queries and their published neighbours, from the TEXMEX corpus."""
+    if not (DATA / "bigann10k_base.bvecs").exists():
+        pytest.skip("needs the SIFT sample: set WARPBOOK_TEST_DATA to the folder with bigann10k_base.bvecs")
+    return SimpleNamespace(
+        folder=DATA,
+        base=np.fromfile(DATA / "bigann10k_base.bvecs", np.uint8).reshape(-1, 132)[:, 4:].copy(),
+        queries=np.fromfile(DATA / "bigann10k_query.bvecs", np.uint8).reshape(-1, 132)[:, 4:].copy(),
+        neighbours=np.fromfile(DATA / "bigann10k_groundtruth.ivecs", np.int32).reshape(-1, 101)[:, 1:].copy(),
+    )
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    """The 30,522 × 384 word embeddings of sentence-transformers/all-MiniLM-L6-v2, as float32."""
+    if (DATA / "minilm.npy").exists():
+        return np.load(DATA / "minilm.npy").astype(np.float32)
+    hub = pytest.importorskip("huggingface_hub")
+    from safetensors import safe_open
+
+    try:
+        file = hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"needs the MiniLM model from Hugging Face: {error}")
+    with safe_open(file, "numpy") as model:
+        return model.get_tensor("embeddings.word_embeddings.weight")
