@@ -19,7 +19,7 @@ class Kernel:
     def __init__(self, card: Card, source: Path, name: str) -> None:
         import cupy as cp
 
-        driver = cp.cuda.driver
+        self.name, driver = name, cp.cuda.driver
         cubin, symbol = compiler.cached_kernel(card, source, name)
         self._module = cp.cuda.Module()
         self._module.load(cubin)
