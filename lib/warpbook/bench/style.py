@@ -1,0 +1,108 @@
+"""How everything looks: one colour per implementation, axis labels with units, readable numbers."""
+
+from __future__ import annotations
+
+import io
+import math
+import re
+import zlib
+from typing import Any
+
+from matplotlib import colors, rc_context
+from matplotlib.figure import Figure
+from PIL import Image
+
+INK, MUTED, RULE = "#1f2933", "#66707a", "#e4e7eb"
+OURS, LOSS = "#0b62d6", "#c2410c"
+STYLE: Any = {
+    "font.size": 10,
+    "text.parse_math": False,  # a label such as $x$ stays text
+    "text.color": INK,
+    "axes.labelcolor": INK,
+    "axes.edgecolor": "#b8bfc7",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": RULE,
+    "xtick.color": "#b8bfc7",
+    "ytick.color": "#b8bfc7",
+    "xtick.labelcolor": INK,
+    "ytick.labelcolor": INK,
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+}
+
+# A colour depends on the name alone, so that it holds across notebooks and runs.
+_FAMILIES = {
+    "warpbook": OURS,
+    **dict.fromkeys(("cupy", "cublas"), "#2e9e5b"),
+    **dict.fromkeys(("torch", "pytorch"), "#e8590c"),
+    **dict.fromkeys(("faiss", "fbgemm", "clblast"), "#8e5bd0"),
+    **dict.fromkeys(("flashlib", "cub"), "#d9a400"),
+    "numpy": "#7d8791",
+}
+_USERS = ("#d6246e", "#8a5a2b", "#8b1e3f", "#6b7f00", "#e377c2")
+_OUR_VARIANTS = ("#17b3d9", "#0a2f6e", "#7fb0f5", "#0f8b8d", "#5a5fd8")
+
+_LABELS = {
+    "time_us": "time (µs), lower is better",
+    "host_time_us": "host time (µs), lower is better",
+    "enqueue_us": "time to enqueue (µs)",
+    "percent_of_limit": "share of the limit (%)",
+    "speedup": "speed-up over the best exact peer (×)",
+    "gb_per_s": "GB/s",
+    "tflop_per_s": "TFLOP/s",
+    "dim": "dimension",
+}
+
+
+def colour(impl: str) -> str:
+    """The colour of an implementation in every plot. Variants are shades of their first word's."""
+    family, variant = re.fullmatch(r"([a-z]*)(.*)", impl.lower(), re.DOTALL).groups()  # type: ignore[union-attr]
+    pick = zlib.crc32(impl.encode(errors="replace"))
+    if family not in _FAMILIES:
+        return _USERS[pick % len(_USERS)]
+    if not variant:
+        return _FAMILIES[family]
+    if family == "warpbook":
+        return _OUR_VARIANTS[pick % len(_OUR_VARIANTS)]
+    towards, share = ((1, 0.45), (0, 0.4), (1, 0.25), (0, 0.22))[pick % 4]
+    red, green, blue = (part + (towards - part) * share for part in colors.to_rgb(_FAMILIES[family]))
+    return colors.to_hex((red, green, blue))
+
+
+def axis_label(column: str) -> str:
+    return _LABELS.get(column) or re.sub(r"\bus\b", "µs", column.replace("_", " ")).replace("per s", "per second")
+
+
+def number(value: float) -> str:
+    """Three significant digits, with no exponent in the range that people read easily."""
+    if not math.isfinite(value):
+        return "" if math.isnan(value) else str(value)
+    if value == 0 or 100 <= abs(value) < 1e9:
+        return f"{value:,.0f}"
+    return f"{value:.3g}"
+
+
+def tick(value: float, position: object = None) -> str:
+    """As short as an axis allows: 2.5k, 1M, and a large power of two as such."""
+    exponent = math.log2(value) if value > 0 else 0
+    if exponent > 13 and exponent.is_integer():
+        return "2" + str(int(exponent)).translate(str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹"))
+    for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e4, "k")):
+        if abs(value) >= size:
+            return f"{value / (1e3 if suffix == 'k' else size):.4g}{suffix}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def png_of(figure: Figure) -> bytes:
+    """With a palette, which makes it a third of the size: a run stores each plot three times."""
+    drawn, packed = io.BytesIO(), io.BytesIO()
+    with rc_context(STYLE):
+        figure.savefig(drawn, format="png", dpi=140, facecolor="white", pil_kwargs={"compress_level": 0})
+    image = Image.open(drawn).convert("RGB")
+    image.quantize(96, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(packed, "png")
+    return packed.getvalue()
