@@ -1,0 +1,73 @@
+// Searches that go straight to the haystack, the table built from them, and the check for order.
+#include "batch.cuh"
+
+constexpr int THREADS = 256;
+
+// How many keys precede the cut. Each step is one trip to memory, in which LANES neighbouring threads
+// test a key each and keep one of LANES + 1 pieces. With one lane this is a plain binary search.
+template <int LANES, class Key>
+__device__ i64 count_preceding(const Haystack<Key>& haystack, Cut<Key> cut) {
+  if (cut.after_all) return haystack.size;
+  int member = lane() % LANES;
+  u32 team = ALL_LANES >> (WARP - LANES) << (lane() - member);
+  i64 low = 0;
+  // The answer is one of `choices` positions from `low` on.
+  for (u64 choices = haystack.size + 1; choices > 1;) {
+    u64 piece = (choices + LANES) / (LANES + 1), last = choices - piece;
+    // The last pieces overlap, so that every piece has the same length.
+    bool precedes = cut.follows(haystack[low + min((member + 1) * piece, last) - 1]);
+    int passed = LANES == 1 ? precedes : __popc(__ballot_sync(team, precedes) & team);
+    low += min(passed * piece, last);
+    choices = piece;
+  }
+  return low;
+}
+
+template <class Key, class Needle, int LANES>
+__global__ void __launch_bounds__(THREADS) search_directly(Batch<Key, Needle> batch) {
+  for (i64 i = grid_thread() / LANES; i < batch.size; i += grid_threads() / LANES) {
+    Needle needle = batch[i];
+    i64 position = count_preceding<LANES>(batch.haystack, batch.cut(needle));
+    if (threadIdx.x % LANES == 0) batch.answer(i, needle, position);
+  }
+}
+
+// Narrow keys have so few cuts that we can search for them all. The table is indexed by a limit's bits.
+template <class Key, int LANES>
+__global__ void __launch_bounds__(THREADS) build_table(Haystack<Key> haystack, i64* table) {
+  for (i64 i = grid_thread() / LANES; i < 1 << 8 * sizeof(Key); i += grid_threads() / LANES) {
+    i64 position = count_preceding<LANES>(haystack, Cut<Key>{bit_cast<Key>(Bits<Key>(i)), false});
+    if (threadIdx.x % LANES == 0) table[i] = position;
+  }
+}
+
+// A thread takes several needles at once, because one narrow load each would leave the memory idle.
+template <class Key, class Needle, int EACH>
+__global__ void __launch_bounds__(THREADS)
+search_table(Batch<Key, Needle> batch, const i64* __restrict__ table) {
+  i64 start = i64(blockIdx.x) * THREADS * EACH + threadIdx.x;
+  Needle needles[EACH];
+  i64 positions[EACH];
+#pragma unroll
+  for (int j = 0; j < EACH; ++j) needles[j] = batch[min(start + j * THREADS, batch.size - 1)];
+#pragma unroll
+  for (int j = 0; j < EACH; ++j) {
+    Cut<Key> cut = batch.cut(needles[j]);
+    positions[j] = cut.after_all ? batch.haystack.size : table[bit_cast<Bits<Key>>(cut.limit)];
+  }
+#pragma unroll
+  for (int j = 0; j < EACH; ++j) {
+    if (i64 i = start + j * THREADS; i < batch.size) batch.answer(i, needles[j], positions[j]);
+  }
+}
+
+// Lowers `position` to the first key that sorts before its predecessor.
+template <class Key>
+__global__ void __launch_bounds__(THREADS) find_disorder(Haystack<Key> haystack, u64* position) {
+  for (i64 i = grid_thread() + 1; i < haystack.size; i += grid_threads()) {
+    if (compare(haystack[i - 1], haystack[i]) > 0) {
+      atomicMin(position, u64(i));
+      return;
+    }
+  }
+}
