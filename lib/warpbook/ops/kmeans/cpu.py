@@ -1,0 +1,183 @@
+"""k-means and product quantization in NumPy. `gpu.py` has the same public names."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warpbook.ops.kmeans.sampling import (
+    CODEBOOK_ITERATIONS,
+    NOT_FINITE,
+    PROBE_STRIDE,
+    PROBES,
+    ROWS_PER_CENTRE,
+    draw,
+    sample,
+)
+
+Floats = NDArray[np.float32]
+Labels = NDArray[np.int32]
+
+BLOCK_VALUES = 2**18  # Scores are read three times, so a block of them should stay in cache.
+MIN_BLOCK_ROWS = 64  # With fewer, BLAS spends its time reading the centres.
+
+
+def _blocks(rows: int, width: int) -> Iterator[slice]:
+    step = max(MIN_BLOCK_ROWS, BLOCK_VALUES // width)
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def _norms(x: Floats) -> NDArray[np.float64]:
+    return np.sqrt(np.einsum("ij,ij->i", x, x, dtype=np.float64))
+
+
+def _costs(x: Floats, centres: Floats, inner_product: bool) -> NDArray[np.float64]:
+    """What "nearest" minimises, for each row of `x` and the centre beside it."""
+    wide = x.astype(np.float64)
+    terms = -wide * centres if inner_product else np.square(wide - centres)
+    return np.asarray(terms.sum(axis=1))
+
+
+class Centres:
+    """Finds each row's nearest centre: a float32 product nominates, and float64 settles close calls."""
+
+    def __init__(self, values: Floats, inner_product: bool = False) -> None:
+        self.values, self.inner_product = values, inner_product
+        # Of equal centres only the first can win.
+        keys = np.ascontiguousarray(values).view(np.dtype((np.void, values[0].nbytes)))
+        self._ids = np.sort(np.unique(keys, return_index=True)[1]).astype(np.int32)
+        # The product cancels far from the origin. A median is a new one that no outlier can move.
+        self._origin = np.sort(values[:: -(-len(values) // 32)], axis=0)
+        self._origin = self._origin[len(self._origin) // 2].copy()
+        with np.errstate(over="ignore"):
+            moved = values[self._ids] - self._origin
+            norms = _norms(moved)
+            bias = np.zeros_like(norms) if inner_product else norms**2 / 2
+            self._weights = np.column_stack([-moved, bias.astype(np.float32)])
+        self._smallest, self._largest = norms.min(), norms.max()
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self._weights.nbytes + self._ids.nbytes
+
+    def nearest(self, x: Floats, bad: Labels | None = None) -> Labels:
+        """Ties go to the lower id. A row with NaN or infinity gets 0, and sets `bad[0]`."""
+        labels = np.zeros(len(x), np.int32)
+        for block in _blocks(len(x), max(self.values.shape)):
+            rows = x[block]
+            if np.isfinite(rows).all():
+                labels[block] = self._nearest(rows)
+                continue
+            finite = np.isfinite(rows).all(axis=1)
+            labels[block][finite] = self._nearest(rows[finite])
+            if bad is not None:
+                bad[0] = 1
+        return labels
+
+    @np.errstate(all="ignore")  # A row whose scores overflow has an infinite window.
+    def _nearest(self, x: Floats) -> Labels:
+        moved = np.ones((len(x), x.shape[1] + 1), np.float32)
+        moved[:, :-1] = x if self.inner_product else x - self._origin
+        scores = moved @ self._weights.T
+        each, best = np.arange(len(x)), scores.argmin(axis=1)
+        limit = scores[each, best] + self._window(_norms(moved[:, :-1]))
+        scores[each, best] = np.inf
+        close = np.flatnonzero(~(scores[each, scores.argmin(axis=1)] > limit))
+        if len(close):
+            scores[each, best] = -np.inf
+            best[close] = self._settle(x[close], ~(scores[close] > limit[close, None]))
+        return self._ids[best]
+
+    def _window(self, norms: NDArray[np.float64]) -> NDArray[np.float64]:
+        """How far above the best float32 score the true winner's can lie."""
+        reach = self._largest
+        if not self.inner_product:  # A centre beyond this is farther than the smallest one.
+            reach = np.minimum(reach, 2 * norms + self._smallest)
+        size = reach * (norms if self.inner_product else norms + reach)
+        window = (self.values.shape[1] + 8) * (2.0**-23 * size + 2.0**-120)
+        return np.where(self._largest * (norms + self._largest) < 2.0**120, window, np.inf)
+
+    def _settle(self, x: Floats, nominated: NDArray[np.bool_]) -> NDArray[np.intp]:
+        rows, columns = np.nonzero(nominated)
+        costs = np.full(nominated.shape, np.inf)
+        for block in _blocks(len(rows), x.shape[1]):
+            centres = self.values[self._ids[columns[block]]]
+            costs[rows[block], columns[block]] = _costs(x[rows[block]], centres, self.inner_product)
+        return costs.argmin(axis=1)
+
+
+def train_centres(x: Floats, k: int, *, iterations: int = 10, seed: int = 0, spherical: bool = False) -> Floats:
+    """Lloyd's algorithm. Spherical centres have unit length, and take rows by inner product."""
+    if not all(np.isfinite(x[block]).all() for block in _blocks(*x.shape)):
+        raise ValueError(NOT_FINITE)
+    first_rows, probe_starts = draw(len(x), k, iterations, seed)
+    centres = _rounded(x[first_rows].astype(np.float64), spherical)
+    for probe_start in probe_starts:
+        labels = Centres(centres, spherical).nearest(x)
+        counts = np.bincount(labels, minlength=k)
+        means = _sums(x, labels, k) / np.maximum(counts, 1)[:, None]
+        empty = np.flatnonzero(counts == 0)
+        for block in _blocks(len(empty), PROBES * x.shape[1]):
+            means[empty[block]] = x[_worst_served(x, centres, labels, empty[block], probe_start)]
+        centres = _rounded(means, spherical)
+    return centres
+
+
+def _rounded(centres: NDArray[np.float64], spherical: bool) -> Floats:
+    if spherical:
+        norms = np.linalg.norm(centres, axis=1, keepdims=True)
+        centres = centres / np.where(norms > 0, norms, 1)
+    return centres.astype(np.float32)
+
+
+def _sums(x: Floats, labels: Labels, k: int) -> NDArray[np.float64]:
+    dim = x.shape[1]
+    sums = np.zeros(k * dim)
+    for block in _blocks(*x.shape):
+        places = labels[block, None] * np.int64(dim) + np.arange(dim)
+        np.add.at(sums, places.ravel(), x[block].astype(np.float64).ravel())
+    return sums.reshape(k, dim)
+
+
+def _worst_served(x: Floats, centres: Floats, labels: Labels, empty: NDArray[np.intp], start: int) -> NDArray[np.intp]:
+    """For each empty cluster, the one of its probed rows that is farthest from its own centre."""
+    probes = (start + (empty[:, None] * PROBES + np.arange(PROBES)) * PROBE_STRIDE) % len(x)
+    costs = _costs(x[probes.ravel()], centres[labels[probes.ravel()]], inner_product=False)
+    return np.asarray(probes[np.arange(len(empty)), costs.reshape(probes.shape).argmax(axis=1)])
+
+
+def train_codebooks(x: Floats, coarse: Centres, m: int, nbits: int, *, seed: int = 0) -> Floats:
+    """An (m, 2**nbits, dim / m) array: the k-means of each slice of the residuals."""
+    x = sample(x, ROWS_PER_CENTRE << nbits, seed)
+    with np.errstate(over="ignore"):  # `train_centres` reports it.
+        residuals = x - coarse.values[coarse.nearest(x)]
+    slices = (np.ascontiguousarray(part) for part in np.hsplit(residuals, m))
+    return np.stack([train_centres(part, 2**nbits, iterations=CODEBOOK_ITERATIONS, seed=seed) for part in slices])
+
+
+class Encoder:
+    """Replaces each slice of a residual by the number of its nearest codeword."""
+
+    def __init__(self, codebooks: Floats) -> None:
+        self.codebooks = codebooks
+        self._books = [Centres(book) for book in codebooks]
+        self._nbits = codebooks.shape[1].bit_length() - 1
+        self.code_size = -(-len(codebooks) * self._nbits // 8)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(book.nbytes for book in self._books)
+
+    def encode(self, x: Floats, centres: Floats | None, labels: Labels | None) -> NDArray[np.uint8]:
+        """Each row's codes as a little-endian bit stream. Without centres, `x` is the residual."""
+        codes = np.empty((len(x), self.code_size), np.uint8)
+        for block in _blocks(len(x), len(self._books)):
+            residuals = x[block]
+            if centres is not None and labels is not None:
+                with np.errstate(over="ignore"):
+                    residuals = residuals - centres[labels[block]]
+            parts = zip(self._books, np.hsplit(residuals, len(self._books)), strict=True)
+            words = np.stack([book.nearest(part) for book, part in parts], axis=1).astype(np.uint8)
+            bits = np.unpackbits(words[..., None], axis=2, count=self._nbits, bitorder="little")
+            codes[block] = np.packbits(bits.reshape(len(bits), -1), axis=1, bitorder="little")
+        return codes

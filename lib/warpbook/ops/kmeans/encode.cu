@@ -1,0 +1,118 @@
+// Product quantization of narrow pieces. A tensor-core tile would be mostly padding here, so a
+// block keeps one codebook in shared memory and each thread scans it for a few rows in registers.
+#include "common.cuh"
+
+constexpr int THREADS = 128;
+constexpr int GROUP = 8;  // The scan remembers groups of codewords: one compare per group, not per word.
+
+template <int WIDTH>
+struct alignas(WIDTH % 4 == 0 ? 16 : WIDTH % 2 == 0 ? 8 : 4) Piece {
+  float values[WIDTH];
+
+  __device__ float distance(const Piece other) const {
+    float sum = 0;
+#pragma unroll
+    for (int j = 0; j < WIDTH; ++j) sum = fmaf(values[j] - other.values[j], values[j] - other.values[j], sum);
+    return sum;
+  }
+
+  __device__ float squared_norm() const { return distance(Piece{}); }
+};
+
+struct Match {
+  float distance;
+  int word;
+};
+
+// The nearest of `count` codewords, a power of two, by direct differences. Lanes start at different
+// words: at the same place in different groups they would all read the same banks.
+template <int WIDTH>
+__device__ __forceinline__ Match nearest_word(const Piece<WIDTH>& piece, const Piece<WIDTH>* book,
+                                              int first, int count) {
+  Match best = {infinity(), first};
+#pragma unroll(WIDTH <= 8 ? GROUP : 1)
+  for (int i = 0; i < count; ++i) {
+    const int word = first + ((i + threadIdx.x) & (count - 1));
+    const float distance = piece.distance(book[word]);
+    if (distance < best.distance || (distance == best.distance && word < best.word)) best = {distance, word};
+  }
+  return best;
+}
+
+// Writes one byte per piece. Blocks that share rows are neighbours in the grid, so x is read from
+// memory once.
+template <int WIDTH, int ROWS>
+__global__ void __launch_bounds__(THREADS)
+encode(const Piece<WIDTH>* x, const Piece<WIDTH>* centres, const int* labels, i64 rows,
+       const float* codebooks, i64 parts, i64 words, u8* codes) {
+  __shared__ Piece<WIDTH> book[256];
+  __shared__ Piece<GROUP> half_norms[256 / GROUP];
+  const i64 part = blockIdx.x % u32(parts);
+  const i64 first_row = i64(blockIdx.x / u32(parts)) * ROWS * THREADS + threadIdx.x;
+
+  Piece<WIDTH> pieces[ROWS];
+#pragma unroll
+  for (int r = 0; r < ROWS; ++r) {
+    const i64 row = min(first_row + r * THREADS, rows - 1);
+    pieces[r] = x[row * parts + part];
+    const Piece<WIDTH> centre = centres ? centres[labels[row] * parts + part] : Piece<WIDTH>{};
+#pragma unroll
+    for (int j = 0; j < WIDTH; ++j) pieces[r].values[j] -= centre.values[j];
+  }
+  for (int word = threadIdx.x; word < words; word += THREADS) {
+    const Piece<WIDTH> codeword = reinterpret_cast<const Piece<WIDTH>*>(codebooks)[part * words + word];
+    book[word] = codeword;
+    half_norms[word / GROUP].values[word % GROUP] = 0.5f * codeword.squared_norm();
+  }
+  __syncthreads();
+
+  // |c|^2 / 2 - x.c orders codewords as the distance does, in half the operations.
+  float best[ROWS], second[ROWS];
+  int best_group[ROWS] = {};
+#pragma unroll
+  for (int r = 0; r < ROWS; ++r) best[r] = second[r] = infinity();
+#pragma unroll 1
+  for (int group = 0; group < int(words) / GROUP; ++group) {
+    const Piece<GROUP> biases = half_norms[group];
+    float lowest[ROWS];
+#pragma unroll
+    for (int i = 0; i < GROUP; ++i) {
+      const Piece<WIDTH> codeword = book[group * GROUP + i];
+#pragma unroll
+      for (int r = 0; r < ROWS; ++r) {
+        float score = biases.values[i];
+#pragma unroll
+        for (int j = 0; j < WIDTH; ++j) score = fmaf(-pieces[r].values[j], codeword.values[j], score);
+        lowest[r] = i ? fminf(lowest[r], score) : score;
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) {
+      second[r] = fminf(second[r], fmaxf(best[r], lowest[r]));
+      if (lowest[r] < best[r]) best_group[r] = group;
+      best[r] = fminf(best[r], lowest[r]);
+    }
+  }
+
+  // That form cancels, so it only picks the group, and only when it wins by more than its rounding
+  // error. A rival c has |c| <= |x| + distance, which bounds that error.
+#pragma unroll
+  for (int r = 0; r < ROWS; ++r) {
+    Match match = nearest_word(pieces[r], book, best_group[r] * GROUP, GROUP);
+    const float window = (WIDTH + 2) * 0x1p-20f * (pieces[r].squared_norm() + match.distance);
+    if (!(second[r] - best[r] > window)) match = nearest_word(pieces[r], book, 0, words);
+    const i64 row = first_row + r * THREADS;
+    if (row < rows) codes[row * parts + part] = match.word;
+  }
+}
+
+// Codes of 4 to 7 bits, one to a byte, become each row's little-endian bit stream.
+__global__ void __launch_bounds__(THREADS)
+pack_bits(const u8* codes, i64 rows, i64 parts, i64 nbits, i64 code_size, u8* packed) {
+  const i64 byte = grid_thread(), row = byte / code_size;
+  if (row >= rows) return;
+  const int first_bit = byte % code_size * 8, first_part = first_bit / int(nbits);
+  u32 bits = 0;
+  for (int i = 0; i < 3 && first_part + i < parts; ++i) bits |= codes[row * parts + first_part + i] << i * nbits;
+  packed[byte] = bits >> (first_bit - first_part * nbits);
+}

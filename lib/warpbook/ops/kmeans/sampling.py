@@ -1,0 +1,35 @@
+"""What training shares on both devices. Random choices are made on the host, so both make the same ones."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Faiss's defaults, so that an index is as good as the one it replaces.
+ROWS_PER_CENTRE = 256
+CODEBOOK_ITERATIONS = 25
+
+# An empty cluster restarts at the worst served of this many rows: one for each lane of a warp.
+PROBES = 32
+PROBE_STRIDE = 2_654_435_761  # A large prime, so that probes cover all rows before any repeats.
+
+NOT_FINITE = "the training vectors hold NaN or infinity; every value must be finite in float32"
+
+
+def spread_rows(rows: int, count: int, random: np.random.Generator) -> NDArray[np.int64]:
+    """One random row from each of `count` even stretches: distinct, ascending, and cheap at any size."""
+    edges = np.arange(count + 1) * rows // count
+    return edges[:-1] + (random.random(count) * np.diff(edges)).astype(np.int64)
+
+
+def sample(x: Any, limit: int, seed: int) -> Any:
+    """At most `limit` rows of `x`. No other row is read, so `x` may be a file larger than memory."""
+    if len(x) <= limit:
+        return x
+    return x[spread_rows(len(x), limit, np.random.default_rng([seed, 0]))]
+
+
+def draw(rows: int, k: int, iterations: int, seed: int) -> tuple[NDArray[np.int64], list[int]]:
+    """The rows where the centres start, and for each iteration the row where its probes start."""
+    random = np.random.default_rng([seed, 1])
+    return spread_rows(rows, k, random), random.integers(rows, size=iterations).tolist()

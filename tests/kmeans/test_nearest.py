@@ -1,0 +1,132 @@
+"""The nearest centre, against float64 arithmetic on differences."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from warpbook.ops.kmeans import gpu_nearest
+
+
+def true_nearest(x, centres, inner_product=False):
+    centres = centres.astype(np.float64)
+    costs = (-(row * centres).sum(1) if inner_product else ((row - centres) ** 2).sum(1) for row in x)
+    return np.array([cost.argmin() for cost in costs], np.int32)
+
+
+def check(on, x, centres, inner_product=False):
+    x, centres = np.float32(x), np.float32(centres)
+    bad = on.put(np.zeros(1, np.int32))
+    labels = on.get(on.Centres(on.put(centres), inner_product).nearest(on.put(x), bad))
+    np.testing.assert_array_equal(labels, true_nearest(x, centres, inner_product), strict=True)
+    assert not on.get(bad)[0]
+
+
+@pytest.mark.parametrize("inner_product", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "k", "dim"),
+    [(0, 3, 5), (1, 1, 1), (191, 127, 63), (193, 129, 65), (385, 300, 128), (65, 260, 500), (40, 4225, 4)],
+)
+def test_awkward_sizes(on_path, rows, k, dim, inner_product):
+    random = np.random.default_rng(0)
+    check(on_path, random.normal(size=(rows, dim)), random.normal(size=(k, dim)), inner_product)
+
+
+def with_row(values, row, value):
+    values[row] = value
+    return values
+
+
+HARD = {
+    "far from the origin": lambda x, random: x + 2.0**20,
+    "tight clusters far apart": lambda x, random: x + 1e5 * random.normal(size=(4, 48))[np.arange(len(x)) % 4],
+    "near duplicates": lambda x, random: 1e-6 * x + x[np.arange(len(x)) % 7],
+    "duplicates": lambda x, random: x[np.arange(len(x)) % 7],
+    "all the same": lambda x, random: np.ones_like(x),
+    "ties": lambda x, random: np.sign(x),
+    "an outlying centre": lambda x, random: with_row(x, -5, 1e30),
+    "an outlying row": lambda x, random: with_row(x, 5, x[5] * 1e8),
+    "huge": lambda x, random: np.clip(x, -3, 3) * 1e38,
+    "subnormal": lambda x, random: x * 1e-41,
+    "rows of every size": lambda x, random: x * 10 ** random.uniform(-4, 4, (len(x), 1)),
+    "columns of every size": lambda x, random: x * 10 ** random.uniform(-6, 6, 48),
+}
+
+
+@pytest.mark.parametrize("inner_product", [False, True])
+@pytest.mark.parametrize("kind", HARD)
+def test_hard_data(on_path, kind, inner_product):
+    random = np.random.default_rng(1)
+    both = HARD[kind](random.normal(size=(100 + 270, 48)), random)
+    check(on_path, both[:100], both[100:], inner_product)
+
+
+def test_rows_on_the_border_between_two_centres(on_path):
+    random = np.random.default_rng(2)
+    centres = random.normal(size=(400, 128))
+    pairs = random.integers(400, size=(300, 2))
+    check(on_path, centres[pairs].mean(axis=1) + 1e-6 * random.normal(size=(300, 128)), centres)
+
+
+def test_rounding_errors_that_all_point_the_same_way(on_path):
+    """The second centre is nearer, but float16 rounds the row to the first in every column."""
+    step = 2.0**-10
+    centres = np.zeros((5, 64))
+    centres[0], centres[1] = 1 + 0.2 * step, 1 + 0.55 * step
+    check(on_path, np.full((1, 64), 1 + 0.45 * step), centres)
+
+
+@given(rows=st.integers(1, 70), k=st.integers(1, 300), dim=st.integers(1, 64), spread=st.sampled_from([1, 3, 5000]))
+def test_whole_numbers(on_device, rows, k, dim, spread):
+    both = np.random.default_rng([rows, k, dim]).integers(-spread, spread + 1, (rows + k, dim))
+    check(on_device, both[:rows], both[rows:], inner_product=rows % 2 == 0)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_rows_that_are_not_finite_are_flagged_and_spoil_no_others(on_device, value):
+    on, random = on_device, np.random.default_rng(3)
+    x, centres = random.normal(size=(2, 50, 9)).astype(np.float32)
+    expected = with_row(true_nearest(x, centres), 17, 0)
+    x[17, 8] = value
+    bad = on.put(np.zeros(1, np.int32))
+    np.testing.assert_array_equal(on.get(on.Centres(on.put(centres)).nearest(on.put(x), bad)), expected)
+    assert on.get(bad)[0] == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [8, 200, 500])
+def test_blocks_that_take_many_jobs_in_many_launches(gpu_path, monkeypatch, dim):
+    import dataclasses
+
+    import cupy as cp
+
+    plan = gpu_nearest.plan
+    monkeypatch.setattr(gpu_nearest, "MAX_NOMINATIONS", 700)
+    monkeypatch.setattr(gpu_nearest, "plan", lambda card, *size: plan(dataclasses.replace(card, sm_count=1), *size))
+    both = np.random.default_rng(4).normal(size=(800 + 600, dim)).astype(np.float32)
+    labels = gpu_nearest.Centres(cp.asarray(both[800:])).nearest(cp.asarray(both[:800]))
+    np.testing.assert_array_equal(labels.get(), true_nearest(both[:800], both[800:]))
+
+
+@pytest.mark.large
+def test_more_than_2_to_the_31_values():
+    import cupy as cp
+
+    x = cp.zeros((2**22 + 1, 512), np.float32)
+    x[-1] = 1
+    labels = gpu_nearest.Centres(cp.asarray(np.float32([[5], [0], [1]]).repeat(512, axis=1))).nearest(x).get()
+    assert (labels[:-1] == 1).all()
+    assert labels[-1] == 2
+
+
+@pytest.mark.parametrize(("rows", "k", "dim"), [(1, 1, 1), (10_000, 4096, 256), (10**6, 70_000, 960)])
+def test_a_plan_covers_every_row_and_centre_once(card, rows, k, dim):
+    plan = gpu_nearest.plan(card, rows, k, dim)
+    assert (plan.bands - 1) * plan.band_rows < rows <= plan.bands * plan.band_rows
+    assert (plan.slices - 1) * plan.slice_tiles * 128 < k <= plan.slices * plan.slice_tiles * 128
+    assert plan.slice_tiles <= 32
+    assert 1 <= plan.blocks <= card.sm_count
+
+
+def test_a_small_batch_still_fills_the_card(card):
+    assert gpu_nearest.plan(card, 1000, 8192, 128).blocks > 0.7 * card.sm_count
