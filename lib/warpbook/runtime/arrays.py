@@ -1,6 +1,8 @@
 """Turns what callers pass (NumPy, CuPy, PyTorch, lists) into NumPy or CuPy arrays, without copying."""
 
+import math
 import sys
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,13 +11,21 @@ Array: TypeAlias = Any  # a NumPy or a CuPy array; CuPy is optional, so it canno
 ArrayLike: TypeAlias = Any  # an Array, a PyTorch tensor, or numbers in nested lists
 
 
-def is_cupy(value: object) -> bool:
-    # An object cannot be an array of a library that nobody has imported.
-    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+@cache
+def _library_of(kind: type) -> str | None:
+    """Cached, because a call that takes microseconds asks many times. Imports nothing: the caller already has."""
+    for library, name in (("cupy", "ndarray"), ("torch", "Tensor")):
+        if issubclass(kind, getattr(sys.modules.get(library), name, ())):
+            return library
+    return None
 
 
-def is_torch(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+def is_cupy(value: ArrayLike) -> bool:
+    return _library_of(value.__class__) == "cupy"
+
+
+def is_torch(value: ArrayLike) -> bool:
+    return _library_of(value.__class__) == "torch"
 
 
 def is_bfloat16(value: ArrayLike) -> bool:
@@ -29,12 +39,10 @@ def array_module(array: Array) -> Any:
 
 def gpu_of(value: ArrayLike) -> int | None:
     """The number of the GPU that holds `value`, or None if it is on the host."""
-    index: int | None = None
-    if is_cupy(value):
-        index = value.data.device_id
-    elif is_torch(value) and value.is_cuda:
-        index = value.device.index
-    return index
+    library = _library_of(value.__class__)
+    if library == "cupy":
+        return int(value.data.device_id)
+    return value.device.index if library == "torch" and value.is_cuda else None
 
 
 def as_array(value: ArrayLike, name: str, *, bfloat16_bits: bool = False) -> Array:
@@ -47,7 +55,7 @@ def as_array(value: ArrayLike, name: str, *, bfloat16_bits: bool = False) -> Arr
             value = value.detach().view(sys.modules["torch"].uint16) if bfloat16_bits else value.detach().float()
         value = _view_of_tensor(value.resolve_conj().resolve_neg(), name)
     if is_cupy(value):
-        if value.data.ptr % value.itemsize:  # a GPU cannot load a value that straddles its own alignment
+        if _is_misaligned(value):
             return value[..., None].view(np.uint8).copy().view(value.dtype)[..., 0]
         return value
     try:
@@ -63,8 +71,8 @@ def as_output(value: ArrayLike, name: str) -> Array:
     """A view through which `value` can be written in place."""
     array = _view_of_tensor(value, name) if is_torch(value) else value
     if is_cupy(array):
-        if array.data.ptr % array.itemsize:
-            raise ValueError(f"{name} starts in the middle of a {array.dtype} value; it must be aligned to one")
+        if _is_misaligned(array):
+            raise ValueError(f"{name}'s address and strides must be multiples of its {array.itemsize}-byte values")
     elif not isinstance(array, np.ndarray):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a NumPy, CuPy or PyTorch array")
     elif not array.flags.writeable:
@@ -73,6 +81,11 @@ def as_output(value: ArrayLike, name: str) -> Array:
     if 0 in strides and array.size and any(array.shape[axis] > 1 for axis, step in enumerate(strides) if step == 0):
         raise ValueError(f"{name} is broadcast; each of its elements must have its own memory")
     return array
+
+
+def _is_misaligned(array: Array) -> bool:
+    """A GPU cannot load a value that straddles its own alignment."""
+    return bool(math.gcd(array.data.ptr, *array.strides) % array.itemsize and array.size)
 
 
 def _view_of_tensor(tensor: Any, name: str) -> Array:
