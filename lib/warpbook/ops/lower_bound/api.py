@@ -16,6 +16,8 @@ from warpbook.runtime.memory import refuse_capture, scratch_budget
 CPU_CHUNK = 1 << 18  # needles: a fraction of a second's work, so that Ctrl-C is heard
 CPU_BYTES_PER_NEEDLE = 128  # the most that cpu.search's temporaries take
 GPU_CHUNK = 1 << 24  # needles: larger chunks would leave the bus idle for longer at either end
+FEW_TO_STREAM = 1 << 16  # needles: up to here one plain copy is quicker than setting up the pinned buffers
+POOL_ROUNDING = 4 * 512  # CuPy rounds up each of the guide, two chunks of needles and one of answers
 NO_LIMIT = 1 << 62
 
 
@@ -149,8 +151,9 @@ class _Search(NamedTuple):
         call, haystack = self.call, self.haystack
         needles, needle_type = _operand(call, needles, "needles")
         streamed = call.card is not None and not is_cupy(needles)
-        if not streamed and not call.holds(needles):
-            needles = call.place(needles)
+        streamed = streamed and (needles.size > FEW_TO_STREAM or self.budget < NO_LIMIT or self.progress)
+        if not streamed:
+            needles = _place(call, needles)
         answers = self._room_for_answers(needles, out)
         if not needles.size:
             return answers
@@ -171,7 +174,7 @@ class _Search(NamedTuple):
     def _stream(self, haystack: gpu.Haystack, needle_type: str, needles: Array, answers: Array) -> None:
         refuse_capture("a search for needles on the host")
         budget = scratch_budget(haystack.card, None) if self.budget == NO_LIMIT else self.budget
-        budget -= _guide_bytes(haystack) if self.may_build else 0
+        budget = max(0, budget - POOL_ROUNDING - (_guide_bytes(haystack) if self.may_build else 0))
         rows = _chunk_rows(needles, 2 * needles.itemsize + answers.itemsize, GPU_CHUNK, budget)
         found = self.call.output(None, answers[:rows].shape, answers.dtype)
         for chunk, on_card in streaming.upload_chunks(needles, rows, progress=self.progress):
@@ -183,8 +186,8 @@ class _Search(NamedTuple):
         keys = _keys(self.haystack)
         is_bits = isinstance(self.haystack, gpu.Haystack) and self.haystack.key_type == gpu.BFLOAT16
         nearby, side = cpu.place_python_numbers(numbers, np.dtype(np.float32) if is_bits else keys.dtype)
-        lower = self._replace(question=Question.LOWER_BOUND)._of_array(nearby, None)
-        upper = self._replace(question=Question.UPPER_BOUND, may_build=False)._of_array(nearby, None)
+        bounds = (Question.LOWER_BOUND, Question.UPPER_BOUND)
+        lower, upper = (self._replace(question=bound).answer(nearby, None) for bound in bounds)
         answers = self._room_for_answers(nearby, out)
         if self.question is Question.BINARY_SEARCH:
             answers[...] = (side == 0) & (lower < upper)
@@ -218,14 +221,19 @@ def _operand(call: Call, value: ArrayLike, name: str) -> tuple[Array, str]:
     return array.view(np.uint8) if array.dtype.kind == "b" else array, c_type
 
 
+def _place(call: Call, array: Array) -> Array:
+    if call.holds(array):
+        return array
+    if call.card is not None:
+        refuse_capture("a search with an input on another device")
+    return call.place(array)
+
+
 def _place_haystack(call: Call, haystack: ArrayLike) -> gpu.Haystack | cpu.Values:
     keys, key_type = _operand(call, haystack, "haystack")
     if keys.ndim != 1:
         raise ValueError(f"haystack has shape {keys.shape}; it must be 1-D")
-    if not call.holds(keys):
-        if call.card is not None:
-            refuse_capture("a search of a haystack on another device")
-        keys = call.place(keys)
+    keys = _place(call, keys)
     return keys if call.card is None else gpu.Haystack(call.card, keys, key_type)
 
 
