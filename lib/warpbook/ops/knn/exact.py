@@ -1,0 +1,117 @@
+"""Launches exact.cu: float64 distances for all pairs or for given candidates, and selection from them."""
+
+from pathlib import Path
+from typing import Any
+
+import cupy as cp
+import numpy as np
+
+from warpbook.ops.knn import plan
+from warpbook.ops.knn.vectors import Found, NotFiniteError, distance_type, padding
+from warpbook.runtime.arrays import Array
+from warpbook.runtime.devices import Card
+from warpbook.runtime.kernels import c_type, ceil_div, kernel
+from warpbook.runtime.streaming import chunk_slices
+
+SOURCE = Path(__file__).with_name("exact.cu")
+WARP, THREADS = 32, 128
+ENTRY_BYTES = 16
+MATRIX = np.dtype([(field, np.int64) for field in ("data", "rows", "dim", "row_stride", "column_stride")])
+
+
+def matrix(vectors: Array) -> Any:
+    """matrix.cuh's description of `vectors`, to pass by value."""
+    (row_stride, column_stride), size = vectors.strides, vectors.itemsize
+    return np.array((vectors.data.ptr, *vectors.shape, row_stride // size, column_stride // size), MATRIX)
+
+
+def layout(vectors: Array) -> str:
+    (row_stride, column_stride), size = vectors.strides, vectors.itemsize
+    if column_stride == size and not vectors.shape[1] % 4 and not (vectors.data.ptr | row_stride) % min(16, 4 * size):
+        return "ALIGNED_ROWS"
+    return "COLUMNS" if abs(row_stride) < abs(column_stride) else "ROWS"
+
+
+def template(queries: Array, database: Array, metric: str) -> str:
+    """The template arguments that every kernel with exact distances starts with."""
+    return f"{c_type(queries.dtype)}, {c_type(database.dtype)}, {layout(database)}, {metric.upper()}"
+
+
+def require_clear(not_finite: Any) -> None:
+    if not_finite:
+        raise NotFiniteError("a distance is not finite")
+
+
+def select(card: Card, distances: Array, ids: Array | None, k: int, metric: str) -> Found:
+    """The nearest k in each row of a C-contiguous matrix, or all of a shorter row. Without `ids`, columns are ids."""
+    queries, width = distances.shape
+    k, dtype = min(k, width), distances.dtype
+    threads, capacity, parts = plan.plan_select(card, queries, width, k)
+    spills = capacity * ENTRY_BYTES + 1024 > card.max_shared
+    spill = cp.empty(queries * parts * capacity * ENTRY_BYTES, np.uint8) if spills else None
+    found = cp.empty((queries, parts * k), dtype), cp.empty((queries, parts * k), np.int64)
+    kernel(card, SOURCE, f"select<{c_type(dtype)}, {threads}, {str(spills).lower()}>")(
+        queries * parts,
+        *(distances, ids, width, parts, k, metric != "l2", padding(metric, dtype), capacity, spill, *found),
+        shared=0 if spills else capacity * ENTRY_BYTES,
+    )
+    return found if parts == 1 else select(card, *found, k, metric)
+
+
+def merge(card: Card, found: list[Found], k: int, metric: str) -> Found:
+    distances, ids = (cp.ascontiguousarray(cp.concatenate(arrays, axis=1)) for arrays in zip(*found, strict=True))
+    return select(card, distances, ids, k, metric)
+
+
+def extend(card: Card, best: Found | None, found: Found, start: int, k: int, metric: str) -> Found:
+    """`best`, merged with what was `found` in the rows from `start` on."""
+    return found if best is None else merge(card, [best, (found[0], found[1] + start)], k, metric)
+
+
+def search(card: Card, queries: Array, database: Array, k: int, metric: str, budget: int) -> Found:
+    """Measures every pair. That is the fastest way for a few queries, and takes the same time on any data."""
+    dtype = distance_type(queries.dtype, database.dtype)
+    tile_queries, tile_rows = plan.plan_direct(len(queries), len(database), k, dtype.itemsize, budget)
+    not_finite, blocks = cp.zeros(1, np.int32), []
+    for block in chunk_slices(len(queries), tile_queries):
+        best: Any = None
+        for span in chunk_slices(len(database), tile_rows):
+            distances = _all_distances(card, queries[block], database[span], metric, dtype, not_finite)
+            best = extend(card, best, select(card, distances, None, k, metric), span.start, k, metric)
+            del distances  # before the next is allocated
+            require_clear(not_finite.get()[0])
+        blocks.append(best)
+    return join(blocks)
+
+
+def join(blocks: list[Found]) -> Found:
+    """The results of consecutive blocks of queries, as one."""
+    if len(blocks) == 1:
+        return blocks[0]
+    return cp.concatenate([distances for distances, _ in blocks]), cp.concatenate([ids for _, ids in blocks])
+
+
+def _all_distances(card: Card, queries: Array, rows: Array, metric: str, dtype: Any, not_finite: Array) -> Array:
+    group = min(plan.QUERY_GROUP, 1 << (len(queries) - 1).bit_length())
+    slab_bytes = WARP * (32 * max(4, rows.itemsize) + 16) + group * 34 * 8  # sizeof(Slab) in exact.cuh
+    distances = cp.empty((len(queries), len(rows)), dtype)
+    kernel(card, SOURCE, f"all_distances<{template(queries, rows, metric)}, {group}>")(
+        ceil_div(len(queries), group) * ceil_div(len(rows), THREADS),
+        *(matrix(queries), matrix(rows), distances, not_finite),
+        shared=THREADS // WARP * slab_bytes,
+    )
+    return distances
+
+
+def rerank(card: Card, queries: Array, database: Array, candidates: Array, k: int, metric: str) -> Found:
+    """The nearest k of each query's candidate rows (C-contiguous int64), of which -1 is none."""
+    width = candidates.shape[1]
+    distances = cp.empty(candidates.shape, distance_type(queries.dtype, database.dtype))
+    not_finite = cp.zeros(1, np.int32)
+    kernel(card, SOURCE, f"candidate_distances<{template(queries, database, metric)}>")(
+        ceil_div(len(queries) * ceil_div(width, WARP), THREADS // WARP),
+        *(matrix(queries), matrix(database), candidates, width, distances, not_finite),
+    )
+    found = select(card, distances, candidates, k, metric)
+    require_clear(not_finite.get()[0])
+    return found

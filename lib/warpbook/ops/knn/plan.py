@@ -1,0 +1,156 @@
+"""How a GPU search is cut up: pure functions of shapes, the card and the scratch budget."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from warpbook.runtime.devices import Card
+from warpbook.runtime.kernels import ceil_div
+
+TILE_ROWS, TILE_K, TILE_BYTES = 128, 64, 16384  # as in tiles.cuh
+QUERY_GROUP = 16  # the exact kernel measures a row against this many queries at once
+
+# Filtering costs a pass to pack and a dozen launches, which less work than this does not repay.
+MIN_FILTERED_QUERIES = 17
+MIN_FILTERED_PRODUCTS = 1 << 29
+MIN_FILTERED_ROWS = 1024
+MAX_FILTERED_DIM = 1 << 16  # the bound on the tensor cores' error grows with the dimension
+FAST_FLOAT64 = (80, 90, 100)  # the capabilities with float64 at half the float32 rate, rather than 1/32 or less
+
+MAX_TILE_QUERIES, MAX_TILE_ROWS = 1 << 15, 1 << 24  # keeps a tile, and so the wait for Ctrl-C, short
+SEED_ROWS = 32  # the first pass measures this many rows, a warp's worth, for every query
+GROWTH, LAST_GROWTH = 8, 4  # from one pass to the next; a pass nominates about this many times the rank before it
+RISK = 1e-5  # a bound on the chance that one threshold proves too low, which sends that query to the fallback
+
+
+class Tiles(NamedTuple):
+    queries: int
+    rows: int
+    filtered: bool
+    spare: int  # bytes left for searching one tile
+
+
+class Pass(NamedTuple):
+    last: int  # it covers the shuffled rows from the previous pass's `last` to here
+    rank: int  # the distance at this rank then becomes the bound
+
+
+class Scan(NamedTuple):
+    groups: int  # tiles of queries to a block
+    resident: int  # tiles along a query, if shared memory can keep the queries, else 0
+
+
+def packed_bytes(dim: int) -> int:
+    return 2 * TILE_K * ceil_div(dim, TILE_K) + 16
+
+
+def nominee_capacity(k: int) -> int:
+    """A pass nominates about k rows. The rest is for duplicates and tight clusters."""
+    return max(4096, 4 * k)
+
+
+def worth_filtering(card: Card, queries: int, rows: int, dim: int, k: int) -> bool:
+    """Whether to nominate rows on tensor cores, rather than measure all of them in float64."""
+    cost = queries if card.capability in FAST_FLOAT64 else 8 * queries
+    return (
+        cost >= MIN_FILTERED_QUERIES
+        and cost * rows * max(dim, 32) >= MIN_FILTERED_PRODUCTS  # selecting a pair costs about as much as 32 columns
+        and rows >= max(MIN_FILTERED_ROWS, 4 * k)
+        and 0 < dim <= MAX_FILTERED_DIM
+        and 16 * k + (48 << 10) <= card.max_shared  # a query's list, beside four warps' slabs
+    )
+
+
+@lru_cache(maxsize=256)
+def plan_tiles(
+    card: Card, queries: int, rows: int, dim: int, k: int, budget: int, query_copy: int, row_copy: int, row_pack: int
+) -> Tiles:
+    """`query_copy` and `row_copy` are the bytes that readying a vector takes, and `row_pack` what filtering adds."""
+    held = query_copy + (80 if k <= 1024 else 128) * k  # two lists of results, joined, and merged
+    for filtered in (True, False):
+        per_row = row_copy + filtered * row_pack
+        room = budget - filtered * 3 * TILE_ROWS * packed_bytes(dim)  # both operands are padded to whole tiles
+        work = _direct_bytes(k, 256) + 8 * dim
+        if filtered:
+            work = max(work - 64 * k, packed_bytes(dim) + 4 * nominee_capacity(k) + 16 * k + 64)
+        tile_queries = _even_share(queries, min(MAX_TILE_QUERIES, room // 2 // (held + work)), 2 * TILE_ROWS)
+        room -= tile_queries * held
+        for_rows = room - max(tile_queries * work, room // 8)
+        tile_rows = _even_share(rows, min(MAX_TILE_ROWS, for_rows // max(1, per_row)) if per_row else MAX_TILE_ROWS, 1)
+        if tile_queries and tile_rows and (not filtered or worth_filtering(card, tile_queries, tile_rows, dim, k)):
+            return Tiles(tile_queries, tile_rows, filtered, room - tile_rows * per_row)
+    needed = 2 * (held + work + row_copy)
+    raise MemoryError(f"max_memory is {budget:,} bytes; k = {k} at dimension {dim} needs {needed:,}")
+
+
+def _even_share(total: int, most: int, multiple: int) -> int:
+    """The size of the fewest, nearly equal parts of `total` that are at most `most`; 0 if there are none."""
+    if most >= total or most <= 0:
+        return total if most > 0 else 0
+    return min(most, multiple * ceil_div(ceil_div(total, ceil_div(total, most)), multiple))
+
+
+def _direct_bytes(k: int, rows: int, itemsize: int = 8) -> int:
+    """For one query: its distances, the lists selected from their parts, and merging those."""
+    return rows * (itemsize + 2) + 128 * k
+
+
+def plan_direct(queries: int, rows: int, k: int, itemsize: int, budget: int) -> tuple[int, int]:
+    """The queries and rows of each matrix of exact distances."""
+    fit = min(queries, budget // _direct_bytes(k, rows, itemsize))
+    if fit >= min(queries, QUERY_GROUP):
+        return fit if fit == queries else fit - fit % QUERY_GROUP, rows
+    fit = max(1, min(queries, QUERY_GROUP, budget // 2 // _direct_bytes(k, 0)))
+    return fit, max(1, (budget // fit - _direct_bytes(k, 0)) // (itemsize + 2))
+
+
+def plan_select(card: Card, queries: int, width: int, k: int) -> tuple[int, int, int]:
+    """Threads to a block, its buffer's capacity, and how many blocks share a row of distances."""
+    threads = 32 if k <= 64 and (width <= 256 or queries >= 16 * card.sm_count) else 256
+    parts = max(1, min(width // max(4096, 32 * k), 8 * card.sm_count // queries))
+    return threads, min(2 * k + 5 * threads, width + 4 * threads), parts
+
+
+@lru_cache(maxsize=256)
+def plan_passes(rows: int, k: int) -> tuple[Pass, ...]:
+    lasts = [rows // LAST_GROWTH]
+    while lasts[0] > 2 * SEED_ROWS:
+        lasts.insert(0, max(SEED_ROWS, lasts[0] // GROWTH))
+    return (*(Pass(last, safe_rank(k, last / rows)) for last in lasts), Pass(rows, k))
+
+
+def safe_rank(k: int, share: float) -> int:
+    """A rank in a random `share` of the rows that almost surely lies beyond the k-th of all (Chernoff's bound)."""
+    mean = k * share
+    unlikely = (r for r in range(int(mean) + 1, k) if r - mean + r * math.log(mean / r) < math.log(RISK))
+    return next(unlikely, k)
+
+
+@lru_cache(maxsize=256)
+def golden_step(rows: int) -> int:
+    """A step whose multiples, modulo `rows`, visit every row and spread evenly from the start."""
+    step = round(rows * (math.sqrt(5) - 1) / 2)
+    while math.gcd(step, rows) != 1:
+        step += 1
+    return step
+
+
+def plan_scan(card: Card, queries: int, dim: int) -> Scan:
+    """256 queries to a block halve the traffic from L2. Resident queries must leave room for the pipeline."""
+    groups = 2 if queries > TILE_ROWS and card.max_shared >= 6 * TILE_BYTES else 1
+    k_tiles = ceil_div(dim, TILE_K)
+    stages = 4 if card.arch == 90 else 1
+    queue_tiles = 2  # the queues, thresholds and barriers
+    fits = (groups * k_tiles + stages + queue_tiles - (groups == 1)) * TILE_BYTES <= card.max_shared
+    return Scan(groups, k_tiles if fits else 0)
+
+
+@lru_cache(maxsize=1024)
+def scan_splits(card: Card, query_blocks: int, tiles: int) -> int:
+    """Into how many spans to cut the rows, so that the last wave of blocks is nearly full."""
+
+    def duration(splits: int) -> int:
+        start_up = 4  # loading the queries and filling the pipeline, in tiles' worth of time
+        return ceil_div(query_blocks * splits, card.sm_count) * (ceil_div(tiles, splits) + start_up)
+
+    return min(range(1, min(tiles, card.sm_count) + 1), key=duration)

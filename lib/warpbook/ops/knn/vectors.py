@@ -1,0 +1,85 @@
+"""What counts as a matrix of vectors, and the types and padding of their distances."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array
+from warpbook.runtime.streaming import chunk_slices
+
+METRICS = ("l2", "inner_product", "cosine")
+READ_IN_PLACE = frozenset(map(np.dtype, ("float32", "float16", "float64", "uint8", "int8")))
+CHECKED_VALUES = 1 << 20  # at a time, when looking for NaN
+
+Found: TypeAlias = tuple[Array, Array]  # distances and ids, each with a row per query
+
+
+class NotFiniteError(ValueError):
+    """Some distance is NaN or infinite. Searches notice that for free, and `naming_bad_rows` finds out why."""
+
+
+def as_vectors(value: ArrayLike, name: str, dim: int | None = None) -> Array:
+    vectors = as_array(value, name)
+    if vectors.dtype.kind == "c" or vectors.itemsize > 8:
+        raise TypeError(f"{name} holds {vectors.dtype}; it must hold integers, or float16, float32 or float64")
+    if vectors.ndim != 2:
+        raise ValueError(f"{name} has shape {vectors.shape}; it must be 2-D, with one vector in each row")
+    if dim is not None and vectors.shape[1] != dim:
+        raise ValueError(f"{name} has {vectors.shape[1]} columns; it must have {dim}, as the database does")
+    return vectors
+
+
+def distance_type(*dtypes: DTypeLike) -> np.dtype[Any]:
+    """float32 if it can hold every value of these types, else float64."""
+    return np.result_type(np.float32, *dtypes)
+
+
+def padding(metric: str, dtype: DTypeLike = np.float32) -> float:
+    """The distance of a missing neighbour, whose id is -1."""
+    largest = float(np.finfo(np.dtype(dtype)).max)
+    return largest if metric == "l2" else -largest
+
+
+def needs_preparing(dtype: np.dtype[Any], metric: str) -> bool:
+    return dtype not in READ_IN_PLACE or (metric == "cosine" and dtype == np.float64)
+
+
+def prepare(vectors: Array, metric: str) -> Array:
+    """`vectors`, or where `needs_preparing` a copy that gives the same distances."""
+    if vectors.dtype not in READ_IN_PLACE:
+        return vectors.astype(distance_type(vectors.dtype))
+    if needs_preparing(vectors.dtype, metric) and vectors.size:
+        # A power of two changes no cosine, and keeps the squares of 1e200 and 1e-200 within float64.
+        xp = array_module(vectors)
+        return xp.ldexp(vectors, -xp.frexp(xp.abs(vectors).max(axis=1, keepdims=True))[1])
+    return vectors
+
+
+def require_finite(vectors: Array, name: str, numbers: Array | None = None) -> None:
+    """Refuses NaN and infinity in any row, or in the rows with these ascending `numbers`."""
+    if vectors.dtype.kind != "f" or not vectors.size:
+        return
+    xp = array_module(vectors)
+    for rows in chunk_slices(len(vectors if numbers is None else numbers), max(1, CHECKED_VALUES // vectors.shape[1])):
+        finite = xp.isfinite(vectors[rows if numbers is None else numbers[rows]])
+        if not finite.all():
+            row = rows.start + int(finite.all(axis=1).argmin())
+            row = row if numbers is None else int(numbers[row])
+            raise ValueError(f"row {row} of {name} holds NaN or infinity; every value must be finite") from None
+
+
+@contextmanager
+def naming_bad_rows(**inputs: Array) -> Iterator[None]:
+    """Turns a NotFiniteError into an error that names the first bad row of `inputs`, or else blames overflow."""
+    try:
+        yield
+    except NotFiniteError:
+        for name, vectors in inputs.items():
+            require_finite(vectors, name)
+        raise ValueError(
+            "a distance between queries and database overflows the result type; scale the vectors down, "
+            "or pass float64 for float64 distances"
+        ) from None

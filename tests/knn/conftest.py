@@ -1,0 +1,68 @@
+"""An oracle that shares no code with warpbook, and a way to reach the tensor-core path with small inputs."""
+
+import numpy as np
+import pytest
+
+import warpbook as wb
+from warpbook.ops.knn import plan
+
+
+def all_distances(queries, database, metric):
+    q, x = np.asarray(queries, np.float64), np.asarray(database, np.float64)
+    sums, q_square, x_square = np.zeros((len(q), len(x))), np.zeros((len(q), 1)), np.zeros(len(x))
+    for a, b in zip(q.T[:, :, None], x.T, strict=True):
+        sums += (a - b) * (a - b) if metric == "l2" else a * b
+        q_square += a * a
+        x_square += b * b
+    if metric == "cosine":
+        norms = np.sqrt(q_square) * np.sqrt(x_square)
+        sums = np.divide(sums, norms, out=np.zeros_like(sums), where=norms > 0).clip(-1, 1)
+    return sums.astype(np.float64 if np.float64 in (queries.dtype, database.dtype) else np.float32)
+
+
+def brute_force(queries, database, k, metric="l2"):
+    distances = all_distances(queries, database, metric)
+    ids = np.argsort(distances if metric == "l2" else -distances, axis=1, kind="stable")[:, :k]
+    return np.take_along_axis(distances, ids, 1), ids
+
+
+@pytest.fixture(scope="session")
+def oracle():
+    return brute_force
+
+
+@pytest.fixture(scope="session")
+def same():
+    def compare(found, expected):
+        for ours, theirs in zip(found[::-1], expected[::-1], strict=True):
+            np.testing.assert_array_equal(ours.get() if hasattr(ours, "get") else ours, theirs, strict=True)
+
+    return compare
+
+
+@pytest.fixture(scope="session")
+def check(same):
+    """Compares `knn` with the oracle, to the bit. On a GPU the inputs are put there first, keeping their layout."""
+
+    def compare(device, queries, database, k, metric="l2", **options):
+        inputs = queries, database
+        if device != "cpu":
+            import cupy as cp
+
+            inputs = (cp.asarray(array, order="F" if np.isfortran(array) else "C") for array in inputs)
+        same(wb.knn(*inputs, k, metric=metric, device=device, **options), brute_force(queries, database, k, metric))
+
+    return compare
+
+
+@pytest.fixture
+def filtering(monkeypatch):
+    monkeypatch.setattr(plan, "MIN_FILTERED_PRODUCTS", 0)
+    plan.plan_tiles.cache_clear()
+    yield
+    plan.plan_tiles.cache_clear()
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
