@@ -45,7 +45,9 @@ def test_ragged_sizes_on_tensor_cores(path, filtering, check, queries, rows, dim
     check(path, blobs(queries, dim, seed=1), blobs(rows, dim), k)
 
 
-@pytest.mark.parametrize(("queries", "rows", "dim", "k"), [(1100, 2000, 4, 5), (20, 9000, 8, 2049), (130, 5000, 256, 200)])
+@pytest.mark.parametrize(
+    ("queries", "rows", "dim", "k"), [(1100, 2000, 4, 5), (20, 9000, 8, 2049), (130, 5000, 256, 200)]
+)
 def test_many_queries_and_large_k(device, filtering, check, queries, rows, dim, k):
     check(device, blobs(queries, dim, seed=1), blobs(rows, dim), k)
 

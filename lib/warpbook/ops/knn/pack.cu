@@ -104,6 +104,6 @@ pack(Matrix<T> rows, const double* __restrict__ frame, i64 shuffle, double large
     static_cast<double2*>(terms)[position] = {-bias, scale * scale / 2};
   } else {  // the row's bias covers a unit query's rounding, if its length is not lost to underflow
     const bool usable = bias < infinity() && length_squared > 1e-280;
-    static_cast<double2*>(terms)[position] = {usable ? 0 : -infinity(), scale * frame_scale};
+    static_cast<double2*>(terms)[position] = {usable ? 0 : -infinity(), METRIC == COSINE ? 1 : scale * frame_scale};
   }
 }

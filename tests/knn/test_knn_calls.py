@@ -1,0 +1,208 @@
+"""Arguments, errors, tiling and streaming, `FlatIndex`, `rerank` and `merge`."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import warpbook as wb
+from warpbook.datasets import blobs
+from warpbook.ops.knn import merge, padding
+
+QUERIES, DATABASE = blobs(20, 16, seed=1), blobs(3000, 16)
+LARGEST = np.finfo(np.float32).max
+
+
+def place(array, device):
+    return array if device == "cpu" else pytest.importorskip("cupy").asarray(array)
+
+
+@pytest.mark.parametrize(("metric", "missing"), [("l2", LARGEST), ("inner_product", -LARGEST), ("cosine", -LARGEST)])
+def test_an_empty_database_gives_padding(device, same, metric, missing):
+    expected = np.full((20, 3), missing), np.full((20, 3), -1)
+    same(wb.knn(place(QUERIES, device), DATABASE[:0], 3, metric=metric, device=device), expected)
+    same(wb.FlatIndex(16, metric=metric, device=device).search(QUERIES, 3), expected)
+    same(wb.rerank(QUERIES, DATABASE[:0], np.full((20, 2), -1), 3, metric=metric, device=device), expected)
+    assert padding(metric) == missing
+
+
+def test_no_queries_and_no_columns(device, same):
+    same(wb.knn(QUERIES[:0], DATABASE, 3, device=device), (np.empty((0, 3), np.float32), np.empty((0, 3), np.int64)))
+    same(wb.knn(QUERIES[:1, :0], DATABASE[:, :0], 2, device=device), (np.float32([[0, 0]]), np.int64([[0, 1]])))
+
+
+def test_lists_and_wide_integers_are_measured_in_float64(device, same):
+    found = wb.knn([[2**40]], [[2**40 + 2], [2**40 - 1]], 3, device=device)
+    same(found, (np.array([[1, 4, np.finfo(np.float64).max]]), np.int64([[1, 0, -1]])))
+
+
+def test_ids_alone_and_out(device, same, oracle):
+    expected = oracle(QUERIES, DATABASE, 4)
+    same([wb.knn(QUERIES, DATABASE, 4, return_distances=False, device=device)], expected[1:])
+    out = place(np.zeros((20, 8), np.float32), device)[:, ::2], np.zeros((20, 4), np.int64)
+    found = wb.knn(QUERIES, DATABASE, 4, out=out, device=device)
+    assert found[0] is out[0] and found[1] is out[1]
+    same(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"k": 0}, ValueError, "k is 0"),
+        ({"k": 1.5}, TypeError, "k is 1.5"),
+        ({"k": 10**13}, MemoryError, "bytes"),
+        ({"metric": "L1"}, ValueError, "metric is 'L1'"),
+        ({"queries": QUERIES[0]}, ValueError, r"queries has shape \(16,\)"),
+        ({"queries": QUERIES[:, :3]}, ValueError, "queries has 3 columns; it must have 16"),
+        ({"database": DATABASE * 1j}, TypeError, "database holds complex64"),
+        ({"out": np.zeros((20, 16))}, TypeError, "pair of arrays"),
+        ({"out": (QUERIES, np.zeros((20, 16), np.int64))}, ValueError, "out overlaps"),
+        ({"max_memory": -1}, ValueError, "max_memory is -1"),
+    ],
+)
+def test_bad_arguments(device, change, error, message):
+    with pytest.raises(error, match=message):
+        wb.knn(**{"queries": QUERIES, "database": DATABASE, "k": 16, "device": device} | change)
+
+
+@pytest.mark.parametrize("metric", ["l2", "inner_product", "cosine"])
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_the_first_row_that_is_not_finite_is_named(device, filtering, metric, value):
+    queries, database = QUERIES.copy(), DATABASE.copy()
+    queries[[7, 9], 15] = database[[2501, 2999], 0] = value
+    for inputs, row in [
+        ((QUERIES, database), "2501 of database"),
+        ((0 * QUERIES[:1], database), "2501 of database"),
+        ((QUERIES[:0], database), "2501 of database"),
+        ((queries, DATABASE), "7 of queries"),
+        ((queries, DATABASE[:0]), "7 of queries"),
+    ]:
+        with pytest.raises(ValueError, match=f"row {row} holds NaN or infinity"):
+            wb.knn(*(place(array, device) for array in inputs), 2, metric=metric, device=device)
+
+
+@pytest.mark.parametrize(("metric", "value"), [("l2", 1e20), ("inner_product", -3e38)])
+def test_any_distance_beyond_the_result_type_is_refused(device, filtering, metric, value):
+    database = DATABASE.copy()
+    database[1234] = value
+    for queries in (abs(QUERIES), abs(QUERIES[:1])):
+        with pytest.raises(ValueError, match="overflows"):
+            wb.knn(queries, database, 1, metric=metric, device=device)
+
+
+@pytest.mark.parametrize(("queries", "budget"), [(3, 60_000), (70, 1_400_000)])
+def test_tiles_and_streaming_change_nothing(device, filtering, same, oracle, tmp_path, queries, budget):
+    vectors, database = blobs(queries, 16, seed=1), blobs(700, 16)[np.arange(9000) % 700]
+    np.save(tmp_path / "database.npy", database)
+    expected = oracle(vectors, database, 20)
+    for rows in (np.load(tmp_path / "database.npy", mmap_mode="r"), place(database, device)):
+        same(wb.knn(vectors, rows, 20, max_memory=budget, device=device), expected)
+
+
+def test_progress_counts_every_row(device, capsys):
+    wb.knn(QUERIES[:1], DATABASE, 1, max_memory=100_000, progress=True, device=device)
+    assert "3.00k/3.00k" in capsys.readouterr().err
+
+
+def test_the_host_holds_no_copy_of_the_database():
+    database = blobs(100_000, 16)
+    tracemalloc.start()
+    wb.knn(QUERIES, database, 10, max_memory=1_000_000, device="cpu")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1_000_000
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("where", ["host", "device"])
+@pytest.mark.parametrize(
+    ("queries", "k", "distinct"), [(1, 10, 60_000), (200, 10, 60_000), (20, 300, 60_000), (20, 10, 2)]
+)
+def test_gpu_memory_stays_within_the_budget(filtering, where, queries, k, distinct):
+    import cupy as cp
+
+    budget, database = 3_000_000, blobs(distinct, 16)[np.arange(60_000) % distinct]
+    database = cp.asarray(database) if where == "device" else database
+    pool = cp.cuda.MemoryPool()
+    pool.set_limit(budget)
+    with cp.cuda.using_allocator(pool.malloc):
+        wb.knn(blobs(queries, 16, seed=1), database, k, max_memory=budget, device="cuda")
+    assert 0 < pool.total_bytes() <= budget
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine"])
+def test_flat_index_equals_knn_over_all_its_batches(device, filtering, same, oracle, metric):
+    batches = [DATABASE + 1000, DATABASE[:0], DATABASE[:1200].copy(), DATABASE[:5].copy(), DATABASE[:5] * 1e-3]
+    expected = oracle(QUERIES, np.concatenate(batches), 9, metric)
+    index = wb.FlatIndex(16, metric=metric, device=device)
+    for batch in batches:
+        batch = place(batch, device)
+        index.add(batch)
+        batch[:] = 0
+    assert len(index) == 4210 and index.nbytes >= 4210 * 64
+    same(index.search(QUERIES, 9), expected)
+    same(index.search(QUERIES[:1], 9), [array[:1] for array in expected])
+
+
+def test_flat_index_of_mixed_types(device, same):
+    index = wb.FlatIndex(1, device=device)
+    index.add(np.float32([[4097]]))
+    index.add([[0.1]])
+    same(index.search(np.float32([[0]]), 2), (np.array([[0.1**2, 4097**2]]), np.int64([[1, 0]])))
+
+
+def test_a_failed_add_changes_nothing(device, same, oracle):
+    index = wb.FlatIndex(16, device=device)
+    index.add(DATABASE[:50])
+    with pytest.raises(ValueError, match="row 60 of x"):
+        index.add(np.concatenate([DATABASE[:60], np.full((1, 16), np.inf, np.float32)]))
+    with pytest.raises(ValueError, match="x has 15 columns"):
+        index.add(DATABASE[:, :15])
+    same(index.search(QUERIES, 50), oracle(QUERIES, DATABASE[:50], 50))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("resident", "budget"), [(True, None), (False, None), (False, 12_000)])
+def test_rerank_takes_the_best_of_the_distinct_candidates(device, same, oracle, rng, resident, budget):
+    database, candidates = DATABASE[np.arange(300) % 100], rng.integers(-1, 300, (5, 70), np.int32)
+    candidates[1], candidates[2, 3:] = -1, -1
+    expected = np.full((5, 40), LARGEST), np.full((5, 40), -1)
+    for query, listed in enumerate(candidates):
+        rows = np.unique(listed[listed >= 0])
+        distances, places = oracle(QUERIES[query : query + 1], database[rows], 40)
+        expected[0][query, : places.size], expected[1][query, : places.size] = distances, rows[places]
+    if resident:
+        database, candidates = place(database, device), place(candidates, device)
+    same(wb.rerank(QUERIES[:5], database, candidates, 40, device=device, max_memory=budget), expected)
+
+
+def test_rerank_reads_only_its_candidates(device, same, tmp_path):
+    database = np.memmap(tmp_path / "sparse", np.float32, "w+", shape=(2**32 + 2, 1))
+    database[:2], database[-1] = np.nan, 3
+    found = wb.rerank(np.float32([[2]]), database, [[7, -1, 2**32 + 1]], 2, device=device)
+    same(found, (np.float32([[1, 4]]), np.int64([[2**32 + 1, 7]])))
+    with pytest.raises(ValueError, match="row 1 of database"):
+        wb.rerank(np.float32([[2]]), database, [[7, 1]], 2, device=device)
+
+
+@pytest.mark.parametrize(
+    ("candidates", "error", "message"),
+    [
+        ([[3000]], IndexError, "holds 3000"),
+        ([[-2]], IndexError, "holds -2"),
+        (np.uint64([[2**64 - 1]]), IndexError, "holds 18446744073709551615"),
+        ([[1.0]], TypeError, "must hold integers"),
+        ([[1], [2]], ValueError, r"shape \(2, 1\)"),
+    ],
+)
+def test_rerank_refuses_other_rows(device, candidates, error, message):
+    with pytest.raises(error, match=message):
+        wb.rerank(QUERIES[:1], DATABASE, candidates, 1, device=device)
+
+
+@pytest.mark.parametrize(("metric", "sign"), [("l2", 1), ("inner_product", -1)])
+def test_merge_orders_ties_by_id_and_padding_last(device, same, metric, sign):
+    distances = [place(sign * np.float32([row]), device) for row in ([1, LARGEST, LARGEST], [1, 2, LARGEST])]
+    ids = [place(np.int64([row]), device) for row in ([2**40, -1, -1], [5, 3, 9])]
+    expected = sign * np.float32([[1, 1, 2, LARGEST, LARGEST]]), np.int64([[5, 2**40, 3, 9, -1]])
+    same(merge(distances, ids, 5, metric), expected)
