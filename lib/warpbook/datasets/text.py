@@ -16,6 +16,7 @@ from warpbook.runtime.arrays import Array
 
 SAMPLE_LINES = 200
 NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
+LABEL = re.compile(r"\W*[^\W\d]|\w*[^\W\d]\w*\d")  # starts with a letter, or mixes letters and digits as a hash does
 ID_NAME = re.compile(r"|unnamed: \d+|#|index|idx|row|key|ids?|.*[_ .-]id|.*(?-i:[a-z]I[dD])", re.IGNORECASE)
 
 
@@ -39,10 +40,10 @@ def open_table(path: Path, header: bool | None) -> dict[str, Stored]:
         names = [""] * (width == len(names) + 1) + names  # R leaves out the name of its index column
     if not rows:
         raise ValueError("it is empty but for a header")
-    columns = [[row[column] for row in rows if column < len(row)] for column in range(len(names))]
+    columns = [[row[column] if column < len(row) else "" for row in rows] for column in range(len(names))]
     table = Table(path, separator, _decimal_mark(rows), list(lines)[bool(header)], names)
 
-    numeric = [column for column, cells in enumerate(columns) if not all(map(_is_label, cells))]
+    numeric = [column for column, cells in enumerate(columns) if not _holds_labels(cells)]
     if header and len(names) > 1:
         numeric = [column for column in numeric if not ID_NAME.fullmatch(names[column])]
     matrices = {"vectors": numeric} if numeric else {}
@@ -76,7 +77,7 @@ def _sample(path: Path) -> tuple[str, dict[int, list[str]]]:
     has_columns = any(len(cells) > 1 for cells in rows.values())
     for line, cells in list(rows.items()):
         is_title = has_columns and len(cells) == 1 and not NUMBER.fullmatch(cells[0])
-        if not is_title and not re.match(r"#[^,;\t]", lines[line]):  # a lone # names a column
+        if not is_title and not lines[line].startswith("# "):
             return separator, rows
         del rows[line]
     raise ValueError("it is empty: it holds no row of numbers")
@@ -93,9 +94,9 @@ def _starts_with_header(first: list[str]) -> bool:
     return len(numbers) < len(first) and (numbers in ([], ["0"]) or _counts_up(numbers))
 
 
-def _is_label(cell: str) -> bool:
-    """Text with a letter in it. A number in an odd spelling, such as 12 % or $3, is refused later, not left out."""
-    return not NUMBER.fullmatch(cell) and re.match(r"\W*[^\W\d]|\w*[^\W\d]\w*\d", cell) is not None
+def _holds_labels(cells: list[str]) -> bool:
+    """Names rather than numbers. Numbers in an odd spelling, such as 12 % or $3, are refused later, not left out."""
+    return any(LABEL.match(cell) for cell in cells) and not any(NUMBER.fullmatch(cell) for cell in cells)
 
 
 def _counts_up(cells: list[str]) -> bool:
