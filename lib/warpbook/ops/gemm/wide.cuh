@@ -1,0 +1,145 @@
+// One warp's product, summed in float64 straight from global memory. It needs no scaling and no guard,
+// so it serves float64, thin float32 shapes, and the results that the split tiles cannot vouch for.
+#pragma once
+#include "problem.cuh"
+
+// The direction in which an operand can be read 16 aligned bytes at a time.
+enum Layout { STRIDED, ALONG_K, ALONG_ROWS };
+
+template <class T, int N>
+struct alignas(N * sizeof(T)) Run {
+  T values[N];
+};
+
+// ROWS rows of an operand over 64 bytes of k. Lane l holds every eighth run of rows, starting with run l / 4,
+// and quarter l % 4 of the k values. Any order of rows and of k gives the same product, so loads choose it.
+template <class T, int ROWS, Layout LAYOUT>
+struct Slab {
+  static constexpr int LANE_ROWS = ROWS / 8, LANE_K = 16 / sizeof(T), DEPTH = 4 * LANE_K;
+  static constexpr int RUN = LAYOUT != ALONG_ROWS ? 1 : LANE_ROWS < LANE_K ? LANE_ROWS : LANE_K;
+  T values[LANE_ROWS][LANE_K];
+
+  static __device__ int row(int group, int i) { return (i / RUN * 8 + group) * RUN + i % RUN; }
+
+  // `from` is this lane's first value; rows and k past the given counts read as zero.
+  __device__ __forceinline__ void load(const Operand<T>& x, const T* from, int rows_left, int k_left) {
+#pragma unroll
+    for (int i = 0; i < LANE_ROWS; i += RUN) {
+      const T* start = from + 8 * i * (LAYOUT == ALONG_ROWS ? 1 : x.row_stride);
+      if constexpr (LAYOUT == ALONG_K) {
+        const auto run = read<LANE_K>(start, 8 * i < rows_left && k_left > 0);
+#pragma unroll
+        for (int j = 0; j < LANE_K; ++j) values[i][j] = run.values[j];
+      } else {
+#pragma unroll
+        for (int j = 0; j < LANE_K; ++j) {
+          const auto run = read<RUN>(start + j * x.k_stride, 8 * i < rows_left && j < k_left);
+#pragma unroll
+          for (int r = 0; r < RUN; ++r) values[i + r][j] = run.values[r];
+        }
+      }
+    }
+  }
+
+  template <int N>
+  static __device__ __forceinline__ Run<T, N> read(const T* from, bool inside) {
+    Run<T, N> run = {};
+    if (inside) run = *reinterpret_cast<const Run<T, N>*>(from);
+    return run;
+  }
+};
+
+// (d0, d1) += an 8 x 4 matrix times a 4 x 8 one, each held one value to a lane.
+__device__ __forceinline__ void mma_8x8x4(double& d0, double& d1, double a, double b) {
+#if ARCH >= 80
+  asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
+      : "+d"(d0), "+d"(d1) : "d"(a), "d"(b));
+#else
+#pragma unroll 1
+  for (int k = 0; k < 4; ++k) {
+    const double left = __shfl_sync(ALL_LANES, a, k, 4);
+    d0 += left * __shfl_sync(ALL_LANES, b, lane() % 4 * 8 + k);
+    d1 += left * __shfl_sync(ALL_LANES, b, lane() % 4 * 8 + 4 + k);
+  }
+#endif
+}
+
+__device__ __forceinline__ void mma_16x8x8(double (&d)[4], const double (&a)[4], const double (&b)[2]) {
+#if ARCH >= 90  // the older shape runs at half rate here
+  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i) mma_8x8x4(d[i % 2 * 2], d[i % 2 * 2 + 1], a[i], b[i / 2]);
+#endif
+}
+
+// A warp's ROWS x COLUMNS block of sums.
+template <class T, int ROWS, int COLUMNS, Layout A_LAYOUT, Layout B_LAYOUT>
+struct WideBlock {
+  using ASlab = Slab<T, ROWS, A_LAYOUT>;
+  using BSlab = Slab<T, COLUMNS, B_LAYOUT>;
+  static constexpr int ACROSS = COLUMNS / 8, SUMS = ROWS * COLUMNS / WARP;
+  double sums[SUMS / 4][4] = {};
+
+  // Where a lane's sum number `i` lies in the block.
+  static __device__ int row(int i) { return ASlab::row(lane() / 4, i / 4 / ACROSS * 2 + i % 4 / 2); }
+  static __device__ int column(int i) { return BSlab::row(lane() % 4 * 2 + i % 2, i / 4 % ACROSS); }
+
+  __device__ __forceinline__ void add(const ASlab& a, const BSlab& b) {
+#pragma unroll
+    for (int j = 0; j < ASlab::LANE_K; j += 2)
+#pragma unroll
+      for (int f = 0; f < SUMS / 4; ++f) {
+        const auto &upper = a.values[f / ACROSS * 2], &lower = a.values[f / ACROSS * 2 + 1];
+        const auto& right = b.values[f % ACROSS];
+        mma_16x8x8(sums[f], {upper[j], lower[j], upper[j + 1], lower[j + 1]}, {right[j], right[j + 1]});
+      }
+  }
+
+  // Adds every EVERY-th slab of [k_begin, k_end), with loads running AHEAD slabs before their use.
+  template <int EVERY, int AHEAD>
+  __device__ __forceinline__ void accumulate(const Problem<T>& p, i64 top, i64 left, i64 k_begin, i64 k_end) {
+    constexpr int STEP = EVERY * ASlab::DEPTH;
+    const int lane_k = lane() % 4 * ASlab::LANE_K;
+    const i64 a_row = top + ASlab::row(lane() / 4, 0), b_row = left + BSlab::row(lane() / 4, 0);
+    const int a_rows = min(p.a.rows - a_row, i64(ROWS)), b_rows = min(p.b.rows - b_row, i64(COLUMNS));
+    const T *a_from = p.a.at(a_row, k_begin + lane_k), *b_from = p.b.at(b_row, k_begin + lane_k);
+    int to_add = k_end - k_begin, to_load = to_add - lane_k;  // the planner keeps each split under 2^30
+    ASlab a[AHEAD];
+    BSlab b[AHEAD];
+    auto load = [&](int slot) {
+      a[slot].load(p.a, a_from, a_rows, to_load);
+      b[slot].load(p.b, b_from, b_rows, to_load);
+      a_from += STEP * p.a.k_stride, b_from += STEP * p.b.k_stride, to_load -= STEP;
+    };
+#pragma unroll
+    for (int slot = 0; slot < AHEAD; ++slot) load(slot);
+#pragma unroll 1
+    for (; to_add > 0; to_add -= AHEAD * STEP) {
+#pragma unroll
+      for (int slot = 0; slot < AHEAD; ++slot) {
+        if (to_add > slot * STEP) add(a[slot], b[slot]);
+        load(slot);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store(const Problem<T>& p, int split, i64 top, i64 left) {
+    const int rows = min(p.a.rows - top, i64(ROWS)), columns = min(p.b.rows - left, i64(COLUMNS));
+    T* corner = p.output(split, top, left);
+    auto inside = [&](int i) { return row(i) < rows && column(i) < columns; };
+    auto place = [&](int i) { return corner + row(i) * p.c_row_stride + column(i) * p.c_column_stride; };
+    constexpr int BATCH = SUMS < 16 ? SUMS : 16;  // reads come before writes, or each would wait for the last
+#pragma unroll
+    for (int first = 0; first < SUMS; first += BATCH) {
+      T old[BATCH];
+#pragma unroll
+      for (int i = first; i < first + BATCH; ++i) old[i - first] = p.beta != 0 && inside(i) ? *place(i) : 0;
+#pragma unroll
+      for (int i = first; i < first + BATCH; ++i)
+        if (inside(i)) *place(i) = p.alpha * sums[i / 4][i % 4] + p.beta * old[i - first];
+    }
+  }
+};

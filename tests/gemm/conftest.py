@@ -1,0 +1,31 @@
+"""MIOpenGEMM's test of a result, against a reference that shares no code with the library."""
+
+import numpy as np
+import pytest
+
+
+@pytest.fixture
+def assert_accurate():
+    def check(result, a, b, c=0.0, alpha=1.0, beta=0.0):
+        assert result.dtype == a.dtype
+        wide, tolerance = (np.float64, 1e-6) if a.dtype == np.float32 else (np.longdouble, 1e-14)
+        a, b, old = a.astype(wide), b.astype(wide), beta * np.asarray(c, wide) if beta else 0
+        error = abs(result - (alpha * (a @ b) + old))
+        allowed = tolerance * (abs(alpha) * (abs(a) @ abs(b)) + abs(old))
+        assert (error <= allowed).all(), f"{np.max(error / np.maximum(allowed, 1e-300)):.3g} times the allowed error"
+
+    return check
+
+
+@pytest.fixture
+def put(request):
+    """Copies a NumPy array to the test's device."""
+    device = request.getfixturevalue(
+        next(name for name in ("path", "gpu_path", "device") if name in request.fixturenames)
+    )
+    return np.array if device == "cpu" else pytest.importorskip("cupy").array
+
+
+@pytest.fixture
+def get():
+    return lambda array: array if isinstance(array, np.ndarray) else array.get()

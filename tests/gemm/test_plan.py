@@ -1,0 +1,120 @@
+"""MIOpenGEMM's API test of GemmPlan: odd offsets and padding, with nothing outside C touched."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+
+import warpbook as wb
+
+OFFSETS, TAILS = (11, 17, 13), (67, 15, 29)
+
+
+def positions(rows, columns, transposed, column_major, leading, offset):
+    """Where each element lies, from BLAS's definition."""
+    i, j = np.indices((rows, columns))
+    i, j = (j, i) if transposed else (i, j)
+    return offset + (i + j * leading if column_major else i * leading + j)
+
+
+def problem(g, offsets=OFFSETS):
+    layouts = [(g.m, g.k, g.transpose_a, g.lda), (g.k, g.n, g.transpose_b, g.ldb), (g.m, g.n, g.transpose_c, g.ldc)]
+    places = [positions(r, c, t, g.column_major, ld, at) for (r, c, t, ld), at in zip(layouts, offsets, strict=True)]
+    rng = np.random.default_rng(0)
+    buffers = [np.full(place.max(initial=0) + tail, np.nan, g.dtype) for place, tail in zip(places, TAILS, strict=True)]
+    for buffer, place in zip(buffers, places, strict=True):
+        buffer[place] = rng.uniform(-1, 1, place.shape)
+    return buffers, places
+
+
+@pytest.mark.parametrize("route", ["native", "cublas"])
+@pytest.mark.parametrize("sizes", ["m130_n140_k72_f32", "m132_n12_k72_f32", "m36_n44_k50_f64"])
+@pytest.mark.parametrize("offsets", [OFFSETS, (0, 4, 8)], ids=["odd", "aligned"])
+def test_every_transpose_and_order(device, put, get, sizes, offsets, route, assert_accurate):
+    for c_t, a_t, b_t, order in product((0, 1), repeat=4):
+        geometry = wb.Geometry.parse(f"tC{c_t}_tA{a_t}_tB{b_t}_colMaj{order}_{sizes}_lda148_ldb152_ldc143_ws0")
+        (a, b, old), (in_a, in_b, in_c) = problem(geometry, offsets)
+        beta = 0.5 * (a_t ^ c_t)
+        if not beta:
+            old[::2] = np.nan
+        c = put(old)
+        plan = wb.GemmPlan(geometry, route=route, device=device)
+        assert plan(put(a), put(b), c, alpha=1.25, beta=beta, offsets=offsets) is c
+        c = get(c)
+        assert_accurate(c[in_c], a[in_a], b[in_b], old[in_c], 1.25, beta)
+        c[in_c] = old[in_c]
+        np.testing.assert_array_equal(c, old)
+
+
+@pytest.mark.parametrize(("k", "alpha"), [(5, 2), (5, 0), (0, 2)])
+def test_host_buffers_with_a_stride(device, k, alpha, assert_accurate):
+    geometry = wb.Geometry(3, 4, k, lda=7)
+    (a, b, old), (in_a, in_b, in_c) = problem(geometry)
+    c = np.repeat(old, 2)[::2]
+    wb.GemmPlan(geometry, device=device)(a[::-1].copy()[::-1], b.tolist(), c, alpha=alpha, beta=3, offsets=OFFSETS)
+    assert_accurate(c[in_c], a[in_a], b[in_b], old[in_c], alpha, 3)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"a": np.zeros(14, "float32")}, ValueError, "a has shape .* at least 15 elements"),
+        ({"offsets": (0, 0, 1)}, ValueError, "c has shape .* at least 13 elements"),
+        ({"offsets": (0, -1, 0)}, ValueError, "at least 0"),
+        ({"offsets": 3}, ValueError, "three numbers"),
+        ({"b": np.zeros((5, 4), "float32")}, ValueError, "flat buffer"),
+        ({"b": np.zeros(20)}, TypeError, "b holds float64; this plan takes float32"),
+    ],
+)
+def test_mistakes(device, change, error, message):
+    arguments = {name: np.zeros(size, "float32") for name, size in {"a": 15, "b": 20, "c": 12}.items()}
+    with pytest.raises(error, match=message):
+        wb.GemmPlan(wb.Geometry(3, 4, 5), device=device)(**arguments | change)
+
+
+def test_one_buffer_may_hold_all_three_but_not_overlapping(device, put, get):
+    plan, x = wb.GemmPlan(wb.Geometry(2, 2, 2), device=device), put(np.ones(12, "float32"))
+    with pytest.raises(ValueError, match="c overlaps b"):
+        plan(x, x, x, offsets=(0, 4, 7))
+    assert get(plan(x, x, x, offsets=(0, 4, 8))).tolist() == [1] * 8 + [2] * 4
+
+
+def test_a_cpu_plan_says_so():
+    plan = wb.GemmPlan(wb.Geometry(3, 4, 5), device="cpu")
+    assert (plan.route, plan.workspace_size) == ("numpy", 0)
+    assert f"{plan.geometry}, route=numpy" in repr(plan)
+
+
+@pytest.mark.gpu
+class TestWorkspace:
+    @pytest.fixture(autouse=True)
+    def prepare(self):
+        self.cp = cp = pytest.importorskip("cupy")
+        self.plan = wb.GemmPlan(wb.Geometry(200, 190, 600), route="native", device="cuda")
+        self.buffers = [cp.ones(size, "float32") for size in (200 * 600, 190 * 600, 200 * 190)]
+
+    @pytest.mark.parametrize("short", [0, 1])
+    def test_is_used_only_if_large_enough(self, short):
+        assert "tile=128x128" in repr(self.plan)
+        memory = self.cp.full(23 + self.plan.workspace_size - short + 17, 7, "float32")
+        assert (self.plan(*self.buffers, workspace=memory[23:-17]) == 600).all()
+        assert (memory[:23] == 7).all()
+        assert (memory[-17:] == 7).all()
+        assert bool((memory == 7).all()) == bool(short)
+
+    def test_may_not_overlap_a_matrix(self):
+        memory = self.cp.ones(self.plan.workspace_size, "float32")
+        with pytest.raises(ValueError, match="workspace overlaps a"):
+            self.plan(memory, *self.buffers[1:], workspace=memory)
+
+    def test_allows_graph_capture(self):
+        workspace = self.cp.empty(self.plan.workspace_size, "float32")
+        self.plan(*self.buffers)
+        self.cp.cuda.Device().synchronize()
+        with self.cp.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            with pytest.raises(ValueError, match="capture"):
+                self.plan(*self.buffers)
+            self.plan(*self.buffers, alpha=2, workspace=workspace)
+            stream.end_capture().launch(stream)
+            assert (self.buffers[2] == 1200).all()
