@@ -14,6 +14,7 @@ from typing import Any
 
 from warpbook.bench import arrays
 from warpbook.bench.cases import Skip, Work, call_by_name
+from warpbook.bench.machine import without_paths
 from warpbook.bench.parameters import unknown
 
 
@@ -96,8 +97,8 @@ def _as_arguments(value: Any) -> tuple[Any, ...]:
     return value if type(value) is tuple else (value,)
 
 
-def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())[:300]
+def one_line(error: object) -> str:
+    return " ".join(without_paths(str(error)).split())[:300]
 
 
 def verdict(error: Exception, *, excusable: bool) -> dict[str, str]:

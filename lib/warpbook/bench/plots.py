@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from warpbook.bench import session
-from warpbook.bench.style import INK, MUTED, STYLE, axis_label, colour, number, png_of, tick
+from warpbook.bench.style import INK, MUTED, STYLE, axis_label, cell_text, colour, column_title, png_of, tick
 
 WIDTH = 8.0  # inches
 HEADING = 0.62  # inches above the axes, for the title and the device
@@ -56,6 +56,10 @@ def show(figure: Figure, *, title: str, caption: str = "") -> None:
     if "matplotlib.pyplot" in sys.modules:
         sys.modules["matplotlib.pyplot"].close(figure)
     run.record_plot(title, caption, png)
+    display_png(png, title)
+
+
+def display_png(png: bytes, title: str) -> None:
     display({"image/png": base64.b64encode(png).decode(), "text/plain": title}, {"image/png": {"width": 800}})
 
 
@@ -78,21 +82,15 @@ def show_summary(table: pd.DataFrame, case_columns: list[str], columns: Sequence
     varying = [name for name in case_columns if table[name].nunique(dropna=False) > 1] or case_columns
     lines: dict[str, dict[tuple[str, str], str]] = {}
     for row in table.to_dict("records"):
-        line = lines.setdefault(row["case"], {("", name): _text(row[name], exactly=True) for name in varying})
+        line = lines.setdefault(row["case"], {("", name): cell_text(row[name], exactly=True) for name in varying})
         for name in columns:
-            line[axis_label(name), row["impl"]] = _text(row.get(name)) if row["status"] == "ok" else row["status"]
+            line[column_title(name), row["impl"]] = cell_text(row.get(name)) if row["status"] == "ok" else row["status"]
     summary = pd.DataFrame(list(lines.values())).fillna("")
-    groups = ["", *map(axis_label, columns)]
+    groups = ["", *map(column_title, columns)]
     order = sorted((key for key in summary.columns if summary[key].any()), key=lambda key: groups.index(key[0]))
     summary = summary[order].set_axis(pd.MultiIndex.from_tuples(order, names=[None, None]), axis=1)
     html = summary.to_html(index=False, border=0).replace("\n", "").replace("  ", "")
     display({"text/html": f"<p>{escape(device)}</p>{html}".replace("$", "<span>$</span>"), "text/plain": device})
-
-
-def _text(value: Any, *, exactly: bool = False) -> str:
-    if not isinstance(value, float | int | np.number) or isinstance(value, bool):
-        return "" if value is None else str(value)
-    return f"{int(value):,}" if exactly and float(value).is_integer() else number(float(value))
 
 
 @dataclass(frozen=True)
@@ -134,7 +132,7 @@ class Chart:
                     self._marks(axes, part, impls, rows, joined=kind == "lines")
                 if self.panels:
                     name = "" if isinstance(value, str) else f"{self._label(self.panels)} "
-                    axes.set_title(name + _text(value, exactly=True), weight="bold")
+                    axes.set_title(name + cell_text(value, exactly=True), weight="bold")
             for axes in grid.flat[len(parts) :]:
                 axes.remove()
             if kind != "bars":
@@ -189,7 +187,7 @@ class Chart:
             )
         limit = self._limits(part).dropna().sort_index()
         if self.y == "speedup":
-            axes.axhline(1, **_LIMIT_LINE | {"label": "best exact peer"})
+            axes.axhline(1, **_LIMIT_LINE | {"label": "best peer"})
         elif len(limit) > 1 and joined:
             axes.plot(limit.index, limit, **_LIMIT_LINE)
         elif len(limit):
@@ -221,7 +219,7 @@ class Chart:
                 axes.bar_label(bar, [tick(float(f"{value:.3g}"))], padding=3, size=8)
         for position, limit in enumerate(self._limits(part)):
             if self.y == "speedup":
-                axes.axvline(1, **_LIMIT_LINE | {"label": "best exact peer"}, zorder=0.9)
+                axes.axvline(1, **_LIMIT_LINE | {"label": "best peer"}, zorder=0.9)
             elif not math.isnan(limit):
                 axes.plot([limit, limit], [position - 0.5, position + 0.5], **_LIMIT_LINE)
         names = [", ".join(map(self._name, self.x, key)) for key, _ in groups]
@@ -236,7 +234,7 @@ class Chart:
             axes.xaxis.set_major_formatter(tick)
 
     def _name(self, column: str, value: Any) -> str:
-        return value if isinstance(value, str) else f"{self._label(column)} {_text(value, exactly=True)}"
+        return value if isinstance(value, str) else f"{self._label(column)} {cell_text(value, exactly=True)}"
 
 
 def _spread(*columns: pd.Series[float]) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -143,6 +144,10 @@ class Run:
 _current: Run | None = None
 
 
+def runner_settings() -> Settings:
+    return Settings(**json.loads(os.environ.get(SETTINGS_VARIABLE, "{}")))
+
+
 def shell() -> Any:
     """The IPython shell that we run in, or None."""
     return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
@@ -166,8 +171,7 @@ def start(name: str, *, device: str | None = None, out: str | os.PathLike[str] |
     values = check_parameters()
     chosen = {key: values[key] for key in parameters.COMMON if values.get(key)}
     chosen |= {key: str(value) for key, value in (("device", device), ("out", out)) if value}
-    from_runner = Settings.model_validate_json(os.environ.get(SETTINGS_VARIABLE, "{}"))
-    settings = Settings(**chosen | from_runner.model_dump(exclude_defaults=True))
+    settings = Settings(**chosen | runner_settings().model_dump(exclude_defaults=True))
     _current = Run(settings.notebook or name, settings, values)
     if shell() is not None:
         os.environ["WARPBOOK_DEVICE"] = _current.device  # so that calls on host arrays go there too

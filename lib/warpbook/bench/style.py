@@ -6,6 +6,7 @@ import io
 import math
 import re
 import zlib
+from numbers import Real
 from typing import Any
 
 from matplotlib import colors, rc_context
@@ -52,11 +53,12 @@ _LABELS = {
     "host_time_us": "host time (µs), lower is better",
     "enqueue_us": "time to enqueue (µs)",
     "percent_of_limit": "share of the limit (%)",
-    "speedup": "speed-up over the best exact peer (×)",
+    "speedup": "speed-up over the best peer (×)",
     "gb_per_s": "GB/s",
     "tflop_per_s": "TFLOP/s",
     "dim": "dimension",
 }
+_TITLES = {"speedup": "speed-up (×)", "percent_of_limit": "% of limit", "peer_time_us": "its time (µs)"}
 
 
 def colour(impl: str) -> str:
@@ -75,7 +77,11 @@ def colour(impl: str) -> str:
 
 
 def axis_label(column: str) -> str:
-    return _LABELS.get(column) or re.sub(r"\bus\b", "µs", column.replace("_", " ")).replace("per s", "per second")
+    return _LABELS.get(column) or re.sub(r"\bus\b", "µs", re.sub("per_s$", "per second", column).replace("_", " "))
+
+
+def column_title(column: str) -> str:
+    return column if ": " in column else _TITLES.get(column) or axis_label(column).removesuffix(", lower is better")
 
 
 def number(value: float) -> str:
@@ -85,6 +91,15 @@ def number(value: float) -> str:
     if value == 0 or 100 <= abs(value) < 1e9:
         return f"{value:,.0f}"
     return f"{value:.3g}"
+
+
+def cell_text(value: Any, *, exactly: bool = False) -> str:
+    """A table's cell. A case's parameters are shown `exactly`, and measurements rounded."""
+    if not isinstance(value, Real) or isinstance(value, bool):
+        return "" if value is None else str(value)
+    if exactly and math.isfinite(value):
+        return f"{int(float(value)):,}" if float(value).is_integer() else str(value)
+    return number(float(value))
 
 
 def tick(value: float, position: object = None) -> str:

@@ -105,7 +105,7 @@ class Suite:
                 _add_speedups(list(rows.values()))
         finally:
             self._run.show_progress("")
-            self._run.record_rows(self.name, self._all_rows(), headline=self._headline)
+            self._run.record_rows(self.name, self._all_rows(), headline=self._headline, axes=self._case_columns)
         self._measured.update(impl.name for impl in entrants)
         for draw in self._plots.values():
             draw()
@@ -282,14 +282,20 @@ def _plain(columns: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _add_speedups(rows: list[Row]) -> None:
-    """Holds each row against the fastest exact peer that starts from the same side of the bus."""
+    """Holds each row against the fastest peer that passed the check, on the same device and side of the bus.
+
+    Failing that, against an inexact one; failing that, against one on the CPU.
+    """
     timed = [row for row in rows if row["status"] == "ok"]
-    peers = [row for row in timed if row["role"] == "peer" and row["exact"]]
     for row in timed:
-        rivals = [peer for peer in peers if peer["transfers"] == row["transfers"] or peer["device"] == "cpu"]
+        rivals = [
+            (peer["device"] != row["device"], "reason" in peer, peer["time_us"], peer["impl"])
+            for peer in timed
+            if peer["role"] == "peer" and (peer["transfers"] == row["transfers"] or peer["device"] == "cpu")
+        ]
         if rivals:
-            best = min(rivals, key=lambda peer: peer["time_us"])
-            row.update(speedup=best["time_us"] / row["time_us"], best_peer=best["impl"])
+            *_, time_us, name = min(rivals)
+            row.update(speedup=time_us / row["time_us"], best_peer=name)
 
 
 def _release_cached_memory(xp: Any, needed: float) -> None:

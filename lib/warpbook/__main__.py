@@ -1,0 +1,3 @@
+from warpbook.cli import app
+
+app(prog_name="warpbook")

@@ -1,0 +1,117 @@
+"""The report's first chart: how `warpbook` stands against its best peer and the limit, per primitive."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from warpbook.bench import plots
+from warpbook.bench.records import Results, device_label, is_broken
+from warpbook.bench.style import INK, LOSS, MUTED, OURS, STYLE, number, png_of
+
+_RUN_COLOURS = (OURS, "#0f8b8d", "#8e5bd0", "#7d8791", "#d9a400")
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One notebook of one run."""
+
+    rows: pd.DataFrame  # those that the headline counts
+    compared: pd.DataFrame  # of those, the ones with a peer
+    peers: str
+    broken: bool
+
+    @classmethod
+    def of(cls, run: Results, notebook: str) -> Standing:
+        table = run.tables[notebook]
+        suites = run.info["notebooks"][notebook].get("suites", {})
+        rows = table[table["suite"].isin([name for name, suite in suites.items() if suite["headline"]])]
+        # A user's own notebook has no `warpbook`, so its first implementation stands in.
+        own = list(rows.loc[rows["role"] != "peer", "impl"].unique())
+        subject = "warpbook" if "warpbook" in own else next(iter(own), "")
+        rows = rows[(rows["impl"] == subject) & (rows["status"] == "ok")]
+        peers = table.set_index(["case", "impl"]).reindex(pd.MultiIndex.from_frame(rows[["case", "best_peer"]]))
+        rows = rows.assign(peer_device=peers["device"].to_numpy(), inexact=(peers["reason"] != "").to_numpy())
+        compared = rows.dropna(subset="speedup")
+        like_for_like = compared[compared["peer_device"] == compared["device"]]
+        compared = like_for_like if len(like_for_like) else compared  # beating a CPU counts only where no GPU peer ran
+        inexact = compared.groupby("best_peer")["inexact"].any()
+        names = [f"{name}{' (inexact)' * bool(inexact[name])}" for name in compared["best_peer"].value_counts().index]
+        return cls(rows, compared, ", ".join(names), bool(is_broken(table).any()) or notebook in run.failures)
+
+    @property
+    def speedup(self) -> float:
+        """The geometric mean."""
+        return float(np.exp(np.log(self.compared["speedup"]).mean())) if len(self.compared) else np.nan
+
+    @property
+    def share(self) -> float:
+        """The limits' sum over the times' sum, so that tiny cases, which only time a launch, weigh little."""
+        rows = self.rows.dropna(subset="limit_us")
+        return float(100 * rows["limit_us"].sum() / rows["time_us"].sum()) if len(rows) else np.nan
+
+    @property
+    def losses(self) -> pd.DataFrame:
+        return self.compared[self.compared["speedup"] < 1].sort_values("speedup")
+
+
+def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str], Standing]) -> bytes:
+    """`standings` is keyed by notebook and run."""
+    notebooks = list(dict.fromkeys(notebook for notebook, _ in standings))
+    colours = {name: _RUN_COLOURS[number % len(_RUN_COLOURS)] for number, name in enumerate(runs)}
+    with rc_context(STYLE):
+        height = 1.15 + len(notebooks) * (0.2 + 0.42 * len(runs))
+        figure, (left, right) = plots.subplots(1, 2, height=height, sharey=True, width_ratios=(3, 2))
+        for (notebook, run), standing in standings.items():
+            y = notebooks.index(notebook) + 0.12 + (list(runs).index(run) - (len(runs) - 1) / 2) * 0.85 / len(runs)
+            _strip(left, y, standing.compared["speedup"], standing.speedup, "×", colours[run], 0.09 / len(runs))
+            _strip(right, y, standing.rows["percent_of_limit"], standing.share, "%", colours[run], 0.09 / len(runs))
+            note = "FAILED: see below" if standing.broken else "" if len(standing.compared) else "no peer ran"
+            place = left.get_yaxis_transform()
+            left.text(0.01, y - 0.14, note, transform=place, size=9, color=LOSS if standing.broken else MUTED)
+        left.set_yticks(range(len(notebooks)), notebooks, weight="bold", size=11)
+        left.set(xscale="log", ylim=(len(notebooks) - 0.5, -0.55), xlabel="speed-up over the best peer")
+        speedups = pd.concat([pd.Series([1.0]), *(standing.compared["speedup"] for standing in standings.values())])
+        left.set_xlim(min(0.6, speedups.min() / 1.4), max(3, speedups.max() * 1.5))
+        left.axvspan(left.get_xlim()[0], 1, color=LOSS, alpha=0.06, linewidth=0)
+        left.axvline(1, color=INK, linewidth=1, zorder=1)
+        plots.label_log_axis(left.xaxis)
+        left.xaxis.set_major_formatter("{x:g}×")
+        right.axvline(100, color=INK, linewidth=1, linestyle=(0, (4, 2)), zorder=1)
+        right.set(xlim=(-3, max(108, right.get_xlim()[1])), xlabel="share of the hardware's limit")
+        right.xaxis.set_major_formatter("{x:g}%")
+        for axes in (left, right):
+            axes.grid(axis="y", visible=False)
+            axes.tick_params(axis="y", length=0)
+            axes.spines["left"].set_visible(False)
+        dot: Any = {"linestyle": "none", "marker": "o"}
+        keys = {name: Line2D([], [], **dot, color=colours[name]) for name in runs if len(runs) > 1} or {
+            "one case": Line2D([], [], **dot, color=OURS, alpha=0.4, markersize=4),
+            "a case that we lose": Line2D([], [], **dot, color=LOSS, markersize=4),
+            "geometric mean (left), by total time (right)": Line2D([], [], linestyle="none", marker="D", color=OURS),
+        }
+        figure.legend(keys.values(), keys, loc="outside lower center", ncols=3 if len(runs) == 1 else 2)
+        devices = " and ".join(dict.fromkeys(device_label(run.info) for run in runs.values()))
+        plots.add_heading(figure, "warpbook against the best peer and the hardware's limit", devices)
+    return png_of(figure)
+
+
+def _strip(
+    axes: Axes, y: float, values: pd.Series[float], overall: float, unit: str, colour: str, reach: float
+) -> None:
+    jitter = np.random.default_rng(0).uniform(-reach, reach, len(values))
+    lost = (values < 1) & (unit == "×")
+    for chosen, shade, alpha in ((~lost, colour, 0.35), (lost, LOSS, 0.7)):
+        axes.plot(values[chosen], y + jitter[chosen], "o", color=shade, alpha=alpha, markersize=4, markeredgewidth=0)
+    if not np.isnan(overall):
+        axes.plot(overall, y, "D", color=colour, markersize=9, markeredgecolor="white", zorder=5)
+        text = number(float(f"{overall:.2g}")) + unit
+        backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.8, "alpha": 0.8}
+        axes.annotate(text, (overall, y), (0, 9), textcoords="offset points", ha="center", weight="bold", bbox=backing)

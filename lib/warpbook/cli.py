@@ -1,0 +1,117 @@
+"""The `warpbook` command. Each command imports its own machinery, so that --help is quick."""
+
+import contextlib
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+app = typer.Typer(
+    help="Five GPU primitives, each checked and timed beside its peers by a notebook.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@contextlib.contextmanager
+def _errors_in_one_line() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(2) from None
+    except KeyboardInterrupt:
+        raise typer.Exit(130) from None
+
+
+@app.command()
+def run(
+    notebooks: Annotated[
+        list[str] | None, Argument(metavar="[NOTEBOOK]...", help="Names or .ipynb files. By default, all.")
+    ] = None,
+    preset: Annotated[
+        str | None, Option(metavar="NAME", help="smoke (the default on a CPU), standard (on a GPU), full or your own.")
+    ] = None,
+    param: Annotated[
+        list[str] | None, Option("-p", "--param", metavar="NAME=VALUE", help="Set a parameter, as in -p k=1,10.")
+    ] = None,
+    data: Annotated[str | None, Option(metavar="FILE[:NAME]", help="Run on your own data.")] = None,
+    device: Annotated[str | None, Option(metavar="D", help="cpu, cuda or cuda:N.")] = None,
+    out: Annotated[str | None, Option(metavar="DIR", help="By default, a new folder under results/.")] = None,
+    impl: Annotated[
+        list[str] | None, Option(metavar="FILE.py:FUNCTION", help="Add your own implementation to one notebook.")
+    ] = None,
+    filter: Annotated[str, Option(metavar="REGEX", help="Run only the cases whose label matches.")] = "",
+    trials: Annotated[str | None, Option(metavar="N", help="Take exactly this many samples of each row.")] = None,
+    profile: Annotated[bool, Option("--profile", help="Add NVTX ranges and profiler brackets, for Nsight.")] = False,
+    timeout: Annotated[float | None, Option(metavar="S", min=0, help="Fail a notebook after so many seconds.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the earlier run in --out.")] = False,
+) -> None:
+    """Run notebooks and write their results and a report.
+
+    Exits 1 if a notebook fails, or if an answer of ours or yours is wrong.
+    """
+    with _errors_in_one_line():
+        from warpbook.bench import parameters, runner
+        from warpbook.bench.session import Settings
+
+        overrides = {}
+        for assignment in param or []:
+            name, equals, value = assignment.partition("=")
+            if not equals:
+                raise ValueError(f"-p {assignment} must read NAME=VALUE, as in -p k=10")
+            overrides[name.strip()] = value
+        flags = {"data": data, "device": device, "out": out, "trials": trials}
+        overrides |= {name: value for name, value in flags.items() if value is not None}
+        common = parameters.validate({name: overrides.pop(name) for name in parameters.COMMON if name in overrides}, {})
+        settings = Settings(**common, filter=filter, impl=impl or [], profile=profile)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # a `kill` also takes the kernel along
+        passed = runner.run(notebooks or [], preset, overrides, settings, timeout=timeout, overwrite=overwrite)
+    raise typer.Exit(0 if passed else 1)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], Argument(metavar="DIR...", help="The folders of one or more runs.")],
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="By default the run's folder, or for several a new one under results/.")
+    ] = None,
+) -> None:
+    """Write one report from one or more runs, side by side."""
+    with _errors_in_one_line():
+        from warpbook.bench.report import Report
+
+        typer.echo(Report(runs).write(out))
+
+
+@app.command()
+def compare(
+    old: Path,
+    new: Path,
+    threshold: Annotated[float, Option(min=0, help="The slowdown to allow; 0.1 is 10%.")] = 0.1,
+) -> None:
+    """Show each case's change between two runs.
+
+    Exits 1 on a slowdown, a failed check or a lost case, and 2 if the runs are from different hardware.
+    """
+    with _errors_in_one_line():
+        from warpbook.bench.compare import compare
+        from warpbook.bench.records import Results
+
+        text, status = compare(Results.read(old), Results.read(new), threshold)
+    typer.echo(text)
+    raise typer.Exit(status)
+
+
+@app.command()
+def init(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
+    """Copy the notebooks and params into a folder, to edit them."""
+    with _errors_in_one_line():
+        from warpbook.bench import runner
+
+        typer.echo(f"Copied {len(runner.init(folder))} files. `warpbook run` in {folder} runs them.")
