@@ -247,9 +247,12 @@ class IVFPQIndex:
         return self._unpickle, (file.getvalue(), self.metric, self.id_storage, state.next_id)
 
     def __deepcopy__(self, memo: object = None) -> Self:
-        return self._unpickle(*self.__reduce__()[1], self.device)
+        return self._copy_to(self.device)
 
     __copy__ = __deepcopy__
+
+    def _copy_to(self, device: str | None) -> Self:
+        return self._unpickle(*self.__reduce__()[1], device)
 
     @classmethod
     def _unpickle(cls, data: bytes, metric: str, id_storage: str, next_id: int, device: str | None = None) -> Self:
