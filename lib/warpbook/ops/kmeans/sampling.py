@@ -22,11 +22,14 @@ def spread_rows(rows: int, count: int, random: np.random.Generator) -> NDArray[n
     return edges[:-1] + (random.random(count) * np.diff(edges)).astype(np.int64)
 
 
+def sample_rows(rows: int, limit: int, seed: int) -> NDArray[np.int64]:
+    """The numbers of the rows that `sample` takes."""
+    return spread_rows(rows, min(rows, limit), np.random.default_rng([seed, 0])) if rows else np.arange(0)
+
+
 def sample(x: Any, limit: int, seed: int) -> Any:
     """At most `limit` rows of `x`. No other row is read, so `x` may be a file larger than memory."""
-    if len(x) <= limit:
-        return x
-    return x[spread_rows(len(x), limit, np.random.default_rng([seed, 0]))]
+    return x if len(x) <= limit else x[sample_rows(len(x), limit, seed)]
 
 
 def draw(rows: int, k: int, iterations: int, seed: int) -> tuple[NDArray[np.int64], list[int]]:
