@@ -1,6 +1,7 @@
 """Launch plans, for each generation of card, without a GPU."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -40,7 +41,7 @@ def test_only_large_searches_are_filtered(card):
 def test_passes_grow_and_expect_few_nominees(rows, k):
     passes = plan.plan_passes(rows, k)
     assert passes[-1] == (rows, k)
-    for (first, rank), (last, next_rank) in zip(passes, passes[1:], strict=False):
+    for (first, rank), (last, next_rank) in pairwise(passes):
         assert first < last and rank <= next_rank
         assert rank * last / first < plan.nominee_capacity(k) / 4
 
