@@ -204,19 +204,15 @@ def _multiply(
         a, b = a[:, :0], b[:0]
 
     def in_place(array: Array) -> bool:
-        if call.card is None or not call.holds(array):
-            return call.holds(array)
-        whole_elements = array.strides[0] % array.itemsize == array.strides[1] % array.itemsize == 0
-        return whole_elements and (route != "cublas" or routes.blas_can_read(_matrix(array)))
+        return call.holds(array) and (call.card is None or route != "cublas" or routes.blas_can_read(_matrix(array)))
 
     def readable(array: Array) -> Array:
         array = call.place(array)
         return array if in_place(array) else array.copy()
 
-    if in_place(out):
-        c = out
-    else:
-        c = readable(as_array(out, "c")) if beta else call.output(None, out.shape, a.dtype)
+    c = as_array(out, "c")
+    if not in_place(c):
+        c = readable(c) if beta else call.output(None, c.shape, c.dtype)
     a, b = readable(a), readable(b)
     if call.card is None:
         cpu.multiply(a, b, c, alpha, beta)
