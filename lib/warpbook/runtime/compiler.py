@@ -5,6 +5,7 @@ CuPy's own compile step is not used: it adds -ftz=true, which flushes subnormals
 
 import hashlib
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 
 from warpbook.runtime.devices import Card
 
-PACKAGE = Path(__file__).parents[1]
+SHARED_HEADERS = Path(__file__).parents[1] / "cuda"
 CACHE_BYTES = 1 << 30
 
 
@@ -27,17 +28,11 @@ def compile_kernels(card: Card, source: Path, names: Sequence[str]) -> tuple[byt
 
 def cached_kernel(card: Card, source: Path, name: str) -> tuple[bytes, str]:
     """The cubin and symbol of one kernel, from the disk cache if it is there and whole."""
-    from cuda.core.utils import make_program_cache_key
+    from cuda.bindings import nvrtc
 
-    headers = sorted({*PACKAGE.rglob("*.cuh"), *source.parent.glob("*.cuh")})
-    key = make_program_cache_key(
-        code=source.read_text(encoding="utf-8"),
-        code_type="c++",
-        options=_options(card, source),
-        target_type="cubin",
-        name_expressions=(name,),
-        extra_digest=_digest(b"".join(header.read_bytes() for header in headers)),
-    )
+    # No path is part of the key, so a cache serves every checkout and environment with the same sources.
+    inputs = (nvrtc.nvrtcVersion()[1:], card.capability, card.arch, card.max_shared, name, _text_with_headers(source))
+    key = _digest(repr(inputs).encode() + Path(__file__).read_bytes())  # this file holds the options
     # An entry is a digest of the rest, the symbol, a newline and the cubin: the driver can crash on a damaged cubin.
     with suppress(OSError), _open_cache() as cache:
         entry = cache.get(key) or b""
@@ -52,6 +47,16 @@ def cached_kernel(card: Card, source: Path, name: str) -> tuple[bytes, str]:
     return cubin, symbol
 
 
+def _text_with_headers(source: Path) -> list[str]:
+    files = [source.resolve()]
+    for file in files:
+        for name in re.findall(r'#include "(.+)"', file.read_text(encoding="utf-8")):
+            header = (file.parent / name if (file.parent / name).exists() else SHARED_HEADERS / name).resolve()
+            if header not in files:
+                files.append(header)
+    return [file.read_text(encoding="utf-8") for file in files]
+
+
 def _options(card: Card, source: Path) -> Any:
     from cuda.core import ProgramOptions
     from cuda.pathfinder import find_nvidia_header_directory
@@ -60,9 +65,8 @@ def _options(card: Card, source: Path) -> Any:
         name=source.name,
         arch="sm_90a" if card.arch == 90 else f"sm_{card.capability}",
         std="c++17",
-        lineinfo=True,
         define_macro=[("ARCH", str(card.arch)), ("MAX_SHARED", str(card.max_shared))],
-        include_path=[str(source.parent), str(PACKAGE / "cuda"), find_nvidia_header_directory("cudart")],
+        include_path=[str(source.parent), str(SHARED_HEADERS), find_nvidia_header_directory("cudart")],
     )
 
 
