@@ -1,0 +1,74 @@
+"""Exact neighbours and quantization, block by block."""
+
+from typing import Any
+
+import dask
+import distributed
+import numpy as np
+from numpy.typing import DTypeLike
+
+import warpbook
+from warpbook.cluster import tasks
+from warpbook.ops.knn.vectors import METRICS, Found
+from warpbook.ops.quantize.format import choose_format
+from warpbook.runtime.arrays import Array, ArrayLike, array_module
+from warpbook.runtime.call import Call
+from warpbook.runtime.checks import one_of, whole_number
+
+
+def knn(
+    queries: ArrayLike,
+    database: Any,
+    k: int,
+    *,
+    metric: str = "l2",
+    return_distances: bool = True,
+    client: Any = None,
+    timeout: float = tasks.DEFAULT_TIMEOUT,
+    device: str | None = None,
+    max_memory: int | None = None,
+) -> Any:
+    """What `warpbook.knn` gives for a Dask array, each block of which is searched where it lies.
+
+    `client` defaults to the current one. `timeout` is how many seconds the cluster may be without any worker.
+    `device` and `max_memory` apply on each worker.
+    """
+    k, metric = whole_number(k, "k", at_least=1), one_of(metric, "metric", METRICS)
+    blocks, options = tasks.row_blocks(database, "database"), {"device": device, "max_memory": max_memory}
+    with Call("cpu", queries) as call:
+        shared = tasks.host_queries(call, queries, database.shape[1])
+        found = [dask.delayed(_search)(shared, block, rows.start, k, metric, options) for rows, block in blocks]
+        ((distances, ids),) = tasks.gather(
+            client or distributed.get_client(), [tasks.merge_tree(found, k, metric)], timeout
+        )
+        return (call.result(distances), call.result(ids)) if return_distances else call.result(ids)
+
+
+def quantize_rowwise(
+    x: Any,
+    bits: int = 8,
+    *,
+    scale_dtype: DTypeLike | None = None,
+    check: bool = True,
+    device: str | None = None,
+    max_memory: int | None = None,
+) -> Any:
+    """The Dask array that `warpbook.quantize_rowwise` makes of each block. Nothing is computed yet."""
+    x = tasks.whole_rows(x, "x")
+    return x.map_blocks(
+        _quantize,
+        {"bits": bits, "scale_dtype": scale_dtype, "check": check, "device": device, "max_memory": max_memory},
+        chunks=(*x.chunks[:-1], (choose_format(bits, scale_dtype).row_bytes(x.shape[-1]),)),
+        meta=array_module(x._meta).empty((0,) * x.ndim, np.uint8),
+    )
+
+
+def _search(queries: Array, block: Array, first_row: int, k: int, metric: str, options: dict[str, Any]) -> Found:
+    with tasks.counting_rows_from(first_row):
+        distances, ids = warpbook.knn(queries, block, k, metric=metric, **options)
+    return distances, np.where(ids < 0, ids, first_row + ids)
+
+
+def _quantize(block: Array, options: dict[str, Any], block_info: Any = None) -> Array:
+    with tasks.counting_rows_from(block_info[0]["array-location"][0][0]):
+        return warpbook.quantize_rowwise(block, **options)

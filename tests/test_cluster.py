@@ -1,0 +1,178 @@
+"""On real worker processes, over loopback. With a GPU, two workers share it."""
+
+import asyncio
+import json
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import warpbook as wb
+from warpbook.datasets import blobs
+
+da = pytest.importorskip("dask.array")
+distributed = pytest.importorskip("distributed")
+cluster = pytest.importorskip("warpbook.cluster")
+
+ROWS, QUERIES = blobs(1500, 16), blobs(20, 16, seed=1)
+
+
+def start_cluster(workers):
+    """A worker that is killed stays dead: its nanny is kept from restarting it."""
+    local = distributed.LocalCluster(
+        n_workers=workers, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+    )
+    for nanny in local.workers.values():
+        nanny._on_worker_exit = lambda exitcode: asyncio.sleep(0)
+    return local
+
+
+@pytest.fixture(scope="module")
+def client():
+    with start_cluster(2) as local, distributed.Client(local) as client:
+        yield client
+
+
+def assert_same(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def filled(index, rows):
+    index.train(rows, seed=3)
+    index.add(rows[:1000])
+    index.add(rows[1000:])
+    index.nprobe = 3
+    return index
+
+
+@pytest.mark.parametrize("metric", ["l2", "inner_product", "cosine"])
+@pytest.mark.parametrize(("rows", "k"), [(1500, 40), (5, 7), (0, 2)])
+def test_knn_equals_one_machines_with_ties(client, device, metric, rows, k):
+    tied, queries = np.sign(ROWS[:rows, :5]), np.sign(QUERIES[:, :5])
+    found = cluster.knn(queries, da.from_array(tied, chunks=(130, 3)), k, metric=metric, device=device)
+    assert_same(found, wb.knn(queries, tied, k, metric=metric, device="cpu"))
+
+
+def test_the_database_stays_on_the_workers(client, device):
+    def made_on_a_worker(block):
+        distributed.get_worker()  # raises anywhere else
+        return block
+
+    database = da.random.default_rng(0).random((400_000, 16), "f4", chunks=(100_000, 16))
+    database = database.map_blocks(made_on_a_worker, meta=ROWS[:0]).persist()
+    distributed.wait(database)
+
+    def bytes_sent():
+        return sum(client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total).values())
+
+    before = bytes_sent()
+    ids = cluster.knn(QUERIES, database, 3, return_distances=False, client=client, device=device)
+    assert bytes_sent() - before < 100_000
+    np.testing.assert_array_equal(ids, wb.knn(QUERIES, database.compute(), 3, device="cpu")[1])
+
+
+def test_quantize_is_lazy_and_gives_the_same_bytes(client, device):
+    packed = cluster.quantize_rowwise(da.from_array(ROWS, chunks=(400, 5)), 4, device=device)
+    assert isinstance(packed, da.Array) and packed.shape == (1500, 12)
+    np.testing.assert_array_equal(packed.compute(), wb.quantize_rowwise(ROWS, 4, device="cpu"), strict=True)
+
+
+def test_errors_name_the_row_of_the_whole_array(client):
+    bad = ROWS.copy()
+    bad[1234, 2] = np.nan
+    bad = da.from_array(bad, chunks=(500, 16))
+    index, lazy = cluster.ShardedIVFPQIndex(16, 4, 4, 4), cluster.quantize_rowwise(bad)
+    index.train(bad[:1000])
+    for call in (lambda: cluster.knn(QUERIES, bad, 1), lazy.compute, lambda: index.add(bad)):
+        with pytest.raises(ValueError, match="row 1234"):
+            call()
+    assert len(index) == 0
+    assert (index.search(QUERIES, 2)[1] == -1).all()
+
+
+def test_bad_arguments_are_refused_on_the_client(client):
+    rows = da.from_array(ROWS)
+    with pytest.raises(TypeError, match="Dask array"):
+        cluster.knn(QUERIES, ROWS, 1)
+    with pytest.raises(ValueError, match="compute_chunk_sizes"):
+        cluster.knn(QUERIES, rows[rows[:, 0] > 0], 1)
+    with pytest.raises(ValueError, match="queries has 3 columns"):
+        cluster.knn(QUERIES[:, :3], rows, 1)
+    with pytest.raises(ValueError, match="not trained"):
+        cluster.ShardedIVFPQIndex(16, 4, 4).add(rows)
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine"])
+def test_a_sharded_index_equals_a_single_one_and_reloads(client, device, metric, tmp_path):
+    shape, options = (16, 4, 8, 4), {"metric": metric, "device": device}
+    sharded = filled(cluster.ShardedIVFPQIndex(*shape, **options), da.from_array(ROWS, chunks=(400, 16)))
+    found, expected = sharded.search(QUERIES, 5), filled(wb.IVFPQIndex(*shape, **options), ROWS).search(QUERIES, 5)
+    np.testing.assert_array_equal(found[1], expected[1])
+    np.testing.assert_allclose(found[0], expected[0], rtol=1e-5)
+
+    sharded.save(tmp_path)
+    loaded = cluster.ShardedIVFPQIndex.load(tmp_path, device=device)
+    assert_same(loaded.search(QUERIES, 5), found)
+    assert loaded.add(da.from_array(QUERIES)) == range(1500, 1520)
+    loaded.save(tmp_path)
+    assert len(cluster.ShardedIVFPQIndex.load(tmp_path)) == 1520
+    faiss = pytest.importorskip("faiss")
+    assert sum(faiss.read_index(str(file)).ntotal for file in tmp_path.glob("*.faiss")) == 1520
+
+
+def test_a_failed_save_leaves_the_earlier_index_and_a_whole_one_replaces_it(client, tmp_path):
+    first, second = (filled(cluster.ShardedIVFPQIndex(16, 4, m, 4), da.from_array(ROWS)) for m in (4, 8))
+    first.save(tmp_path)
+    (obstacle := tmp_path / second._shards[-1].entry.file).mkdir()
+    with pytest.raises(OSError):
+        second.save(tmp_path)
+    assert_same(cluster.ShardedIVFPQIndex.load(tmp_path).search(QUERIES, 5), first.search(QUERIES, 5))
+    obstacle.rmdir()
+    second.save(tmp_path)
+    assert cluster.ShardedIVFPQIndex.load(tmp_path).m == 8
+    assert len(list(tmp_path.iterdir())) == 4
+
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    (tmp_path / manifest["shards"][0]["file"]).unlink()
+    with pytest.raises(FileNotFoundError):
+        cluster.ShardedIVFPQIndex.load(tmp_path)
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"format_version": 2}))
+    with pytest.raises(ValueError, match="format_version"):
+        cluster.ShardedIVFPQIndex.load(tmp_path)
+
+
+def test_dead_workers_change_no_answer_until_none_is_left(client, device, tmp_path):
+    rows = da.from_array(ROWS, chunks=(250, 16))
+    built = filled(cluster.ShardedIVFPQIndex(16, 4, 8, 4, client=client, device=device), rows)
+    expected = built.search(QUERIES, 5)
+    built.save(tmp_path / "index")
+    (fuse := tmp_path / "fuse").touch()
+
+    def kill_the_first_worker_here(block):
+        try:
+            fuse.unlink()
+        except FileNotFoundError:
+            return block
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with start_cluster(3) as local, distributed.Client(local, set_as_default=False) as other:
+        loaded = cluster.ShardedIVFPQIndex.load(tmp_path / "index", client=other, timeout=1, device=device)
+        rebuilt = filled(cluster.ShardedIVFPQIndex(16, 4, 8, 4, client=other, device=device), rows)
+        deadly = rows.map_blocks(kill_the_first_worker_here, meta=ROWS[:0])
+        assert_same(
+            cluster.knn(QUERIES, deadly, 5, client=other, device=device), wb.knn(QUERIES, ROWS, 5, device="cpu")
+        )
+        first, last = other.run(os.getpid).values()
+
+        os.kill(first, signal.SIGKILL)
+        assert_same(loaded.search(QUERIES, 5), expected)
+        assert_same(rebuilt.search(QUERIES, 5), expected)
+
+        os.kill(last, signal.SIGKILL)
+        start = time.monotonic()
+        with pytest.raises(TimeoutError, match="no worker for 1 s"):
+            loaded.search(QUERIES, 5)
+        assert time.monotonic() - start > 1
