@@ -1,0 +1,49 @@
+# Each target installs what it needs into .venv first. ARGS goes to the last command: make run ARGS="knn --preset full"
+PYTHON ?= python3
+BIN := .venv/bin
+
+# The newest CUDA that the driver runs, as a major version; empty without a driver.
+DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Za-z ]* Version: *\([0-9]*\).*/\1/p' | head -n 1)
+ifeq ($(DRIVER_CUDA),)
+  TARGET := cpu
+else ifeq ($(shell test $(DRIVER_CUDA) -ge 13 && echo yes),yes)
+  TARGET := cu13
+else ifeq ($(DRIVER_CUDA),12)
+  TARGET := cu12
+else
+  $(error This NVIDIA driver runs CUDA $(DRIVER_CUDA); warpbook needs one for CUDA 12 or later)
+endif
+
+# PyTorch's wheel on PyPI is built for CUDA 13, so with CUDA 12 the tests that use it skip.
+LOCK := $(if $(filter cu12,$(TARGET)),requirements-cu12.lock,requirements.lock)
+EXTRAS_run := $(filter-out cpu,$(TARGET))
+EXTRAS_lab := $(EXTRAS_run) lab
+EXTRAS_test := $(or $(EXTRAS_run),compile) dask test $(if $(filter cu12,$(TARGET)),,peers)
+comma := ,
+commas = $(subst $() $(),$(comma),$(strip $(1)))
+
+.PHONY: run test lab lock
+
+run: .venv/installed-$(TARGET)-run
+	$(BIN)/warpbook run $(ARGS)
+
+test: .venv/installed-$(TARGET)-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+lab: .venv/installed-$(TARGET)-lab
+	$(BIN)/jupyter lab notebooks $(ARGS)
+
+.venv/installed-$(TARGET)-%: pyproject.toml $(LOCK)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint $(LOCK) --editable ".$(if $(EXTRAS_$*),[$(call commas,$(EXTRAS_$*))])"
+	touch $@
+
+# Needs uv. Keeps the pinned versions where it can; ARGS=--upgrade moves them on.
+COMPILE_LOCK := uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-header --no-annotate \
+  --extra dask --extra lab --extra test
+lock:
+	$(COMPILE_LOCK) --extra cu13 --extra compile --extra peers -o requirements.lock $(ARGS)
+	$(COMPILE_LOCK) --extra cu12 -o requirements-cu12.lock $(ARGS)
