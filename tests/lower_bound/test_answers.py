@@ -66,7 +66,8 @@ def random_bits(rng, dtype, count):
 def guided(monkeypatch):
     """Builds a tree or table for as few needles as a test can afford."""
     monkeypatch.setattr(plan, "NEEDLES_FOR_A_GUIDE", 1)
-    monkeypatch.setattr(plan, "TEAM_THREADS_PER_SM", 0)
+    monkeypatch.setattr(plan, "NEEDLES_PER_ENTRY", 0)
+    monkeypatch.setattr(plan, "WARPS_PER_SM", 0)
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,7 @@ def test_scalars_lists_and_bools(device):
 def test_bfloat16(device, monkeypatch):
     torch = pytest.importorskip("torch")
     monkeypatch.setattr(plan, "NEEDLES_FOR_A_GUIDE", 1)
+    monkeypatch.setattr(plan, "NEEDLES_PER_ENTRY", 0)
     needles = torch.arange(-(2**15), 2**15, 7).to(torch.int16).view(torch.bfloat16)
     keys = needles[::3].sort().values
     for asked in (needles, needles.float() * 1.001):

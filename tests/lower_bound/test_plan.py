@@ -13,11 +13,9 @@ def test_a_guide_fits_its_budget_and_covers_the_haystack(card, size, needles, bu
         guide = plan.plan_guide(card, size, key_bytes, needles, budget)
         assert guide is None or guide.nbytes <= budget
         if isinstance(guide, plan.Tree):
-            last_sample = (2**guide.levels - 2) * guide.fanout
+            last_sample = (2**plan.TOP_LEVELS - 2) * guide.fanout
             assert last_sample * guide.spacing >= size - 1
-            assert last_sample + plan.WINDOW_BYTES // key_bytes <= guide.sample_count < 2**31
-            assert guide.top_bytes <= card.max_shared
-            assert guide.top_bytes % plan.WINDOW_BYTES == 0
+            assert max(last_sample, guide.spacing) < 2**30
 
 
 def test_only_many_needles_get_a_guide(card):

@@ -110,6 +110,10 @@ class SortedIndex:
     def _search(
         self, question: Question, needles: ArrayLike, out: ArrayLike | None, max_memory: int | None, progress: bool
     ) -> Any:
+        if max_memory is None and isinstance(self._haystack, gpu.Haystack):
+            answers = gpu.search_few(self._haystack, needles, out, question)
+            if answers is not None:
+                return answers
         with Call(self._device, needles, out) as call:
             return _Search(call, self._haystack, question, _budget(max_memory), progress, False).answer(needles, out)
 
@@ -124,6 +128,10 @@ def _search(
     max_memory: int | None,
     progress: bool,
 ) -> Any:
+    if device in (None, "cuda") and not check and max_memory is None and (plain := gpu.plain_haystack(haystack)):
+        answers = gpu.search_few(plain, needles, out, question)
+        if answers is not None:
+            return answers
     with Call(device, needles, haystack, out) as call:
         placed = _place_haystack(call, haystack)
         if check:
@@ -197,11 +205,11 @@ class _Search(NamedTuple):
 
     def _room_for_answers(self, needles: Array, out: ArrayLike | None) -> Array:
         """`out` itself, whatever its strides, if it lies with the needles and overlaps no input."""
-        dtype = np.bool_ if self.question is Question.BINARY_SEARCH else np.int64
+        dtype = cpu.ANSWER_TYPES[self.question]
         if out is not None:
             view = as_output(out, "out")
             if view.shape != needles.shape or view.dtype != dtype:
-                raise ValueError(f"out is {view.dtype} {view.shape}; it must be {np.dtype(dtype)} {needles.shape}")
+                raise ValueError(f"out is {view.dtype} {view.shape}; it must be {dtype} {needles.shape}")
             if gpu_of(view) == gpu_of(needles) and not (
                 _overlap(view, needles) or _overlap(view, _keys(self.haystack))
             ):

@@ -23,14 +23,20 @@ class Question(IntEnum):
     BINARY_SEARCH = 2
 
 
+ANSWER_TYPES = (np.dtype(np.int64), np.dtype(np.int64), np.dtype(bool))  # by question
+
+
 def search(haystack: Values, needles: Values, question: Question) -> Values:
     """Answers for a 1-D array of needles."""
-    keys = nearest(needles, haystack.dtype)
-    side = compare(needles, keys)
-    above = side >= 0 if question is Question.UPPER_BOUND else side > 0
-    positions = np.empty(len(needles), np.int64)
-    positions[above] = np.searchsorted(haystack, keys[above], side="right")
-    positions[~above] = np.searchsorted(haystack, keys[~above], side="left")
+    upper = question is Question.UPPER_BOUND
+    if needles.dtype == haystack.dtype:
+        positions = np.searchsorted(haystack, needles, side="right" if upper else "left")
+    else:
+        keys = nearest(needles, haystack.dtype)
+        above = compare(needles, keys) + upper > 0
+        positions = np.empty(len(needles), np.int64)
+        positions[above] = np.searchsorted(haystack, keys[above], side="right")
+        positions[~above] = np.searchsorted(haystack, keys[~above], side="left")
     if question is not Question.BINARY_SEARCH:
         return positions
     found: Values = positions < len(haystack)
@@ -79,8 +85,6 @@ def place_python_numbers(numbers: Values, dtype: np.dtype[Any]) -> tuple[Values,
 
 def nearest(x: Values, dtype: np.dtype[Any]) -> Values:
     """For each x, a value of `dtype` with no other between the two."""
-    if x.dtype == dtype:
-        return x
     with np.errstate(all="ignore"):
         if dtype.kind == "c":
             keys = x.astype(dtype)

@@ -3,21 +3,22 @@
 
 constexpr int THREADS = 256;
 
-// How many keys precede the cut. Each step is one trip to memory, in which LANES neighbouring threads
-// test a key each and keep one of LANES + 1 pieces. With one lane this is a plain binary search.
+// How many keys precede the cut. Each step is one trip to memory, in which LANES threads test a key each
+// and keep one of LANES + 1 pieces. LANES is a whole warp, or 1 for a plain binary search.
 template <int LANES, class Key>
 __device__ i64 count_preceding(const Haystack<Key>& haystack, Cut<Key> cut) {
   if (cut.after_all) return haystack.size;
-  int member = lane() % LANES;
-  u32 team = ALL_LANES >> (WARP - LANES) << (lane() - member);
   i64 low = 0;
   // The answer is one of `choices` positions from `low` on.
   for (u64 choices = haystack.size + 1; choices > 1;) {
     u64 piece = (choices + LANES) / (LANES + 1), last = choices - piece;
-    // The last pieces overlap, so that every piece has the same length.
-    bool precedes = cut.follows(haystack[low + min((member + 1) * piece, last) - 1]);
-    int passed = LANES == 1 ? precedes : __popc(__ballot_sync(team, precedes) & team);
-    low += min(passed * piece, last);
+    if constexpr (LANES == 1) {
+      if (cut.follows(haystack[low + last - 1])) low += last;
+    } else {
+      // The last pieces overlap, so that every piece has the same length.
+      bool precedes = cut.follows(haystack[low + min((lane() + 1) * piece, last) - 1]);
+      low += min(__popc(__ballot_sync(ALL_LANES, precedes)) * piece, last);
+    }
     choices = piece;
   }
   return low;

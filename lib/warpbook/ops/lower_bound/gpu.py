@@ -1,16 +1,19 @@
 """Launches the sorted searches."""
 
 import struct
+import sys
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from warpbook.ops.lower_bound import plan
-from warpbook.ops.lower_bound.cpu import Question
-from warpbook.runtime.arrays import Array
-from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import c_type, ceil_div, kernel
+from warpbook.ops.lower_bound.cpu import ANSWER_TYPES, Question
+from warpbook.runtime.arrays import Array, is_cupy
+from warpbook.runtime.devices import Card, choose_card
+from warpbook.runtime.kernels import Kernel, c_type, ceil_div, kernel
 
 DIRECT = Path(__file__).with_name("direct.cu")
 TREE = Path(__file__).with_name("tree.cu")
@@ -29,7 +32,7 @@ MAX_BLOCKS = 1 << 30
 class Haystack:
     """Sorted keys on a card, and the guide to them if one has been built."""
 
-    __slots__ = ("_fields", "_memory", "card", "guide", "key_type", "keys")
+    __slots__ = ("_fields", "_guide_argument", "_memory", "card", "guide", "key_type", "keys")
 
     def __init__(self, card: Card, keys: Array, key_type: str) -> None:
         self.card, self.keys, self.key_type = card, keys, key_type
@@ -42,7 +45,7 @@ class Haystack:
 
         size = self.keys.size
         position = cp.full(1, size, np.uint64)
-        find = kernel(self.card, DIRECT, f"find_disorder<{self.key_type}>")
+        find = _kernel(self.card, "find_disorder", self.key_type)
         find(min(size // find.threads + 1, 32 * self.card.sm_count), _struct(*self._fields), position)
         first = int(position.get()[0])
         return first if first < size else None
@@ -53,46 +56,85 @@ class Haystack:
         self.guide, self._memory = guide, cp.empty(guide.nbytes, np.uint8)
         if isinstance(guide, plan.Table):
             lanes = plan.plan_lanes(self.card, guide.entries)
-            build = kernel(self.card, DIRECT, f"build_table<{self.key_type}, {lanes}>")
-            build(ceil_div(guide.entries * lanes, build.threads), _struct(*self._fields), self._memory)
+            build, threads = _kernel(self.card, "build_table", self.key_type, lanes), guide.entries * lanes
+            self._guide_argument = self._memory
         else:
-            build = kernel(self.card, TREE, f"build_tree<{self.key_type}>")
-            build(ceil_div(guide.nbytes // guide.key_bytes, build.threads), _struct(*self._fields), self._tree(guide))
+            build = _kernel(self.card, "build_tree", self.key_type, plan.TOP_LEVELS)
+            top, threads = self._memory.data.ptr, guide.nbytes // guide.key_bytes
+            self._guide_argument = _struct(top, top + guide.top_bytes, guide.fanout, guide.spacing)
+        build(ceil_div(threads, build.threads), _struct(*self._fields), self._guide_argument)
 
     def search(self, needles: Array, needle_type: str, answers: Array, question: Question) -> None:
         """Fills `answers`, which has the needles' shape. Both may have any strides. Allocates nothing."""
-        card, guide, types = self.card, self.guide, f"{self.key_type}, {needle_type}"
-        for count, fields in _batches(needles, answers):
-            batch = _struct(*self._fields, question, count, *fields)
-            lanes = plan.plan_lanes(card, count)
-            if isinstance(guide, plan.Table):
-                search = kernel(card, DIRECT, f"search_table<{types}, {NEEDLES_PER_LOOKUP_THREAD}>")
-                search(ceil_div(count, search.threads * NEEDLES_PER_LOOKUP_THREAD), batch, self._memory)
-            elif guide is not None and lanes < 32:
-                width = plan.WINDOW_BYTES // guide.key_bytes if self.keys.flags.c_contiguous else 1
-                search = kernel(card, TREE, f"search_tree<{types}, {width}>")
-                blocks = min(ceil_div(count, search.threads), TREE_BLOCKS_PER_SM * card.sm_count)
-                search(blocks, batch, self._tree(guide), shared=guide.top_bytes)
-            else:
-                search = kernel(card, DIRECT, f"search_directly<{types}, {lanes}>")
-                search(min(ceil_div(count * lanes, search.threads), MAX_BLOCKS), batch)
+        for count, layout in _batches(needles, answers):
+            self.launch(needle_type, question, count, layout)
 
-    def _tree(self, tree: plan.Tree) -> Array:
-        top = self._memory.data.ptr
-        return _struct(top, top + tree.top_bytes, tree.levels, tree.fanout, tree.spacing, tree.sample_count)
+    def launch(self, needle_type: str, question: Question, count: int, layout: tuple[int, ...]) -> None:
+        card, guide, batch = self.card, self.guide, _struct(*self._fields, question, count, *layout)
+        if guide is None:
+            lanes = plan.plan_lanes(card, count)
+            search = _kernel(card, "search_directly", self.key_type, needle_type, lanes)
+            search(min(ceil_div(count * lanes, search.threads), MAX_BLOCKS), batch)
+        elif isinstance(guide, plan.Table):
+            search = _kernel(card, "search_table", self.key_type, needle_type, NEEDLES_PER_LOOKUP_THREAD)
+            search(ceil_div(count, search.threads * NEEDLES_PER_LOOKUP_THREAD), batch, self._guide_argument)
+        else:
+            search = _kernel(card, "search_tree", self.key_type, needle_type, plan.TOP_LEVELS)
+            search(
+                min(ceil_div(count, search.threads), TREE_BLOCKS_PER_SM * card.sm_count), batch, self._guide_argument
+            )
+
+
+def plain_haystack(keys: Any) -> Haystack | None:
+    """`keys` as a Haystack, if it is a CuPy vector that a kernel can read as it is."""
+    if is_cupy(keys) and keys.ndim == 1 and keys.flags.c_contiguous and not keys.data.ptr % keys.itemsize:
+        return Haystack(choose_card(None, keys.data.device_id), keys, C_TYPES[keys.dtype])  # type: ignore[arg-type]
+    return None
+
+
+def search_few(haystack: Haystack, needles: Any, out: Any, question: Question) -> Array | None:
+    """The answers for a few contiguous CuPy needles on the current card. None for any other call, or a wrong one.
+
+    Such a search takes the card less time than the general call takes Python, so it gets this short cut.
+    """
+    cp = sys.modules["cupy"]
+    if type(needles) is not cp.ndarray or not 0 < (count := needles.size) < plan.NEEDLES_FOR_A_GUIDE:
+        return None
+    memory, index, dtype = needles.data, haystack.card.index, ANSWER_TYPES[question]
+    if not (memory.device_id == index == cp.cuda.runtime.getDevice() and needles.flags.c_contiguous):
+        return None
+    if memory.ptr % needles.itemsize:
+        return None
+    if out is None:
+        out = cp.ndarray(needles.shape, dtype)
+    elif not (
+        type(out) is cp.ndarray
+        and (out.shape, out.dtype, out.data.device_id, out.data.ptr % out.itemsize) == (needles.shape, dtype, index, 0)
+        and out.flags.c_contiguous
+        and not (cp.may_share_memory(out, needles) or cp.may_share_memory(out, haystack.keys))
+    ):
+        return None
+    haystack.launch(C_TYPES[needles.dtype], question, count, (memory.ptr, out.data.ptr, count, 0, 1, 0, 1))
+    return out
+
+
+@cache
+def _kernel(card: Card, name: str, *arguments: object) -> Kernel:
+    return kernel(card, TREE if name.endswith("tree") else DIRECT, f"{name}<{', '.join(map(str, arguments))}>")
+
+
+_STRUCTS = {fields: (struct.Struct(f"{fields}q").pack, np.dtype(f"V{8 * fields}")) for fields in range(1, 13)}
 
 
 def _struct(*fields: int) -> Array:
     """A kernel's struct of pointers and i64s. One argument is quicker to pass than many."""
-    return np.frombuffer(struct.pack(f"{len(fields)}q", *fields), f"V{8 * len(fields)}")
+    pack, dtype = _STRUCTS[len(fields)]
+    return np.frombuffer(pack(*fields), dtype)
 
 
 def _batches(needles: Array, answers: Array) -> Iterator[tuple[int, tuple[int, ...]]]:
     """The size and layout of each launch's needles, in the order of `Batch` in batch.cuh."""
     starts = (needles.data.ptr, answers.data.ptr)
-    if needles.flags.c_contiguous and answers.flags.c_contiguous:
-        yield needles.size, (*starts, needles.size, 0, 1, 0, 1)
-        return
     axes = merge_axes(needles.shape, needles.strides, answers.strides)
     if len(axes) > 2:  # a kernel walks rows and columns, so the shortest axis becomes separate launches
         shortest = needles.shape.index(min(size for size in needles.shape if size > 1))

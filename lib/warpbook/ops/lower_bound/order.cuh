@@ -167,6 +167,3 @@ __device__ float fraction(T low, T high, T x) {
     return __fdividef(number(x) - number(low), number(high) - number(low));
   }
 }
-
-template <class T>
-__device__ bool equal(T a, T b) { return first(a) == first(b) && second(a) == second(b); }

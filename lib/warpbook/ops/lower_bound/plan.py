@@ -7,13 +7,12 @@ from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import ceil_div
 
 # A guide costs a launch and a trip to memory before the search can start. Fewer needles do not repay that.
-NEEDLES_FOR_A_GUIDE = 1 << 18
-KEYS_FOR_A_TREE = 1 << 14  # a smaller haystack is searched in L1
-NEEDLES_PER_SAMPLE = 8  # taking a sample costs about as much as one needle's visit to the haystack
+NEEDLES_FOR_A_GUIDE = 1 << 17
+NEEDLES_PER_ENTRY = 8  # a table's entry costs a whole binary search, and a tree is quicker until it is used this often
+NEEDLES_PER_SAMPLE = 16  # a sample costs a trip to memory, and denser ones no longer improve the guess by that much
 MIN_SPACING = 32
-TOP_BYTES = 32 << 10  # lets several blocks share a multiprocessor, and leaves room for L1
-WINDOW_BYTES = 32  # one sector
-TEAM_THREADS_PER_SM = 256  # beyond this, the extra keys that teams read cost more than the steps that they save
+TOP_LEVELS = 10  # a deeper top takes more instructions than it saves, and the room of L1
+WARPS_PER_SM = 64  # a warp per needle is quicker than a thread per needle as long as all the warps run at once
 
 
 @dataclass(frozen=True)
@@ -29,21 +28,19 @@ class Table:
 
 @dataclass(frozen=True)
 class Tree:
-    """Every `spacing`-th key as a sample, and every `fanout`-th sample in a binary tree of `levels` levels."""
+    """Every `spacing`-th key as a sample, and every `fanout`-th sample in a binary tree, the top."""
 
-    levels: int
     fanout: int
     spacing: int
-    sample_count: int
     key_bytes: int
 
     @property
     def top_bytes(self) -> int:
-        return self.key_bytes << self.levels
+        return self.key_bytes << TOP_LEVELS
 
     @property
     def nbytes(self) -> int:
-        return self.top_bytes + self.key_bytes * self.sample_count
+        return self.top_bytes + self.key_bytes * (((1 << TOP_LEVELS) - 2) * self.fanout + 1)
 
 
 Guide: TypeAlias = Table | Tree
@@ -51,25 +48,22 @@ Guide: TypeAlias = Table | Tree
 
 def plan_guide(card: Card, size: int, key_bytes: int, needles: int, budget: int) -> Guide | None:
     """What to build, within `budget` bytes, before searching `size` keys for so many needles."""
-    if needles < NEEDLES_FOR_A_GUIDE:
+    if needles < NEEDLES_FOR_A_GUIDE or not size:
         return None
-    if key_bytes <= 2 and (table := Table(256**key_bytes)).nbytes <= budget:
-        return table
+    if key_bytes <= 2:
+        table = Table(256**key_bytes)
+        if needles >= NEEDLES_PER_ENTRY * table.entries and table.nbytes <= budget:
+            return table
+    top_gaps = (1 << TOP_LEVELS) - 2
     # The samples must stay in L2 while the haystack flows through it.
-    samples = min(needles // NEEDLES_PER_SAMPLE, min(card.l2_bytes // 6, budget // 2) // key_bytes)
-    if size < KEYS_FOR_A_TREE or samples < 256:
+    room = min(card.l2_bytes // 6, budget) // key_bytes - top_gaps - 3
+    if room < top_gaps:
         return None
-    spacing = MIN_SPACING * ceil_div(size, MIN_SPACING * samples)
-    gaps = ceil_div(size, spacing)
-    levels = min(TOP_BYTES // key_bytes, gaps // 4).bit_length() - 1
-    if levels < 4 or spacing >= 1 << 30:  # the kernel copies the top in 16 bytes, and counts a gap's keys in an int
-        return None
-    top_gaps = (1 << levels) - 2
-    fanout = ceil_div(gaps, top_gaps)
-    return Tree(levels, fanout, spacing, top_gaps * fanout + 64 // key_bytes, key_bytes)
+    fanout = max(1, min(room, needles // NEEDLES_PER_SAMPLE, size // MIN_SPACING) // top_gaps)
+    spacing = ceil_div(size, top_gaps * fanout)
+    return Tree(fanout, spacing, key_bytes) if spacing < 1 << 30 else None  # the kernel counts a gap's keys in an int
 
 
 def plan_lanes(card: Card, needles: int) -> int:
     """How many threads search for one needle. Few needles leave threads idle, which can shorten the search."""
-    spare = card.sm_count * TEAM_THREADS_PER_SM // needles
-    return 32 if spare >= 32 else 4 if spare >= 4 else 1
+    return 32 if needles <= WARPS_PER_SM * card.sm_count else 1

@@ -1,38 +1,38 @@
 // Many needles: narrow each one down through two levels of samples, then finish in the haystack.
 //
 //   top       every `fanout`-th sample     shared memory   binary search
-//   samples   every `spacing`-th key       L2              a window or two
-//   haystack                               DRAM            a window or two
+//   samples   every `spacing`-th key       L2              interpolate, then gallop
+//   haystack                               DRAM            interpolate, then gallop
 //
 // Both levels start with the first key and are padded with the last, so a cut that lies inside the
 // haystack's range always has a known key on either side.
 #include "batch.cuh"
 
-#ifndef TREE_THREADS
-#define TREE_THREADS 512
-#define TREE_BLOCKS 3
-#define GUESSES 4
-#define SAMPLE_BYTES 32
-#define LOAD 0
-#endif
+constexpr int THREADS = 512;
+constexpr int BLOCKS = 3;
+constexpr int GROWTH = 4;
+constexpr int FIRST = 0;
+constexpr int RELOAD = 0;
+constexpr int BOTH = 0;
 
 template <class Key>
 struct Tree {
   // In breadth-first order, so that a level's nodes spread over the banks: the root at 1, and the
-  // children of i at 2i and 2i + 1. There are 2^levels slots.
+  // children of i at 2i and 2i + 1.
   Key* top;
   Key* samples;
-  i64 levels, fanout, spacing, sample_count;
+  i64 fanout, spacing;
 };
 
-template <class Key>
+template <class Key, int LEVELS>
 __global__ void __launch_bounds__(256) build_tree(Haystack<Key> haystack, Tree<Key> tree) {
-  i64 i = grid_thread(), slots = 1 << tree.levels, last = haystack.size - 1;
-  if (i < slots) {
+  constexpr int NODES = 1 << LEVELS;
+  i64 i = grid_thread(), last = haystack.size - 1;
+  if (i < NODES) {
     int node = max(int(i), 1), depth = 31 - __clz(node);
-    i64 rank = ((2 * node + 1) << (tree.levels - 1 - depth)) - slots - 1;
+    i64 rank = ((2 * node + 1) << (LEVELS - 1 - depth)) - NODES - 1;
     tree.top[i] = haystack[min(rank * tree.fanout * tree.spacing, last)];
-  } else if ((i -= slots) < tree.sample_count) {
+  } else if ((i -= NODES) <= (NODES - 2) * tree.fanout) {
     tree.samples[i] = haystack[min(i * tree.spacing, last)];
   }
 }
@@ -43,111 +43,73 @@ template <class Key>
 struct Bracket {
   int low, high;
   Key below, above;
-};
 
-// Neighbouring keys, read in as few instructions as possible.
-template <class Key, int WIDTH>
-struct alignas(WIDTH * sizeof(Key) < 16 ? WIDTH * sizeof(Key) : 16) Window {
-  Key keys[WIDTH];
-};
-
-template <class W>
-__device__ W load(const W* p) {
-  if constexpr (sizeof(W) >= 16) {
-    uint4 v[sizeof(W) / 16];
-#pragma unroll
-    for (int j = 0; j < sizeof(W) / 16; ++j) {
-#if LOAD == 0
-      v[j] = __ldg((const uint4*)p + j);
-#elif LOAD == 1
-      v[j] = __ldcg((const uint4*)p + j);
-#elif LOAD == 2
-      asm("ld.global.nc.L2::64B.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v[j].x), "=r"(v[j].y), "=r"(v[j].z), "=r"(v[j].w) : "l"((const uint4*)p + j));
-#elif LOAD == 3
-      asm("ld.global.nc.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v[j].x), "=r"(v[j].y), "=r"(v[j].z), "=r"(v[j].w) : "l"((const uint4*)p + j));
-#endif
-    }
-    W w;
-    memcpy(&w, v, sizeof w);
-    return w;
-  } else {
-    return *p;
+  // Moves one end to position `at`, and says whether it was the low one.
+  __device__ bool test(const Key* keys, i64 step, int at, Cut<Key> cut) { return move(at, keys[at * step], cut); }
+  __device__ bool move(int at, Key key, Cut<Key> cut) {
+    bool precedes = cut.follows(key);
+    if (precedes) low = at + 1, below = key;
+    else high = at, above = key;
+    return precedes;
   }
-}
 
-// Shrinks the bracket to one position, by reading aligned windows of `keys`.
-//
-// Between two nearby samples most data is close to a straight line, so the first windows are placed
-// by interpolation. Where that is failing, they halve the bracket instead: hard data costs at most
-// GUESSES more windows than bisection would. Every window removes a position, even from unsorted keys.
-template <int WIDTH, class Key>
-__device__ void close_in(Bracket<Key>& bracket, const Key* keys, i64 step, Cut<Key> cut) {
-  auto& [low, high, below, above] = bracket;
-  int skew = reinterpret_cast<u64>(keys) / sizeof(Key) % WIDTH;
-  for (int guesses = GUESSES; low < high; --guesses) {
-    float share = fraction(below, above, cut.limit);
-    if (guesses <= 0 || !(share >= 0 && share <= 1)) share = 0.5f;
-    int guess = min(low + int(share * (high - low)), high - 1);
-    int start = ((guess + skew) & -WIDTH) - skew;
-    auto window = load(reinterpret_cast<const Window<Key, WIDTH>*>(keys + (WIDTH == 1 ? start * step : start)));
-    Key front = window.keys[0], back = window.keys[WIDTH - 1];
-    if (!cut.follows(front)) {
-      if (equal(front, above)) guesses = 0;  // in a run of duplicates, values say nothing of positions
-      high = max(start, low), above = front;
-    } else if (cut.follows(back)) {
-      if (equal(back, below)) guesses = 0;
-      low = min(start + WIDTH, high), below = back;
+  // Shrinks to one position. Between two nearby samples most data is close to a straight line, so the
+  // first key tested is found by interpolation, and the next ones lie beside it, mostly in the same sector.
+  // The strides then grow until they halve the bracket: the worst guess costs half as many steps again as none.
+  __device__ void close_in(const Key* keys, i64 step, Cut<Key> cut) {
+    if (low >= high) return;
+    int offset = __saturatef(fraction(below, above, cut.limit)) * (high - low);
+    int at = low + min(offset, high - low - 1);
+    bool upwards;
+    if (BOTH) {
+      Key before = keys[(at - 1) * step], key = keys[at * step];
+      upwards = move(at, key, cut);
+      if (!upwards && low < high) move(at - 1, before, cut);
     } else {
-      int passed = 1;
-      below = front, above = back;
-#pragma unroll
-      for (int j = 1; j < WIDTH - 1; ++j) {
-        if (cut.follows(window.keys[j])) ++passed, below = window.keys[j];
-        if (!cut.follows(window.keys[WIDTH - 1 - j])) above = window.keys[WIDTH - 1 - j];
-      }
-      low = high = min(max(start + passed, low), high);
+      upwards = test(keys, step, at, cut);
+    }
+    for (u32 stride = FIRST; low < high; stride = GROWTH * stride + GROWTH - 1) {
+      int skip = min(stride, u32(high - low) / 2);
+      test(keys, step, upwards ? low + skip : high - 1 - skip, cut);
     }
   }
-}
+};
 
-template <int WIDTH, class Key>
+template <int LEVELS, class Key>
 __device__ i64 descend(const Haystack<Key>& haystack, const Tree<Key>& tree, const Key* top, Cut<Key> cut) {
-  int node = 1, levels = tree.levels, fanout = tree.fanout, spacing = tree.spacing;
-#pragma unroll 4
-  for (int level = 0; level < levels; ++level) node = 2 * node + cut.follows(top[node]);
-  int rank = node - (1 << levels);
-  if (cut.after_all || rank == (1 << levels) - 1) return haystack.size;
+  u32 offset = sizeof(Key);  // of the node in bytes, which saves an instruction per level
+#pragma unroll
+  for (int level = 0; level < LEVELS; ++level) {
+    Key key = *reinterpret_cast<const Key*>(reinterpret_cast<const char*>(top) + offset);
+    offset *= 2;
+    if (cut.follows(key)) offset += sizeof(Key);
+  }
+  int node = offset / sizeof(Key), rank = node - (1 << LEVELS), fanout = tree.fanout, spacing = tree.spacing;
+  if (cut.after_all || rank == (1 << LEVELS) - 1) return haystack.size;
   if (rank == 0) return 0;
 
   // The neighbours are where the path last turned right, and where it last turned left.
   Bracket<Key> bracket{(rank - 1) * fanout + 1, rank * fanout, top[node >> __ffs(node)], top[node >> __ffs(~node)]};
-  close_in<(SAMPLE_BYTES > sizeof(Key) ? SAMPLE_BYTES / sizeof(Key) : 1)>(bracket, tree.samples, 1, cut);
+  bracket.close_in(tree.samples, 1, cut);
+  if (RELOAD) bracket.below = tree.samples[bracket.low - 1], bracket.above = tree.samples[bracket.low];
 
   i64 last = haystack.size - 1, base = min(i64(bracket.low - 1) * spacing, last);
   bracket.low = 1, bracket.high = min(i64(spacing), last - base);
-  const Key* keys = haystack.keys + base * haystack.step;
-  if (base >= WIDTH && base + spacing + WIDTH <= last) {
-    close_in<WIDTH>(bracket, keys, haystack.step, cut);
-  } else {
-    close_in<1>(bracket, keys, haystack.step, cut);  // a window might stick out of the haystack
-  }
+  bracket.close_in(haystack.keys + base * haystack.step, haystack.step, cut);
   return base + bracket.low;
 }
 
-// WIDTH keys make a window of the haystack. A strided haystack has windows of one key.
-template <class Key, class Needle, int WIDTH>
-__global__ void __launch_bounds__(TREE_THREADS, TREE_BLOCKS)
-search_tree(Batch<Key, Needle> batch, Tree<Key> tree) {
-  uint4* top = reinterpret_cast<uint4*>(dynamic_shared());
+template <class Key, class Needle, int LEVELS>
+__global__ void __launch_bounds__(THREADS, BLOCKS) search_tree(Batch<Key, Needle> batch, Tree<Key> tree) {
+  __shared__ Key top[1 << LEVELS];
   i64 i = grid_thread();
-  Needle next = batch[min(i, batch.size - 1)];
-  for (int j = threadIdx.x; j < (sizeof(Key) << tree.levels) / sizeof(uint4); j += TREE_THREADS) {
-    top[j] = reinterpret_cast<const uint4*>(tree.top)[j];
-  }
+  Needle next = batch[min(i, batch.size - 1)];  // always one needle ahead, to hide the wait for it
+#pragma unroll 2
+  for (int node = threadIdx.x; node < 1 << LEVELS; node += THREADS) top[node] = tree.top[node];
   __syncthreads();
   for (; i < batch.size; i += grid_threads()) {
     Needle needle = next;
     if (i + grid_threads() < batch.size) next = batch[i + grid_threads()];
-    batch.answer(i, needle, descend<WIDTH>(batch.haystack, tree, reinterpret_cast<Key*>(top), batch.cut(needle)));
+    batch.answer(i, needle, descend<LEVELS>(batch.haystack, tree, top, batch.cut(needle)));
   }
 }
