@@ -39,7 +39,7 @@ def test_tensor_cores_give_the_bits_of_the_tables(gpu_path, synthetic, force_pla
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tensor_cores", [False, True])
-@pytest.mark.parametrize("group", [1, 2, 8])
+@pytest.mark.parametrize("group", [1, 2, 4, 8])
 def test_every_size_of_group(synthetic, check_search, force_plan, vectors, tensor_cores, group):
     force_plan(tensor_cores=tensor_cores, group=group)
     check_search(synthetic("cuda", [*RAGGED, 2047, 2049, 5000], 4, 4, 8), vectors(5), 50, 11)
@@ -56,8 +56,9 @@ def test_any_magnitude(device, synthetic, check_search, force_plan, vectors, met
 
 
 @pytest.mark.parametrize("scale", [1e-18, 1e17])
-def test_magnitudes_beyond_the_tensor_cores(device, synthetic, check_search, vectors, scale):
-    check_search(synthetic(device, RAGGED, 4, 4, 8, scale=scale), vectors(120) * np.float32(scale), 5, len(RAGGED))
+def test_magnitudes_beyond_the_tensor_cores(device, synthetic, check_search, vectors, monkeypatch, scale):
+    monkeypatch.setattr(gpu, "FEW_VISITS", 0)
+    check_search(synthetic(device, RAGGED, 4, 4, 8, scale=scale), vectors(10) * np.float32(scale), 5, len(RAGGED))
 
 
 def test_distances_that_overflow(device, synthetic, vectors):
@@ -127,7 +128,7 @@ def test_one_code_for_each_dimension(device, vectors):
 
 def test_plans(card):
     many = gpu.plan_search(card, 128, 4096, 10**6, 10_000, 32, 10, 2.0**-12)
-    assert (many.tensor_cores, many.resident, many.group) == (True, True, 8)
+    assert (many.tensor_cores, many.resident, many.group) == (True, True, 4)
     assert not gpu.plan_search(card, 128, 4096, 10**6, 1, 32, 10, 2.0**-12).tensor_cores
     assert not gpu.plan_search(card, 128, 4096, 10**6, 10_000, 32, 10, 2.0**-70).tensor_cores
     for dim, k in zip([1, 64, 192, 193, 256, 257, 10_000], [1, 10, 128, 129, 1024, 2049, 10**6], strict=True):

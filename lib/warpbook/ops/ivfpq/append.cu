@@ -6,13 +6,18 @@
 
 constexpr int SEGMENT = 512;  // rows ranked by one block, each against all the others
 
+// A ledger is every list's size, then every list's last page, then the number of pages in use.
+// `old` is the one from before the batch, which stays as it is.
+
 // ranks[row]: earlier rows of its segment that join the same list. counts[segment][list] starts at zero.
-__global__ void __launch_bounds__(SEGMENT) rank_rows(const int* labels, i64 rows, i64 nlist, int* ranks, int* counts) {
+__global__ void __launch_bounds__(SEGMENT)
+rank_rows(const int* labels, i64 rows, i64 nlist, int* ranks, int* counts, const i64* old, i64* ledger) {
   __shared__ int4 segment[SEGMENT / 4];
   const i64 row = grid_thread();
   const int label = row < rows ? labels[row] : -1, me = threadIdx.x;
   reinterpret_cast<int*>(segment)[me] = label;
   __syncthreads();
+  if (row == 0) ledger[2 * nlist] = old[2 * nlist];  // the next kernel counts on from there
   if (row >= rows) return;
   int rank = 0;
   for (int i = 0; i < me / 4; ++i) {
@@ -25,8 +30,8 @@ __global__ void __launch_bounds__(SEGMENT) rank_rows(const int* labels, i64 rows
 }
 
 // One thread a list: turns its counts into offsets, and takes its new pages from the pool in one run.
-// A ledger is every list's size, then every list's last page, then the number of pages in use.
-__global__ void __launch_bounds__(64) allot_pages(int* counts, i64 segments, i64 nlist, i64* ledger, i64* first_new) {
+__global__ void __launch_bounds__(64)
+allot_pages(int* counts, i64 segments, i64 nlist, const i64* old, i64* ledger, i64* first_new) {
   const i64 list = grid_thread();
   if (list >= nlist) return;
   constexpr int BATCH = 16;  // loads in flight
@@ -41,26 +46,24 @@ __global__ void __launch_bounds__(64) allot_pages(int* counts, i64 segments, i64
       added += count[i];
     }
   }
-  const i64 pages = pages_for(ledger[list] + added) - pages_for(ledger[list]);
-  ledger[list] += added;
-  if (pages == 0) return;
-  first_new[list] = take(&ledger[2 * nlist], pages);
-  ledger[nlist + list] = first_new[list] + pages - 1;
+  const i64 pages = pages_for(old[list] + added) - pages_for(old[list]);
+  if (pages) first_new[list] = take(&ledger[2 * nlist], pages);
+  ledger[list] = old[list] + added;
+  ledger[nlist + list] = pages ? first_new[list] + pages - 1 : old[nlist + list];
 }
 
-// One thread a row. `ledger` is the one from before the batch. With ids kept on the host, `pool_ids` is null
-// and `slots` tells the host where each row went.
+// One thread a row. With ids kept on the host, `pool_ids` is null and `slots` tells the host where each row went.
 template <typename Id>
 __global__ void __launch_bounds__(128)
-scatter_rows(const int* labels, const int* ranks, const int* offsets, const i64* ledger, const i64* first_new,
+scatter_rows(const int* labels, const int* ranks, const int* offsets, const i64* old, const i64* first_new,
              const u8* __restrict__ codes, const i64* ids, i64 rows, i64 nlist, i64 code_size,
              u8* __restrict__ pool, int2* owners, Id* pool_ids, i64* slots) {
   const i64 row = grid_thread();
   if (row >= rows) return;
   const int list = labels[row];
-  const i64 position = ledger[list] + offsets[row / SEGMENT * nlist + list] + ranks[row];
-  const i64 beyond = position / PAGE - pages_for(ledger[list]);
-  const i64 page = beyond < 0 ? ledger[nlist + list] : first_new[list] + beyond;
+  const i64 position = old[list] + offsets[row / SEGMENT * nlist + list] + ranks[row];
+  const i64 beyond = position / PAGE - pages_for(old[list]);
+  const i64 page = beyond < 0 ? old[nlist + list] : first_new[list] + beyond;
   const int place = position % PAGE;
   if (place == 0) owners[page] = {list, int(position / PAGE)};
 #pragma unroll 8

@@ -13,7 +13,9 @@ from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import c_type, ceil_div, kernel
 from warpbook.runtime.streaming import chunk_slices
 
-APPEND, TABLES, VISITS, SELECT = (Path(__file__).with_name(f"{s}.cu") for s in ("append", "tables", "visits", "select"))
+APPEND, VISITS, TABLES, MULTIPLY, SELECT = (
+    Path(__file__).with_name(f"{stem}.cu") for stem in ("append", "visits", "tables", "multiply", "select")
+)
 
 SEGMENT = 512  # as in append.cu
 MAX_COUNTS = 1 << 24  # entries in one launch's table of segments by lists
@@ -21,7 +23,7 @@ TABLE_ROWS = 2048  # rows that a block of tables.cu scores with one set of table
 TILE_K, TILE_BYTES = 64, 16384  # as in tiles.cuh
 RESIDENT_SLABS = 4  # with more, too few blocks fit on a multiprocessor to hide each other's loads
 SELECT_THREADS, SHARED_ENTRIES = 128, 4096  # more entries than that are kept in global memory
-FEW_VISITS = 1024  # up to here, gathering visits by list costs more launches than it saves work
+FEW_VISITS = 1 << 20  # visits times dim: up to here, gathering them by list costs more in launches than it saves
 
 INDEX = np.dtype(", ".join(["u8"] * 14))  # `Index` in index.cuh
 
@@ -51,13 +53,13 @@ def append(card: Card, lists: Lists, labels: Array, codes: Array, ids: Array) ->
         rows = part.stop - part.start
         segments = ceil_div(rows, SEGMENT)
         ranks, counts = cp.empty(rows, np.int32), cp.zeros((segments, nlist), np.int32)
-        ledger, first_new = lists.ledger.copy(), cp.empty(nlist, np.int64)
+        ledger, first_new = cp.empty(2 * nlist + 1, np.int64), cp.empty(nlist, np.int64)
         slots = None if is_cupy(lists.ids) else cp.empty(rows, np.int64)
         new_ids = beside(ids[part], lists.ids)
         source_ids, pool_ids = (new_ids, lists.ids) if slots is None else (None, None)
 
-        _launch(card, APPEND, "rank_rows", rows, labels[part], rows, nlist, ranks, counts)
-        _launch(card, APPEND, "allot_pages", nlist, counts, segments, nlist, ledger, first_new)
+        _launch(card, APPEND, "rank_rows", rows, labels[part], rows, nlist, ranks, counts, lists.ledger, ledger)
+        _launch(card, APPEND, "allot_pages", nlist, counts, segments, nlist, lists.ledger, ledger, first_new)
         placement = (labels[part], ranks, counts, lists.ledger, first_new)
         batch = (codes[part], source_ids, rows, nlist, codes.shape[1])
         _launch(card, APPEND, scatter, rows, *placement, *batch, lists.codes, lists.owners, pool_ids, slots)
@@ -83,12 +85,12 @@ def plan_search(card: Card, dim: int, nlist: int, rows: int, queries: int, nprob
     unshared = visits < 2 * nlist and list_rows > TABLE_ROWS / 2
     in_range = 2.0**-55 <= unit <= 2.0**25  # beyond this, the terms of a bound leave float32's range
     # Larger groups mean fewer bounds to write and read, but k whole groups to score again.
-    group = next((size for size in (8, 2) if 8 * k * size**2 <= nprobe * list_rows * 2), 1)
+    group = next((size for size in (8, 4, 2) if 16 * k * size**2 <= nprobe * list_rows), 1)
     slabs = ceil_div(dim, TILE_K)
     resident = slabs <= RESIDENT_SLABS and (slabs + 1) * TILE_BYTES <= card.max_shared
     shared = TILE_BYTES // 2 + (slabs if resident else 1) * TILE_BYTES
     capacity = 1 << (k + max(k // 2, SELECT_THREADS) - 1).bit_length()
-    return Plan(visits > FEW_VISITS and not unshared and in_range, group, resident, shared, capacity)
+    return Plan(visits * dim > FEW_VISITS and not unshared and in_range, group, resident, shared, capacity)
 
 
 def search(
@@ -126,7 +128,7 @@ def search(
         _launch(card, VISITS, "seat_visitors", lists.nlist, visitors, lists.nlist, totals, first_visit)
         seating = (visitors, turns, first_visit, probes.size, nprobe, *quantizer.half_codebooks[1:])
         _launch(card, VISITS, "pack_visits", 8 * probes.size, *visits, *seating, packed, terms, tasks)
-        multiply = kernel(card, VISITS, f"multiply_visits<{shape}, {plan.group}, {str(plan.resident).lower()}>")
+        multiply = kernel(card, MULTIPLY, f"multiply_visits<{shape}, {plan.group}, {str(plan.resident).lower()}>")
         multiply(task_count, index, tasks, packed, terms, bounds, shared=plan.shared)
     elif pages:
         splits = ceil_div(pages * PAGE, probes.size * TABLE_ROWS)
