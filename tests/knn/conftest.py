@@ -58,9 +58,9 @@ def check(same):
 @pytest.fixture
 def filtering(monkeypatch):
     monkeypatch.setattr(plan, "MIN_FILTERED_PRODUCTS", 0)
-    plan.plan_tiles.cache_clear()
-    yield
-    plan.plan_tiles.cache_clear()
+    monkeypatch.setattr(plan, "MEASURING_COST", 20)  # so that even a small database is only sampled
+    for name in ("plan_tiles", "plan_sample"):
+        monkeypatch.setattr(plan, name, getattr(plan, name).__wrapped__)
 
 
 @pytest.fixture

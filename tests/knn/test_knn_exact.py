@@ -98,7 +98,7 @@ def hard_data(kind, rng, count=6000, dim=16):
         case "mixed lengths":
             return queries, rows * np.exp(4 * rng.standard_normal((count, 1), np.float32))
         case "nearest rows sampled first":
-            first = np.arange(64) * plan.golden_step(count) % count
+            first = np.arange(19) * plan.golden_step(count) % count
             rows[first] = queries[0] + 1e-2 * rows[first]
     return queries, rows
 
@@ -161,7 +161,7 @@ def test_real_and_unit_vectors_seldom_fall_back(sift, minilm):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["all equal", "nearest rows sampled first"])
-def test_the_fallback_is_reached(rng, kind):
+def test_the_fallback_is_reached(filtering, rng, kind):
     import cupy as cp
 
     from warpbook.ops.knn import gpu

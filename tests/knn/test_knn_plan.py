@@ -1,7 +1,6 @@
 """Launch plans, for each generation of card, without a GPU."""
 
 import math
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -20,7 +19,7 @@ def test_tiles_fit_the_budget(card, queries, rows, dim, k, log_budget):
     assert tiles.rows * per_row + tiles.queries * (4 * dim + 60 * k) + tiles.spare <= budget
     assert math.prod(plan.plan_direct(tiles.queries, tiles.rows, k, 8, tiles.spare)) * 8 <= tiles.spare
     if tiles.filtered:
-        assert tiles.queries * (4 * plan.nominee_capacity(k) + 16 * k) <= tiles.spare
+        assert tiles.queries * 4 * plan.nominee_capacity(k) <= tiles.spare
 
 
 def test_a_budget_too_small_is_refused_with_one_that_works(card):
@@ -38,12 +37,10 @@ def test_only_large_searches_are_filtered(card):
 
 @pytest.mark.parametrize("rows", [1024, 4097, 10**6, 2**24])
 @pytest.mark.parametrize("k", [1, 10, 256])
-def test_passes_grow_and_expect_few_nominees(rows, k):
-    passes = plan.plan_passes(rows, k)
-    assert passes[-1] == (rows, k)
-    for (first, rank), (last, next_rank) in pairwise(passes):
-        assert first < last and rank <= next_rank
-        assert rank * last / first < plan.nominee_capacity(k) / 4
+def test_a_sample_leaves_room_for_its_nominees(rows, k):
+    tiles, rank = plan.plan_sample(rows, k)
+    assert 0 < tiles * plan.TILE_ROWS <= rows and rank <= plan.MAX_RANK
+    assert rank * rows / (tiles * plan.TILE_ROWS) < plan.nominee_capacity(k) / 2
 
 
 @pytest.mark.parametrize(("k", "share"), [(10, 0.25), (100, 0.001), (1024, 0.03)])

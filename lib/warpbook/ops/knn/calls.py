@@ -153,7 +153,7 @@ def _rerank_blocks(
     columns = max(1, (budget // block_queries - per_query) // gathered_bytes) if gathered_bytes else width
     for block in chunk_slices(len(queries), block_queries, progress=progress):
         block_vectors = prepare(call.place(queries[block]), metric)
-        rows = _distinct(call.place(candidates[block]) if call.holds(database) else candidates[block])
+        rows = _distinct(call, call.place(candidates[block]) if call.holds(database) else candidates[block])
         found = [
             _rerank_tile(call, block_vectors, database, rows[:, span], k, metric, gathers)
             for span in chunk_slices(width, columns)
@@ -164,11 +164,16 @@ def _rerank_blocks(
         )
 
 
-def _distinct(candidates: Array) -> Array:
+def _distinct(call: Call, candidates: Array) -> Array:
     """Each row in ascending order, with -1 in place of repeats."""
     xp = array_module(candidates)
     rows = candidates.astype(np.int64, order="C")
-    rows.sort(axis=1)
+    if call.card is not None and is_cupy(rows) and rows.shape[1] <= 1024:
+        from warpbook.ops.knn import exact
+
+        rows = exact.sort_rows(call.card, rows)
+    else:
+        rows.sort(axis=1)
     rows[:, 1:] = xp.where(rows[:, 1:] == rows[:, :-1], -1, rows[:, 1:])
     return rows
 

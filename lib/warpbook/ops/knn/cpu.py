@@ -25,7 +25,7 @@ def distances(queries: Array, rows: Array, metric: str) -> Array:
             exact = np.where(norms == 0, 0, np.clip(exact / norms, -1, 1))
         rounded = exact.astype(distance_type(queries.dtype, rows.dtype)) + 0  # adding 0 turns -0 into 0
     if not np.isfinite(rounded).all():
-        raise NotFiniteError("a distance is not finite")
+        raise NotFiniteError
     return rounded
 
 

@@ -1,30 +1,32 @@
 // Exact distances written to memory, and selection from them: for a few queries, for rerank, and as the fallback.
-// NaN or infinity in the input always reaches a distance, so `not_finite` reports both that and overflow.
 #include "exact.cuh"
 
 constexpr int THREADS = 128, WARPS = THREADS / WARP;
 
+// NaN or infinity in the input always reaches a distance, as overflow does. Such a distance is made the nearest of all,
+// so that the host finds it at the head of the result.
+template <Metric METRIC, class D>
+__device__ D reported(D distance) { return isfinite(distance) ? distance : METRIC == L2 ? -infinity() : infinity(); }
+
 // out[query, row] for all pairs. Consecutive blocks take the same rows, which therefore come from L2.
 template <class Q, class X, Layout LAYOUT, Metric METRIC, int QUERIES>
 __global__ void __launch_bounds__(THREADS)
-all_distances(Matrix<Q> queries, Matrix<X> database, Distance<Q, X>* out, int* not_finite) {
+all_distances(Matrix<Q> queries, Matrix<X> database, Distance<Q, X>* out) {
   const u32 groups = ceil_div(queries.rows, i64(QUERIES));
   const i64 first_query = i64(blockIdx.x % groups) * QUERIES, row = i64(blockIdx.x / groups) * THREADS + threadIdx.x;
   auto& slab = reinterpret_cast<Slab<X, QUERIES>*>(dynamic_shared())[threadIdx.x / WARP];
   Distance<Q, X> distances[QUERIES];
   exact_distances<METRIC, LAYOUT>(distances, queries, first_query, database, min(row, database.rows - 1), slab);
 #pragma unroll
-  for (int i = 0; i < QUERIES; ++i) {
-    if (!isfinite(distances[i])) *not_finite = 1;
-    if (row < database.rows && first_query + i < queries.rows) out[(first_query + i) * database.rows + row] = distances[i];
-  }
+  for (int i = 0; i < QUERIES; ++i)
+    if (row < database.rows && first_query + i < queries.rows)
+      out[(first_query + i) * database.rows + row] = reported<METRIC>(distances[i]);
 }
 
 // out[query, i] for the row candidates[query, i], unless that is -1.
 template <class Q, class X, Layout LAYOUT, Metric METRIC>
 __global__ void __launch_bounds__(THREADS)
-candidate_distances(Matrix<Q> queries, Matrix<X> database, const i64* candidates, i64 width, Distance<Q, X>* out,
-                    int* not_finite) {
+candidate_distances(Matrix<Q> queries, Matrix<X> database, const i64* candidates, i64 width, Distance<Q, X>* out) {
   __shared__ Slab<X, 1> slabs[WARPS];
   const i64 warp = grid_thread() / WARP, warps_per_query = ceil_div(width, i64(WARP));
   const i64 query = warp / warps_per_query, i = warp % warps_per_query * WARP + lane();
@@ -32,9 +34,15 @@ candidate_distances(Matrix<Q> queries, Matrix<X> database, const i64* candidates
   const i64 row = i < width ? candidates[query * width + i] : -1;
   Distance<Q, X> distance[1];
   exact_distances<METRIC, LAYOUT>(distance, queries, query, database, max(row, 0ll), slabs[threadIdx.x / WARP]);
-  if (row < 0) return;
-  if (!isfinite(distance[0])) *not_finite = 1;
-  out[query * width + i] = distance[0];
+  if (row >= 0) out[query * width + i] = reported<METRIC>(distance[0]);
+}
+
+// A key that at least k of the block's threads do not exceed: each warp vouches for its share of them.
+template <int TEAM, class Key>
+__device__ Key key_beyond(Key key, int k) {
+  int smaller = 0;
+  for (int other = 0; other < WARP; ++other) smaller += __shfl_sync(ALL_LANES, key, other) < key;
+  return block_reduce<TEAM>(smaller < ceil_div(k, TEAM / WARP) ? key : 0, Max());
 }
 
 // The nearest k in each of `parts` spans of each row of `distances`, padded with id -1.
@@ -44,25 +52,31 @@ __global__ void __launch_bounds__(TEAM)
 select(const T* distances, const i64* ids, i64 width, i64 parts, i64 k, bool descending, double padding, i64 capacity,
        Entry<T, u64>* spill, T* out_distances, i64* out_ids) {
   using E = Entry<T, u64>;
-  constexpr int PER_THREAD = 4, STEP = TEAM * PER_THREAD;
+  constexpr int PER_THREAD = 4, STEP = TEAM * PER_THREAD, SAMPLES = 16;
   __shared__ int count;
   TopK<E, TEAM> best(SPILLS ? spill + blockIdx.x * capacity : reinterpret_cast<E*>(dynamic_shared()), &count, capacity);
 
   const i64 row_start = blockIdx.x / u32(parts) * width, span = ceil_div(width, parts);
   const i64 first = blockIdx.x % u32(parts) * span, last = min(first + span, width);
-  for (i64 start = first; start < last; start += STEP) {
-    T value[PER_THREAD];
-    i64 id[PER_THREAD];
+  const auto entry_at = [&](i64 column) {
+    if (column >= last) return E::last();
+    const E entry = E::of(nearest_first(distances[row_start + column], descending), ids ? ids[row_start + column] : column);
+    return entry.is_last() ? E::last() : entry;
+  };
+  if (k <= TEAM && span > 2 * k) {  // spares the first sort, of a full buffer
+    typename E::Key least = E::last().key;
 #pragma unroll
-    for (int i = 0; i < PER_THREAD; ++i) {
-      const i64 column = start + i * TEAM + threadIdx.x;
-      value[i] = column < last ? distances[row_start + column] : 0;
-      id[i] = column >= last ? -1 : ids ? ids[row_start + column] : column;
-    }
+    for (int i = 0; i < SAMPLES; ++i) least = min(least, entry_at(first + i * max(span / SAMPLES, i64(TEAM)) + threadIdx.x).key);
+    best.bound.key = key_beyond<TEAM>(least, k);
+  }
+  for (i64 start = first; start < last; start += STEP) {
+    E entries[PER_THREAD];
+#pragma unroll
+    for (int i = 0; i < PER_THREAD; ++i) entries[i] = entry_at(start + i * TEAM + threadIdx.x);
     best.make_room(STEP, k);
 #pragma unroll
-    for (int i = 0; i < PER_THREAD; ++i)
-      if (id[i] != -1) best.offer(E::of(nearest_first(value[i], descending), id[i]));
+    for (const E& entry : entries)
+      if (!entry.is_last()) best.offer(entry);
   }
 
   const int found = best.keep(k);

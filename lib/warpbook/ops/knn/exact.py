@@ -1,5 +1,6 @@
 """Launches exact.cu: float64 distances for all pairs or for given candidates, and selection from them."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import cupy as cp
 import numpy as np
 
 from warpbook.ops.knn import plan
+from warpbook.ops.knn.plan import WARP
 from warpbook.ops.knn.vectors import Found, NotFiniteError, distance_type, padding
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
@@ -14,7 +16,7 @@ from warpbook.runtime.kernels import c_type, ceil_div, kernel
 from warpbook.runtime.streaming import chunk_slices
 
 SOURCE = Path(__file__).with_name("exact.cu")
-WARP, THREADS = 32, 128
+THREADS = 128
 ENTRY_BYTES = 16
 MATRIX = np.dtype([(field, np.int64) for field in ("data", "rows", "dim", "row_stride", "column_stride")])
 
@@ -37,9 +39,14 @@ def template(queries: Array, database: Array, metric: str) -> str:
     return f"{c_type(queries.dtype)}, {c_type(database.dtype)}, {layout(database)}, {metric.upper()}"
 
 
-def require_clear(not_finite: Any) -> None:
-    if not_finite:
-        raise NotFiniteError("a distance is not finite")
+def _require_finite(found: Found) -> Found:
+    """Waits for a result, at whose head the kernels have put any distance that is not finite."""
+    distances = found[0]
+    if not np.isfinite(
+        (distances if distances.size <= 4096 else distances[:, 0]).get()
+    ).all():  # a slice costs a launch
+        raise NotFiniteError
+    return found
 
 
 def select(card: Card, distances: Array, ids: Array | None, k: int, metric: str) -> Found:
@@ -72,16 +79,21 @@ def search(card: Card, queries: Array, database: Array, k: int, metric: str, bud
     """Measures every pair. That is the fastest way for a few queries, and takes the same time on any data."""
     dtype = distance_type(queries.dtype, database.dtype)
     tile_queries, tile_rows = plan.plan_direct(len(queries), len(database), k, dtype.itemsize, budget)
-    not_finite, blocks = cp.zeros(1, np.int32), []
-    for block in chunk_slices(len(queries), tile_queries):
+    blocks = []
+    for _, block in spans(queries, tile_queries):
         best: Any = None
-        for span in chunk_slices(len(database), tile_rows):
-            distances = _all_distances(card, queries[block], database[span], metric, dtype, not_finite)
-            best = extend(card, best, select(card, distances, None, k, metric), span.start, k, metric)
-            del distances  # before the next is allocated
-            require_clear(not_finite.get()[0])
-        blocks.append(best)
+        for start, rows in spans(database, tile_rows):
+            found = select(card, _all_distances(card, block, rows, metric, dtype), None, k, metric)
+            best = extend(card, best, found, start, k, metric)
+        blocks.append(_require_finite(best))
     return join(blocks)
+
+
+def spans(vectors: Array, size: int, *, progress: bool = False) -> Iterable[tuple[int, Array]]:
+    """Each run of `size` rows, after the number of its first."""
+    if size >= len(vectors) and not progress:
+        return [(0, vectors)]  # a small search notices even the cost of slicing
+    return ((span.start, vectors[span]) for span in chunk_slices(len(vectors), size, progress=progress))
 
 
 def join(blocks: list[Found]) -> Found:
@@ -91,13 +103,13 @@ def join(blocks: list[Found]) -> Found:
     return cp.concatenate([distances for distances, _ in blocks]), cp.concatenate([ids for _, ids in blocks])
 
 
-def _all_distances(card: Card, queries: Array, rows: Array, metric: str, dtype: Any, not_finite: Array) -> Array:
+def _all_distances(card: Card, queries: Array, rows: Array, metric: str, dtype: Any) -> Array:
     group = min(plan.QUERY_GROUP, 1 << (len(queries) - 1).bit_length())
     slab_bytes = WARP * (32 * max(4, rows.itemsize) + 16) + group * 34 * 8  # sizeof(Slab) in exact.cuh
     distances = cp.empty((len(queries), len(rows)), dtype)
     kernel(card, SOURCE, f"all_distances<{template(queries, rows, metric)}, {group}>")(
         ceil_div(len(queries), group) * ceil_div(len(rows), THREADS),
-        *(matrix(queries), matrix(rows), distances, not_finite),
+        *(matrix(queries), matrix(rows), distances),
         shared=THREADS // WARP * slab_bytes,
     )
     return distances
@@ -107,11 +119,13 @@ def rerank(card: Card, queries: Array, database: Array, candidates: Array, k: in
     """The nearest k of each query's candidate rows (C-contiguous int64), of which -1 is none."""
     width = candidates.shape[1]
     distances = cp.empty(candidates.shape, distance_type(queries.dtype, database.dtype))
-    not_finite = cp.zeros(1, np.int32)
     kernel(card, SOURCE, f"candidate_distances<{template(queries, database, metric)}>")(
         ceil_div(len(queries) * ceil_div(width, WARP), THREADS // WARP),
-        *(matrix(queries), matrix(database), candidates, width, distances, not_finite),
+        *(matrix(queries), matrix(database), candidates, width, distances),
     )
-    found = select(card, distances, candidates, k, metric)
-    require_clear(not_finite.get()[0])
-    return found
+    return _require_finite(select(card, distances, candidates, k, metric))
+
+
+def sort_rows(card: Card, candidates: Array) -> Array:
+    """Each row in ascending order, but for -1. On short rows this is several times faster than CuPy's sort."""
+    return select(card, cp.zeros(candidates.shape, np.float32), candidates, candidates.shape[1], "l2")[1]

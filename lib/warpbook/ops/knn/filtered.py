@@ -1,4 +1,4 @@
-"""Launches the fast path: pack to float16, then scan on tensor cores and tighten, in passes of growing size."""
+"""Launches the fast path: pack to float16, bound each query by a sample, nominate rows, and measure those."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -7,13 +7,13 @@ import cupy as cp
 import numpy as np
 
 from warpbook.ops.knn import exact, plan
-from warpbook.ops.knn.plan import TILE_BYTES, TILE_K, TILE_ROWS
-from warpbook.ops.knn.vectors import Found, distance_type, padding
+from warpbook.ops.knn.plan import TILE_BYTES, TILE_K, TILE_ROWS, WARP
+from warpbook.ops.knn.vectors import Found, NotFiniteError, distance_type, padding
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import c_type, ceil_div, kernel
 
-PACK, SCAN, TIGHTEN = (Path(__file__).with_name(f"{name}.cu") for name in ("pack", "scan", "tighten"))
+PACK, SCAN, REFINE = (Path(__file__).with_name(f"{name}.cu") for name in ("pack", "scan", "refine"))
 PACKED_PER_BLOCK = 32
 
 
@@ -31,7 +31,7 @@ def pack(card: Card, rows: Array, metric: str, dtype: np.dtype[np.generic], *, c
     count, dim = rows.shape
     frame = cp.empty(dim + 1, np.float64)
     kernel(card, PACK, f"choose_frame<{c_type(rows.dtype)}, {metric.upper()}>")(1, exact.matrix(rows), frame)
-    biases = cp.empty(TILE_ROWS * ceil_div(count, TILE_ROWS), np.float32)
+    biases = cp.empty((TILE_ROWS * ceil_div(count, TILE_ROWS), 2), np.float32)
     row_major = cp.empty((count, 4 * ceil_div(dim, 4)), distance_type(rows.dtype)) if copy else None
     shuffle = pow(plan.golden_step(count), -1, count)
     tiles = _pack(card, rows, metric, False, frame, shuffle, dtype, biases, row_major)
@@ -64,43 +64,44 @@ def search(card: Card, queries: Array, packed: Packed, k: int, metric: str) -> t
     dtype = distance_type(queries.dtype, packed.rows.dtype)
     groups, resident = plan.plan_scan(card, count, dim)
     query_blocks = ceil_div(count, groups * TILE_ROWS)
-    terms = cp.empty((query_blocks * groups * TILE_ROWS, 2), np.float64)
+    terms = cp.empty((query_blocks * groups * TILE_ROWS, 3), np.float64)
     query_tiles = _pack(card, queries, metric, True, packed.frame, 1, dtype, terms)
 
-    capacity, entry_bytes = plan.nominee_capacity(k), 2 * dtype.itemsize
-    thresholds, counts, sizes = cp.empty(count, np.float32), cp.empty(count, np.int32), cp.empty(count, np.int32)
-    nominees, lists = cp.empty((count, capacity), np.uint32), cp.empty((count, k + 1, entry_bytes), np.uint8)
-    status = cp.zeros(2 + count, np.int32)
-    found = cp.empty((count, k), dtype), cp.empty((count, k), np.int64)
+    capacity = plan.nominee_capacity(k)
+    nominees = scores = cp.empty((count, capacity), np.uint32)  # the sample's scores are spent before the first nominee
+    bounds, thresholds = cp.empty(count, dtype), cp.empty(count, np.float32)
+    counts, status = cp.empty(count, np.int32), cp.empty(2 + count, np.int32)
+
+    def scan(sampling: bool, rows: int, *splits_between: int) -> int:
+        splits = plan.scan_splits(card, query_blocks, ceil_div(rows, TILE_ROWS), *splits_between)
+        launch = kernel(card, SCAN, f"scan<{groups}, {resident}, {str(sampling).lower()}>")
+        operands = query_tiles, count, packed.tiles, packed.biases, ceil_div(dim, TILE_K), rows, splits
+        launch(
+            query_blocks * splits, *operands, scores, thresholds, counts, nominees, capacity, shared=launch.max_shared
+        )
+        return splits
+
+    # A span of the sample gives 32 scores. With four to each rank, few of the best rows hide one another.
+    sample = plan.plan_sample(rows, k)
+    splits = scan(
+        True, sample.tiles * TILE_ROWS, min(plan.MAX_SPLITS, ceil_div(4 * sample.rank, WARP)), plan.MAX_SPLITS
+    )
+    kernel(card, REFINE, f"choose_bounds<{c_type(dtype)}, {8 if sample.rank <= 64 else 64}>")(
+        ceil_div(count, 4), scores, WARP * splits, sample.rank, terms, count, dim, bounds, thresholds, counts, status
+    )
+    scan(False, rows, 1, card.sm_count)
 
     # A warp to a query wastes the fewest lanes, once there are enough queries to fill the card.
-    threads = 32 if k <= 128 and count >= 8 * card.sm_count else 128
+    threads, entry_bytes = 32 if k <= 128 and count >= 8 * card.sm_count else 128, 2 * dtype.itemsize
     list_capacity = min(2 * k + 2 * threads, (card.max_shared - (40 << 10)) // entry_bytes)
-    scan = kernel(card, SCAN, f"scan<{groups}, {resident}>")
-    tighten = kernel(card, TIGHTEN, f"tighten<{exact.template(queries, packed.rows, metric)}, {threads}>")
-    operands = query_tiles, thresholds, count, packed.tiles, packed.biases, ceil_div(dim, TILE_K)
-    vectors = exact.matrix(queries), exact.matrix(packed.rows), plan.golden_step(rows)
-    state = terms, thresholds, counts, nominees, capacity, lists, sizes, list_capacity, k, status
-
-    first = 0
-    for last, rank in plan.plan_passes(rows, k):
-        if first:
-            splits = plan.scan_splits(card, query_blocks, ceil_div(last, TILE_ROWS) - first // TILE_ROWS)
-            scan(
-                query_blocks * splits,
-                *operands,
-                first,
-                last,
-                splits,
-                counts,
-                nominees,
-                capacity,
-                shared=scan.max_shared,
-            )
-        seeds, outputs = 0 if first else last, found if last == rows else (None, None)
-        tighten(count, *vectors, *state, seeds, rank, *outputs, shared=list_capacity * entry_bytes)
-        first = last
-
+    found = cp.empty((count, k), dtype), cp.empty((count, k), np.int64)
+    kernel(card, REFINE, f"measure_nominees<{exact.template(queries, packed.rows, metric)}, {threads}>")(
+        count,
+        *(exact.matrix(queries), exact.matrix(packed.rows), plan.golden_step(rows), bounds, counts, nominees, capacity),
+        *(list_capacity, k, *found, status),
+        shared=list_capacity * entry_bytes,
+    )
     not_finite, unanswered = status[:2].get().tolist()
-    exact.require_clear(not_finite)
+    if not_finite:
+        raise NotFiniteError
     return found, status[2 : 2 + unanswered]

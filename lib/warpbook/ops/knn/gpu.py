@@ -10,7 +10,7 @@ from warpbook.ops.knn.exact import merge, rerank, select
 from warpbook.ops.knn.vectors import Found, distance_type, needs_preparing, prepare
 from warpbook.runtime.arrays import Array, is_cupy
 from warpbook.runtime.devices import Card
-from warpbook.runtime.streaming import chunk_slices, upload, upload_chunks
+from warpbook.runtime.streaming import upload, upload_chunks
 
 __all__ = ["Segment", "fallback_share", "merge", "rerank", "search", "search_blocks", "search_segments", "select"]
 
@@ -46,7 +46,7 @@ def search_blocks(
 
     def segments(progress: bool) -> Iterable[Segment]:
         if is_cupy(database):
-            return (ready(database[span]) for span in chunk_slices(rows, tiles.rows, progress=progress))
+            return (ready(chunk) for _, chunk in exact.spans(database, tiles.rows, progress=progress))
         return (ready(chunk) for _, chunk in upload_chunks(database, tiles.rows, progress=progress))
 
     if tiles.rows == rows and (tiles.queries < len(queries) or not progress):  # every block can share one segment
@@ -87,8 +87,8 @@ def _search_tiles(
     rows_show_progress: bool = True,
 ) -> Iterator[tuple[slice, Found]]:
     by_rows = rows_show_progress and tiles.queries == len(queries)
-    for block in chunk_slices(len(queries), tiles.queries, progress=progress and not by_rows):
-        block_queries = prepare(queries[block] if is_cupy(queries) else upload(queries[block]), metric)
+    for first, block in exact.spans(queries, tiles.queries, progress=progress and not by_rows):
+        block_queries = prepare(block if is_cupy(block) else upload(block), metric)
         best: Any = None
         start = 0
         for segment in segments(progress and by_rows):
@@ -96,7 +96,7 @@ def _search_tiles(
             best = exact.extend(card, best, found, start, k, metric)
             start += len(segment.rows)
             del segment, found  # before the next are allocated
-        yield block, best
+        yield slice(first, first + len(block)), best
 
 
 def _search_tile(card: Card, queries: Array, segment: Segment, k: int, metric: str, tiles: plan.Tiles) -> Found:

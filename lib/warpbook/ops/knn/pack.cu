@@ -1,12 +1,6 @@
-// Rounds vectors to float16 tiles, and bounds the error that this and the tensor cores can cause.
-//
-// With q and x the packed vectors, a row within `distance` of a query always passes the scan's test
-//
-//     q . x + bias[row] >= offset[query] - distance * factor[query]
-//
-// where similarities count as negative distances. docs/knn.md derives the terms. A vector that float16 cannot hold
-// gets a term that passes every test, so a poor centre or scale costs time but never changes an answer.
+// Rounds vectors to float16 tiles, and finds the terms of scores.cuh, which bound the error that this can cause.
 #include "matrix.cuh"
+#include "scores.cuh"
 #include "tiles.cuh"
 
 // Chooses frame[0, dim), a centre, and frame[dim], a scale, from medians over 32 rows, which outliers cannot move.
@@ -42,7 +36,7 @@ constexpr int THREADS = 256;
 constexpr float LARGEST_HALF = 65504, HALF_ROUNDING = 0x1p-11f;
 
 // Eight lanes pack a row, and row r goes to position r * shuffle % rows. The grid covers whole tiles.
-// `terms` takes one float (bias) per database row, or one double2 (offset, factor) per query.
+// `terms` takes a float2 (low and high bias) for each database row, or the QueryTerms of each query.
 // `largest` is the largest distance that the result can hold. `copy`, if given, receives the rows in row-major order.
 template <class T, Layout LAYOUT, Metric METRIC, bool IS_QUERY>
 __global__ void __launch_bounds__(THREADS)
@@ -87,23 +81,23 @@ pack(Matrix<T> rows, const double* __restrict__ frame, i64 shuffle, double large
   error_square = warp_reduce<ROW_CHUNKS>(error_square, Sum());
   if (chunk != 0) return;
 
-  // Tensor cores may lose 1.5 units in the last place per product. The rest covers our own float32 sums.
-  const float summing = (dim + 64) * 0x1p-22f, balance = HALF_ROUNDING / 2;
-  float bias = METRIC == L2 ? 0.6f * (balance * square + error_square / balance) + summing * square - square / 2
-                            : 1.05f * (sqrtf(error_square) + (HALF_ROUNDING + summing) * sqrtf(square));
-  bias += 1e-12f;  // for squares that underflow float32
+  const float summing = summing_error(dim), balance = HALF_ROUNDING / 2;
+  float slack = METRIC == L2 ? 0.6f * (balance * square + error_square / balance) + summing * square
+                             : 1.05f * (sqrtf(error_square) + (HALF_ROUNDING + summing) * sqrtf(square));
+  slack += 1e-12f;  // for squares that underflow float32
 
   // Distances that might overflow, and NaN, must reach the exact kernel, which reports them.
-  const bool safe = UNIT_LENGTH ? length_squared < largest / 8 || METRIC == COSINE
-                                : square < largest / 8 * frame_scale * frame_scale;
-  if (!(safe && bias < infinity())) bias = infinity();
+  bool usable = slack < infinity();
+  if (METRIC != COSINE) usable &= UNIT_LENGTH ? length_squared < largest / 8 : square < largest / 8 * scale * scale;
+  if (IS_QUERY && UNIT_LENGTH) usable &= length_squared > 1e-280;  // else its length is lost to underflow
+  const float half_square = usable && METRIC == L2 ? square / 2 : 0;
+  if (!usable) slack = infinity();
 
-  if constexpr (!IS_QUERY) {
-    static_cast<float*>(terms)[position] = bias;
-  } else if constexpr (METRIC == L2) {
-    static_cast<double2*>(terms)[position] = {-bias, scale * scale / 2};
-  } else {  // the row's bias covers a unit query's rounding, if its length is not lost to underflow
-    const bool usable = bias < infinity() && length_squared > 1e-280;
-    static_cast<double2*>(terms)[position] = {usable ? 0 : -infinity(), METRIC == COSINE ? 1 : scale * frame_scale};
+  if constexpr (IS_QUERY) {
+    const double factor = METRIC == L2 ? scale * scale / 2 : METRIC == COSINE ? 1 : scale * frame_scale;
+    // The rows' slack already covers the rounding of a query of unit length.
+    static_cast<QueryTerms*>(terms)[position] = {half_square, usable && UNIT_LENGTH ? 0 : slack, factor};
+  } else {
+    static_cast<float2*>(terms)[position] = {-slack - half_square, slack - half_square};
   }
 }

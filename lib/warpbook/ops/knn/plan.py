@@ -8,18 +8,19 @@ from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import ceil_div
 
 TILE_ROWS, TILE_K, TILE_BYTES = 128, 64, 16384  # as in tiles.cuh
+WARP = 32
 QUERY_GROUP = 16  # the exact kernel measures a row against this many queries at once
 
-# Filtering costs a pass to pack and a dozen launches, which less work than this does not repay.
-MIN_FILTERED_QUERIES = 17
+# Filtering costs a pass to pack and seven launches, which less work than this does not repay.
+MIN_FILTERED_QUERIES = 9
 MIN_FILTERED_PRODUCTS = 1 << 29
 MIN_FILTERED_ROWS = 1024
 MAX_FILTERED_DIM = 1 << 16  # the bound on the tensor cores' error grows with the dimension
 FAST_FLOAT64 = (80, 90, 100)  # the capabilities with float64 at half the float32 rate, rather than 1/32 or less
 
 MAX_TILE_QUERIES, MAX_TILE_ROWS = 1 << 15, 1 << 24  # keeps a tile, and so the wait for Ctrl-C, short
-SEED_ROWS = 32  # the first pass measures this many rows, a warp's worth, for every query
-GROWTH, LAST_GROWTH = 8, 4  # from one pass to the next; a pass nominates about this many times the rank before it
+MEASURING_COST = 450  # rows that the tensor cores scan in the time that one nominee takes to measure
+MAX_RANK, MAX_SPLITS = 512, 128  # of the sample; its scores fit a warp's registers, and the nominees' memory
 RISK = 1e-5  # a bound on the chance that one threshold proves too low, which sends that query to the fallback
 
 
@@ -30,9 +31,9 @@ class Tiles(NamedTuple):
     spare: int  # bytes left for searching one tile
 
 
-class Pass(NamedTuple):
-    last: int  # it covers the shuffled rows from the previous pass's `last` to here
-    rank: int  # the distance at this rank then becomes the bound
+class Sample(NamedTuple):
+    tiles: int  # the first so many of the shuffled rows
+    rank: int  # the distance at this rank among them becomes the bound
 
 
 class Scan(NamedTuple):
@@ -45,7 +46,7 @@ def packed_bytes(dim: int) -> int:
 
 
 def nominee_capacity(k: int) -> int:
-    """A pass nominates about k rows. The rest is for duplicates and tight clusters."""
+    """A query nominates up to about 2k rows, or a few hundred. The rest is for duplicates and tight clusters."""
     return max(4096, 4 * k)
 
 
@@ -72,7 +73,7 @@ def plan_tiles(
         room = budget - filtered * 3 * TILE_ROWS * packed_bytes(dim)  # both operands are padded to whole tiles
         work = _direct_bytes(k, 256) + 8 * dim
         if filtered:
-            work = max(work - 64 * k, packed_bytes(dim) + 4 * nominee_capacity(k) + 16 * k + 64)
+            work = max(work, packed_bytes(dim) + 4 * nominee_capacity(k) + 64)
         tile_queries = _even_share(queries, min(MAX_TILE_QUERIES, room // 2 // (held + work)), 2 * TILE_ROWS)
         room -= tile_queries * held
         for_rows = room - max(tile_queries * work, room // 8)
@@ -106,17 +107,24 @@ def plan_direct(queries: int, rows: int, k: int, itemsize: int, budget: int) -> 
 
 def plan_select(card: Card, queries: int, width: int, k: int) -> tuple[int, int, int]:
     """Threads to a block, its buffer's capacity, and how many blocks share a row of distances."""
-    threads = 32 if k <= 64 and (width <= 256 or queries >= 16 * card.sm_count) else 256
+    threads = 32 if width <= 128 or (k <= 32 and queries >= 16 * card.sm_count) else 256
     parts = max(1, min(width // max(4096, 32 * k), 8 * card.sm_count // queries))
     return threads, min(2 * k + 5 * threads, width + 4 * threads), parts
 
 
 @lru_cache(maxsize=256)
-def plan_passes(rows: int, k: int) -> tuple[Pass, ...]:
-    lasts = [rows // LAST_GROWTH]
-    while lasts[0] > 2 * SEED_ROWS:
-        lasts.insert(0, max(SEED_ROWS, lasts[0] // GROWTH))
-    return (*(Pass(last, safe_rank(k, last / rows)) for last in lasts), Pass(rows, k))
+def plan_sample(rows: int, k: int) -> Sample:
+    """A larger sample takes longer to scan, but its tighter bound leaves fewer nominees to measure."""
+    sizes = [rows // TILE_ROWS >> halvings for halvings in range((rows // TILE_ROWS).bit_length())]
+    samples = [Sample(tiles, safe_rank(k, tiles * TILE_ROWS / rows)) for tiles in sizes]
+
+    def cost(sample: Sample) -> tuple[bool, float]:
+        scanned = sample.tiles * TILE_ROWS
+        # A count that rests on a low rank varies widely, and must fit its memory even so.
+        crowded = (sample.rank + 4 * math.sqrt(sample.rank) + 12) * rows / scanned > nominee_capacity(k)
+        return sample.rank > MAX_RANK or crowded, scanned + MEASURING_COST * sample.rank * rows / scanned
+
+    return min(samples, key=cost)
 
 
 def safe_rank(k: int, share: float) -> int:
@@ -146,11 +154,11 @@ def plan_scan(card: Card, queries: int, dim: int) -> Scan:
 
 
 @lru_cache(maxsize=1024)
-def scan_splits(card: Card, query_blocks: int, tiles: int) -> int:
+def scan_splits(card: Card, query_blocks: int, tiles: int, least: int, most: int) -> int:
     """Into how many spans to cut the rows, so that the last wave of blocks is nearly full."""
 
     def duration(splits: int) -> int:
         start_up = 4  # loading the queries and filling the pipeline, in tiles' worth of time
         return ceil_div(query_blocks * splits, card.sm_count) * (ceil_div(tiles, splits) + start_up)
 
-    return min(range(1, min(tiles, card.sm_count) + 1), key=duration)
+    return min(range(min(least, tiles), min(tiles, max(least, most)) + 1), key=duration)

@@ -10,6 +10,8 @@ from warpbook.ops.knn.vectors import Found, padding
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, is_cupy
 from warpbook.runtime.call import Call
 
+SMALL_RESULT = 1 << 22  # neighbours; so few surely fit, and a search that finds them in one block needs no copy
+
 
 class Results:
     """Made before the search, so that a wrong `out` or a k beyond memory is refused at once."""
@@ -26,32 +28,39 @@ class Results:
     ) -> None:
         if out is not None and return_distances and not (isinstance(out, tuple | list) and len(out) == 2):
             raise TypeError(f"out is a {type(out).__name__}; it must be a pair of arrays, (distances, ids)")
-        self._call, self._shape = call, (len(inputs[0]), k)
-        self._padding = (padding(metric, dtype), -1)
+        self._call, self._shape, self._on_host = call, (len(inputs[0]), k), not is_cupy(inputs[0])
+        self._metric, self._dtypes = metric, (dtype, np.int64)
         outs = (None, None) if out is None else out if return_distances else (None, out)
         self._outs = {part: outs[part] for part in ((0, 1) if return_distances else (1,))}
-        self._arrays = {
-            part: call.output(given, self._shape, (dtype, np.int64)[part], host=not is_cupy(inputs[0]))
-            for part, given in self._outs.items()
-        }
+        self._arrays: dict[int, Array] = {}
+        if out is not None or len(inputs[0]) * k > SMALL_RESULT:
+            self._allocate()
         if out is not None:
             _require_apart([*self._arrays.values()], inputs)
+
+    def _allocate(self) -> None:
+        self._arrays = self._arrays or {
+            part: self._call.output(given, self._shape, self._dtypes[part], host=self._on_host)
+            for part, given in self._outs.items()
+        }
 
     def collect(self, blocks: Iterable[tuple[slice, Found]]) -> Any:
         """Blocks may have fewer than k columns, and there may be none."""
         width = 0
         for rows, found in blocks:
             width = found[1].shape[1]
+            if found[1].shape == self._shape and not self._arrays:
+                self._arrays = {part: found[part] for part in self._outs}
+                continue
+            self._allocate()
             for part, array in self._arrays.items():
-                if found[part].shape == self._shape and self._outs[part] is None:
-                    self._arrays[part] = found[part]
-                else:
-                    array[rows, :width] = found[part] if is_cupy(array) == is_cupy(found[part]) else found[part].get()
+                array[rows, :width] = found[part] if is_cupy(array) == is_cupy(found[part]) else found[part].get()
         if width < self._shape[1]:
+            self._allocate()
             for part, array in self._arrays.items():
-                array[:, width:] = self._padding[part]
-        results = tuple(self._call.result(array, self._outs[part]) for part, array in self._arrays.items())
-        return results if len(results) == 2 else results[0]
+                array[:, width:] = (padding(self._metric, self._dtypes[0]), -1)[part]
+        results = [self._call.result(array, self._outs[part]) for part, array in self._arrays.items()]
+        return tuple(results) if len(results) == 2 else results[0]
 
 
 def _require_apart(outputs: list[Array], inputs: tuple[Array, ...]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,6 +33,7 @@ def as_vectors(value: ArrayLike, name: str, dim: int | None = None) -> Array:
     return vectors
 
 
+@cache
 def distance_type(*dtypes: DTypeLike) -> np.dtype[Any]:
     """float32 if it can hold every value of these types, else float64."""
     return np.result_type(np.float32, *dtypes)
