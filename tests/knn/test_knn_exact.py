@@ -98,7 +98,7 @@ def hard_data(kind, rng, count=6000, dim=16):
         case "mixed lengths":
             return queries, rows * np.exp(4 * rng.standard_normal((count, 1), np.float32))
         case "nearest rows sampled first":
-            first = np.arange(19) * plan.golden_step(count) % count
+            first = 33 * np.arange(19) * plan.golden_step(count) % count
             rows[first] = queries[0] + 1e-2 * rows[first]
     return queries, rows
 

@@ -88,7 +88,7 @@ def flashlib_knn(queries: Any, database: Any, k: int, metric: str) -> Any:
 def fallback(queries: Array, database: Array, k: int, metric: str) -> dict[str, float]:
     """The column `fallback_percent`: the queries that the tensor-core path cannot answer, if it could run at all."""
     card = choose_card(None, database.data.device_id) if is_cupy(database) else None
-    if card is None or not plan.worth_filtering(card, plan.MIN_FILTERED_PRODUCTS, *database.shape, k):
+    if card is None or not plan.worth_filtering(card, plan.MIN_FILTERED_PRODUCTS, len(database), database.shape[1], k):
         return {"fallback_percent": math.nan}
     from warpbook.ops.knn import gpu
 
@@ -101,7 +101,8 @@ class HostBlobs:
     def __init__(self, rows: int, dim: int) -> None:
         import cupy as cp
 
-        self._rows, self._unpin = np.empty((rows, dim), np.float32), None
+        self._rows = np.empty((rows, dim), np.float32)
+        self._unpin: Any = None
         for seed, span in enumerate(chunk_slices(rows, max(1, (1 << 27) // dim))):
             download(blobs(span.stop - span.start, dim, seed=2 + seed, xp=cp), self._rows[span])
 

@@ -16,7 +16,7 @@ from warpbook.runtime.devices import choose_card
 from warpbook.runtime.memory import refuse_capture, require_host_memory
 from warpbook.runtime.streaming import chunk_slices
 
-JOINED_BYTES = 256 << 20  # each segment costs a search its own passes, so small ones are joined up to this size
+JOINED_BYTES = 256 << 20  # each segment costs a search its own launches, so small ones are joined up to this size
 
 
 class FlatIndex:

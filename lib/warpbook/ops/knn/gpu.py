@@ -101,7 +101,7 @@ def _search_tiles(
 
 def _search_tile(card: Card, queries: Array, segment: Segment, k: int, metric: str, tiles: plan.Tiles) -> Found:
     rows, packed = segment
-    if packed is None or not (tiles.filtered and plan.worth_filtering(card, len(queries), *rows.shape, k)):
+    if packed is None or not (tiles.filtered and plan.worth_filtering(card, len(queries), len(rows), rows.shape[1], k)):
         return exact.search(card, queries, rows, k, metric, tiles.spare)
     (distances, ids), unanswered = filtered.search(card, queries, packed, k, metric)
     if len(unanswered):

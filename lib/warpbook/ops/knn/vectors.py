@@ -39,9 +39,10 @@ def distance_type(*dtypes: DTypeLike) -> np.dtype[Any]:
     return np.result_type(np.float32, *dtypes)
 
 
+@cache
 def padding(metric: str, dtype: DTypeLike = np.float32) -> float:
     """The distance of a missing neighbour, whose id is -1."""
-    largest = float(np.finfo(np.dtype(dtype)).max)
+    largest = float(np.finfo(distance_type(dtype)).max)
     return largest if metric == "l2" else -largest
 
 
