@@ -1,24 +1,30 @@
 """Five GPU primitives: exact neighbours, an IVF-PQ index, row-wise quantization, sorted search and GEMM."""
 
-from importlib import import_module
-from typing import Any
+from warpbook.datasets import iter_vectors, read_vectors
+from warpbook.ops.gemm import GemmPlan, Geometry, gemm
+from warpbook.ops.ivfpq import IVFPQIndex
+from warpbook.ops.kmeans import kmeans
+from warpbook.ops.knn import FlatIndex, knn, rerank
+from warpbook.ops.lower_bound import SortedIndex, binary_search, lower_bound, upper_bound
+from warpbook.ops.quantize import dequantize_rowwise, quantize_rowwise
 
 __version__ = "0.1.0"
 
-_HOMES = {
-    "ops.knn": ("knn", "FlatIndex", "rerank"),
-    "ops.kmeans": ("kmeans",),
-    "ops.ivfpq": ("IVFPQIndex",),
-    "ops.quantize": ("quantize_rowwise", "dequantize_rowwise"),
-    "ops.lower_bound": ("lower_bound", "upper_bound", "binary_search", "SortedIndex"),
-    "ops.gemm": ("gemm", "GemmPlan", "Geometry"),
-    "datasets": ("read_vectors", "iter_vectors"),
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            globals()[name] = getattr(import_module(f"warpbook.{module}"), name)
-            return globals()[name]
-    raise AttributeError(name)
+__all__ = [
+    "FlatIndex",
+    "GemmPlan",
+    "Geometry",
+    "IVFPQIndex",
+    "SortedIndex",
+    "binary_search",
+    "dequantize_rowwise",
+    "gemm",
+    "iter_vectors",
+    "kmeans",
+    "knn",
+    "lower_bound",
+    "quantize_rowwise",
+    "read_vectors",
+    "rerank",
+    "upper_bound",
+]
