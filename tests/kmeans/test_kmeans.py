@@ -66,6 +66,13 @@ def test_an_outlier_costs_the_other_clusters_no_precision(device):
     np.testing.assert_allclose(centroids[labels[0]], np.delete(x, 123, 0).mean(axis=0, dtype=np.float64), rtol=2e-7)
 
 
+@pytest.mark.parametrize("value", [np.finfo(np.float32).max, -np.nextafter(np.float32(2), 0), 1e-45])
+def test_sums_neither_overflow_nor_vanish(device, value):
+    x = np.full((1023, 2), value, np.float32)
+    x[:, 1] = 1e-20
+    np.testing.assert_array_equal(wb.kmeans(x, 1, iterations=2, device=device)[0], x[:1])
+
+
 def test_spherical_centres_are_the_directions_of_their_rows(on_device):
     on, x = on_device, normal(600, 10) * np.linspace(0, 9, 600, dtype=np.float32)[:, None]
     before, after = (on.get(on.train_centres(on.put(x), 7, iterations=i, spherical=True)) for i in (2, 3))

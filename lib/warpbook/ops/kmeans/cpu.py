@@ -28,7 +28,7 @@ def _blocks(rows: int, width: int) -> Iterator[slice]:
 
 
 def _norms(x: Floats) -> NDArray[np.float64]:
-    return np.sqrt(np.einsum("ij,ij->i", x, x, dtype=np.float64))
+    return np.asarray(np.sqrt(np.einsum("ij,ij->i", x, x, dtype=np.float64)))
 
 
 def _costs(x: Floats, centres: Floats, inner_product: bool) -> NDArray[np.float64]:
@@ -86,7 +86,7 @@ class Centres:
         if len(close):
             scores[each, best] = -np.inf
             best[close] = self._settle(x[close], ~(scores[close] > limit[close, None]))
-        return self._ids[best]
+        return np.asarray(self._ids[best])
 
     def _window(self, norms: NDArray[np.float64]) -> NDArray[np.float64]:
         """How far above the best float32 score the true winner's can lie."""
@@ -103,7 +103,7 @@ class Centres:
         for block in _blocks(len(rows), x.shape[1]):
             centres = self.values[self._ids[columns[block]]]
             costs[rows[block], columns[block]] = _costs(x[rows[block]], centres, self.inner_product)
-        return costs.argmin(axis=1)
+        return np.asarray(costs.argmin(axis=1))
 
 
 def train_centres(x: Floats, k: int, *, iterations: int = 10, seed: int = 0, spherical: bool = False) -> Floats:

@@ -1,7 +1,9 @@
 """k-means and product quantization on the current GPU. `cpu.py` has the same public names."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +20,30 @@ UPDATE, ENCODE = Path(__file__).with_name("update.cu"), Path(__file__).with_name
 MAX_NARROW_WIDTH = 40  # The codebook of a wider piece outgrows static shared memory; it takes tensor cores.
 SPREAD_SUMS = 2**15  # Atomics on fewer addresses than this wait for each other.
 MAX_COPIES = 64
+WARP_VALUES = 512  # A warp that adds more than this is the last to finish.
 LONG_ITERATION = 2**41  # multiply-adds, some 10 ms. The host waits for each such iteration, so Ctrl-C is heard.
+
+
+class Layout(NamedTuple):
+    """How the clusters' sums are kept; update.cu explains it."""
+
+    rows: int
+    parts: int
+    width: int
+    k: int
+    copies: int
+    bins: int
+    span: int
+    top: int
+
+
+LAYOUT = np.dtype([(name, np.int64) for name in Layout._fields])
+
+
+def plan_sums(rows: int, parts: int, width: int, k: int, lowest_exponent: int, top_exponent: int) -> Layout:
+    span = 64 - 24 - rows.bit_length()  # What 64 bits leave beside a mantissa and the carries of every row.
+    copies = min(MAX_COPIES, ceil_div(SPREAD_SUMS, k * parts * width))
+    return Layout(rows, parts, width, k, copies, (top_exponent - lowest_exponent) // span + 1, span, top_exponent)
 
 
 def train_centres(x: Array, k: int, *, iterations: int = 10, seed: int = 0, spherical: bool = False) -> Array:
@@ -26,10 +51,14 @@ def train_centres(x: Array, k: int, *, iterations: int = 10, seed: int = 0, sphe
     card, origin = card_of(x), None if spherical else find_origin(x)
     chunks = [(chunk, PackedRows(card, x[chunk], k, origin)) for chunk in row_chunks(len(x), k)]
 
+    # The window allows for rounding errors that all point the same way. Independent ones are sqrt(dim) times
+    # smaller, and a rare second-nearest centre does training no harm.
+    window_share = min(1.0, 2 / math.sqrt(x.shape[1]))
+
     def assign(centres: Array, labels: Array) -> None:
         prepared = Centres(centres[0], spherical, origin)
         for chunk, rows in chunks:
-            prepared.assign(rows, labels[chunk])
+            prepared.assign(rows, labels[chunk], window_share)
 
     return _lloyd(card, x, 1, k, np.int32, assign, iterations, seed, spherical)[0]
 
@@ -61,33 +90,38 @@ def _lloyd(
 ) -> Array:
     """k centres for each of `parts` slices of the columns. `assign(centres, labels)` fills in the labels."""
     cp, (rows, dim), label = array_module(x), x.shape, c_type(label_type)
-    width, pieces, clusters = dim // parts, rows * parts, k * parts
-    piece_peaks, bad = cp.empty(pieces, np.uint32), cp.zeros(1, np.int32)
-    launch(card, UPDATE, "measure_pieces", pieces, x, pieces, width, piece_peaks, bad)
+    width, layout = dim // parts, plan_sums(rows, parts, dim // parts, k, *_exponents(card, x))
+    sums = cp.zeros(layout.copies * layout.bins * k * dim, np.int64)
+    counts, record = cp.zeros(layout.copies * k * parts, np.int64), np.array([layout], LAYOUT)
     first_rows, probe_starts = draw(rows, k, iterations, seed)
+    warp_pieces = min(32, ceil_div(WARP_VALUES, width))
 
-    labels, copies = cp.empty(pieces, label_type), min(MAX_COPIES, ceil_div(SPREAD_SUMS, k * dim))
-    peaks = cp.zeros(clusters, np.uint32)
-    sums, counts = cp.zeros(copies * k * dim, np.int64), cp.zeros(copies * clusters, np.int64)
-    state = x, labels, rows, parts, width, k, copies, peaks, sums, counts
-
-    def move(centres: Array | None, first_rows: Array | None, probe_start: int) -> Array:
+    def move(centres: Array | None, labels: Array | None, first_rows: Array | None, probe_start: int) -> Array:
         moved = cp.empty((parts, k, width), np.float32)
-        choices = first_rows, probe_start, spherical
-        launch(card, UPDATE, f"move_centres<{label}>", 32 * clusters, *state, *choices, centres, moved)
+        arguments = x, record, labels, sums, counts, first_rows, probe_start, spherical, centres, moved
+        launch(card, UPDATE, f"move_centres<{label}>", 32 * k * parts, *arguments)
         return moved
 
-    centres = move(None, cp.asarray(first_rows), 0)
-    if bad.get()[0]:
-        raise ValueError(NOT_FINITE)
+    centres, labels = move(None, None, cp.asarray(first_rows), 0), None
     for probe_start in probe_starts:
+        old_labels, labels = labels, cp.empty(rows * parts, label_type)
         assign(centres, labels)
-        launch(card, UPDATE, f"measure_clusters<{label}>", pieces, piece_peaks, labels, pieces, parts, k, peaks)
-        launch(card, UPDATE, f"accumulate<{label}>", 32 * rows, *state)
-        centres = move(centres, None, probe_start)
+        arguments = x, record, labels, sums, counts, old_labels, warp_pieces
+        launch(card, UPDATE, f"accumulate<{label}>", 32 * ceil_div(rows * parts, warp_pieces), *arguments)
+        centres = move(centres, labels, None, probe_start)
         if x.size * k > LONG_ITERATION:
             cp.cuda.get_current_stream().synchronize()
     return centres
+
+
+def _exponents(card: Card, x: Array) -> tuple[int, int]:
+    """The lowest and highest biased exponent among the values that are not zero. Waits for the GPU."""
+    spread = array_module(x).zeros(2, np.int32)
+    kernel(card, UPDATE, "measure_exponents<>")(8 * card.sm_count, x, x.size, spread)
+    top, depth = spread.get().tolist()
+    if top == 255:
+        raise ValueError(NOT_FINITE)
+    return min(top, 255 - depth), top
 
 
 class Encoder:

@@ -15,8 +15,8 @@ PACK, NEAREST = Path(__file__).with_name("pack.cu"), Path(__file__).with_name("n
 
 TILE_ROWS, TILE_K, WARPGROUP_ROWS = 128, 64, 64  # as in tiles.cuh
 MAX_SLICE_TILES = 32  # a nomination has one bit for each
-NOMINATION_BYTES = 64  # for a row and a slice
-MAX_NOMINATIONS = 2**21  # in one launch: enough to fill any card, in 128 MB
+NOMINATION_BYTES = 128  # for a row and a slice
+MAX_NOMINATIONS = 2**20  # in one launch: enough to fill any card, in 128 MB
 JOB_OVERHEAD_TILES = 2  # loading a band and writing its nominations take about as long as this many tiles
 
 
@@ -28,6 +28,7 @@ class Plan:
     slice_tiles: int
     slices: int
     blocks: int
+    row_lanes: int  # lanes that `choose` gives each row
 
 
 @lru_cache(maxsize=256)
@@ -45,7 +46,9 @@ def plan(card: Card, rows: int, k: int, dim: int) -> Plan:
     slice_tiles = min(range(min(tiles, MAX_SLICE_TILES), 0, -1), key=duration)
     slices = ceil_div(tiles, slice_tiles)
     name = f"scan<{groups}, {k_tiles if holds_band else 0}>"
-    return Plan(name, band_rows, bands, slice_tiles, slices, min(card.sm_count, bands * slices))
+    # A warp settles its rows one after another, so a small batch spreads over more warps.
+    row_lanes = next((lanes for lanes in (32, 16, 8) if rows * lanes <= 2048 * card.sm_count), 4)
+    return Plan(name, band_rows, bands, slice_tiles, slices, min(card.sm_count, bands * slices), row_lanes)
 
 
 def card_of(array: Array) -> Card:
@@ -62,7 +65,7 @@ def launch(card: Card, source: Path, name: str, threads: int, *arguments: object
 
 def find_origin(x: Array) -> Array:
     origin = array_module(x).empty(x.shape[1], np.float32)
-    launch(card_of(x), PACK, "find_origin", 32 * x.shape[1], x, *x.shape, origin)
+    launch(card_of(x), PACK, "find_origin<>", 32 * x.shape[1], x, *x.shape, origin)
     return origin
 
 
@@ -81,7 +84,7 @@ class PackedRows:
         padded = self.plan.bands * height
         self.tiles = cp.empty(padded * ceil_div(dim, TILE_K) * TILE_K, np.float16)
         self.sizes = cp.empty(4 * padded, np.float32)
-        launch(card, PACK, "pack_rows", 8 * padded, x, rows, dim, origin, height, self.tiles, self.sizes, bad)
+        launch(card, PACK, "pack_rows<>", 8 * padded, x, rows, dim, origin, height, self.tiles, self.sizes, bad)
 
 
 class Centres:
@@ -95,9 +98,9 @@ class Centres:
         padded = ceil_div(k, TILE_ROWS) * TILE_ROWS
         self._tiles = cp.empty(padded * ceil_div(dim, TILE_K) * TILE_K, np.float16)
         self._biases, self._sizes = cp.empty(padded, np.float32), cp.zeros(4, np.uint32)
-        launch(card, PACK, "measure_centres", 8 * k, values, k, dim, origin, self._sizes)
+        launch(card, PACK, "measure_centres<>", 8 * k, values, k, dim, origin, self._sizes)
         packed = self._tiles, self._biases, self._sizes
-        launch(card, PACK, "pack_centres", 8 * padded, values, k, dim, origin, inner_product, *packed)
+        launch(card, PACK, "pack_centres<>", 8 * padded, values, k, dim, origin, inner_product, *packed)
 
     @property
     def nbytes(self) -> int:
@@ -111,7 +114,8 @@ class Centres:
             self.assign(PackedRows(self._card, x[chunk], k, origin, bad), labels[chunk])
         return labels
 
-    def assign(self, rows: PackedRows, labels: Array) -> None:
+    def assign(self, rows: PackedRows, labels: Array, window_share: float = 1.0) -> None:
+        """Fills in `labels`. They are sure to be the nearest only with the whole window."""
         card, jobs, (k, dim) = self._card, rows.plan, self.values.shape
         size = jobs.bands * jobs.band_rows * jobs.slices * NOMINATION_BYTES
         nominations = array_module(labels).empty(size, np.uint8)
@@ -119,8 +123,9 @@ class Centres:
             jobs.blocks,
             *(rows.tiles, rows.sizes, jobs.bands),
             *(self._tiles, self._biases, self._sizes, ceil_div(k, TILE_ROWS), jobs.slice_tiles),
-            *(dim, self.inner_product, nominations),
+            *(dim, self.inner_product, window_share, nominations),
             shared=card.max_shared,
         )
         problem = rows.values, len(labels), self.values, k, dim, self.inner_product
-        launch(card, NEAREST, "choose", 4 * len(labels), *problem, nominations, jobs.slices, jobs.slice_tiles, labels)
+        nominated = nominations, jobs.slices, jobs.slice_tiles
+        launch(card, NEAREST, "choose<>", jobs.row_lanes * len(labels), *problem, *nominated, jobs.row_lanes, labels)

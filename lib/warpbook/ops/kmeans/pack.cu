@@ -1,4 +1,5 @@
 // Rounds rows and centres into float16 tiles, and measures what the rounding lost. An octet packs a row.
+// Kernels are templates so that each is compiled only when it is asked for.
 #include "nearest.cuh"
 
 constexpr int THREADS = 256;
@@ -6,6 +7,7 @@ constexpr u32 INFINITY_BITS = 0x7f800000;
 
 // Float16 loses least near the origin. A warp finds one column of a new one: the median of 32 rows,
 // which no outlier can move.
+template <class = void>
 __global__ void __launch_bounds__(THREADS) find_origin(const float* x, i64 rows, i64 dim, float* origin) {
   const i64 column = grid_thread() / WARP;
   if (column >= dim) return;
@@ -71,6 +73,7 @@ struct MovedRow {
 };
 
 // The grid covers whole tiles. The last row fills the rest of its tile.
+template <class = void>
 __global__ void __launch_bounds__(THREADS)
 pack_rows(const float* x, i64 rows, i64 dim, const float* origin, i64 height, char* tiles, RowSizes* sizes, int* bad) {
   const i64 place = grid_thread() / OCTET;
@@ -87,6 +90,7 @@ __device__ void raise_to(u32* most, u32 bits) {
   if (threadIdx.x == 0) atomicMax(most, bits);
 }
 
+template <class = void>
 __global__ void __launch_bounds__(THREADS)
 measure_centres(const float* centres, i64 k, i64 dim, const float* origin, CentreSizes* sizes) {
   const u32 peak = MovedRow{{centres, dim}, origin, min(grid_thread() / OCTET, k - 1)}.peak();
@@ -94,6 +98,7 @@ measure_centres(const float* centres, i64 k, i64 dim, const float* origin, Centr
 }
 
 // A centre's score is its bias less its product with the row. Padding has an infinite bias.
+template <class = void>
 __global__ void __launch_bounds__(THREADS)
 pack_centres(const float* centres, i64 k, i64 dim, const float* origin, bool inner_product, char* tiles,
              float* biases, CentreSizes* sizes) {

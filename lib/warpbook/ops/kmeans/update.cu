@@ -1,116 +1,124 @@
 // The update step of k-means, for `parts` problems side by side: a row of x is `parts` pieces of
 // `width` values, and each piece has its own label among its part's k centres.
 //
-// Sums are in fixed point, because integer atomics give the same bits in any order. Each cluster
-// has its own scale, taken from its largest value, so an outlier costs the others no precision.
+// Sums are exact. A value's mantissa is added, as an integer, to the bin that covers its exponent.
+// So atomics give the same bits in any order, and sums can be kept from one iteration to the next:
+// only the pieces that changed cluster are subtracted and added again.
 #include "common.cuh"
 
 constexpr int THREADS = 256;
 constexpr i64 PROBE_STRIDE = 2654435761;  // as in sampling.py
 
-// Magnitudes are kept as float bits: they order as integers, with infinity and NaN last.
-__global__ void __launch_bounds__(THREADS)
-measure_pieces(const float* x, i64 pieces, i64 width, u32* piece_peaks, int* bad) {
-  const i64 piece = grid_thread();
-  if (piece >= pieces) return;
-  u32 peak = 0;
+// Biased, as stored. Subnormals count as 1, whose unit they share; infinity and NaN are 255.
+__device__ int exponent_of(float value) { return max(1, __float_as_int(value) >> 23 & 255); }
+
+// Raises spread[0] to the largest exponent, and spread[1] to 255 less the smallest. Zeros have none.
+template <class = void>
+__global__ void __launch_bounds__(THREADS) measure_exponents(const float* x, i64 size, int* spread) {
+  int top = 0, depth = 0;
 #pragma unroll 8
-  for (int j = 0; j < width; ++j) peak = max(peak, __float_as_uint(fabsf(x[piece * width + j])));
-  piece_peaks[piece] = peak;
-  if (peak >= 0x7f800000) *bad = 1;
+  for (i64 i = grid_thread(); i < size; i += grid_threads())
+    if (x[i] != 0) top = max(top, exponent_of(x[i])), depth = max(depth, 255 - exponent_of(x[i]));
+  top = block_reduce<THREADS>(top, Max{});
+  depth = block_reduce<THREADS>(depth, Max{});
+  if (threadIdx.x == 0) atomicMax(spread, top), atomicMax(spread + 1, depth);
 }
 
-template <typename Label>
+// Bin b takes the b-th `span` exponents down from `top`. Few clusters would queue on few addresses,
+// so there are `copies` of everything.
+struct Layout {
+  i64 rows, parts, width, k, copies, bins, span, top;
+
+  __device__ i64 count_at(i64 copy, i64 cluster) const { return copy * parts * k + cluster; }
+  __device__ i64 sum_at(i64 copy, i64 bin, i64 cluster, int j) const {
+    return count_at(copy * bins + bin, cluster) * width + j;
+  }
+  __device__ int lowest_exponent(int bin) const { return top + 1 - (bin + 1) * span; }
+};
+
+// A warp looks at `warp_pieces` pieces, and then shares out the values of those that changed cluster.
+// Before the first iteration there are no old labels, and all have changed.
+template <class Label>
 __global__ void __launch_bounds__(THREADS)
-measure_clusters(const u32* piece_peaks, const Label* labels, i64 pieces, i64 parts, i64 k,
-                 u32* peaks) {
-  const i64 piece = grid_thread();
-  if (piece >= pieces) return;
-  u32* peak = peaks + piece % parts * k + labels[piece];
-  if (piece_peaks[piece] > __ldcg(peak)) atomicMax(peak, piece_peaks[piece]);
-}
+accumulate(const float* x, Layout layout, const Label* labels, u64* sums, u64* counts, const Label* old_labels,
+           i64 warp_pieces) {
+  struct Change { i64 piece, from, to; };
+  __shared__ Change of_warp[THREADS / WARP][WARP];
+  Change* changes = of_warp[threadIdx.x / WARP];
+  const i64 piece = grid_thread() / WARP * warp_pieces + lane(), copy = blockIdx.x % u32(layout.copies);
+  const bool changed = lane() < warp_pieces && piece < layout.rows * layout.parts &&
+                       (!old_labels || old_labels[piece] != labels[piece]);
+  const u32 changed_lanes = __ballot_sync(ALL_LANES, changed);
+  if (changed) {
+    const i64 first = piece % layout.parts * layout.k;
+    const Change change = {piece, old_labels ? first + old_labels[piece] : -1, first + labels[piece]};
+    changes[__popc(changed_lanes & ((1u << lane()) - 1))] = change;
+    atomicAdd(counts + layout.count_at(copy, change.to), 1ull);
+    if (old_labels) atomicAdd(counts + layout.count_at(copy, change.from), ~0ull);
+  }
+  __syncwarp();
 
-// The largest power of two by which `rows` values up to `peak` can be scaled and summed in 63 bits.
-__device__ int fixed_point_shift(u32 peak, i64 rows) {
-  return __clzll(rows) - 1 - (int(peak >> 23) - 126);
-}
-
-// A warp adds one row. Few clusters would queue on few addresses, so there are `copies` of the sums.
-template <typename Label>
-__global__ void __launch_bounds__(THREADS)
-accumulate(const float* x, const Label* labels, i64 rows, i64 parts, i64 width, i64 k, i64 copies,
-           const u32* peaks, u64* sums, u64* counts) {
-  const i64 row = grid_thread() / WARP;
-  if (row >= rows) return;
-  const i64 copy = blockIdx.x % u32(copies) * parts * k;
-  const u32 dim = parts * width;
-#pragma unroll 4
-  for (u32 column = lane(); column < dim; column += WARP) {
-    const u32 part = column / u32(width), j = column - part * u32(width);
-    const i64 cluster = part * k + labels[row * parts + part];
-    const float scaled = ldexpf(x[row * dim + column], fixed_point_shift(peaks[cluster], rows));
-    atomicAdd(sums + (copy + cluster) * width + j, u64(__float2ll_rn(scaled)));
-    if (j == 0) atomicAdd(counts + copy + cluster, 1ull);
+  const u32 width = layout.width;
+  for (u32 i = lane(); i < __popc(changed_lanes) * width; i += WARP) {
+    const Change change = changes[i / width];
+    const float value = x[change.piece * width + i % width];
+    if (value == 0) continue;
+    const int exponent = exponent_of(value), bin = u32(layout.top - exponent) / u32(layout.span);
+    const i64 mantissa = (__float_as_int(value) & 0x7fffffff) - ((exponent - 1) << 23);
+    const u64 amount = u64(value < 0 ? -mantissa : mantissa) << (exponent - layout.lowest_exponent(bin));
+    atomicAdd(sums + layout.sum_at(copy, bin, change.to, i % width), amount);
+    if (old_labels) atomicAdd(sums + layout.sum_at(copy, bin, change.from, i % width), -amount);
   }
 }
 
-// Returns the sum over all copies, and clears them for the next iteration.
-__device__ i64 collect(u64* first, i64 copies, i64 stride) {
-  u64 total = 0;
-  for (i64 copy = 0; copy < copies; ++copy) total += first[copy * stride];
-  for (i64 copy = 0; copy < copies; ++copy) first[copy * stride] = 0;
-  return total;
+__device__ double total(const u64* sums, const Layout& layout, i64 cluster, int j) {
+  double sum = 0;
+  for (int bin = 0; bin < layout.bins; ++bin) {
+    u64 units = 0;
+    for (int copy = 0; copy < layout.copies; ++copy) units += sums[layout.sum_at(copy, bin, cluster, j)];
+    sum += ldexp(double(i64(units)), layout.lowest_exponent(bin) - 127 - 23);
+  }
+  return sum;
 }
 
 // Each lane probes one row. Returns the piece that is farthest from its own centre.
-template <typename Label>
-__device__ i64 worst_served(const float* x, const Label* labels, const float* centres, i64 rows, i64 parts,
-                            i64 width, i64 k, i64 cluster, i64 probe_start) {
-  const i64 part = cluster / k, probe = cluster % k * WARP + lane();
-  const i64 piece = (probe_start + probe * PROBE_STRIDE) % rows * parts + part;
-  const float* centre = centres + (part * k + labels[piece]) * width;
+template <class Label>
+__device__ i64 worst_served(const float* x, const Layout& layout, const Label* labels, const float* centres,
+                            i64 cluster, i64 probe_start) {
+  const i64 part = cluster / layout.k, probe = cluster % layout.k * WARP + lane();
+  const i64 piece = (probe_start + probe * PROBE_STRIDE) % layout.rows * layout.parts + part;
+  const float* centre = centres + (part * layout.k + labels[piece]) * layout.width;
   double cost = 0;
-  for (int j = 0; j < width; ++j) {
-    const double difference = double(x[piece * width + j]) - centre[j];
+  for (int j = 0; j < layout.width; ++j) {
+    const double difference = double(x[piece * layout.width + j]) - centre[j];
     cost += difference * difference;
   }
-  const double worst = warp_reduce(cost, Max{});
-  return __shfl_sync(ALL_LANES, piece, __ffs(__ballot_sync(ALL_LANES, !(cost < worst))) - 1);
+  return __shfl_sync(ALL_LANES, piece, __ffs(__ballot_sync(ALL_LANES, cost == warp_reduce(cost, Max{}))) - 1);
 }
 
 // A warp moves one centre to its cluster's mean. If the cluster is empty it goes to a badly served
 // row instead, or before the first iteration to its row in `first_rows`.
-template <typename Label>
+template <class Label>
 __global__ void __launch_bounds__(THREADS)
-move_centres(const float* x, const Label* labels, i64 rows, i64 parts, i64 width, i64 k, i64 copies,
-             u32* peaks, u64* sums, u64* counts, const i64* first_rows, i64 probe_start,
-             bool spherical, const float* old_centres, float* centres) {
-  const i64 cluster = grid_thread() / WARP, clusters = parts * k;
-  if (cluster >= clusters) return;
-  i64 count = 0;
-  int shift = 0;
-  if (lane() == 0) {
-    count = collect(counts + cluster, copies, clusters);
-    shift = fixed_point_shift(peaks[cluster], rows);
-    peaks[cluster] = 0;
-  }
-  count = __shfl_sync(ALL_LANES, count, 0);
-  shift = __shfl_sync(ALL_LANES, shift, 0);
+move_centres(const float* x, Layout layout, const Label* labels, const u64* sums, const u64* counts,
+             const i64* first_rows, i64 probe_start, bool spherical, const float* old_centres, float* centres) {
+  const i64 cluster = grid_thread() / WARP;
+  if (cluster >= layout.parts * layout.k) return;
+  i64 count = 0, seed = 0;
+  for (int copy = lane(); copy < layout.copies; copy += WARP) count += counts[layout.count_at(copy, cluster)];
+  count = warp_reduce(count, Sum{});
+  if (first_rows) seed = first_rows[cluster % layout.k] * layout.parts + cluster / layout.k;
+  else if (!count) seed = worst_served(x, layout, labels, old_centres, cluster, probe_start);
 
-  i64 seed = 0;
-  if (first_rows) seed = first_rows[cluster % k] * parts + cluster / k;
-  else if (!count) seed = worst_served(x, labels, old_centres, rows, parts, width, k, cluster, probe_start);
-
-  float* centre = centres + cluster * width;
+  float* centre = centres + cluster * layout.width;
   double squares = 0;
-  for (int j = lane(); j < width; j += WARP) {
-    const double sum = collect(sums + cluster * width + j, copies, clusters * width);
-    const double mean = count ? ldexp(sum, -shift) / count : x[seed * width + j];
+  for (int j = lane(); j < layout.width; j += WARP) {
+    const double mean = count ? total(sums, layout, cluster, j) / count : x[seed * layout.width + j];
     centre[j] = mean;
     squares += mean * mean;
   }
   if (!spherical) return;
   squares = warp_reduce(squares, Sum{});
   if (squares > 0)
-    for (int j = lane(); j < width; j += WARP) centre[j] = centre[j] / sqrt(squares);
+    for (int j = lane(); j < layout.width; j += WARP) centre[j] = centre[j] / sqrt(squares);
 }
