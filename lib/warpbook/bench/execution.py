@@ -101,7 +101,7 @@ def _papermill(notebook: Any, executed: Path, parameters: Mapping[str, Any], ker
         done = papermill.execute_notebook(
             notebook,
             executed,
-            dict(parameters),
+            json.loads(json.dumps(parameters, default=str)),  # papermill would write a tuple as a string
             kernel_name="python3",
             language="python",
             progress_bar=False,
