@@ -37,6 +37,11 @@ def array_module(array: Array) -> Any:
     return sys.modules["cupy"] if is_cupy(array) else np
 
 
+def to_host(array: Array) -> Array:
+    """A NumPy array as it is, or a copy of a CuPy array."""
+    return array.get() if is_cupy(array) else array
+
+
 def gpu_of(value: ArrayLike) -> int | None:
     """The number of the GPU that holds `value`, or None if it is on the host."""
     library = _library_of(value.__class__)
