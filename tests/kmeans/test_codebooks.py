@@ -18,8 +18,11 @@ def bit_stream(codes, nbits):
 
 def squared_error(on, x, coarse, codebooks):
     labels = coarse.nearest(on.put(x))
-    codes = on.get(on.Encoder(codebooks).encode(on.put(x), coarse.values, labels))
-    decoded = on.get(codebooks)[np.arange(len(codebooks)), codes].reshape(x.shape)
+    packed = on.get(on.Encoder(codebooks).encode(on.put(x), coarse.values, labels))
+    m, nbits = len(codebooks), codebooks.shape[1].bit_length() - 1
+    bits = np.unpackbits(packed, axis=1, count=m * nbits, bitorder="little")
+    codes = bits.reshape(-1, m, nbits) @ 2 ** np.arange(nbits)
+    decoded = on.get(codebooks)[np.arange(m), codes].reshape(x.shape)
     return np.square(x - on.get(coarse.values)[on.get(labels)] - decoded).sum(axis=1).mean()
 
 
@@ -87,8 +90,8 @@ def test_every_kernel_once(on_path):
 def test_sift_is_stored_as_closely_as_by_faiss(on_device, sift):
     faiss = pytest.importorskip("faiss")
     on, x = on_device, np.float32(sift.base)
-    theirs = faiss.index_factory(128, "IVF64,PQ8np")
+    theirs = faiss.index_factory(128, "IVF64,PQ8x6np")
     theirs.train(x)
     their_error = np.square(x - theirs.sa_decode(theirs.sa_encode(x))).sum(axis=1).mean()
     coarse = on.Centres(on.train_centres(on.put(x), 64))
-    assert squared_error(on, x, coarse, on.train_codebooks(on.put(x), coarse, 8, 8)) < 1.02 * their_error
+    assert squared_error(on, x, coarse, on.train_codebooks(on.put(x), coarse, 8, 6)) < 1.02 * their_error

@@ -34,6 +34,12 @@ def test_the_seed_alone_decides_the_bits(device):
     assert not np.array_equal(first[0], other[0])
 
 
+@pytest.mark.large
+def test_the_order_of_many_atomics_changes_no_bit():
+    x = normal(200_000, 32)
+    assert len({wb.kmeans(x, 300, device="cuda")[0].tobytes() for _ in range(3)}) == 1
+
+
 @pytest.mark.gpu
 def test_both_devices_take_the_same_steps():
     x = normal(150, 12)[np.random.default_rng(1).zipf(1.3, 1500) % 150]  # Repeats leave clusters empty.

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from warpbook.datasets import blobs
 from warpbook.ops.kmeans import gpu_nearest
 
 
@@ -109,6 +110,19 @@ def test_blocks_that_take_many_jobs_in_many_launches(gpu_path, monkeypatch, dim)
 
 
 @pytest.mark.large
+@pytest.mark.parametrize("dim", [2, 128, 300, 1000])
+def test_enough_rows_to_keep_every_stage_busy(gpu_path, dim):
+    import cupy as cp
+
+    both = blobs(60_000 + 5000, dim, xp=cp)
+    x, centres = both[:60_000], both[60_000:]
+    labels, wide = gpu_nearest.Centres(centres).nearest(x), centres.astype(np.float64)
+    for rows in range(0, len(x), 10_000):
+        scores = cp.square(wide).sum(axis=1) - 2 * x[rows : rows + 10_000].astype(np.float64) @ wide.T
+        np.testing.assert_array_equal(labels[rows : rows + 10_000].get(), scores.argmin(axis=1).get())
+
+
+@pytest.mark.large
 def test_more_than_2_to_the_31_values():
     import cupy as cp
 
@@ -125,8 +139,9 @@ def test_a_plan_covers_every_row_and_centre_once(card, rows, k, dim):
     assert (plan.bands - 1) * plan.band_rows < rows <= plan.bands * plan.band_rows
     assert (plan.slices - 1) * plan.slice_tiles * 128 < k <= plan.slices * plan.slice_tiles * 128
     assert plan.slice_tiles <= 32
+    assert plan.slices <= max(dim // 16, -(-k // 4096))
     assert 1 <= plan.blocks <= card.sm_count
 
 
 def test_a_small_batch_still_fills_the_card(card):
-    assert gpu_nearest.plan(card, 1000, 8192, 128).blocks > 0.7 * card.sm_count
+    assert gpu_nearest.plan(card, 2000, 8192, 256).blocks > 0.7 * card.sm_count

@@ -43,7 +43,10 @@ def plan(card: Card, rows: int, k: int, dim: int) -> Plan:
     def duration(slice_tiles: int) -> int:
         return ceil_div(bands * ceil_div(tiles, slice_tiles), card.sm_count) * (slice_tiles + JOB_OVERHEAD_TILES)
 
-    slice_tiles = min(range(min(tiles, MAX_SLICE_TILES), 0, -1), key=duration)
+    # Slices that only fill the card may take as much memory as the rows do twice over: callers budget by the row.
+    longest = min(tiles, MAX_SLICE_TILES)
+    shortest = min(longest, ceil_div(tiles, max(1, 8 * dim // NOMINATION_BYTES)))
+    slice_tiles = min(range(longest, shortest - 1, -1), key=duration)
     slices = ceil_div(tiles, slice_tiles)
     name = f"scan<{groups}, {k_tiles if holds_band else 0}>"
     # A warp settles its rows one after another, so a small batch spreads over more warps.
