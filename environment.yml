@@ -30,5 +30,5 @@ dependencies:
   - typer>=0.12
   - pip
   - pip:
-      - cuda-core>=1.2
+      - cuda-core==1.2.* # later ones can need newer bindings than conda has installed
       - --editable .
