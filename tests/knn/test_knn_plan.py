@@ -16,10 +16,10 @@ def test_tiles_fit_the_budget(card, queries, rows, dim, k, log_budget):
     tiles = plan.plan_tiles(card, queries, rows, dim, k, budget, 4 * dim, 8 * dim, plan.packed_bytes(dim))
     assert 0 < tiles.queries <= queries and 0 < tiles.rows <= rows
     per_row = 8 * dim + tiles.filtered * plan.packed_bytes(dim)
-    assert tiles.rows * per_row + tiles.queries * (4 * dim + 60 * k) + tiles.spare <= budget
-    assert math.prod(plan.plan_direct(tiles.queries, tiles.rows, k, 8, tiles.spare)) * 8 <= tiles.spare
+    assert tiles.rows * per_row + tiles.queries * (4 * dim + 60 * k) + tiles.direct_bytes <= budget
+    assert math.prod(plan.plan_direct(tiles.queries, tiles.rows, k, 8, tiles.direct_bytes)) * 8 <= tiles.direct_bytes
     if tiles.filtered:
-        assert tiles.queries * 4 * plan.nominee_capacity(k) <= tiles.spare
+        assert tiles.queries * 4 * plan.nominee_capacity(k) <= tiles.direct_bytes
 
 
 def test_a_budget_too_small_is_refused_with_one_that_works(card):

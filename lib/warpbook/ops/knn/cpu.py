@@ -1,13 +1,13 @@
 """Exact neighbours in NumPy. `distances` and `select` define the result; the GPU matches them to the bit."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from warpbook.ops.knn.vectors import Found, NotFiniteError, distance_type, padding, prepare
+from warpbook.ops.knn.vectors import Blocks, Found, NotFiniteError, distance_type, padding, prepare
 from warpbook.runtime.arrays import Array
+from warpbook.runtime.memory import scratch_budget
 from warpbook.runtime.streaming import chunk_slices
 
 BYTES_PER_VALUE = 128  # generous for the temporaries that one pair, or one value of a vector, needs
@@ -83,11 +83,11 @@ def nominate(queries: Array, rows: Array, k: int, metric: str) -> Array:
     return candidates
 
 
-def search_blocks(
-    queries: Array, segments: list[Array], k: int, metric: str, budget: int, *, progress: bool = False
-) -> Iterator[tuple[slice, Found]]:
-    """The nearest k rows of the `segments`, numbered in turn, for one block of queries after another."""
-    values, dim = min(TILE_VALUES, budget // BYTES_PER_VALUE), max(1, queries.shape[1])
+def search(
+    queries: Array, segments: list[Array], k: int, metric: str, max_memory: int | None, progress: bool
+) -> Blocks:
+    """The nearest k rows of the `segments`, numbered in turn."""
+    values, dim = min(TILE_VALUES, scratch_budget(None, max_memory) // BYTES_PER_VALUE), max(1, queries.shape[1])
     tile_queries = max(1, min(len(queries), math.isqrt(values) // 8, values // max(dim, k)))
     tile_rows = max(1, values // max(dim, tile_queries))
     several = len(queries) > tile_queries
@@ -103,9 +103,3 @@ def search_blocks(
                 best = merge([best, found], k, metric) if best else found
             start += len(segment)
         yield block, best
-
-
-def search(queries: Array, database: Array, k: int, metric: str, budget: int) -> Found:
-    """The nearest min(k, len(database)) rows, for inputs that are not empty."""
-    blocks = [found for _, found in search_blocks(queries, [database], k, metric, budget)]
-    return np.concatenate([values for values, _ in blocks]), np.concatenate([ids for _, ids in blocks])

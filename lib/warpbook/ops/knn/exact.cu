@@ -37,12 +37,20 @@ candidate_distances(Matrix<Q> queries, Matrix<X> database, const i64* candidates
   if (row >= 0) out[query * width + i] = reported<METRIC>(distance[0]);
 }
 
-// A key that at least k of the block's threads do not exceed: each warp vouches for its share of them.
-template <int TEAM, class Key>
-__device__ Key key_beyond(Key key, int k) {
-  int smaller = 0;
-  for (int other = 0; other < WARP; ++other) smaller += __shfl_sync(ALL_LANES, key, other) < key;
-  return block_reduce<TEAM>(smaller < ceil_div(k, TEAM / WARP) ? key : 0, Max());
+// An entry that those of at least k threads do not exceed: each warp vouches for its share of them.
+template <int TEAM, class E>
+__device__ E entry_beyond(E own, int k, E* scratch) {
+  int rank = 0;
+  for (int other = 0; other < WARP; ++other) {
+    const E theirs{__shfl_sync(ALL_LANES, own.id, other), __shfl_sync(ALL_LANES, own.key, other)};
+    rank += other < lane() ? !(own < theirs) : theirs < own;
+  }
+  if (rank == (k - 1) / (TEAM / WARP)) scratch[threadIdx.x / WARP] = own;
+  __syncthreads();
+  E largest = scratch[0];
+  for (int warp = 1; warp < TEAM / WARP; ++warp)
+    if (largest < scratch[warp]) largest = scratch[warp];
+  return largest;
 }
 
 // The nearest k in each of `parts` spans of each row of `distances`, padded with id -1.
@@ -59,15 +67,16 @@ select(const T* distances, const i64* ids, i64 width, i64 parts, i64 k, bool des
   const i64 row_start = blockIdx.x / u32(parts) * width, span = ceil_div(width, parts);
   const i64 first = blockIdx.x % u32(parts) * span, last = min(first + span, width);
   const auto entry_at = [&](i64 column) {
-    if (column >= last) return E::last();
-    const E entry = E::of(nearest_first(distances[row_start + column], descending), ids ? ids[row_start + column] : column);
-    return entry.is_last() ? E::last() : entry;
+    const i64 at = row_start + min(column, width - 1);  // rather than a branch, so that a thread's loads overlap
+    const E entry = E::of(nearest_first(distances[at], descending), ids ? ids[at] : column);
+    return column >= last || entry.is_last() ? E::last() : entry;
   };
   if (k <= TEAM && span > 2 * k) {  // spares the first sort, of a full buffer
-    typename E::Key least = E::last().key;
+    E least = E::last();
 #pragma unroll
-    for (int i = 0; i < SAMPLES; ++i) least = min(least, entry_at(first + i * max(span / SAMPLES, i64(TEAM)) + threadIdx.x).key);
-    best.bound.key = key_beyond<TEAM>(least, k);
+    for (int i = 0; i < SAMPLES; ++i)
+      if (const E entry = entry_at(first + i * max(span / SAMPLES, i64(TEAM)) + threadIdx.x); entry < least) least = entry;
+    best.bound = entry_beyond<TEAM>(least, k, best.entries);
   }
   for (i64 start = first; start < last; start += STEP) {
     E entries[PER_THREAD];

@@ -1,11 +1,13 @@
 """Launches exact.cu: float64 distances for all pairs or for given candidates, and selection from them."""
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import cupy as cp
 import numpy as np
+from numpy.typing import DTypeLike
 
 from warpbook.ops.knn import plan
 from warpbook.ops.knn.plan import WARP
@@ -19,6 +21,21 @@ SOURCE = Path(__file__).with_name("exact.cu")
 THREADS = 128
 ENTRY_BYTES = 16
 MATRIX = np.dtype([(field, np.int64) for field in ("data", "rows", "dim", "row_stride", "column_stride")])
+
+
+class Scratch:
+    """The large buffers of one search. Freed between tiles, they would be cut up for small arrays, and replaced."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, Array] = {}
+
+    def empty(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """An array in place of the last one of that name."""
+        if name in self._buffers and self._buffers[name].nbytes >= math.prod(shape) * np.dtype(dtype).itemsize:
+            return cp.ndarray(shape, dtype, self._buffers[name].data)
+        self._buffers.pop(name, None)
+        self._buffers[name] = cp.empty(shape, dtype)
+        return self._buffers[name]
 
 
 def matrix(vectors: Array) -> Any:
@@ -75,7 +92,7 @@ def extend(card: Card, best: Found | None, found: Found, start: int, k: int, met
     return found if best is None else merge(card, [best, (found[0], found[1] + start)], k, metric)
 
 
-def search(card: Card, queries: Array, database: Array, k: int, metric: str, budget: int) -> Found:
+def search(card: Card, queries: Array, database: Array, k: int, metric: str, budget: int, scratch: Scratch) -> Found:
     """Measures every pair. That is the fastest way for a few queries, and takes the same time on any data."""
     dtype = distance_type(queries.dtype, database.dtype)
     tile_queries, tile_rows = plan.plan_direct(len(queries), len(database), k, dtype.itemsize, budget)
@@ -83,8 +100,9 @@ def search(card: Card, queries: Array, database: Array, k: int, metric: str, bud
     for _, block in spans(queries, tile_queries):
         best: Any = None
         for start, rows in spans(database, tile_rows):
-            found = select(card, _all_distances(card, block, rows, metric, dtype), None, k, metric)
-            best = extend(card, best, found, start, k, metric)
+            distances = scratch.empty("pairs", (len(block), len(rows)), dtype)
+            _measure_all(card, block, rows, metric, distances)
+            best = extend(card, best, select(card, distances, None, k, metric), start, k, metric)
         blocks.append(_require_finite(best))
     return join(blocks)
 
@@ -103,16 +121,14 @@ def join(blocks: list[Found]) -> Found:
     return cp.concatenate([distances for distances, _ in blocks]), cp.concatenate([ids for _, ids in blocks])
 
 
-def _all_distances(card: Card, queries: Array, rows: Array, metric: str, dtype: Any) -> Array:
+def _measure_all(card: Card, queries: Array, rows: Array, metric: str, distances: Array) -> None:
     group = min(plan.QUERY_GROUP, 1 << (len(queries) - 1).bit_length())
     slab_bytes = WARP * (32 * max(4, rows.itemsize) + 16) + group * 34 * 8  # sizeof(Slab) in exact.cuh
-    distances = cp.empty((len(queries), len(rows)), dtype)
     kernel(card, SOURCE, f"all_distances<{template(queries, rows, metric)}, {group}>")(
         ceil_div(len(queries), group) * ceil_div(len(rows), THREADS),
         *(matrix(queries), matrix(rows), distances),
         shared=THREADS // WARP * slab_bytes,
     )
-    return distances
 
 
 def rerank(card: Card, queries: Array, database: Array, candidates: Array, k: int, metric: str) -> Found:
@@ -127,5 +143,5 @@ def rerank(card: Card, queries: Array, database: Array, candidates: Array, k: in
 
 
 def sort_rows(card: Card, candidates: Array) -> Array:
-    """Each row in ascending order, but for -1. On short rows this is several times faster than CuPy's sort."""
+    """Each row in ascending order, with -1 last."""
     return select(card, cp.zeros(candidates.shape, np.float32), candidates, candidates.shape[1], "l2")[1]

@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 import cupy as cp
 import numpy as np
+from numpy.typing import DTypeLike
 
 from warpbook.ops.knn import exact, plan
-from warpbook.ops.knn.plan import TILE_BYTES, TILE_K, TILE_ROWS, WARP
+from warpbook.ops.knn.exact import Scratch
+from warpbook.ops.knn.plan import TILE_K, TILE_ROWS, WARP
 from warpbook.ops.knn.vectors import Found, NotFiniteError, distance_type, padding
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import c_type, ceil_div, kernel
+from warpbook.runtime.kernels import Kernel, c_type, ceil_div, kernel
 
 PACK, SCAN, REFINE = (Path(__file__).with_name(f"{name}.cu") for name in ("pack", "scan", "refine"))
 PACKED_PER_BLOCK = 32
@@ -26,49 +28,54 @@ class Packed(NamedTuple):
     biases: Array
 
 
-def pack(card: Card, rows: Array, metric: str, dtype: np.dtype[np.generic], *, copy: bool = False) -> Packed:
+def pack(card: Card, rows: Array, metric: str, dtype: DTypeLike, scratch: Scratch, *, copy: bool = False) -> Packed:
     """Packs rows whose distances must fit `dtype`. With `copy` they are also copied into row-major order."""
     count, dim = rows.shape
     frame = cp.empty(dim + 1, np.float64)
     kernel(card, PACK, f"choose_frame<{c_type(rows.dtype)}, {metric.upper()}>")(1, exact.matrix(rows), frame)
-    biases = cp.empty((TILE_ROWS * ceil_div(count, TILE_ROWS), 2), np.float32)
-    row_major = cp.empty((count, 4 * ceil_div(dim, 4)), distance_type(rows.dtype)) if copy else None
+    biases = scratch.empty("biases", (TILE_ROWS * ceil_div(count, TILE_ROWS), 2), np.float32)
+    tiles = scratch.empty("tiles", (len(biases), TILE_K * ceil_div(dim, TILE_K)), np.float16)
+    row_major = scratch.empty("rows", (count, 4 * ceil_div(dim, 4)), distance_type(rows.dtype)) if copy else None
     shuffle = pow(plan.golden_step(count), -1, count)
-    tiles = _pack(card, rows, metric, False, frame, shuffle, dtype, biases, row_major)
+    _pack_kernel(card, rows, metric, is_query=False)(
+        len(tiles) // PACKED_PER_BLOCK,
+        exact.matrix(rows),
+        frame,
+        shuffle,
+        padding("l2", dtype),
+        tiles,
+        biases,
+        row_major,
+    )
     return Packed(rows if row_major is None else row_major[:, :dim], frame, tiles, biases)
 
 
-def _pack(
-    card: Card,
-    vectors: Array,
-    metric: str,
-    is_query: bool,
-    frame: Array,
-    shuffle: int,
-    dtype: np.dtype[np.generic],
-    terms: Array,
-    row_major: Array | None = None,
-) -> Array:
-    tiles = cp.empty((len(terms) // TILE_ROWS, ceil_div(vectors.shape[1], TILE_K), TILE_BYTES), np.uint8)
-    name = f"pack<{c_type(vectors.dtype)}, {exact.layout(vectors)}, {metric.upper()}, {str(is_query).lower()}>"
-    kernel(card, PACK, name)(
-        len(terms) // PACKED_PER_BLOCK,
-        *(exact.matrix(vectors), frame, shuffle, padding("l2", dtype), tiles, terms, row_major),
-    )
-    return tiles
+def _pack_kernel(card: Card, vectors: Array, metric: str, *, is_query: bool) -> Kernel:
+    arguments = c_type(vectors.dtype), exact.layout(vectors), metric.upper(), str(is_query).lower()
+    return kernel(card, PACK, f"pack<{', '.join(arguments)}>")
 
 
-def search(card: Card, queries: Array, packed: Packed, k: int, metric: str) -> tuple[Found, Array]:
+def search(card: Card, queries: Array, packed: Packed, k: int, metric: str, scratch: Scratch) -> tuple[Found, Array]:
     """The nearest k rows, and the numbers of the queries that got no answer and so need the fallback."""
     count, (rows, dim) = len(queries), packed.rows.shape
     dtype = distance_type(queries.dtype, packed.rows.dtype)
     groups, resident = plan.plan_scan(card, count, dim)
     query_blocks = ceil_div(count, groups * TILE_ROWS)
     terms = cp.empty((query_blocks * groups * TILE_ROWS, 3), np.float64)
-    query_tiles = _pack(card, queries, metric, True, packed.frame, 1, dtype, terms)
+    query_tiles = scratch.empty("queries", (len(terms), packed.tiles.shape[1]), np.float16)
+    _pack_kernel(card, queries, metric, is_query=True)(
+        len(terms) // PACKED_PER_BLOCK,
+        exact.matrix(queries),
+        packed.frame,
+        1,
+        padding("l2", dtype),
+        query_tiles,
+        terms,
+        None,
+    )
 
     capacity = plan.nominee_capacity(k)
-    nominees = scores = cp.empty((count, capacity), np.uint32)  # the sample's scores are spent before the first nominee
+    nominees = scores = scratch.empty("pairs", (count, capacity), np.uint32)  # one is spent before the other begins
     bounds, thresholds = cp.empty(count, dtype), cp.empty(count, np.float32)
     counts, status = cp.empty(count, np.int32), cp.empty(2 + count, np.int32)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from warpbook.ops.knn import cpu, plan
-from warpbook.ops.knn.calls import reachable, start_search
+from warpbook.ops.knn.calls import check_options, reachable
 from warpbook.ops.knn.results import Results
 from warpbook.ops.knn.vectors import METRICS, as_vectors, distance_type, naming_bad_rows, prepare, require_finite
 from warpbook.runtime.arrays import Array, ArrayLike, array_module
@@ -25,7 +25,7 @@ class FlatIndex:
     def __init__(self, dim: int, *, metric: str = "l2", device: str | None = None) -> None:
         self._dim, self._metric = whole_number(dim, "dim", at_least=1), one_of(metric, "metric", METRICS)
         self._card = choose_card(device)
-        self._segments: tuple[tuple[Array, Any], ...] = ()  # rows and, on a GPU, their tiles; replaced, never changed
+        self._segments: list[tuple[Array, Any]] = []  # rows and, on a GPU, their tiles; replaced, never changed
         self._adding = threading.Lock()
 
     @property
@@ -67,14 +67,14 @@ class FlatIndex:
                 segments.append((rows, self._pack(rows)))
             if call.card is not None:
                 array_module(placed).cuda.get_current_stream().synchronize()  # a search may come on another stream
-            self._segments = tuple(segments)
+            self._segments = segments
 
     def _pack(self, rows: Array) -> Any:
         if self._card is None or len(rows) < plan.MIN_FILTERED_ROWS or self.dim > plan.MAX_FILTERED_DIM:
             return None
-        from warpbook.ops.knn import filtered
+        from warpbook.ops.knn import exact, filtered
 
-        return filtered.pack(self._card, rows, self.metric, distance_type(rows.dtype))
+        return filtered.pack(self._card, rows, self.metric, distance_type(rows.dtype), exact.Scratch())
 
     def search(
         self,
@@ -89,7 +89,7 @@ class FlatIndex:
         """What `knn` returns for the vectors added so far."""
         k, segments, metric = whole_number(k, "k", at_least=1), self._segments, self.metric
         with Call(self._card or "cpu", queries) as call:
-            budget = start_search(call, "FlatIndex.search", max_memory)
+            check_options(call, "FlatIndex.search", max_memory)
             queries = reachable(call, as_vectors(queries, "queries", self.dim))
             types = {distance_type(queries.dtype, rows.dtype) for rows, _ in segments}
             dtype = distance_type(queries.dtype, *types)
@@ -103,12 +103,12 @@ class FlatIndex:
             with naming_bad_rows(queries=queries):
                 if call.card is None:
                     rows = [rows for rows, _ in segments]
-                    return results.collect(cpu.search_blocks(queries, rows, k, metric, budget, progress=progress))
+                    return results.collect(cpu.search(queries, rows, k, metric, max_memory, progress))
                 from warpbook.ops.knn import gpu
 
-                parts = [gpu.Segment(*segment) for segment in segments]
-                blocks = gpu.search_segments(call.card, queries, parts, k, metric, budget, progress=progress)
-                return results.collect(blocks)
+                return results.collect(
+                    gpu.search_segments(call.card, queries, segments, k, metric, max_memory, progress)
+                )
 
 
 def _joinable(earlier: Array, later: Array) -> bool:

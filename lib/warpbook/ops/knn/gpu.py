@@ -1,111 +1,118 @@
 """Exact neighbours on the GPU: cuts a search into tiles, takes each by the best path, and merges their results."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from warpbook.ops.knn import exact, filtered, plan
-from warpbook.ops.knn.exact import merge, rerank, select
-from warpbook.ops.knn.vectors import Found, distance_type, needs_preparing, prepare
+from warpbook.ops.knn.exact import Scratch
+from warpbook.ops.knn.vectors import PREPARING_BYTES, Blocks, Found, distance_type, needs_preparing, prepare
 from warpbook.runtime.arrays import Array, is_cupy
 from warpbook.runtime.devices import Card
-from warpbook.runtime.streaming import upload, upload_chunks
+from warpbook.runtime.memory import scratch_budget
+from warpbook.runtime.streaming import chunk_slices, upload, upload_chunks
 
-__all__ = ["Segment", "fallback_share", "merge", "rerank", "search", "search_blocks", "search_segments", "select"]
-
-
-class Segment(NamedTuple):
-    """Consecutive database rows on the GPU, with their tiles if they may be filtered."""
-
-    rows: Array
-    packed: filtered.Packed | None
+Segment: TypeAlias = tuple[Array, filtered.Packed | None]  # consecutive rows on the GPU, and their tiles if any
 
 
-def search(card: Card, queries: Array, database: Array, k: int, metric: str, budget: int) -> Found:
-    """The nearest min(k, len(database)) rows, for inputs that are not empty."""
-    blocks = search_blocks(card, queries, database, min(k, len(database)), metric, budget)
-    return exact.join([found for _, found in blocks])
+def search(
+    card: Card, queries: Array, database: Array, k: int, metric: str, max_memory: int | None, progress: bool
+) -> Blocks:
+    """The nearest k rows. Either input may lie on the host."""
+    if max_memory is None and not progress and _is_small(card, queries, database, k, metric):
+        return [(slice(None), exact.search(card, queries, database, k, metric, plan.SMALL_BYTES, Scratch()))]
 
-
-def search_blocks(
-    card: Card, queries: Array, database: Array, k: int, metric: str, budget: int, *, progress: bool = False
-) -> Iterator[tuple[slice, Found]]:
-    """The nearest k rows, for one block of queries after another. Either input may lie on the host."""
-    (rows, dim), dtype = database.shape, distance_type(queries.dtype, database.dtype)
+    (rows, dim), budget = database.shape, scratch_budget(card, max_memory)
     # Each value of a column-major row costs a memory transaction of its own. Past a point, a copy is cheaper.
-    measured = len(queries) * (2 * k + 160)
-    copy = is_cupy(database) and exact.layout(database) == "COLUMNS" and 8 * measured > rows
+    nominees = len(queries) * (2 * k + 160)
+    copy = is_cupy(database) and exact.layout(database) == "COLUMNS" and 8 * nominees > rows
     row_pack = plan.packed_bytes(dim) + copy * (dim + 3) * max(4, database.itemsize)
-    copies = _copy_bytes(queries, metric, 1), _copy_bytes(database, metric, 2)
-    tiles = plan.plan_tiles(card, len(queries), rows, dim, k, budget, *copies, row_pack)
+    query_copy, row_copy = _copy_bytes(queries, metric, buffers=1), _copy_bytes(database, metric, buffers=2)
+    tiles = plan.plan_tiles(card, len(queries), rows, dim, k, budget, query_copy, row_copy, row_pack)
+    one_block, scratch = tiles.queries == len(queries), Scratch()
 
-    def ready(chunk: Array) -> Segment:
-        chunk = prepare(chunk, metric)
-        return Segment(chunk, filtered.pack(card, chunk, metric, dtype, copy=copy) if tiles.filtered else None)
+    def segments() -> Iterator[Segment]:
+        chunks = exact.spans if is_cupy(database) else upload_chunks
+        for _, chunk in chunks(database, tiles.rows, progress=progress and one_block):
+            chunk = prepare(chunk, metric)
+            if tiles.filtered:
+                packed = filtered.pack(
+                    card, chunk, metric, distance_type(queries.dtype, chunk.dtype), scratch, copy=copy
+                )
+                yield packed.rows, packed
+            else:
+                yield chunk, None
 
-    def segments(progress: bool) -> Iterable[Segment]:
-        if is_cupy(database):
-            return (ready(chunk) for _, chunk in exact.spans(database, tiles.rows, progress=progress))
-        return (ready(chunk) for _, chunk in upload_chunks(database, tiles.rows, progress=progress))
-
-    if tiles.rows == rows and (tiles.queries < len(queries) or not progress):  # every block can share one segment
-        whole = [ready(database if is_cupy(database) else next(upload_chunks(database, rows))[1])]
-        return _search_tiles(card, queries, lambda _: whole, k, metric, tiles, progress)
-    return _search_tiles(card, queries, segments, k, metric, tiles, progress)
+    shared = list(segments()) if tiles.rows == rows else None  # the only segment is readied once, for every block
+    return _search_tiles(card, queries, lambda: shared or segments(), k, metric, tiles, progress and not one_block)
 
 
 def search_segments(
-    card: Card, queries: Array, segments: list[Segment], k: int, metric: str, budget: int, *, progress: bool = False
-) -> Iterator[tuple[slice, Found]]:
+    card: Card, queries: Array, segments: list[Segment], k: int, metric: str, max_memory: int | None, progress: bool
+) -> Blocks:
     """The same, for rows that are already packed."""
-    rows, query_copy = max(len(segment.rows) for segment in segments), _copy_bytes(queries, metric, 1)
+    if len(segments) == 1 and max_memory is None and _is_small(card, queries, segments[0][0], k, metric):
+        return search(card, queries, segments[0][0], k, metric, max_memory, progress)
+    rows, budget = max(len(rows) for rows, _ in segments), scratch_budget(card, max_memory)
+    query_copy = _copy_bytes(queries, metric, buffers=1)
     tiles = plan.plan_tiles(card, len(queries), rows, queries.shape[1], k, budget, query_copy, 0, 0)
-    return _search_tiles(card, queries, lambda _: segments, k, metric, tiles, progress, rows_show_progress=False)
+    return _search_tiles(card, queries, lambda: segments, k, metric, tiles, progress)
 
 
 def fallback_share(card: Card, queries: Array, database: Array, k: int, metric: str) -> float:
     """The share of queries that filtering cannot answer, with the GPU arrays taken as one tile."""
-    queries, database = prepare(queries, metric), prepare(database, metric)
-    packed = filtered.pack(card, database, metric, distance_type(queries.dtype, database.dtype))
-    return len(filtered.search(card, queries, packed, k, metric)[1]) / len(queries)
+    queries, database, scratch = prepare(queries, metric), prepare(database, metric), Scratch()
+    packed = filtered.pack(card, database, metric, distance_type(queries.dtype, database.dtype), scratch)
+    _, unanswered = filtered.search(card, queries, packed, k, metric, scratch)
+    return len(unanswered) / len(queries)
 
 
-def _copy_bytes(vectors: Array, metric: str, buffers: int) -> int:
+def _is_small(card: Card, queries: Array, rows: Array, k: int, metric: str) -> bool:
+    """Whether one direct tile will do. Planning, and asking the driver for its free memory, would be felt."""
+    in_place = all(is_cupy(vectors) and not needs_preparing(vectors.dtype, metric) for vectors in (queries, rows))
+    return in_place and plan.is_small(card, len(queries), len(rows), rows.shape[1], k)
+
+
+def _copy_bytes(vectors: Array, metric: str, *, buffers: int) -> int:
+    """The GPU memory that uploading and preparing takes, for each vector."""
     uploaded = 0 if is_cupy(vectors) else buffers * vectors.itemsize
-    return int(vectors.shape[1] * (uploaded + 16 * needs_preparing(vectors.dtype, metric)))
+    return int(vectors.shape[1] * (uploaded + PREPARING_BYTES * needs_preparing(vectors.dtype, metric)))
 
 
 def _search_tiles(
     card: Card,
     queries: Array,
-    segments: Callable[[bool], Iterable[Segment]],
+    segments: Callable[[], Iterable[Segment]],
     k: int,
     metric: str,
     tiles: plan.Tiles,
     progress: bool,
-    rows_show_progress: bool = True,
-) -> Iterator[tuple[slice, Found]]:
-    by_rows = rows_show_progress and tiles.queries == len(queries)
-    for first, block in exact.spans(queries, tiles.queries, progress=progress and not by_rows):
-        block_queries = prepare(block if is_cupy(block) else upload(block), metric)
+) -> Blocks:
+    scratch = Scratch()
+    for first, block in exact.spans(queries, tiles.queries, progress=progress):
+        block = prepare(block if is_cupy(block) else upload(block), metric)
         best: Any = None
         start = 0
-        for segment in segments(progress and by_rows):
-            found = _search_tile(card, block_queries, segment, min(k, len(segment.rows)), metric, tiles)
+        for rows, packed in segments():
+            count = min(k, len(rows))
+            if packed and tiles.filtered and plan.worth_filtering(card, len(block), len(rows), rows.shape[1], count):
+                found = _filter_or_fall_back(card, block, packed, count, metric, tiles.direct_bytes, scratch)
+            else:
+                found = exact.search(card, block, rows, count, metric, tiles.direct_bytes, scratch)
             best = exact.extend(card, best, found, start, k, metric)
-            start += len(segment.rows)
-            del segment, found  # before the next are allocated
+            start += len(rows)
+            del rows, packed  # lets go of the upload buffers before the next block takes its own
         yield slice(first, first + len(block)), best
 
 
-def _search_tile(card: Card, queries: Array, segment: Segment, k: int, metric: str, tiles: plan.Tiles) -> Found:
-    rows, packed = segment
-    if packed is None or not (tiles.filtered and plan.worth_filtering(card, len(queries), len(rows), rows.shape[1], k)):
-        return exact.search(card, queries, rows, k, metric, tiles.spare)
-    (distances, ids), unanswered = filtered.search(card, queries, packed, k, metric)
-    if len(unanswered):
-        unanswered = unanswered.astype(np.int64)
-        again = queries[unanswered]
-        distances[unanswered], ids[unanswered] = exact.search(card, again, rows, k, metric, tiles.spare - again.nbytes)
+def _filter_or_fall_back(
+    card: Card, queries: Array, packed: filtered.Packed, k: int, metric: str, budget: int, scratch: Scratch
+) -> Found:
+    (distances, ids), unanswered = filtered.search(card, queries, packed, k, metric, scratch)
+    for_copies = budget // 8
+    for span in chunk_slices(len(unanswered), max(1, for_copies // (queries.shape[1] * queries.itemsize))):
+        again = unanswered[span].astype(np.int64)
+        found = exact.search(card, queries[again], packed.rows, k, metric, budget - for_copies, scratch)
+        distances[again], ids[again] = found
     return distances, ids

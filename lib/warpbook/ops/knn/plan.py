@@ -18,6 +18,7 @@ MIN_FILTERED_ROWS = 1024
 MAX_FILTERED_DIM = 1 << 16  # the bound on the tensor cores' error grows with the dimension
 FAST_FLOAT64 = (80, 90, 100)  # the capabilities with float64 at half the float32 rate, rather than 1/32 or less
 
+SMALL_BYTES = 64 << 20  # scratch that a search takes without asking how much is free
 MAX_TILE_QUERIES, MAX_TILE_ROWS = 1 << 15, 1 << 24  # keeps a tile, and so the wait for Ctrl-C, short
 MEASURING_COST = 450  # rows that the tensor cores scan in the time that one nominee takes to measure
 MAX_RANK, MAX_SPLITS = 512, 128  # of the sample; its scores fit a warp's registers, and the nominees' memory
@@ -28,7 +29,7 @@ class Tiles(NamedTuple):
     queries: int
     rows: int
     filtered: bool
-    spare: int  # bytes left for searching one tile
+    direct_bytes: int  # for measuring all of a tile's pairs
 
 
 class Sample(NamedTuple):
@@ -62,6 +63,10 @@ def worth_filtering(card: Card, queries: int, rows: int, dim: int, k: int) -> bo
     )
 
 
+def is_small(card: Card, queries: int, rows: int, dim: int, k: int) -> bool:
+    return queries * _direct_bytes(k, rows) <= SMALL_BYTES and not worth_filtering(card, queries, rows, dim, k)
+
+
 @lru_cache(maxsize=256)
 def plan_tiles(
     card: Card, queries: int, rows: int, dim: int, k: int, budget: int, query_copy: int, row_copy: int, row_pack: int
@@ -70,17 +75,17 @@ def plan_tiles(
     held = query_copy + (80 if k <= 1024 else 128) * k  # two lists of results, joined, and merged
     for filtered in (True, False):
         per_row = row_copy + filtered * row_pack
+        per_query = held + filtered * (packed_bytes(dim) + 64)
+        pairs = max(_direct_bytes(k, 256), filtered * 4 * nominee_capacity(k))  # a query's distances, or nominees
         room = budget - filtered * 3 * TILE_ROWS * packed_bytes(dim)  # both operands are padded to whole tiles
-        work = _direct_bytes(k, 256) + 8 * dim
-        if filtered:
-            work = max(work, packed_bytes(dim) + 4 * nominee_capacity(k) + 64)
-        tile_queries = _even_share(queries, min(MAX_TILE_QUERIES, room // 2 // (held + work)), 2 * TILE_ROWS)
-        room -= tile_queries * held
-        for_rows = room - max(tile_queries * work, room // 8)
-        tile_rows = _even_share(rows, min(MAX_TILE_ROWS, for_rows // max(1, per_row)) if per_row else MAX_TILE_ROWS, 1)
+        tile_queries = _even_share(queries, min(MAX_TILE_QUERIES, room // 2 // (per_query + pairs)), 2 * TILE_ROWS)
+        room -= tile_queries * per_query
+        for_rows = room - max(tile_queries * pairs, room // 8)
+        tile_rows = _even_share(rows, min(MAX_TILE_ROWS, for_rows // per_row) if per_row else MAX_TILE_ROWS, 1)
         if tile_queries and tile_rows and (not filtered or worth_filtering(card, tile_queries, tile_rows, dim, k)):
-            return Tiles(tile_queries, tile_rows, filtered, room - tile_rows * per_row)
-    needed = 2 * (held + work + row_copy)
+            nominees = filtered * tile_queries * pairs  # the fallback takes their memory, or else what they leave
+            return Tiles(tile_queries, tile_rows, filtered, max(nominees, room - tile_rows * per_row - nominees))
+    needed = 2 * (per_query + pairs + row_copy)
     raise MemoryError(f"max_memory is {budget:,} bytes; k = {k} at dimension {dim} needs {needed:,}")
 
 

@@ -1,13 +1,12 @@
 """Gathers the neighbours found for each block of queries into what a public call returns."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from warpbook.ops.knn.vectors import Found, padding
-from warpbook.runtime.arrays import Array, ArrayLike, array_module, is_cupy
+from warpbook.ops.knn.vectors import Blocks, padding
+from warpbook.runtime.arrays import Array, ArrayLike, array_module, is_cupy, to_host
 from warpbook.runtime.call import Call
 
 SMALL_RESULT = 1 << 22  # neighbours; so few surely fit, and a search that finds them in one block needs no copy
@@ -44,7 +43,7 @@ class Results:
             for part, given in self._outs.items()
         }
 
-    def collect(self, blocks: Iterable[tuple[slice, Found]]) -> Any:
+    def collect(self, blocks: Blocks) -> Any:
         """Blocks may have fewer than k columns, and there may be none."""
         width = 0
         for rows, found in blocks:
@@ -54,7 +53,7 @@ class Results:
                 continue
             self._allocate()
             for part, array in self._arrays.items():
-                array[rows, :width] = found[part] if is_cupy(array) == is_cupy(found[part]) else found[part].get()
+                array[rows, :width] = found[part] if is_cupy(array) == is_cupy(found[part]) else to_host(found[part])
         if width < self._shape[1]:
             self._allocate()
             for part, array in self._arrays.items():

@@ -1,6 +1,6 @@
 """What counts as a matrix of vectors, and the types and padding of their distances."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeAlias
@@ -13,9 +13,11 @@ from warpbook.runtime.streaming import chunk_slices
 
 METRICS = ("l2", "inner_product", "cosine")
 READ_IN_PLACE = frozenset(map(np.dtype, ("float32", "float16", "float64", "uint8", "int8")))
+PREPARING_BYTES = 24  # for each value: a float64 copy, a temporary, and the copy of the tile before
 CHECKED_VALUES = 1 << 20  # at a time, when looking for NaN
 
 Found: TypeAlias = tuple[Array, Array]  # distances and ids, each with a row per query
+Blocks: TypeAlias = Iterable[tuple[slice, Found]]  # for one block of queries after another
 
 
 class NotFiniteError(ValueError):
