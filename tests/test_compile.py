@@ -15,8 +15,10 @@ PACKAGE = Path(warpbook.__file__).parent
 def test_every_kernel_compiles(source, card):
     listing = (Path(__file__).parent / source.parent.name / "kernels.txt").read_text().splitlines()
     names = [line.split(maxsplit=1)[1] for line in listing if line.startswith(f"{source.name} ")]
-    code = re.sub(r"//.*|__launch_bounds__(\((?:[^()]|\([^()]*\))*\))", "", source.read_text())
-    assert {name.partition("<")[0] for name in names} == set(re.findall(r"__global__\s+void\s+(\w+)", code))
+    defined = re.findall(
+        r"__global__.*?\b([a-z]\w*)\((?:const )?[\w:]+(?:<[^(){}]*>)?[*&]* \w", source.read_text(), re.DOTALL
+    )
+    assert {name.partition("<")[0] for name in names} == set(defined)
 
     cubin, symbols = compile_kernels(card, source, names)
     assert all(symbol.encode() in cubin for symbol in symbols)
