@@ -53,6 +53,7 @@ class _Kernel(AsyncKernelManager):
             for process in [*kernel.children(recursive=True), kernel]:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
+            kernel.wait(1)  # so that its GPU memory is free for the next one
         if hasattr(os, "killpg"):  # what a dead kernel orphaned is still in its group
             with contextlib.suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import textwrap
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,28 +25,35 @@ _RUN_COLOURS = (OURS, "#0f8b8d", "#8e5bd0", "#7d8791", "#d9a400")
 class Standing:
     """One notebook of one run."""
 
-    rows: pd.DataFrame  # those that the headline counts
+    rows: pd.DataFrame  # those that the chart counts
     compared: pd.DataFrame  # of those, the ones with a peer
-    peers: str
+    contested: pd.DataFrame  # the rows with a peer in any suite
     broken: bool
 
     @classmethod
     def of(cls, run: Results, notebook: str) -> Standing:
         table = run.tables[notebook]
-        suites = run.info["notebooks"][notebook].get("suites", {})
-        rows = table[table["suite"].isin([name for name, suite in suites.items() if suite["headline"]])]
         # A user's own notebook has no `warpbook`, so its first implementation stands in.
-        own = list(rows.loc[rows["role"] != "peer", "impl"].unique())
+        own = list(table.loc[table["role"] != "peer", "impl"].unique())
         subject = "warpbook" if "warpbook" in own else next(iter(own), "")
-        rows = rows[(rows["impl"] == subject) & (rows["status"] == "ok")]
+        rows = table[(table["impl"] == subject) & (table["status"] == "ok")]
         peers = table.set_index(["case", "impl"]).reindex(pd.MultiIndex.from_frame(rows[["case", "best_peer"]]))
-        rows = rows.assign(peer_device=peers["device"].to_numpy(), inexact=(peers["reason"] != "").to_numpy())
-        compared = rows.dropna(subset="speedup")
-        like_for_like = compared[compared["peer_device"] == compared["device"]]
-        compared = like_for_like if len(like_for_like) else compared  # beating a CPU counts only where no GPU peer ran
-        inexact = compared.groupby("best_peer")["inexact"].any()
-        names = [f"{name}{' (inexact)' * bool(inexact[name])}" for name in compared["best_peer"].value_counts().index]
-        return cls(rows, compared, ", ".join(names), bool(is_broken(table).any()) or notebook in run.failures)
+        rows = rows.assign(
+            same_device=peers["device"].to_numpy() == rows["device"], inexact=peers["reason"].to_numpy() != ""
+        )
+        contested = rows.dropna(subset="speedup")
+        if contested["same_device"].any():  # beating a CPU counts only where no GPU peer ran
+            contested = contested[contested["same_device"]]
+        suites = run.info["notebooks"][notebook].get("suites", {})
+        shown = [name for name, suite in suites.items() if suite["headline"]]
+        broken = bool(is_broken(table).any()) or notebook in run.failures
+        return cls(rows[rows["suite"].isin(shown)], contested[contested["suite"].isin(shown)], contested, broken)
+
+    @property
+    def peers(self) -> str:
+        inexact = self.compared.groupby("best_peer")["inexact"].any()
+        names = self.compared["best_peer"].value_counts().index
+        return ", ".join(f"{name} (inexact)" if inexact[name] else name for name in names)
 
     @property
     def speedup(self) -> float:
@@ -59,7 +68,7 @@ class Standing:
 
     @property
     def losses(self) -> pd.DataFrame:
-        return self.compared[self.compared["speedup"] < 1].sort_values("speedup")
+        return self.contested[self.contested["speedup"] < 1]
 
 
 def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str], Standing]) -> bytes:
@@ -68,24 +77,30 @@ def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str], Standi
     colours = {name: _RUN_COLOURS[number % len(_RUN_COLOURS)] for number, name in enumerate(runs)}
     with rc_context(STYLE):
         height = 1.15 + len(notebooks) * (0.2 + 0.42 * len(runs))
-        figure, (left, right) = plots.subplots(1, 2, height=height, sharey=True, width_ratios=(3, 2))
+        figure, (left, right) = plots.subplots(
+            1, 2, height=height, sharey=True, width_ratios=(3, 2), gridspec_kw={"wspace": 0.07}
+        )
         for (notebook, run), standing in standings.items():
             y = notebooks.index(notebook) + 0.12 + (list(runs).index(run) - (len(runs) - 1) / 2) * 0.85 / len(runs)
             _strip(left, y, standing.compared["speedup"], standing.speedup, "×", colours[run], 0.09 / len(runs))
             _strip(right, y, standing.rows["percent_of_limit"], standing.share, "%", colours[run], 0.09 / len(runs))
-            note = "FAILED: see below" if standing.broken else "" if len(standing.compared) else "no peer ran"
-            place = left.get_yaxis_transform()
-            left.text(0.01, y - 0.14, note, transform=place, size=9, color=LOSS if standing.broken else MUTED)
-        left.set_yticks(range(len(notebooks)), notebooks, weight="bold", size=11)
+            if standing.broken:
+                left.text(0.01, y - 0.14, "FAILED", transform=left.get_yaxis_transform(), weight="bold", color=LOSS)
+        left.set_yticks(range(len(notebooks)), notebooks, weight="bold", size=11, va="bottom")
+        for y, notebook in enumerate(notebooks):
+            peers = [name for key, own in standings.items() if key[0] == notebook for name in own.compared["best_peer"]]
+            note = f"against {', '.join(name for name, _ in Counter(peers).most_common(2))}" if peers else "no peer ran"
+            place: Any = {"xycoords": left.get_yaxis_transform(), "textcoords": "offset points", "ha": "right"}
+            left.annotate(textwrap.fill(note, 22), (0, y), (-4, -1), **place, va="top", size=8, color=MUTED)
         left.set(xscale="log", ylim=(len(notebooks) - 0.5, -0.55), xlabel="speed-up over the best peer")
         speedups = pd.concat([pd.Series([1.0]), *(standing.compared["speedup"] for standing in standings.values())])
         left.set_xlim(min(0.6, speedups.min() / 1.4), max(3, speedups.max() * 1.5))
         left.axvspan(left.get_xlim()[0], 1, color=LOSS, alpha=0.06, linewidth=0)
         left.axvline(1, color=INK, linewidth=1, zorder=1)
-        plots.label_log_axis(left.xaxis)
-        left.xaxis.set_major_formatter("{x:g}×")
+        plots.label_log_axis(left.xaxis, lambda value, _: f"{value:g}×")
         right.axvline(100, color=INK, linewidth=1, linestyle=(0, (4, 2)), zorder=1)
         right.set(xlim=(-3, max(108, right.get_xlim()[1])), xlabel="share of the hardware's limit")
+        right.set_xticks(range(0, 101, 25))
         right.xaxis.set_major_formatter("{x:g}%")
         for axes in (left, right):
             axes.grid(axis="y", visible=False)
@@ -99,6 +114,8 @@ def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str], Standi
         }
         figure.legend(keys.values(), keys, loc="outside lower center", ncols=3 if len(runs) == 1 else 2)
         devices = " and ".join(dict.fromkeys(device_label(run.info) for run in runs.values()))
+        if "CPU run" in devices:
+            devices += ": on a CPU, this is the plain NumPy path and not the kernels"
         plots.add_heading(figure, "warpbook against the best peer and the hardware's limit", devices)
     return png_of(figure)
 

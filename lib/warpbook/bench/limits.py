@@ -21,7 +21,7 @@ def measure(xp: Any, timer: HostTimer, free_bytes: int) -> dict[str, float]:
         size = min(size, 2**26)
         pinned = np.frombuffer(xp.cuda.alloc_pinned_memory(size), np.uint8, size)
         target, stream = xp.empty(size, np.uint8), xp.cuda.get_current_stream()
-        time_us = median_us(timer, lambda: target.set(pinned, stream), 5)
+        time_us = min(timer.cold_us(lambda: target.set(pinned, stream), 1, 50) for _ in range(7))
         limits["bus_gb_per_s"] = size / time_us / 1e3
     return {name: float(f"{rate:.4g}") for name, rate in limits.items()}
 

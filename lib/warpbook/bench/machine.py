@@ -97,6 +97,17 @@ def free_bytes(xp: Any) -> int:
     return int(xp.cuda.runtime.memGetInfo()[0] + xp.get_default_memory_pool().free_bytes())
 
 
+def release_cached_memory(xp: Any) -> None:
+    """What PyTorch caches is lost to CuPy, and the reverse. Both give it back once it is a fair part of the card."""
+    if xp is np:
+        return
+    free, total = xp.cuda.runtime.memGetInfo()
+    if free < 0.7 * total:
+        xp.get_default_memory_pool().free_all_blocks()
+        if "torch" in sys.modules:
+            sys.modules["torch"].cuda.empty_cache()
+
+
 class Monitor:
     """Asks NVML whether the card is slowed down or shared. Without NVML it reports nothing."""
 

@@ -151,6 +151,8 @@ def _as_meant(value: Any, kind: Any) -> Any:
         return next((choice for choice in arguments if str(choice).casefold() == spelt), value)
     if origin in (list, tuple):
         items = _items(value)
+        if origin is list and arguments and get_origin(arguments[0]) is tuple and _is_flat(items):
+            items = [items]  # one shape, where a list of them was expected
         positional = origin is tuple and len(arguments) == len(items) and ... not in arguments
         kinds = arguments if positional else (arguments[:1] or (Any,)) * len(items)
         return [_as_meant(item, item_kind) for item, item_kind in zip(items, kinds, strict=True)]
@@ -179,14 +181,21 @@ def _first_that_fits(value: Any, kinds: Sequence[Any]) -> Any:
 
 
 def _items(value: Any) -> list[Any]:
+    if value is None or value == "":
+        raise ValueError("needs a value; [] is an empty list")
     if isinstance(value, str):
         text = value.strip()
         if _THOUSANDS.fullmatch(text):
             raise ValueError(f"commas separate a list's items; write {text.replace(',', '_')}")
-        if not text.startswith(("[", "{")):
-            return [item.strip() for item in text.split(",") if item.strip()]
+        if not text.startswith(("[", "(", "{")):
+            return [item for item in re.split(r"\s*,\s*|(?<=\d) +(?=\d)", text) if item]
+        text = text.translate(str.maketrans("()", "[]"))
         value = _parse(text if text.startswith("[") else f"[{text}]")
     return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def _is_flat(items: list[Any]) -> bool:
+    return bool(items) and not any(isinstance(item, list | tuple) for item in items)
 
 
 def _parse(text: str) -> Any:
@@ -202,7 +211,7 @@ def _number(value: Any) -> Any:
     if power := re.fullmatch(r"\s*(\d{1,3})\s*(?:\*\*|\^)\s*(\d{1,2})\s*", value):
         return int(power[1]) ** int(power[2])
     try:
-        number = Decimal(value)
+        number = Decimal(value.replace(",", "") if _THOUSANDS.fullmatch(value) else value)
     except InvalidOperation:
         return value
     if not number.is_finite() or number.adjusted() > 300:

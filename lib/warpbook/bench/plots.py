@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import math
 import sys
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -16,10 +17,11 @@ from matplotlib import rc_context, ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
 from matplotlib.text import Text
 
 from warpbook.bench import session
-from warpbook.bench.style import INK, MUTED, STYLE, axis_label, cell_text, colour, column_title, png_of, tick
+from warpbook.bench.style import INK, MUTED, STYLE, axis_label, cell_text, colour, column_title, duration, png_of, tick
 
 WIDTH = 8.0  # inches
 HEADING = 0.62  # inches above the axes, for the title and the device
@@ -51,6 +53,12 @@ def show(figure: Figure, *, title: str, caption: str = "") -> None:
         for axis in (axes.xaxis, axes.yaxis):
             if isinstance(axis.get_major_formatter(), ticker.LogFormatterMathtext):
                 label_log_axis(axis)
+        if heading := axes.get_title():
+            axes.set_title("")
+            axes.set_title(heading, loc="left", size=10, weight="bold", color=INK)
+    for legend in figure.findobj(Legend):
+        legend.set_frame_on(legend.axes is not None)  # inside the axes, a legend needs its backing
+        legend.get_frame().set_edgecolor("none")
     add_heading(figure, title, run.label)
     png = png_of(figure)
     if "matplotlib.pyplot" in sys.modules:
@@ -68,11 +76,12 @@ def display(bundle: Mapping[str, str], metadata: Mapping[str, Any] | None = None
         sys.modules["IPython"].display.display(bundle, raw=True, metadata=metadata)
 
 
-def label_log_axis(axis: Axis) -> None:
+def label_log_axis(axis: Axis, formatter: Callable[..., str] = tick) -> None:
     low, high = sorted(axis.get_view_interval())
-    steps = (1,) if high > 300 * low else (1, 2, 5) if high > 4 * low else (1, 1.5, 2, 3, 4, 5, 6, 8)
+    crowded = high > (80 if axis.axis_name == "x" and len(axis.axes.figure.axes) > 1 else 300) * low  # type: ignore[attr-defined]
+    steps = (1,) if crowded else (1, 2, 5) if high > 4 * low else (1, 1.5, 2, 3, 4, 5, 6, 8)
     axis.set_major_locator(ticker.LogLocator(subs=steps))
-    axis.set_major_formatter(tick)
+    axis.set_major_formatter(formatter)
     axis.set_minor_locator(ticker.NullLocator())
 
 
@@ -135,14 +144,30 @@ class Chart:
                     axes.set_title(name + cell_text(value, exactly=True), weight="bold")
             for axes in grid.flat[len(parts) :]:
                 axes.remove()
-            if kind != "bars":
-                for axes in grid[:, 0]:
-                    axes.set_ylabel(self._label(self.y).replace(", ", ",\n") if down > 1 else self._label(self.y))
+            for axes in figure.axes:
+                self._label_values(axes.xaxis if kind == "bars" else axes.yaxis)
+            for first, *others in grid:
+                if kind != "bars":
+                    first.set_ylabel(textwrap.fill(self._label(self.y), 24 if down > 1 else 40))
+                elif others and others[0].axes and _names(others[0]) == _names(first):
+                    others[0].tick_params(labelleft=False)
             _add_legend(figure, rows)
         return figure
 
     def _label(self, column: str) -> str:
         return self.labels.get(column) or axis_label(column)
+
+    @property
+    def _format(self) -> Callable[..., str]:
+        timed = self.y in ("time_us", "host_time_us", "enqueue_us") and self.y not in self.labels
+        return duration if timed else tick
+
+    def _label_values(self, axis: Axis) -> None:
+        if axis.get_scale() == "log":
+            label_log_axis(axis, self._format)
+        else:
+            axis.set_major_locator(ticker.MaxNLocator(4 if self.panels else 6, steps=[1, 2, 2.5, 5, 10]))
+            axis.set_major_formatter(self._format)
 
     def _select(self, table: pd.DataFrame) -> pd.DataFrame:
         rows = table[table["status"] == "ok"]
@@ -195,7 +220,7 @@ class Chart:
         axes.set_xlabel(self._label(x))
         if _spread(rows[x]) >= 8:
             axes.set_xscale("log")
-        if joined and part[x].nunique() <= (10 if self.panels is None else 7):
+        if joined and part[x].nunique() <= 12:
             axes.xaxis.set_major_locator(ticker.FixedLocator(_spaced(sorted(part[x].unique()), axes)))
             axes.xaxis.set_minor_locator(ticker.NullLocator())
             axes.xaxis.set_major_formatter(tick)
@@ -204,7 +229,6 @@ class Chart:
         else:
             axes.update_datalim([(part[x].min(), 0)])
             axes.lines[0].sticky_edges.y.append(0)  # type: ignore[union-attr]
-            axes.yaxis.set_major_formatter(tick)
 
     def _bars(self, axes: Axes, part: pd.DataFrame, impls: list[str], rows: pd.DataFrame) -> None:
         groups = list(part.groupby(self.x, sort=False, dropna=False))
@@ -216,7 +240,7 @@ class Chart:
                 offset = (impls.index(str(impl)) - (len(impls) - 1) / 2) * thickness
                 bar = axes.barh(position + offset, value, thickness * 0.9, color=colour(str(impl)), label=impl)
                 bar[0].set(hatch="" if exact else "////", edgecolor="white", linewidth=0)
-                axes.bar_label(bar, [tick(float(f"{value:.3g}"))], padding=3, size=8)
+                axes.bar_label(bar, [self._format(float(f"{value:.3g}"))], padding=3, size=8)
         for position, limit in enumerate(self._limits(part)):
             if self.y == "speedup":
                 axes.axvline(1, **_LIMIT_LINE | {"label": "best peer"}, zorder=0.9)
@@ -224,17 +248,19 @@ class Chart:
                 axes.plot([limit, limit], [position - 0.5, position + 0.5], **_LIMIT_LINE)
         names = [", ".join(map(self._name, self.x, key)) for key, _ in groups]
         axes.set_yticks(range(len(groups)), names)
-        axes.set(ylim=(len(groups) - 0.5, -0.5), xlabel=self._label(self.y), xmargin=0.14)
+        axes.set(ylim=(len(groups) - 0.5, -0.5), xlabel=self._label(self.y), xmargin=0.26 if self.panels else 0.12)
         axes.tick_params(axis="y", length=0)
         axes.tick_params(axis="x", labelbottom=True)
         axes.grid(axis="y", visible=False)
         if logarithmic:
             axes.set_xscale("log")
-        else:
-            axes.xaxis.set_major_formatter(tick)
 
     def _name(self, column: str, value: Any) -> str:
         return value if isinstance(value, str) else f"{self._label(column)} {cell_text(value, exactly=True)}"
+
+
+def _names(axes: Axes) -> list[str]:
+    return [text.get_text() for text in axes.get_yticklabels()]
 
 
 def _spread(*columns: pd.Series[float]) -> float:
@@ -245,7 +271,7 @@ def _spread(*columns: pd.Series[float]) -> float:
 def _spaced(values: list[float], axes: Axes) -> list[float]:
     """Those values whose labels would not touch, such as one of 96 and 100."""
     place = np.log if axes.get_xscale() == "log" else np.asarray
-    gap = (place(values[-1]) - place(values[0])) / 14
+    gap = (place(values[-1]) - place(values[0])) / (14 if len(axes.figure.axes) == 1 else 8)
     kept = values[:1]
     for value in values[1:]:
         if place(value) - place(kept[-1]) >= gap:
@@ -261,5 +287,6 @@ def _add_legend(figure: Figure, rows: pd.DataFrame) -> None:
     inexact = set(rows.loc[~rows["exact"], "impl"])
     order = [name for name in dict.fromkeys([*rows["impl"], *found]) if name in found]
     texts = [f"{name} (inexact)" if name in inexact else name for name in order]
-    across = max(1, min(len(order), 100 // (max(map(len, texts)) + 7)))
+    widths = [len(text) + 8 for text in texts]  # in characters, of which 115 fit a line
+    across = len(texts) if sum(widths) < 115 else max(1, min(math.ceil(len(texts) / 2), 115 // max(widths)))
     figure.legend([found[name] for name in order], texts, loc="outside lower center", ncols=across)

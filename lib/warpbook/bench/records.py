@@ -176,4 +176,4 @@ def device_label(info: Mapping[str, Any]) -> str:
     hardware = info.get("hardware")
     if hardware is None:
         return "no device"
-    return f"CPU run: {hardware['name']}" if hardware["device"] == "cpu" else str(hardware["name"])
+    return f"CPU run ({hardware['name']})" if hardware["device"] == "cpu" else str(hardware["name"])

@@ -73,20 +73,24 @@ class Report:
     def summary(self) -> pd.DataFrame:
         return pd.DataFrame(
             {
-                **{"primitive": notebook, "run": run, "cases": len(standing.rows)},
-                **{"speedup": standing.speedup, "best_peer": standing.peers},
-                "cases_lost": f"{len(standing.losses)} of {len(standing.compared)}" if len(standing.compared) else "",
-                **{"percent_of_limit": standing.share, "checks": "FAILED" if standing.broken else "passed"},
+                "primitive": notebook,
+                "run": run,
+                "speedup": standing.speedup,
+                "percent_of_limit": standing.share,
+                "cases": len(standing.rows),
+                "best_peer": standing.peers,
+                "checks": "FAILED" if standing.broken else "passed",
             }
             for (notebook, run), standing in self.standings.items()
         )
 
     def losses(self) -> pd.DataFrame:
-        """Each case of the first chart on which a peer is faster, the worst first."""
+        """Each case of any suite on which the best peer is faster, the worst first."""
         rows = [
-            {"run": run, **{name: row[name] for name in ("case", "time_us", "best_peer")}}
-            | {"peer_time_us": row["time_us"] * row["speedup"], "speedup": row["speedup"]}
-            for (_, run), standing in self.standings.items()
+            {"primitive": notebook, "run": run}
+            | {name: row[name] for name in ("speedup", "time_us", "best_peer")}
+            | {"peer_time_us": row["time_us"] * row["speedup"], "case": row["case"]}
+            for (notebook, run), standing in self.standings.items()
             for row in standing.losses.to_dict("records")
         ]
         return pd.DataFrame(sorted(rows, key=lambda row: row["speedup"]))
@@ -118,7 +122,7 @@ class Report:
                 described[f"measured {what} rate"] = f"{cell_text(rate)} {_LIMITS[unit]}"
             described |= info.get("versions", {}) | {key: info.get(key) for key in ("commit", "source_hash")}
             facts[name] = {key.replace("_", " "): str(value) for key, value in described.items() if value is not None}
-        return pd.DataFrame(facts).reset_index(names="fact")
+        return pd.DataFrame(facts).reset_index(names="")
 
     def write(self, out: str | Path | None = None) -> Path:
         """Writes into `out`; by default into the run's folder or, for several runs, a new one under results/."""
@@ -139,6 +143,7 @@ class Report:
             "chart": self.chart and folder / "headline.png",
             "timed": int((rows["status"] == "ok").sum()),
             "disturbed": int((rows["disturbed"] != "").sum()),
+            "contested": sum(len(standing.contested) for standing in self.standings.values()),
             "broken": int(records.is_broken(rows).sum()),
             "stopped": sum(len(run.failures) for run in self.runs.values()),
             "sections": [(name, self._figures(name), self._suites(name)) for name in self.notebooks],
@@ -151,7 +156,7 @@ class Report:
         return folder / "report.html"
 
     def _table(self, frame: pd.DataFrame) -> Table:
-        return Table.of(frame.drop(columns="run", errors="ignore") if len(self.runs) == 1 else frame)
+        return Table.of(frame.drop(columns="run") if len(self.runs) == 1 and "primitive" in frame else frame)
 
     def _figures(self, notebook: str) -> list[dict[str, Any]]:
         """Plots of one title, from each run, go together."""

@@ -19,7 +19,7 @@ import psutil
 from tqdm import tqdm
 
 from warpbook.bench import implementation, machine, parameters, records
-from warpbook.bench.data import VectorFile
+from warpbook.bench.data import VectorFile, locate
 from warpbook.bench.execution import execute
 from warpbook.bench.session import Settings
 from warpbook.runtime.devices import choose_card
@@ -100,6 +100,8 @@ def _find(names: Sequence[str], preset: str) -> list[Path]:
 def plan(names: Sequence[str], preset: str, overrides: dict[str, str]) -> list[Job]:
     """The notebooks to run, each with its validated parameters. An override goes to those that declare it."""
     jobs = [Job.load(path, preset) for path in _find(names, preset)]
+    if "data" in overrides:
+        locate(overrides["data"])
     if "data" in overrides and not names:  # no file suits every notebook; unless told, it holds vectors
         jobs = [job for job in jobs if job.declared.get("data") in (VectorFile, VectorFile | None)] or jobs
     declared = {name for job in jobs for name in job.declared}

@@ -21,6 +21,7 @@ from warpbook.runtime.devices import choose_card
 
 # The runner's settings reach the kernel in this variable, so that no executed notebook holds a path.
 SETTINGS_VARIABLE = "WARPBOOK_RUN"
+_INHERITED_DEVICE = os.environ.get("WARPBOOK_DEVICE", "")
 
 
 class Settings(BaseModel):
@@ -172,9 +173,9 @@ def start(name: str, *, device: str | None = None, out: str | os.PathLike[str] |
     chosen = {key: values[key] for key in parameters.COMMON if values.get(key)}
     chosen |= {key: str(value) for key, value in (("device", device), ("out", out)) if value}
     settings = Settings(**chosen | runner_settings().model_dump(exclude_defaults=True))
+    if shell() is not None:  # calls on host arrays follow, until the cell is run again with another device
+        os.environ["WARPBOOK_DEVICE"] = settings.device or _INHERITED_DEVICE
     _current = Run(settings.notebook or name, settings, values)
-    if shell() is not None:
-        os.environ["WARPBOOK_DEVICE"] = _current.device  # so that calls on host arrays go there too
     return _current
 
 

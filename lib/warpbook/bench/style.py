@@ -36,7 +36,7 @@ STYLE: Any = {
     "legend.fontsize": 9,
 }
 
-# A colour depends on the name alone, so that it holds across notebooks and runs.
+# A colour follows from the name, so that it holds across notebooks and runs, unless two in one notebook would match.
 _FAMILIES = {
     "warpbook": OURS,
     **dict.fromkeys(("cupy", "cublas"), "#2e9e5b"),
@@ -45,34 +45,49 @@ _FAMILIES = {
     **dict.fromkeys(("flashlib", "cub"), "#d9a400"),
     "numpy": "#7d8791",
 }
-_USERS = ("#d6246e", "#8a5a2b", "#8b1e3f", "#6b7f00", "#e377c2")
-_OUR_VARIANTS = ("#17b3d9", "#0a2f6e", "#7fb0f5", "#0f8b8d", "#5a5fd8")
+_USERS = ["#d6246e", "#8a5a2b", "#8b1e3f", "#6b7f00", "#e377c2"]
+_OUR_VARIANTS = ["#17b3d9", "#0a2f6e", "#8fb8f5", "#0f8b8d", "#5a5fd8"]
+_given: dict[str, str] = {}
 
 _LABELS = {
-    "time_us": "time (µs), lower is better",
-    "host_time_us": "host time (µs), lower is better",
-    "enqueue_us": "time to enqueue (µs)",
+    "time_us": "time, lower is better",
+    "host_time_us": "host time, lower is better",
+    "enqueue_us": "time to enqueue",
     "percent_of_limit": "share of the limit (%)",
     "speedup": "speed-up over the best peer (×)",
     "gb_per_s": "GB/s",
     "tflop_per_s": "TFLOP/s",
     "dim": "dimension",
 }
-_TITLES = {"speedup": "speed-up (×)", "percent_of_limit": "% of limit", "peer_time_us": "its time (µs)"}
+_TITLES = {
+    "time_us": "time (µs)",
+    "host_time_us": "host time (µs)",
+    "enqueue_us": "enqueue (µs)",
+    "speedup": "speed-up (×)",
+    "percent_of_limit": "% of limit",
+    "peer_time_us": "its time (µs)",
+}
 
 
 def colour(impl: str) -> str:
     """The colour of an implementation in every plot. Variants are shades of their first word's."""
-    family, variant = re.fullmatch(r"([a-z]*)(.*)", impl.lower(), re.DOTALL).groups()  # type: ignore[union-attr]
-    pick = zlib.crc32(impl.encode(errors="replace"))
-    if family not in _FAMILIES:
-        return _USERS[pick % len(_USERS)]
-    if not variant:
-        return _FAMILIES[family]
-    if family == "warpbook":
-        return _OUR_VARIANTS[pick % len(_OUR_VARIANTS)]
-    towards, share = ((1, 0.45), (0, 0.4), (1, 0.25), (0, 0.22))[pick % 4]
-    red, green, blue = (part + (towards - part) * share for part in colors.to_rgb(_FAMILIES[family]))
+    name = " ".join(re.findall(r"[^\W_]+", impl.lower()))  # "faiss-cpu" is "Faiss CPU"
+    family = name.partition(" ")[0]
+    if name in _FAMILIES:
+        return _FAMILIES[name]
+    if name not in _given:
+        if family == "warpbook" or family not in _FAMILIES:
+            choices = _OUR_VARIANTS if family == "warpbook" else _USERS
+        else:
+            choices = [_blend(_FAMILIES[family], *shade) for shade in ((1, 0.4), (0, 0.4), (1, 0.62), (0, 0.62))]
+        first = zlib.crc32(name.encode(errors="replace")) % (2 if family in _FAMILIES else len(choices))
+        free = (choice for choice in [*choices[first:], *choices[:first]] if choice not in _given.values())
+        _given[name] = next(free, choices[len(_given) % len(choices)])
+    return _given[name]
+
+
+def _blend(base: str, grey: float, share: float) -> str:
+    red, green, blue = (part + (grey - part) * share for part in colors.to_rgb(base))
     return colors.to_hex((red, green, blue))
 
 
@@ -81,7 +96,7 @@ def axis_label(column: str) -> str:
 
 
 def column_title(column: str) -> str:
-    return column if ": " in column else _TITLES.get(column) or axis_label(column).removesuffix(", lower is better")
+    return column if ": " in column else _TITLES.get(column) or axis_label(column)
 
 
 def number(value: float) -> str:
@@ -111,6 +126,12 @@ def tick(value: float, position: object = None) -> str:
         if abs(value) >= size:
             return f"{value / (1e3 if suffix == 'k' else size):.4g}{suffix}"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def duration(microseconds: float, position: object = None) -> str:
+    rounded = float(f"{microseconds:.3g}")
+    size, unit = (1e6, "s") if rounded >= 1e6 else (1e3, "ms") if rounded >= 1e3 else (1, "µs")
+    return f"{rounded / size:g} {unit}" if rounded else "0"
 
 
 def png_of(figure: Figure) -> bytes:

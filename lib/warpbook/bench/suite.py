@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from warpbook.bench import arrays, implementation, limits, machine, plots, records, session
@@ -191,8 +189,7 @@ class Suite:
             needed = call_by_name(self._memory, values)
         else:
             needed = 0 if missing(self._work, values) else call_by_name(self._work, values).bytes
-        if needed > 1e9:
-            _release_cached_memory(self._run.xp, needed)
+        machine.release_cached_memory(self._run.xp)
         if needed > 1e8 and needed > (free := machine.free_bytes(self._run.xp)):
             raise MemoryError(f"needs {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
 
@@ -296,11 +293,3 @@ def _add_speedups(rows: list[Row]) -> None:
         if rivals:
             *_, time_us, name = min(rivals)
             row.update(speedup=time_us / row["time_us"], best_peer=name)
-
-
-def _release_cached_memory(xp: Any, needed: float) -> None:
-    """PyTorch's cache is lost to CuPy and the reverse, so before a large case both give back what they hold."""
-    if xp is not np and xp.cuda.runtime.memGetInfo()[0] < 4 * needed:
-        xp.get_default_memory_pool().free_all_blocks()
-        if "torch" in sys.modules:
-            sys.modules["torch"].cuda.empty_cache()

@@ -1,0 +1,55 @@
+"""How benchmarks use a file of the user's."""
+
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+from warpbook import bench
+from warpbook.bench import runner
+
+ROWS = np.arange(400, dtype=np.float32).reshape(100, 4)
+
+
+@pytest.mark.parametrize(("queries", "held_out"), [(3, 3), (1000, 10)])
+def test_queries_are_held_out_of_a_plain_file(queries, held_out):
+    np.save("x.npy", ROWS)
+    vectors = bench.load_vectors("x.npy", queries=queries)
+    assert len(vectors.queries) == held_out
+    np.testing.assert_array_equal(np.concatenate([vectors.database, vectors.queries]), ROWS)
+    assert (vectors.name, vectors.neighbours, vectors.metric) == ("x.npy", None, None)
+
+
+def test_an_ann_benchmarks_file_brings_its_queries_neighbours_and_metric():
+    with h5py.File("glove.hdf5", "w") as file:
+        file.update(train=ROWS, test=-ROWS[:5], neighbors=np.arange(10).reshape(5, 2), distances=np.ones((5, 2)))
+        file.attrs["distance"] = "angular"
+    vectors = bench.load_vectors("glove.hdf5", queries=2)
+    assert (len(vectors.database), vectors.metric) == (100, "cosine")
+    np.testing.assert_array_equal(vectors.queries, -ROWS[:2])
+    assert vectors.neighbours.tolist() == [[0, 1], [2, 3]]
+    assert bench.load_vectors("glove.hdf5", rows=50).neighbours is None
+    np.testing.assert_array_equal(bench.read_data("glove.hdf5"), ROWS)
+
+
+def test_a_texmex_base_file_brings_the_files_beside_it(sift):
+    vectors = bench.load_vectors(str(sift.folder / "bigann10k_base.bvecs"))
+    np.testing.assert_array_equal(vectors.queries, sift.queries)
+    np.testing.assert_array_equal(vectors.neighbours, sift.neighbours)
+
+
+def test_a_name_picks_a_matrix_even_if_both_parts_hold_colons():
+    np.savez("a:b.npz", **{"first": ROWS, "dense:0": ROWS + 1})
+    np.testing.assert_array_equal(bench.read_data("a:b.npz:dense:0"), ROWS + 1)
+    with pytest.raises(ValueError, match="first"):
+        bench.read_data("a:b.npz")
+
+
+def test_data_goes_to_the_notebooks_that_take_vectors_and_is_read_before_they_start():
+    np.save("x.npy", ROWS)
+    assert [job.name for job in runner.plan([], "smoke", {"data": "x.npy"})] == ["knn", "ivfpq", "quantize"]
+    Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-1])
+    for name, data in [("knn", "cut.npy"), ("knn", "absent.npy"), ("gemm", "absent.csv")]:
+        with pytest.raises(ValueError, match=data):
+            runner.plan([name], "smoke", {"data": data})

@@ -1,0 +1,55 @@
+"""The six notebooks, run through papermill from an installed wheel in an empty folder."""
+
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from warpbook.bench import records
+
+ROOT = Path(__file__).parents[2]
+PRIMITIVES = ["knn", "ivfpq", "quantize", "lower_bound", "gemm"]
+
+
+@pytest.mark.parametrize("name", [*PRIMITIVES, "report"])
+def test_notebooks_are_stored_without_outputs(name):
+    notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", 4)
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
+
+
+def test_the_wheel_runs_the_smoke_preset_in_an_empty_folder(command, tmp_path_factory):
+    build = tmp_path_factory.mktemp("build")
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", build], cwd=ROOT, check=True)
+    (wheel,) = build.glob("*.whl")
+    site = build / "site"
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(site)
+    sources = ROOT / "lib"
+    for path in sources.rglob("*"):
+        if path.suffix in (".py", ".cu", ".cuh", ".jinja", ".typed"):
+            assert (site / path.relative_to(sources)).exists()
+    where = "from warpbook.bench import runner; print(runner.PACKAGED)"
+    found = subprocess.check_output(
+        [sys.executable, "-c", where], env=os.environ | {"PYTHONPATH": str(site)}, text=True
+    )
+    assert Path(found.strip()) == site / "warpbook"
+
+    done = command("run", timeout=900, PYTHONPATH=str(site))
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    (folder,) = Path("results").iterdir()
+    results = records.Results.read(folder)
+    assert list(results.tables) == PRIMITIVES and results.info["preset"] == "smoke"
+    page = (folder / "report.html").read_text("utf-8")
+    for name, table in results.tables.items():
+        assert (table.loc[table["impl"] == "warpbook", "status"] == "ok").any()
+        assert set(table["device"]) == {"cpu"}
+        plots = results.info["notebooks"][name]["plots"]
+        assert plots and all((folder / plot["file"]).exists() for plot in plots)
+        assert f">{name}</h2>" in page
+    for path in folder.glob("*.*"):
+        assert not any(f"{local}/".encode() in path.read_bytes() for local in (site, Path.cwd(), sys.prefix)), path

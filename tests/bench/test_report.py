@@ -1,0 +1,129 @@
+"""The report and `compare`, on runs whose times are given."""
+
+import csv
+import re
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from markdown_it import MarkdownIt
+from typer.testing import CliRunner
+
+from warpbook import bench
+from warpbook.bench import records, timing
+from warpbook.bench.report import Report
+from warpbook.cli import app
+
+LABELS = ["<script>alert(1)</script>", "a|b", "$x^$", "=1+1", "'=2", "*a* [b](c) `d`"]
+
+
+@pytest.fixture
+def saved(start, doubling, monkeypatch):
+    """Saves a run in which each implementation takes the given µs on each case, or is wrong where that is None."""
+
+    def save(out, times, noise=0.0, hardware=None):
+        run = start(out=out)
+        suite, last = doubling(range(1, len(times["warpbook"]) + 1)), {}
+        for name, own in times.items():
+
+            def call(x, out, own=own):
+                last["time_us"] = own[len(x) - 1]
+                return x if last["time_us"] is None else 2 * x
+
+            suite.add(name, call, peer=name == "cupy", transfers=name.endswith("host"))
+        monkeypatch.setattr(timing.HostTimer, "wall_us", lambda _, call, count=1: (call(), (last["time_us"], 0))[1])
+        monkeypatch.setattr(timing, "noise_of", lambda _: noise)
+        suite.run()
+        records.update_info(run.folder, run.name, failure=None)
+        if hardware:
+            records.update_info(run.folder, hardware={"device": "cuda", "name": hardware})
+
+    return save
+
+
+OLD = {"warpbook": [100, 2], "warpbook from host": [100, 2], "cupy": [100, 2], "mine": [100, 2]}
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "status", "text"),
+    [
+        ({}, {}, 0, "8 unchanged. Passed."),
+        ({"warpbook": [109, 2.9]}, {}, 0, "+9.0%"),
+        ({"warpbook": [50, 2]}, {}, 0, "faster"),
+        ({"warpbook": [120, 2]}, {}, 1, "+20.0%  FAIL: slower"),
+        ({"warpbook": [100, 3.1]}, {}, 1, "FAIL: slower"),
+        ({"warpbook": [120, 2]}, {"noise": 0.07}, 0, "Passed."),
+        ({"mine": [120, 2]}, {}, 1, "FAIL: slower"),
+        ({"cupy": [200, None]}, {}, 0, "warning: slower"),
+        ({"warpbook from host": [200, 2]}, {}, 0, "warning: slower"),
+        ({"warpbook": [None, 2]}, {}, 1, "FAIL: wrong (failed the check)"),
+        ({"warpbook": [100]}, {}, 1, "FAIL: lost"),
+        ({"warpbook": [300, 2]}, {"hardware": "Tesla T4"}, 2, "Not judged"),
+    ],
+)
+def test_compare(saved, change, options, status, text):
+    saved("old", OLD)
+    saved("new", OLD | change, **options)
+    result = CliRunner().invoke(app, ["compare", "old", "new"])
+    assert result.exit_code == status and text in result.output
+    assert ("FAIL" in result.output) == (status == 1)
+
+
+def test_compare_takes_a_threshold_and_fails_a_notebook_that_stopped(saved):
+    saved("old", OLD)
+    saved("new", OLD | {"warpbook": [120, 2]})
+    command = ["compare", "old", "new", "--threshold", "0.25"]
+    assert CliRunner().invoke(app, command).exit_code == 0
+    records.update_info(Path("new"), "double", failure="its kernel died")
+    assert CliRunner().invoke(app, command).exit_code == 1
+    assert "has no run.json" in CliRunner().invoke(app, ["compare", "old", "."]).output
+
+
+def test_the_report_says_how_we_stand_and_where_we_lose(saved):
+    saved("run", {"warpbook": [10, 10, None], "cupy": [180, 5, 1]})
+    report = Report(["run"])
+    (line,) = report.summary().itertuples()
+    assert (line.speedup, line.best_peer, line.checks) == (pytest.approx(3), "cupy", "FAILED")
+    assert report.losses()[["case", "peer_time_us"]].to_numpy().tolist() == [["double/n:2", 5]]
+    page = report.write().read_text("utf-8")
+    assert all(link.startswith(("data:", "#")) for link in re.findall(r'(?:src|href)="([^"]*)', page))
+    for text in (page, Path("run/README.md").read_text("utf-8")):
+        assert all(part in text for part in ("CPU run", "double/n:2", "double/n:3", "failed the check"))
+    assert Path("run/headline.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_several_runs_stand_side_by_side_in_a_folder_of_their_own(saved):
+    saved("a/run", {"warpbook": [11, 12]}, hardware="Tesla T4")
+    saved("b/run", {"warpbook": [21]}, hardware="NVIDIA H100")
+    assert CliRunner().invoke(app, ["report", "a/run", "b/run"]).exit_code == 0
+    text = Path("results/report/README.md").read_text("utf-8")
+    assert "Tesla T4 and NVIDIA H100" in text and "|1|warpbook|11|21|" in text
+    assert not Path("a/run/report.html").exists()
+
+
+def test_a_report_never_replaces_somebody_elses_readme(saved):
+    saved("run", {"warpbook": [1]})
+    Path("README.md").write_text("mine")
+    assert CliRunner().invoke(app, ["report", "run", "--out", "."]).exit_code == 2
+    assert Path("README.md").read_text() == "mine"
+
+
+def test_labels_stay_text_in_html_markdown_plots_and_csv(start):
+    run = start()
+    cases = bench.grid(label=LABELS)
+    suite = bench.Suite("echo", cases, inputs=lambda: {}, check=lambda: True, work=bench.Work, samples=1)
+    for name in LABELS:
+        suite.add(name, lambda: 1)
+    suite.run()
+    # As a formula, $x^$ would not parse.
+    suite.plot("label", title=LABELS[2], caption=LABELS[0], panels="impl", where={"impl": LABELS[2]})
+    page = Report([run.folder]).write().read_text("utf-8")
+
+    assert LABELS[0] not in page and "&lt;script&gt;alert(1)" in page
+    markdown = (run.folder / "README.md").read_text("utf-8")
+    cells = re.findall(r"<td>(.*?)</td>", MarkdownIt().enable("table").render(markdown))
+    assert {label.replace("<", "&lt;").replace(">", "&gt;") for label in LABELS} <= set(cells)
+    assert not re.search(r"(?<!\\)\$", markdown)
+    with (run.folder / "double.csv").open(encoding="utf-8") as file:
+        assert not any(cell.startswith("=") for line in csv.reader(file) for cell in line)
+    assert list(pd.unique(records.read_csv(run.folder / "double.csv")["impl"])) == LABELS
