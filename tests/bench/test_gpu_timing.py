@@ -1,6 +1,9 @@
 """The device timer, and users' own kernels."""
 
+import re
+import runpy
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,27 +62,19 @@ def test_a_call_that_waits_for_the_device_is_timed(start, doubling):
     assert suite.run()["time_us"][0] > 0
 
 
-def test_a_triton_kernel_joins(start, doubling):
-    pytest.importorskip("torch")
-    triton = pytest.importorskip("triton")
-    globals()["tl"] = tl = triton.language  # Triton looks names up among the module's globals
-
-    @triton.jit
-    def twice(x, out):
-        tl.store(out + tl.arange(0, 1024), 2 * tl.load(x + tl.arange(0, 1024)))
-
-    def launch(x, out):
-        twice[(1,)](x, out)
-
-    start(device="cuda")
-    suite = doubling([1024])
-    suite.add("mine", launch, arrays="torch")
-    assert suite.run()[["status", "reason"]].to_numpy().tolist() == [["ok", ""]]
-
-
 def test_a_copy_is_near_the_measured_limit_and_can_be_profiled(doubling):
     run = bench.start("double", device="cuda")
     run.settings.profile = True
     suite = doubling([2**26], samples=9)
     suite.add("mine", lambda x, out: run.xp.add(x, x, out=out))
     assert 30 < suite.run()["percent_of_limit"][0] < 110
+
+
+def test_the_manuals_pytorch_raw_and_triton_kernels_join():
+    pytest.importorskip("torch")
+    pytest.importorskip("triton")
+    manual = (Path(__file__).parents[2] / "docs" / "benchmarking.md").read_text("utf-8")
+    Path("manual.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), "utf-8")
+    table = runpy.run_path("manual.py")["table"]
+    assert list(table["reason"]) == [""] * 10
+    assert set(table["impl"]) == {"mine", "torch", "my torch", "my kernel", "my triton"}

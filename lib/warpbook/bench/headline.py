@@ -76,7 +76,7 @@ def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str], Standi
     notebooks = list(dict.fromkeys(notebook for notebook, _ in standings))
     colours = {name: _RUN_COLOURS[number % len(_RUN_COLOURS)] for number, name in enumerate(runs)}
     with rc_context(STYLE):
-        height = 1.15 + len(notebooks) * (0.2 + 0.42 * len(runs))
+        height = 0.95 + 0.2 * len(runs) + len(notebooks) * (0.2 + 0.42 * len(runs))
         figure, (left, right) = plots.subplots(
             1, 2, height=height, sharey=True, width_ratios=(3, 2), gridspec_kw={"wspace": 0.07}
         )
@@ -91,7 +91,15 @@ def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str], Standi
             peers = [name for key, own in standings.items() if key[0] == notebook for name in own.compared["best_peer"]]
             note = f"against {', '.join(name for name, _ in Counter(peers).most_common(2))}" if peers else "no peer ran"
             place: Any = {"xycoords": left.get_yaxis_transform(), "textcoords": "offset points", "ha": "right"}
-            left.annotate(textwrap.fill(note, 22), (0, y), (-4, -1), **place, va="top", size=8, color=MUTED)
+            left.annotate(
+                textwrap.fill(note, 22, break_on_hyphens=False),
+                (0, y),
+                (-4, -1),
+                **place,
+                va="top",
+                size=8,
+                color=MUTED,
+            )
         left.set(xscale="log", ylim=(len(notebooks) - 0.5, -0.55), xlabel="speed-up over the best peer")
         speedups = pd.concat([pd.Series([1.0]), *(standing.compared["speedup"] for standing in standings.values())])
         left.set_xlim(min(0.6, speedups.min() / 1.4), max(3, speedups.max() * 1.5))
@@ -99,7 +107,7 @@ def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str], Standi
         left.axvline(1, color=INK, linewidth=1, zorder=1)
         plots.label_log_axis(left.xaxis, lambda value, _: f"{value:g}×")
         right.axvline(100, color=INK, linewidth=1, linestyle=(0, (4, 2)), zorder=1)
-        right.set(xlim=(-3, max(108, right.get_xlim()[1])), xlabel="share of the hardware's limit")
+        right.set(xlim=(-3, np.clip(right.get_xlim()[1], 108, 130)), xlabel="share of the hardware's limit")
         right.set_xticks(range(0, 101, 25))
         right.xaxis.set_major_formatter("{x:g}%")
         for axes in (left, right):
@@ -107,12 +115,16 @@ def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str], Standi
             axes.tick_params(axis="y", length=0)
             axes.spines["left"].set_visible(False)
         dot: Any = {"linestyle": "none", "marker": "o"}
-        keys = {name: Line2D([], [], **dot, color=colours[name]) for name in runs if len(runs) > 1} or {
+        keys = {
+            f"{name}: {device_label(run.info)}": Line2D([], [], **dot, color=colours[name])
+            for name, run in runs.items()
+            if len(runs) > 1
+        } or {
             "one case": Line2D([], [], **dot, color=OURS, alpha=0.4, markersize=4),
             "a case that we lose": Line2D([], [], **dot, color=LOSS, markersize=4),
             "geometric mean (left), by total time (right)": Line2D([], [], linestyle="none", marker="D", color=OURS),
         }
-        figure.legend(keys.values(), keys, loc="outside lower center", ncols=3 if len(runs) == 1 else 2)
+        figure.legend(keys.values(), keys, loc="outside lower center", ncols=3 if len(runs) == 1 else 1)
         devices = " and ".join(dict.fromkeys(device_label(run.info) for run in runs.values()))
         if "CPU run" in devices:
             devices += ": on a CPU, this is the plain NumPy path and not the kernels"

@@ -2,47 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from warpbook.bench.cases import Work
-from warpbook.bench.timing import HostTimer, median_us
+from warpbook.bench.timing import HostTimer
 
 
 def measure(xp: Any, timer: HostTimer, free_bytes: int) -> dict[str, float]:
     on_gpu = xp is not np
-    size = min(2**30 if on_gpu else 2**26, free_bytes // 8)
-    limits = {"copy_gb_per_s": 2 * size / _copy_us(xp, timer, size) / 1e3}
+    source = xp.arange(min(2**30 if on_gpu else 2**26, free_bytes // 8) // 8, dtype=np.int64)
+    target = xp.empty_like(source)
+    limits = {"copy_gb_per_s": 2 * source.nbytes / _best_us(timer, partial(xp.copyto, target, source)) / 1e3}
     for unit in ("float16", "float32", "float64") if on_gpu else ("float32", "float64"):
-        limits[f"{unit}_tflop_per_s"] = _product_rate(xp, timer, unit, 8192 if on_gpu else 512)
+        limits[f"{unit}_tflop_per_s"] = _product_rate(xp, timer, unit, (2048, 4096, 8192) if on_gpu else (768,))
     if on_gpu:
-        size = min(size, 2**26)
-        pinned = np.frombuffer(xp.cuda.alloc_pinned_memory(size), np.uint8, size)
-        target, stream = xp.empty(size, np.uint8), xp.cuda.get_current_stream()
-        time_us = min(timer.cold_us(lambda: target.set(pinned, stream), 1, 50) for _ in range(7))
-        limits["bus_gb_per_s"] = size / time_us / 1e3
+        target = target[: 2**23]
+        pinned = np.frombuffer(xp.cuda.alloc_pinned_memory(target.nbytes), np.int64, target.size)
+        upload = partial(target.set, pinned, xp.cuda.get_current_stream())
+        limits["bus_gb_per_s"] = target.nbytes / _best_us(timer, upload) / 1e3
     return {name: float(f"{rate:.4g}") for name, rate in limits.items()}
 
 
-def _copy_us(xp: Any, timer: HostTimer, size: int) -> float:
-    source = xp.arange(size // 8, dtype=np.int64)
-    target = xp.empty_like(source)
-    return median_us(timer, lambda: xp.copyto(target, source), 7)
+def _best_us(timer: HostTimer, call: Callable[[], Any]) -> float:
+    """A limit is what the device can do, so a disturbed sample must not lower it."""
+    call()
+    return min(timer.cold_us(call, 1, enqueue_us=100) for _ in range(6))
 
 
-def _product_rate(xp: Any, timer: HostTimer, dtype: str, largest: int) -> float:
+def _product_rate(xp: Any, timer: HostTimer, dtype: str, sizes: tuple[int, ...]) -> float:
     """Grows a product until it fills the device or takes long, as float64 does on a small card."""
-    size, best, time_us = largest // 4, 0.0, 0.0
-    while size <= largest and time_us < 2000:
+    rates = []
+    for size in sizes:
         # Random operands: tensor cores draw less power, and so run faster, on zeros.
         a, b = (xp.random.default_rng(0).random((2, size, size), np.float32) - 0.5).astype(dtype)
-        c = xp.empty_like(a)
-        time_us = median_us(timer, lambda a=a, b=b, c=c: xp.matmul(a, b.T, out=c), 5)  # type: ignore[misc]
-        best = max(best, 2 * size**3 / time_us / 1e6)
-        size *= 2
-    return best
+        time_us = _best_us(timer, partial(xp.matmul, a, b.T, out=xp.empty_like(a)))
+        rates.append(2 * size**3 / time_us / 1e6)
+        if time_us > 2000:
+            break
+    return max(rates)
 
 
 def limit_us(work: Work, limits: Mapping[str, float]) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ class Table:
     rows: list[list[str]]
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, exact: Iterable[str] = ()) -> Table:
+    def of(cls, frame: pd.DataFrame, exact: Sequence[str] = ()) -> Table:
         columns = {name: [cell_text(value, exactly=name in exact) for value in frame[name]] for name in frame}
         kept = [name for name, cells in columns.items() if any(cells)]
         numeric = [frame[name].infer_objects().dtype.kind in "iuf" for name in kept]
@@ -97,7 +97,7 @@ class Report:
 
     def problems(self) -> pd.DataFrame:
         """Notebooks that stopped, then rows without a time. Rows with one reason share a line."""
-        lines = []
+        lines: list[dict[Any, Any]] = []
         for name, run in self.runs.items():
             for notebook, failure in run.failures.items():
                 lines.append({"run": name, "primitive": notebook, "impl": "", "status": "failed", "reason": failure})

@@ -163,8 +163,8 @@ class Series:
         }
 
 
-def median_us(timer: HostTimer, call: Callable[[], Any], samples: int | None = None) -> float:
-    series = Series(timer, lambda: call, fixed=samples)
+def median_us(timer: HostTimer, call: Callable[[], Any]) -> float:
+    series = Series(timer, lambda: call)
     series.warm_up(2)
     while not series.done:
         series.take_turn()
