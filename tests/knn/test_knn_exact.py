@@ -171,6 +171,14 @@ def test_the_fallback_is_reached(filtering, rng, kind):
 
 
 @pytest.mark.large
+def test_k_in_the_millions():
+    import cupy as cp
+
+    ids = wb.knn(cp.zeros((1, 1), np.float32), cp.arange(2_200_000, dtype=np.float32)[::-1, None], 2_200_000)[1]
+    assert (ids[0] == cp.arange(2_200_000)[::-1]).all()
+
+
+@pytest.mark.large
 def test_more_than_two_billion_values():
     import cupy as cp
 

@@ -59,6 +59,6 @@ def test_the_shuffle_is_a_permutation_that_starts_evenly(rows):
 @pytest.mark.parametrize("queries", [17, 129])
 def test_shared_memory_holds_every_scan(card, queries):
     for dim in range(1, 1100, 64):
-        groups, resident = plan.plan_scan(card, queries, dim)
+        groups, resident, _ = plan.plan_scan(card, queries, dim)
         stage, stages = (1 if resident else 1 + groups), (2 if card.arch == 90 else 1)
-        assert (groups * resident + stages * stage) * plan.TILE_BYTES + groups * 8704 + 256 <= card.max_shared
+        assert (groups * resident + stages * stage) * plan.TILE_BYTES + groups * 8192 + 256 <= card.max_shared

@@ -85,19 +85,16 @@ def rerank(
         candidates = reachable(call, _as_candidates(candidate_rows, len(queries), len(database)))
         dtype = distance_type(queries.dtype, database.dtype)
         results = Results(call, (queries, database, candidates), k, metric, dtype, return_distances, out)
+        require_finite(queries, "queries")
         if not (candidates.size and len(database)):
-            require_finite(queries, "queries")
             return results.collect([])
-        with naming_bad_rows():
-            try:
-                return results.collect(
-                    reranking.search(call, queries, database, candidates, k, metric, max_memory, progress)
-                )
-            except NotFiniteError:
-                require_finite(queries, "queries")
-                used = np.unique(to_host(candidates))
-                require_finite(database, "database", array_module(database).asarray(used[used >= 0]))
-                raise
+        blocks = reranking.search(call, queries, database, candidates, k, metric, max_memory, progress)
+        try:
+            return results.collect(blocks)
+        except NotFiniteError:
+            used = np.unique(to_host(candidates))
+            require_finite(database, "database", array_module(database).asarray(used[used >= 0]))
+            raise
 
 
 def merge(distances: Sequence[Array], ids: Sequence[Array], k: int, metric: str) -> Found:
@@ -123,9 +120,7 @@ def _as_candidates(value: ArrayLike, queries: int, rows: int) -> Array:
     if candidates.size and candidates.dtype.kind not in "iu":
         raise TypeError(f"candidate_rows holds {candidates.dtype}; it must hold integers")
     if candidates.ndim != 2 or len(candidates) != queries:
-        raise ValueError(
-            f"candidate_rows has shape {candidates.shape}; it must be 2-D, with {queries} rows, one a query"
-        )
+        raise ValueError(f"candidate_rows has shape {candidates.shape}; it must be ({queries}, n), a row per query")
     for extreme in (int(candidates.min()), int(candidates.max())) if candidates.size else ():
         if not -1 <= extreme < rows:
             raise IndexError(f"candidate_rows holds {extreme}; each must be -1, or a row of the database below {rows}")

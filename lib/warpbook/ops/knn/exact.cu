@@ -23,7 +23,7 @@ all_distances(Matrix<Q> queries, Matrix<X> database, Distance<Q, X>* out) {
       out[(first_query + i) * database.rows + row] = reported<METRIC>(distances[i]);
 }
 
-// out[query, i] for the row candidates[query, i], unless that is -1.
+// out[query, i] for the row candidates[query, i]. Where that is -1 the value means nothing, and `select` skips it.
 template <class Q, class X, Layout LAYOUT, Metric METRIC>
 __global__ void __launch_bounds__(THREADS)
 candidate_distances(Matrix<Q> queries, Matrix<X> database, const i64* candidates, i64 width, Distance<Q, X>* out) {
@@ -34,7 +34,7 @@ candidate_distances(Matrix<Q> queries, Matrix<X> database, const i64* candidates
   const i64 row = i < width ? candidates[query * width + i] : -1;
   Distance<Q, X> distance[1];
   exact_distances<METRIC, LAYOUT>(distance, queries, query, database, max(row, 0ll), slabs[threadIdx.x / WARP]);
-  if (row >= 0) out[query * width + i] = reported<METRIC>(distance[0]);
+  if (i < width) out[query * width + i] = reported<METRIC>(distance[0]);
 }
 
 // An entry that those of at least k threads do not exceed: each warp vouches for its share of them.
@@ -74,8 +74,10 @@ select(const T* distances, const i64* ids, i64 width, i64 parts, i64 k, bool des
   if (k <= TEAM && span > 2 * k) {  // spares the first sort, of a full buffer
     E least = E::last();
 #pragma unroll
-    for (int i = 0; i < SAMPLES; ++i)
-      if (const E entry = entry_at(first + i * max(span / SAMPLES, i64(TEAM)) + threadIdx.x); entry < least) least = entry;
+    for (int i = 0; i < SAMPLES; ++i) {
+      const E entry = entry_at(first + i * max(span / SAMPLES, i64(TEAM)) + threadIdx.x);
+      if (entry < least) least = entry;
+    }
     best.bound = entry_beyond<TEAM>(least, k, best.entries);
   }
   for (i64 start = first; start < last; start += STEP) {

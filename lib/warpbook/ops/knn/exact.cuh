@@ -25,11 +25,11 @@ struct alignas(16) Slab {
   double queries[QUERIES][WIDTH + 2];
 
   __device__ Quad<Wide<X>>& row_quad(int row, int quad) { return reinterpret_cast<Quad<Wide<X>>*>(rows[row])[quad]; }
-  __device__ Quad<double>& query_quad(int query, int quad) { return reinterpret_cast<Quad<double>*>(queries[query])[quad]; }
+  __device__ Quad<double>& query_quad(int i, int quad) { return reinterpret_cast<Quad<double>*>(queries[i])[quad]; }
 
   template <Layout LAYOUT, class Q>
-  __device__ __forceinline__ void load(const Matrix<Q>& from_queries, i64 first_query, const Matrix<X>& database, i64 row,
-                                       i64 column) {
+  __device__ __forceinline__ void load(const Matrix<Q>& from_queries, i64 first_query, const Matrix<X>& database,
+                                       i64 row, i64 column) {
     const auto row_of = [](int i) { return LAYOUT == COLUMNS ? lane() : i * WARP / QUADS + lane() / QUADS; };
     const auto quad_of = [](int i) { return LAYOUT == COLUMNS ? i : lane() % QUADS; };
     const i64 offset = row * database.row_stride;
@@ -41,8 +41,10 @@ struct alignas(16) Slab {
     }
     __syncwarp();  // the previous columns have been read
 #pragma unroll
-    for (int i = 0; i < QUERIES; ++i)
-      queries[i][lane()] = from_queries.at(from_queries.row(min(first_query + i, from_queries.rows - 1)), column + lane());
+    for (int i = 0; i < QUERIES; ++i) {
+      const Q* query = from_queries.row(min(first_query + i, from_queries.rows - 1));
+      queries[i][lane()] = from_queries.at(query, column + lane());
+    }
 #pragma unroll
     for (int i = 0; i < QUADS; ++i) row_quad(row_of(i), quad_of(i)) = loaded[i];
     __syncwarp();
@@ -52,7 +54,8 @@ struct alignas(16) Slab {
 // Each lane's distances from its own `row` to QUERIES consecutive queries. The whole warp calls it, with valid rows.
 template <Metric METRIC, Layout LAYOUT, int QUERIES, class Q, class X>
 __device__ __forceinline__ void exact_distances(Distance<Q, X> (&distances)[QUERIES], const Matrix<Q>& queries,
-                                                i64 first_query, const Matrix<X>& database, i64 row, Slab<X, QUERIES>& slab) {
+                                                i64 first_query, const Matrix<X>& database, i64 row,
+                                                Slab<X, QUERIES>& slab) {
   double sums[QUERIES] = {}, row_square = 0, query_square = 0;  // lane i sums the squares of query i
   for (i64 column = 0; column < database.dim; column += slab.WIDTH) {
     slab.template load<LAYOUT>(queries, first_query, database, row, column);

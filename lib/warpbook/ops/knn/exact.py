@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,6 @@ from warpbook.runtime.streaming import chunk_slices
 SOURCE = Path(__file__).with_name("exact.cu")
 THREADS = 128
 ENTRY_BYTES = 16
-MATRIX = np.dtype([(field, np.int64) for field in ("data", "rows", "dim", "row_stride", "column_stride")])
 
 
 class Scratch:
@@ -38,10 +38,20 @@ class Scratch:
         return self._buffers[name]
 
 
+def struct(*fields: int) -> Any:
+    """Addresses and 64-bit integers, as a struct to pass by value."""
+    return np.array(fields, _struct_type(len(fields)))
+
+
+@cache
+def _struct_type(fields: int) -> np.dtype[Any]:
+    return np.dtype([("", np.int64)] * fields)
+
+
 def matrix(vectors: Array) -> Any:
-    """matrix.cuh's description of `vectors`, to pass by value."""
+    """matrix.cuh's description of `vectors`."""
     (row_stride, column_stride), size = vectors.strides, vectors.itemsize
-    return np.array((vectors.data.ptr, *vectors.shape, row_stride // size, column_stride // size), MATRIX)
+    return struct(vectors.data.ptr, *vectors.shape, row_stride // size, column_stride // size)
 
 
 def layout(vectors: Array) -> str:

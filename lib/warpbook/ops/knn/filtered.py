@@ -37,16 +37,8 @@ def pack(card: Card, rows: Array, metric: str, dtype: DTypeLike, scratch: Scratc
     tiles = scratch.empty("tiles", (len(biases), TILE_K * ceil_div(dim, TILE_K)), np.float16)
     row_major = scratch.empty("rows", (count, 4 * ceil_div(dim, 4)), distance_type(rows.dtype)) if copy else None
     shuffle = pow(plan.golden_step(count), -1, count)
-    _pack_kernel(card, rows, metric, is_query=False)(
-        len(tiles) // PACKED_PER_BLOCK,
-        exact.matrix(rows),
-        frame,
-        shuffle,
-        padding("l2", dtype),
-        tiles,
-        biases,
-        row_major,
-    )
+    arguments = exact.matrix(rows), frame, shuffle, padding("l2", dtype), tiles, biases, row_major
+    _pack_kernel(card, rows, metric, is_query=False)(len(tiles) // PACKED_PER_BLOCK, *arguments)
     return Packed(rows if row_major is None else row_major[:, :dim], frame, tiles, biases)
 
 
@@ -58,49 +50,38 @@ def _pack_kernel(card: Card, vectors: Array, metric: str, *, is_query: bool) -> 
 def search(card: Card, queries: Array, packed: Packed, k: int, metric: str, scratch: Scratch) -> tuple[Found, Array]:
     """The nearest k rows, and the numbers of the queries that got no answer and so need the fallback."""
     count, (rows, dim) = len(queries), packed.rows.shape
-    dtype = distance_type(queries.dtype, packed.rows.dtype)
-    groups, resident = plan.plan_scan(card, count, dim)
-    query_blocks = ceil_div(count, groups * TILE_ROWS)
-    terms = cp.empty((query_blocks * groups * TILE_ROWS, 3), np.float64)
-    query_tiles = scratch.empty("queries", (len(terms), packed.tiles.shape[1]), np.float16)
-    _pack_kernel(card, queries, metric, is_query=True)(
-        len(terms) // PACKED_PER_BLOCK,
-        exact.matrix(queries),
-        packed.frame,
-        1,
-        padding("l2", dtype),
-        query_tiles,
-        terms,
-        None,
+    dtype, capacity = distance_type(queries.dtype, packed.rows.dtype), plan.nominee_capacity(k)
+    groups, resident, query_blocks = plan.plan_scan(card, count, dim)
+    padded = query_blocks * groups * TILE_ROWS
+
+    terms, tiles = (
+        cp.empty((padded, 3), np.float64),
+        scratch.empty("queries", (padded, packed.tiles.shape[1]), np.float16),
     )
+    arguments = exact.matrix(queries), packed.frame, 1, padding("l2", dtype), tiles, terms, None
+    _pack_kernel(card, queries, metric, is_query=True)(padded // PACKED_PER_BLOCK, *arguments)
 
-    capacity = plan.nominee_capacity(k)
-    nominees = scores = scratch.empty("pairs", (count, capacity), np.uint32)  # one is spent before the other begins
-    bounds, thresholds = cp.empty(count, dtype), cp.empty(count, np.float32)
-    counts, status = cp.empty(count, np.int32), cp.empty(2 + count, np.int32)
+    def scan(reader: str, rows: int, spans: int, *reader_arguments: int) -> None:
+        launch = kernel(card, SCAN, f"scan<{reader}, {groups}, {resident}>")
+        operands = tiles, count, packed.tiles, packed.biases, rows, ceil_div(dim, TILE_K), spans
+        launch(query_blocks * spans, *operands, exact.struct(*reader_arguments), shared=launch.max_shared)
 
-    def scan(sampling: bool, rows: int, *splits_between: int) -> int:
-        splits = plan.scan_splits(card, query_blocks, ceil_div(rows, TILE_ROWS), *splits_between)
-        launch = kernel(card, SCAN, f"scan<{groups}, {resident}, {str(sampling).lower()}>")
-        operands = query_tiles, count, packed.tiles, packed.biases, ceil_div(dim, TILE_K), rows, splits
-        launch(
-            query_blocks * splits, *operands, scores, thresholds, counts, nominees, capacity, shared=launch.max_shared
-        )
-        return splits
-
-    # A span of the sample gives 32 scores. With four to each rank, few of the best rows hide one another.
     sample = plan.plan_sample(rows, k)
-    splits = scan(
-        True, sample.tiles * TILE_ROWS, min(plan.MAX_SPLITS, ceil_div(4 * sample.rank, WARP)), plan.MAX_SPLITS
-    )
-    kernel(card, REFINE, f"choose_bounds<{c_type(dtype)}, {8 if sample.rank <= 64 else 64}>")(
-        ceil_div(count, 4), scores, WARP * splits, sample.rank, terms, count, dim, bounds, thresholds, counts, status
-    )
-    scan(False, rows, 1, card.sm_count)
+    spans = plan.scan_spans(card, query_blocks, sample.tiles, sample.rank)
+    scores = nominees = scratch.empty("pairs", (count, capacity), np.uint32)  # one is spent before the other begins
+    scan("Sampler", sample.tiles * TILE_ROWS, spans, scores.data.ptr)
 
-    # A warp to a query wastes the fewest lanes, once there are enough queries to fill the card.
-    threads, entry_bytes = 32 if k <= 128 and count >= 8 * card.sm_count else 128, 2 * dtype.itemsize
-    list_capacity = min(2 * k + 2 * threads, (card.max_shared - (40 << 10)) // entry_bytes)
+    bounds, thresholds = cp.empty(count, dtype), cp.empty(padded, np.float32)
+    counts, status = cp.empty(count, np.int32), cp.empty(2 + count, np.int32)
+    choose_bounds = kernel(card, REFINE, f"choose_bounds<{c_type(dtype)}, {plan.scores_per_lane(sample.rank)}>")
+    blocks = ceil_div(count * WARP, choose_bounds.threads)
+    choose_bounds(blocks, scores, WARP * spans, sample.rank, terms, count, dim, bounds, thresholds, counts, status)
+
+    spans = plan.scan_spans(card, query_blocks, ceil_div(rows, TILE_ROWS))
+    scan("Nominator", rows, spans, thresholds.data.ptr, counts.data.ptr, nominees.data.ptr, capacity)
+
+    entry_bytes = 2 * dtype.itemsize
+    threads, list_capacity = plan.plan_measuring(card, count, k, entry_bytes)
     found = cp.empty((count, k), dtype), cp.empty((count, k), np.int64)
     kernel(card, REFINE, f"measure_nominees<{exact.template(queries, packed.rows, metric)}, {threads}>")(
         count,

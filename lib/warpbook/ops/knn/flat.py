@@ -17,6 +17,7 @@ from warpbook.runtime.memory import refuse_capture, require_host_memory
 from warpbook.runtime.streaming import chunk_slices
 
 JOINED_BYTES = 256 << 20  # each segment costs a search its own launches, so small ones are joined up to this size
+_ADDING = threading.Lock()  # shared, since an index with a lock of its own could not be copied or pickled
 
 
 class FlatIndex:
@@ -26,7 +27,6 @@ class FlatIndex:
         self._dim, self._metric = whole_number(dim, "dim", at_least=1), one_of(metric, "metric", METRICS)
         self._card = choose_card(device)
         self._segments: list[tuple[Array, Any]] = []  # rows and, on a GPU, their tiles; replaced, never changed
-        self._adding = threading.Lock()
 
     @property
     def dim(self) -> int:
@@ -49,7 +49,7 @@ class FlatIndex:
 
     def add(self, x: ArrayLike) -> None:
         """Appends the rows of `x`. If that fails, the index is as it was."""
-        with Call(self._card or "cpu", x) as call, self._adding:
+        with Call(self._card or "cpu", x) as call, _ADDING:
             if call.card is not None:
                 refuse_capture("FlatIndex.add")
             x = as_vectors(x, "x", self.dim)

@@ -23,7 +23,7 @@ def search(
     if max_memory is None and not progress and _is_small(card, queries, database, k, metric):
         return [(slice(None), exact.search(card, queries, database, k, metric, plan.SMALL_BYTES, Scratch()))]
 
-    (rows, dim), budget = database.shape, scratch_budget(card, max_memory)
+    (rows, dim), budget = database.shape, _budget(card, max_memory, k)
     # Each value of a column-major row costs a memory transaction of its own. Past a point, a copy is cheaper.
     nominees = len(queries) * (2 * k + 160)
     copy = is_cupy(database) and exact.layout(database) == "COLUMNS" and 8 * nominees > rows
@@ -54,7 +54,7 @@ def search_segments(
     """The same, for rows that are already packed."""
     if len(segments) == 1 and max_memory is None and _is_small(card, queries, segments[0][0], k, metric):
         return search(card, queries, segments[0][0], k, metric, max_memory, progress)
-    rows, budget = max(len(rows) for rows, _ in segments), scratch_budget(card, max_memory)
+    rows, budget = max(len(rows) for rows, _ in segments), _budget(card, max_memory, k)
     query_copy = _copy_bytes(queries, metric, buffers=1)
     tiles = plan.plan_tiles(card, len(queries), rows, queries.shape[1], k, budget, query_copy, 0, 0)
     return _search_tiles(card, queries, lambda: segments, k, metric, tiles, progress)
@@ -72,6 +72,11 @@ def _is_small(card: Card, queries: Array, rows: Array, k: int, metric: str) -> b
     """Whether one direct tile will do. Planning, and asking the driver for its free memory, would be felt."""
     in_place = all(is_cupy(vectors) and not needs_preparing(vectors.dtype, metric) for vectors in (queries, rows))
     return in_place and plan.is_small(card, len(queries), len(rows), rows.shape[1], k)
+
+
+def _budget(card: Card, max_memory: int | None, k: int) -> int:
+    """The default grows for a k in the millions, which must have room for one query's lists."""
+    return max(scratch_budget(card, None), 1024 * k) if max_memory is None else scratch_budget(card, max_memory)
 
 
 def _copy_bytes(vectors: Array, metric: str, *, buffers: int) -> int:

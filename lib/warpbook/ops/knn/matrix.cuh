@@ -24,7 +24,9 @@ struct Matrix {
   i64 rows, dim, row_stride, column_stride;
 
   __device__ const T* row(i64 number) const { return data + number * row_stride; }
-  __device__ Wide<T> at(const T* row, i64 column) const { return column < dim ? Wide<T>(row[column * column_stride]) : 0; }
+  __device__ Wide<T> at(const T* row, i64 column) const {
+    return column < dim ? Wide<T>(row[column * column_stride]) : 0;
+  }
 
   // Four values from `column`, a multiple of four, with zeros past the row's end.
   template <Layout LAYOUT>

@@ -40,8 +40,8 @@ constexpr float LARGEST_HALF = 65504, HALF_ROUNDING = 0x1p-11f;
 // `largest` is the largest distance that the result can hold. `copy`, if given, receives the rows in row-major order.
 template <class T, Layout LAYOUT, Metric METRIC, bool IS_QUERY>
 __global__ void __launch_bounds__(THREADS)
-pack(Matrix<T> rows, const double* __restrict__ frame, i64 shuffle, double largest, char* __restrict__ tiles, void* terms,
-     Quad<Wide<T>>* __restrict__ copy) {
+pack(Matrix<T> rows, const double* __restrict__ frame, i64 shuffle, double largest, char* __restrict__ tiles,
+     void* terms, Quad<Wide<T>>* __restrict__ copy) {
   constexpr bool UNIT_LENGTH = METRIC == COSINE || (METRIC == INNER_PRODUCT && IS_QUERY);
   const i64 number = grid_thread() / ROW_CHUNKS;
   const int chunk = threadIdx.x % ROW_CHUNKS, dim = rows.dim, k_tiles = ceil_div(dim, TILE_K);

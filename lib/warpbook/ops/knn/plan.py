@@ -9,6 +9,8 @@ from warpbook.runtime.kernels import ceil_div
 
 TILE_ROWS, TILE_K, TILE_BYTES = 128, 64, 16384  # as in tiles.cuh
 WARP = 32
+QUEUE_BYTES = 8 << 10  # a warpgroup's, in readers.cuh
+SLAB_BYTES = 40 << 10  # the most that four warps take in exact.cuh
 QUERY_GROUP = 16  # the exact kernel measures a row against this many queries at once
 
 # Filtering costs a pass to pack and seven launches, which less work than this does not repay.
@@ -21,7 +23,7 @@ FAST_FLOAT64 = (80, 90, 100)  # the capabilities with float64 at half the float3
 SMALL_BYTES = 64 << 20  # scratch that a search takes without asking how much is free
 MAX_TILE_QUERIES, MAX_TILE_ROWS = 1 << 15, 1 << 24  # keeps a tile, and so the wait for Ctrl-C, short
 MEASURING_COST = 450  # rows that the tensor cores scan in the time that one nominee takes to measure
-MAX_RANK, MAX_SPLITS = 512, 128  # of the sample; its scores fit a warp's registers, and the nominees' memory
+MAX_RANK, MAX_SPANS = 512, 128  # of the sample; its scores fit a warp's registers, and the nominees' memory
 RISK = 1e-5  # a bound on the chance that one threshold proves too low, which sends that query to the fallback
 
 
@@ -40,6 +42,7 @@ class Sample(NamedTuple):
 class Scan(NamedTuple):
     groups: int  # tiles of queries to a block
     resident: int  # tiles along a query, if shared memory can keep the queries, else 0
+    query_blocks: int
 
 
 def packed_bytes(dim: int) -> int:
@@ -59,7 +62,7 @@ def worth_filtering(card: Card, queries: int, rows: int, dim: int, k: int) -> bo
         and cost * rows * max(dim, 32) >= MIN_FILTERED_PRODUCTS  # selecting a pair costs about as much as 32 columns
         and rows >= max(MIN_FILTERED_ROWS, 4 * k)
         and 0 < dim <= MAX_FILTERED_DIM
-        and 16 * k + (48 << 10) <= card.max_shared  # a query's list, beside four warps' slabs
+        and 16 * (k + 4 * WARP) + SLAB_BYTES <= card.max_shared  # a query's list fits
     )
 
 
@@ -151,19 +154,33 @@ def golden_step(rows: int) -> int:
 def plan_scan(card: Card, queries: int, dim: int) -> Scan:
     """256 queries to a block halve the traffic from L2. Resident queries must leave room for the pipeline."""
     groups = 2 if queries > TILE_ROWS and card.max_shared >= 6 * TILE_BYTES else 1
-    k_tiles = ceil_div(dim, TILE_K)
-    stages = 4 if card.arch == 90 else 1
-    queue_tiles = 2  # the queues, thresholds and barriers
-    fits = (groups * k_tiles + stages + queue_tiles - (groups == 1)) * TILE_BYTES <= card.max_shared
-    return Scan(groups, k_tiles if fits else 0)
+    k_tiles, stages = ceil_div(dim, TILE_K), 4 if card.arch == 90 else 1
+    needed = (groups * k_tiles + stages) * TILE_BYTES + groups * QUEUE_BYTES
+    return Scan(groups, k_tiles if needed < card.max_shared else 0, ceil_div(queries, groups * TILE_ROWS))
 
 
 @lru_cache(maxsize=1024)
-def scan_splits(card: Card, query_blocks: int, tiles: int, least: int, most: int) -> int:
-    """Into how many spans to cut the rows, so that the last wave of blocks is nearly full."""
+def scan_spans(card: Card, query_blocks: int, tiles: int, rank: int = 0) -> int:
+    """Into how many spans to cut the rows, so that the last wave of blocks is nearly full.
 
-    def duration(splits: int) -> int:
+    A span of a sample gives 32 scores. With four to each `rank`, few of the best rows hide one another.
+    """
+    most = min(tiles, MAX_SPANS if rank else card.sm_count)
+    least = min(most, max(1, ceil_div(4 * rank, WARP)))
+
+    def duration(spans: int) -> int:
         start_up = 4  # loading the queries and filling the pipeline, in tiles' worth of time
-        return ceil_div(query_blocks * splits, card.sm_count) * (ceil_div(tiles, splits) + start_up)
+        return ceil_div(query_blocks * spans, card.sm_count) * (ceil_div(tiles, spans) + start_up)
 
-    return min(range(min(least, tiles), min(tiles, max(least, most)) + 1), key=duration)
+    return min(range(least, most + 1), key=duration)
+
+
+def scores_per_lane(rank: int) -> int:
+    """Four scores to each rank again, in two sizes so that few kernels are compiled."""
+    return 8 if 4 * rank <= 8 * WARP else 4 * MAX_RANK // WARP
+
+
+def plan_measuring(card: Card, queries: int, k: int, entry_bytes: int) -> tuple[int, int]:
+    """Threads to a query, and its list's capacity. One warp wastes the fewest lanes, if the queries fill the card."""
+    threads = WARP if k <= 128 and queries >= 8 * card.sm_count else 4 * WARP
+    return threads, min(2 * k + 2 * threads, (card.max_shared - SLAB_BYTES) // entry_bytes)

@@ -43,8 +43,8 @@ choose_bounds(const float* scores, i64 groups, i64 rank, const QueryTerms* terms
 template <class Q, class X, Layout LAYOUT, Metric METRIC, int THREADS>
 __global__ void __launch_bounds__(THREADS)
 measure_nominees(Matrix<Q> queries, Matrix<X> database, i64 unshuffle, const Distance<Q, X>* bounds, const int* counts,
-                 const u32* nominees, i64 nominee_capacity, i64 list_capacity, i64 k, Distance<Q, X>* distances, i64* ids,
-                 int* status) {
+                 const u32* nominees, i64 nominee_capacity, i64 list_capacity, i64 k, Distance<Q, X>* distances,
+                 i64* ids, int* status) {
   using E = Entry<Distance<Q, X>, u32>;
   __shared__ Slab<X, 1> slabs[THREADS / WARP];
   __shared__ int size;

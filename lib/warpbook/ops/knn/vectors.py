@@ -21,7 +21,10 @@ Blocks: TypeAlias = Iterable[tuple[slice, Found]]  # for one block of queries af
 
 
 class NotFiniteError(ValueError):
-    """Some distance is NaN or infinite. Searches notice that for free, and `naming_bad_rows` finds out why."""
+    """Some distance is NaN or infinite, which searches notice for free. If no input is to blame, it overflowed."""
+
+    def __str__(self) -> str:
+        return "a distance overflows the result type; scale queries and database down, or pass them as float64"
 
 
 def as_vectors(value: ArrayLike, name: str, dim: int | None = None) -> Array:
@@ -78,13 +81,10 @@ def require_finite(vectors: Array, name: str, numbers: Array | None = None) -> N
 
 @contextmanager
 def naming_bad_rows(**inputs: Array) -> Iterator[None]:
-    """Turns a NotFiniteError into an error that names the first bad row of `inputs`, or else blames overflow."""
+    """Turns a NotFiniteError into an error that names the first bad row of `inputs`, if there is one."""
     try:
         yield
     except NotFiniteError:
         for name, vectors in inputs.items():
             require_finite(vectors, name)
-        raise ValueError(
-            "a distance between queries and database overflows the result type; scale the vectors down, "
-            "or pass float64 for float64 distances"
-        ) from None
+        raise
