@@ -1,6 +1,7 @@
 """Mistakes get a clear error, and a call that fails leaves the index and its file as they were."""
 
 import errno
+import os
 import signal
 import subprocess
 import sys
@@ -51,7 +52,7 @@ def test_values_that_are_not_finite(device, trained, saved, vectors, metric, val
     x[333, 5] = value
     before = saved(index)
     for call in (index.train, lambda x: index.add(x, max_memory=40_000), lambda x: index.search(x, 1)):
-        with pytest.raises(ValueError, match="NaN or infinity in row 333"):
+        with pytest.raises(ValueError, match="infinit" if value == 1e39 else "row 333 of .* holds NaN or infinity"):
             call(x)
     assert saved(index) == before
 
@@ -60,7 +61,7 @@ def test_bad_arguments(device, trained, vectors):
     index, x = trained(device), vectors(2)
     index.add(x)
     for error, message, call in [
-        (ValueError, r"x has shape \(2, 15\).*dimension 16", lambda: index.add(x[:, 1:])),
+        (ValueError, "x has 15 columns.* 16", lambda: index.add(x[:, 1:])),
         (ValueError, r"queries has shape \(16,\)", lambda: index.search(x[0], 1)),
         (TypeError, "x holds complex", lambda: index.add(x * 1j)),
         (ValueError, "ids has 1 values", lambda: index.add(x, [1])),
@@ -68,6 +69,7 @@ def test_bad_arguments(device, trained, vectors):
         (TypeError, "ids holds bool", lambda: index.remove([True])),
         (IndexError, "ids holds 7", lambda: index.reconstruct([0, 7])),
         (IndexError, "ids holds -1", lambda: index.reconstruct([-1])),
+        (ValueError, "max_memory is 9", lambda: index.add(x, max_memory=9)),
         (ValueError, "k is -1", lambda: index.search(x, -1)),
         (ValueError, "nprobe is 0", lambda: index.search(x, 1, nprobe=0)),
         (ValueError, "nprobe is 0", lambda: setattr(index, "nprobe", 0)),
@@ -157,6 +159,9 @@ def test_saving_keeps_links_and_permissions(trained, tmp_path):
     assert IVFPQIndex.load(file, device="cpu").is_trained
     with pytest.raises(FileNotFoundError, match="missing/index"):
         index.save(tmp_path / "missing" / "index")
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="ordinary file"):
+        index.save(tmp_path / "pipe")
 
 
 def test_four_threads_at_once(device, trained, vectors):

@@ -3,6 +3,7 @@
 import struct
 import tracemalloc
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -54,8 +55,7 @@ def test_faiss_opens_ours(device, faiss, file, vectors, metric, nbits, rows):
     theirs = faiss.read_index(file)
     assert (theirs.ntotal, theirs.nprobe) == (rows, 40)
     assert_same_results(index, theirs, queries / np.linalg.norm(queries, axis=1, keepdims=True))
-    with open(file, "rb") as ours:  # noqa: PTH123
-        assert faiss.serialize_index(theirs).tobytes() == ours.read()
+    assert faiss.serialize_index(theirs).tobytes() == Path(file).read_bytes()
 
 
 @pytest.mark.parametrize("inner_product", [False, True])
@@ -123,16 +123,27 @@ def test_other_indexes_are_refused_by_name(faiss, load, factory, named):
         load(faiss.serialize_index(theirs).tobytes())
 
 
-@pytest.mark.parametrize(("data", "m"), [("sift", 16), ("sift", 32), ("minilm", 48)])
-def test_reconstruction_is_as_good_as_faiss(device, faiss, request, data, m):
-    x = request.getfixturevalue(data)
-    x = (x.base if data == "sift" else x[::8]).astype(np.float32)
-    ours, theirs = IVFPQIndex(x.shape[1], 64, m, device=device), faiss.index_factory(x.shape[1], f"IVF64,PQ{m}np")
-    for index in (ours, theirs):
-        index.train(x)
-        index.add(x)
-    error = np.square(ours.reconstruct(np.arange(len(x))) - x).sum(axis=1).mean()
-    assert error < 1.02 * np.square(theirs.reconstruct_n(0, len(x)) - x).sum(axis=1).mean()
+def mean_error(index, x):
+    index.train(x)
+    return np.square(index.reconstruct(index.add(x)) - x).sum(axis=1).mean()
+
+
+# The errors of faiss-cpu 1.16 are kept as figures, since it takes longer to get them than this whole suite.
+@pytest.mark.parametrize(("m", "faiss_error"), [(16, 12_175), (32, 4_682)])
+def test_sift_is_reconstructed_as_well_as_by_faiss(device, sift, m, faiss_error):
+    assert mean_error(IVFPQIndex(128, 64, m, device=device), sift.base) < 1.02 * faiss_error
+
+
+@pytest.mark.gpu
+def test_minilm_is_reconstructed_as_well_as_by_faiss(minilm):
+    assert mean_error(IVFPQIndex(384, 256, 48, device="cuda"), minilm) < 1.02 * 0.3153
+
+
+def test_part_of_minilm_beside_faiss(device, faiss, minilm):
+    x, theirs = minilm[::8].copy(), faiss.index_factory(384, "IVF32,PQ24x6np")
+    theirs.train(x)
+    faiss_error = np.square(theirs.sa_decode(theirs.sa_encode(x)) - x).sum(axis=1).mean()
+    assert mean_error(IVFPQIndex(384, 32, 24, 6, device=device), x) < 1.02 * faiss_error
 
 
 def test_the_metric_on_loading(load, saved, trained):

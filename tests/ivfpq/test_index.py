@@ -191,3 +191,17 @@ def test_gpu_arrays_in_and_out(trained, saved, vectors, id_storage):
     np.testing.assert_equal([part.get() for part in on_gpu.search(misaligned[:9], 4)], list(on_host.search(x[:9], 4)))
     np.testing.assert_equal(on_gpu.reconstruct(ids).get(), on_host.reconstruct(ids.get()))
     assert on_gpu.remove(ids) == 300
+
+
+@pytest.mark.large
+def test_scratch_stays_within_max_memory(vectors):
+    import cupy as cp
+
+    x, index = vectors(500_000, 64), IVFPQIndex(64, 256, 16, metric="cosine")
+    index.train(x)
+    index.reserve(len(x))
+    for call in (lambda **limit: index.add(x, **limit), lambda **limit: index.search(x[:5000], 10, 64, **limit)):
+        pool = cp.cuda.MemoryPool()
+        with cp.cuda.using_allocator(pool.malloc):
+            call(max_memory=20_000_000)
+        assert 0 < pool.total_bytes() <= 20_000_000

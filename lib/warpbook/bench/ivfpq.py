@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -94,7 +95,7 @@ def empty_copies(trained: IVFPQIndex, library: str, id_storage: str) -> Callable
 
     def make() -> IVFPQIndex | Faiss:
         if library.startswith("faiss"):
-            import faiss
+            faiss = import_module("faiss")
 
             return Faiss(faiss.deserialize_index(data), trained.metric, library == "faiss gpu", id_storage)
         with TemporaryDirectory() as folder:
@@ -109,14 +110,15 @@ class Faiss:
     """A Faiss index with the calls of ours."""
 
     def __init__(self, index: Any, metric: str, on_gpu: bool, id_storage: str = "int64") -> None:
-        import faiss
+        faiss = import_module("faiss")
 
         self.index, self.metric, self.on_gpu = index, metric, on_gpu
         if on_gpu:
             if not hasattr(faiss, "StandardGpuResources"):
                 raise Skip("this build of Faiss has no GPU support")
             import cupy as cp
-            import faiss.contrib.torch_utils  # lets it take GPU tensors
+
+            import_module("faiss.contrib.torch_utils")  # lets it take GPU tensors
 
             options = faiss.GpuClonerOptions()
             storages = {"int64": faiss.INDICES_64_BIT, "int32": faiss.INDICES_32_BIT, "host": faiss.INDICES_CPU}
@@ -128,7 +130,7 @@ class Faiss:
 
     @classmethod
     def untrained(cls, dim: int, nlist: int, m: int, nbits: int, metric: str, on_gpu: bool) -> Faiss:
-        import faiss
+        faiss = import_module("faiss")
 
         code = faiss.METRIC_L2 if metric == "l2" else faiss.METRIC_INNER_PRODUCT
         index = faiss.index_factory(dim, f"IVF{nlist},PQ{m}x{nbits}np", code)
@@ -154,7 +156,7 @@ class Faiss:
         return self.index.search(self._rows(queries), k)
 
     def contents(self) -> Contents:
-        import faiss
+        faiss = import_module("faiss")
 
         index = faiss.index_gpu_to_cpu(self.index) if self.on_gpu else self.index
         return Contents.of_faiss_file(faiss.serialize_index(index))

@@ -8,6 +8,7 @@ import numpy as np
 
 from warpbook.ops.ivfpq.lists import PAGE, Lists, beside
 from warpbook.ops.ivfpq.quantizer import Quantizer
+from warpbook.ops.kmeans.gpu_nearest import launch
 from warpbook.runtime.arrays import Array, array_module, is_cupy
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import c_type, ceil_div, kernel
@@ -25,12 +26,7 @@ RESIDENT_SLABS = 4  # with more, too few blocks fit on a multiprocessor to hide 
 SELECT_THREADS, SHARED_ENTRIES = 128, 4096  # more entries than that are kept in global memory
 FEW_VISITS = 1 << 20  # visits times dim: up to here, gathering them by list costs more in launches than it saves
 
-INDEX = np.dtype(", ".join(["u8"] * 14))  # `Index` in index.cuh
-
-
-def _launch(card: Card, source: Path, name: str, threads: int, *arguments: object) -> None:
-    function = kernel(card, source, name)
-    function(ceil_div(threads, function.threads), *arguments)
+INDEX = np.dtype([("fields", np.uint64, 14)])  # `Index` in index.cuh
 
 
 def wait() -> None:
@@ -41,7 +37,7 @@ def wait() -> None:
 
 def unit_rows(card: Card, x: Array) -> Array:
     out = array_module(x).empty_like(x)
-    _launch(card, APPEND, "unit_rows", 32 * len(x), x, *x.shape, out)
+    launch(card, APPEND, "unit_rows", 32 * len(x), x, *x.shape, out)
     return out
 
 
@@ -58,11 +54,11 @@ def append(card: Card, lists: Lists, labels: Array, codes: Array, ids: Array) ->
         new_ids = beside(ids[part], lists.ids)
         source_ids, pool_ids = (new_ids, lists.ids) if slots is None else (None, None)
 
-        _launch(card, APPEND, "rank_rows", rows, labels[part], rows, nlist, ranks, counts, lists.ledger, ledger)
-        _launch(card, APPEND, "allot_pages", nlist, counts, segments, nlist, lists.ledger, ledger, first_new)
+        launch(card, APPEND, "rank_rows", rows, labels[part], rows, nlist, ranks, counts, lists.ledger, ledger)
+        launch(card, APPEND, "allot_pages", nlist, counts, segments, nlist, lists.ledger, ledger, first_new)
         placement = (labels[part], ranks, counts, lists.ledger, first_new)
         batch = (codes[part], source_ids, rows, nlist, codes.shape[1])
-        _launch(card, APPEND, scatter, rows, *placement, *batch, lists.codes, lists.owners, pool_ids, slots)
+        launch(card, APPEND, scatter, rows, *placement, *batch, lists.codes, lists.owners, pool_ids, slots)
         if slots is not None:
             lists.ids[slots.get()] = new_ids
         lists = replace(lists, ledger=ledger, count=lists.count + rows)
@@ -107,14 +103,14 @@ def search(
     totals, starts = cp.zeros(3, np.int64), cp.empty((count, nprobe + 1), np.int64)
     visitors = cp.zeros(lists.nlist, np.int32) if plan.tensor_cores else None
     turns = cp.empty((count, nprobe, 2), np.int32) if plan.tensor_cores else None
-    _launch(card, VISITS, "lay_out", 32 * count, index, probes, count, nprobe, totals, starts, visitors, turns)
+    launch(card, VISITS, "lay_out", 32 * count, index, probes, count, nprobe, totals, starts, visitors, turns)
     pages, task_count, _ = totals.get().tolist()
 
     # Only now is it known how many rows these queries visit.
     width, spilled = ceil_div(quantizer.dim, TILE_K) * TILE_K, plan.capacity > SHARED_ENTRIES
     needed = 4 * pages * PAGE // plan.group + 16 * task_count + 8 * count * plan.capacity * spilled
     needed += probes.size * (2 * width + 16) * plan.tensor_cores
-    if needed > budget and count > 1:
+    if needed > budget and count > 1:  # queries differ, so each part checks again
         del starts, visitors, turns
         for part in chunk_slices(count, max(1, int(0.9 * count * budget / needed))):
             search(card, quantizer, lists, queries[part], probes[part], (distances[part], ids[part]), budget)
@@ -125,9 +121,9 @@ def search(
     if task_count:
         first_visit, tasks = cp.empty(lists.nlist, np.int32), cp.empty((task_count, 4), np.int32)
         packed, terms = cp.empty((probes.size, width), np.float16), cp.empty((probes.size, 4), np.float32)
-        _launch(card, VISITS, "seat_visitors", lists.nlist, visitors, lists.nlist, totals, first_visit)
+        launch(card, VISITS, "seat_visitors", lists.nlist, visitors, lists.nlist, totals, first_visit)
         seating = (visitors, turns, first_visit, probes.size, nprobe, *quantizer.half_codebooks[1:])
-        _launch(card, VISITS, "pack_visits", 8 * probes.size, *visits, *seating, packed, terms, tasks)
+        launch(card, VISITS, "pack_visits", 8 * probes.size, *visits, *seating, packed, terms, tasks)
         multiply = kernel(card, MULTIPLY, f"multiply_visits<{shape}, {plan.group}, {str(plan.resident).lower()}>")
         multiply(task_count, index, tasks, packed, terms, bounds, shared=plan.shared)
     elif pages:
@@ -148,4 +144,5 @@ def _describe(quantizer: Quantizer, lists: Lists) -> Any:
     books = (quantizer.origins, quantizer.codebooks, quantizer.half_codebooks[0])
     arrays = (*books, lists.codes, lists.ids, lists.owners, *lists.directory, lists.ledger)
     sizes = (quantizer.dim, quantizer.m, lists.codes.shape[1], lists.ids.itemsize, quantizer.inner_product)
-    return np.array((*(array.data.ptr if is_cupy(array) else 0 for array in arrays), *sizes), INDEX)[()]
+    addresses = [array.data.ptr if is_cupy(array) else 0 for array in arrays]
+    return np.array([*addresses, *sizes], np.uint64).view(INDEX)[0]

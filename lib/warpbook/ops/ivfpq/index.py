@@ -2,6 +2,7 @@
 
 import io
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,20 +12,20 @@ from typing import Any, BinaryIO, NamedTuple, Self
 import numpy as np
 
 from warpbook.ops.ivfpq import cpu, faiss_file, gpu
-from warpbook.ops.ivfpq.arguments import as_float32, as_ids, as_vectors, name_bad_row, require_ids_fit
-from warpbook.ops.ivfpq.lists import PAGE, RUN_ROWS, Lists, beside, to_host
+from warpbook.ops.ivfpq.arguments import as_float32, as_ids, chunks, new_ids, require_ids_fit
+from warpbook.ops.ivfpq.lists import RUN_ROWS, Lists
 from warpbook.ops.ivfpq.quantizer import Quantizer, kmeans_for
 from warpbook.ops.kmeans.sampling import ROWS_PER_CENTRE, sample
-from warpbook.runtime import streaming
-from warpbook.runtime.arrays import Array, ArrayLike, array_module, gpu_of, is_cupy
+from warpbook.ops.knn.vectors import METRICS, as_vectors, require_finite
+from warpbook.runtime.arrays import Array, ArrayLike, array_module, is_cupy, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
 from warpbook.runtime.devices import choose_card
 from warpbook.runtime.memory import refuse_capture, scratch_budget
+from warpbook.runtime.streaming import chunk_slices
 
-METRICS = ("l2", "inner_product", "cosine")
 ID_STORAGES = ("int64", "int32", "host")
-HOST_CHUNK_BYTES = 32 << 20  # small enough that nearly all of a large batch's copy overlaps the work
+DECODED_VALUES = 1 << 23  # at a time
 
 
 class State(NamedTuple):
@@ -129,15 +130,15 @@ class IVFPQIndex:
                 coarse = kmeans.Centres(values, inner_product)
                 codebooks = kmeans.train_codebooks(rows, coarse, self.m, self.nbits, seed=seed)
             except ValueError:
-                name_bad_row(x, "x")
+                require_finite(x, "x")
                 raise
-            self._commit(Quantizer(coarse, codebooks, inner_product), self._lists(call), self._state.next_id)
+            self._commit(Quantizer(coarse, codebooks, inner_product), self._lists(), self._state.next_id)
 
     def reserve(self, n: int) -> None:
         """Makes room for `n` vectors in all, so that adding up to that many allocates no more."""
         n = whole_number(n, "n")
-        with self._writing, self._call("reserve") as call:
-            self._commit(self._state.quantizer, self._lists(call).with_room(n), self._state.next_id)
+        with self._writing, self._call("reserve"):
+            self._commit(self._state.quantizer, self._lists().with_room(n), self._state.next_id)
 
     def add(
         self, x: ArrayLike, ids: ArrayLike | None = None, *, max_memory: int | None = None, progress: bool = False
@@ -151,11 +152,15 @@ class IVFPQIndex:
             quantizer, lists, next_id = self._trained("add")
             x = as_vectors(x, "x", self.dim)
             lists, bad = lists.with_room(lists.count + len(x), spare=True), array_module(lists.codes).zeros(1, np.int32)
-            ids, highest = self._new_ids(call, x, ids, next_id)
-            for rows, chunk in self._chunks(call, x, max_memory, progress):
-                lists = self._path.append(self._card, lists, *quantizer.encode(chunk, bad), ids[rows])
+            ids, highest = new_ids(call, x, ids, next_id, self.id_storage)
+            for rows, chunk in chunks(call, x, self.nlist, max_memory, progress):
+                if rows.start and to_host(bad)[0]:  # waiting for the chunk before also lets Ctrl-C be heard
+                    break
+                labels, codes = quantizer.encode(self._prepared(chunk), bad)
+                lists = self._path.append(self._card, lists, labels, codes, ids[rows])
             if to_host(bad)[0]:
-                name_bad_row(x, "x")
+                require_finite(x, "x")
+                raise ValueError("x holds a value that is infinite in float32; every value must be finite")
             result = call.result(ids)
             self._commit(quantizer, lists, max(next_id, highest + 1))
             return result
@@ -164,8 +169,8 @@ class IVFPQIndex:
         self,
         queries: ArrayLike,
         k: int,
-        *,
         nprobe: int | None = None,
+        *,
         max_memory: int | None = None,
         progress: bool = False,
     ) -> tuple[Any, Any]:
@@ -173,7 +178,7 @@ class IVFPQIndex:
 
         Squared L2 distances ascend, and similarities descend. Where the lists run out, ids are -1.
         """
-        k = whole_number(k, "k")
+        k = whole_number(k, "k", at_least=1)
         nprobe = min(self.nlist, self.nprobe if nprobe is None else whole_number(nprobe, "nprobe", at_least=1))
         with self._call("search", queries) as call:
             quantizer, lists, _ = state = self._trained("search")
@@ -182,12 +187,12 @@ class IVFPQIndex:
             budget = scratch_budget(self._card, max_memory)
             # Half is for the queries, their probes and their best rows, and half for the scan.
             chunk_rows = max(1, budget // 2 // (12 * self.dim + 32 * nprobe + 32 * min(k, lists.count)))
-            for rows in streaming.chunk_slices(len(queries) if k else 0, chunk_rows, progress=progress):
+            for rows in chunk_slices(len(queries), chunk_rows, progress=progress):
                 chunk = self._prepared(call.place(queries[rows]))
                 try:
                     probes = quantizer.probes(chunk, nprobe, budget // 2)
                 except ValueError:
-                    name_bad_row(queries, "queries")
+                    require_finite(queries, "queries")
                     raise
                 self._path.search(self._card, *state[:2], chunk, probes, (distances[rows], ids[rows]), budget // 2)
             return call.result(distances), call.result(ids)
@@ -196,13 +201,11 @@ class IVFPQIndex:
         """Removes every vector that has one of `ids`, and returns how many there were."""
         with self._writing, self._call("remove", ids):
             wanted, (quantizer, old, next_id) = to_host(as_ids(ids)), self._state
-            if old is None or not len(slots := old.find(np.unique(wanted[wanted < 2**63].astype(np.int64)))[0]):
+            if old is None or not len(slots := old.find(wanted)[0]):
                 return 0
-            kept, new = array_module(old.codes).ones(len(old.codes) * PAGE, bool), old.emptied()
-            kept[beside(slots, kept)] = False
-            for run in old.runs():
-                if len(run := run[kept[run]]):
-                    new = self._path.append(self._card, new, old.labels_at(run), old.codes_at(run), old.ids_at(run))
+            new = old.emptied()
+            for run in old.runs_without(slots):
+                new = self._path.append(self._card, new, old.labels_at(run), old.codes_at(run), old.ids_at(run))
             self._commit(quantizer, new, next_id)
             return len(slots)
 
@@ -210,14 +213,9 @@ class IVFPQIndex:
         """The vectors that the codes of `ids` stand for, one row each. A repeated id gives its first vector."""
         with self._call("reconstruct", ids) as call:
             quantizer, lists, _ = self._trained("reconstruct")
-            wanted = to_host(as_ids(ids))
-            slots, stored = lists.find(np.unique(wanted.astype(np.int64)))
-            if len(unknown := wanted[~np.isin(wanted.astype(np.int64), stored) | (wanted >= 2**63)]):
-                raise IndexError(f"ids holds {unknown[0]}, which is unknown; each id must be in the index")
-            stored, first = np.unique(stored, return_index=True)
-            slots = slots[first][stored.searchsorted(wanted.astype(np.int64))]
+            slots = lists.first_slots(to_host(as_ids(ids)))
             vectors = call.output(None, (len(slots), self.dim), np.float32)
-            for rows in streaming.chunk_slices(len(slots), max(1, HOST_CHUNK_BYTES // (4 * self.dim))):
+            for rows in chunk_slices(len(slots), max(1, DECODED_VALUES // self.dim)):
                 run = call.place(slots[rows])
                 vectors[rows] = quantizer.origins[lists.labels_at(run)] + quantizer.residuals(lists.codes_at(run))
             return call.result(vectors)
@@ -268,10 +266,10 @@ class IVFPQIndex:
             return faiss_file.write(file, untrained, np.empty(0, np.int64), [])
         with self._call("save"):
             options = (inner_product, quantizer.coarse.inner_product, quantizer.by_residual)
-            index = faiss_file.Description(
-                *shape, *options, to_host(quantizer.coarse.values), to_host(quantizer.codebooks)
+            learnt = to_host(quantizer.coarse.values), to_host(quantizer.codebooks)
+            faiss_file.write(
+                file, faiss_file.Description(*shape, *options, *learnt), to_host(lists.sizes), lists.each()
             )
-            faiss_file.write(file, index, to_host(lists.sizes), lists.each())
 
     @classmethod
     def _read(cls, data: Array, name: str, metric: str | None, id_storage: str, device: str | None) -> Self:
@@ -288,12 +286,11 @@ class IVFPQIndex:
         with index._call("load") as call:
             centres, codebooks = call.place(stored.centres), call.place(stored.codebooks)
             coarse = kmeans_for(centres).Centres(centres, stored.centres_inner_product)
-            lists = index._lists(call).with_room(sum(len(ids) for _, _, ids in stored_lists))
+            lists = index._lists().with_room(sum(len(ids) for _, _, ids in stored_lists))
             for labels, codes, ids in faiss_file.batches(stored_lists, RUN_ROWS):
                 lists = index._path.append(index._card, lists, call.place(labels), call.place(codes), ids)
-            index._commit(
-                Quantizer(coarse, codebooks, stored.inner_product, stored.by_residual), lists, max(0, highest + 1)
-            )
+            quantizer = Quantizer(coarse, codebooks, stored.inner_product, stored.by_residual)
+            index._commit(quantizer, lists, max(0, highest + 1))
         return index
 
     @contextmanager
@@ -317,39 +314,9 @@ class IVFPQIndex:
             raise ValueError(f"the index is not trained; call train() before {what}()")
         return quantizer, lists, next_id
 
-    def _lists(self, call: Call) -> Lists:
-        xp = array_module(call.output(None, (0,), np.uint8))
+    def _lists(self) -> Lists:
+        xp = np if self._card is None else sys.modules["cupy"]
         return self._state.lists or Lists.empty(xp, self.nlist, (self.m * self.nbits + 7) // 8, self.id_storage)
 
     def _prepared(self, x: Array) -> Array:
         return self._path.unit_rows(self._card, as_float32(x)) if self.metric == "cosine" else as_float32(x)
-
-    def _new_ids(self, call: Call, x: Array, ids: ArrayLike | None, next_id: int) -> tuple[Array, int]:
-        """A fresh int64 array of the batch's ids, and the highest of them."""
-        if ids is None:
-            highest = next_id + len(x) - 1
-            require_ids_fit("the run of automatic ids", 0, highest, self.id_storage)
-            xp = array_module(x) if call.holds(x) else np
-            return xp.arange(next_id, highest + 1, dtype=np.int64) if len(x) else xp.empty(0, np.int64), highest
-        ids = as_ids(ids)
-        if len(ids) != len(x):
-            raise ValueError(f"ids has {len(ids)} values and x has {len(x)} rows; each row needs one id")
-        ids = ids if gpu_of(ids) is None else call.place(ids)
-        lowest, highest = (int(ids.min()), int(ids.max())) if len(ids) else (0, -1)
-        require_ids_fit("ids", lowest, highest, self.id_storage)
-        return ids.astype(np.int64), highest
-
-    def _chunks(self, call: Call, x: Array, max_memory: int | None, progress: bool) -> Iterator[tuple[slice, Array]]:
-        """The rows of `x` on this index's device, as many at a time as the scratch budget allows."""
-        streamed = self._card is not None and not is_cupy(x)
-        copies = 2 * streamed + (self.metric == "cosine") + (x.dtype != np.float32 or not x.flags.c_contiguous)
-        row_bytes = (4 * copies + 2) * self.dim + 2 * self.m + 96 + 4 * self.nlist // gpu.SEGMENT
-        chunk_rows = max(1, (scratch_budget(self._card, max_memory) - 64 * self.nlist) // row_bytes)
-        if not is_cupy(x):
-            chunk_rows = min(chunk_rows, max(1, HOST_CHUNK_BYTES // (4 * self.dim)))
-        if streamed:
-            chunks = streaming.upload_chunks(x, chunk_rows, dtype=np.float32, progress=progress)
-        else:
-            slices = streaming.chunk_slices(len(x), chunk_rows, progress=progress)
-            chunks = ((rows, call.place(x[rows])) for rows in slices)
-        return ((rows, self._prepared(chunk)) for rows, chunk in chunks)

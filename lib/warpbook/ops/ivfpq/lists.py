@@ -8,16 +8,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from warpbook.runtime.arrays import Array, array_module, is_cupy
+from warpbook.runtime.arrays import Array, array_module, is_cupy, to_host
 from warpbook.runtime.memory import require_host_memory
 
 PAGE = 32  # rows: a warp reads one byte of each at once, and a list wastes at most 31
 MAX_PAGES = 2**32 // PAGE - 1  # a search names rows in 32 bits
 RUN_ROWS = 1 << 18  # handled at a time when the whole index is read or written
-
-
-def to_host(array: Array) -> Array:
-    return array.get() if is_cupy(array) else array
 
 
 def beside(array: Array, other: Array) -> Array:
@@ -128,6 +124,11 @@ class Lists:
             left = self.sizes[owners[:, 0]] - owners[:, 1] * PAGE
             yield (pages[:, None] * PAGE + places)[places < left[:, None]]
 
+    def runs_without(self, slots: Array) -> Iterator[Array]:
+        kept = array_module(self.codes).ones(len(self.codes) * PAGE, bool)
+        kept[beside(slots, kept)] = False
+        return (rest for run in self.runs() if len(rest := run[kept[run]]))
+
     def each(self) -> Iterator[tuple[int, Array, Array]]:
         """Every non-empty list's number, codes and ids, on the host."""
         for run in self.runs():
@@ -145,12 +146,21 @@ class Lists:
         return self.ids[beside(slots, self.ids)].astype(np.int64, copy=False)
 
     def find(self, wanted: Array) -> tuple[Array, Array]:
-        """Every slot whose id is among `wanted`, which ascend, and those ids. All three are on the host."""
+        """Every slot whose id is among `wanted`, in order, and those ids. All three are on the host."""
         slots, ids = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
-        wanted = beside(wanted, self.ids)
+        wanted = beside(np.unique(wanted[wanted < 2**63].astype(np.int64)), self.ids)
         for run in self.runs() if len(wanted) else ():
             stored = self.ids_at(run)
             hits = wanted[wanted[:-1].searchsorted(stored)] == stored
             slots.append(to_host(run[beside(hits, run)]))
             ids.append(to_host(stored[hits]))
         return np.concatenate(slots), np.concatenate(ids)
+
+    def first_slots(self, wanted: Array) -> Array:
+        """The first slot of each of the ids `wanted`, on the host."""
+        slots, ids = self.find(wanted)
+        signed = wanted.astype(np.int64)
+        if len(unknown := wanted[~np.isin(signed, ids) | (wanted >= 2**63)]):
+            raise IndexError(f"ids holds {unknown[0]}, which is unknown; each id must be in the index")
+        ids, first = np.unique(ids, return_index=True)
+        return slots[first][ids.searchsorted(signed)]

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from warpbook.ops.ivfpq.lists import finish, to_host
+from warpbook.ops.ivfpq.lists import finish
 from warpbook.ops.kmeans import cpu as kmeans_cpu
 from warpbook.ops.kmeans import gpu as kmeans_gpu
 from warpbook.ops.knn import FlatIndex
-from warpbook.runtime.arrays import Array, array_module, is_cupy
+from warpbook.runtime.arrays import Array, array_module, is_cupy, to_host
 
 
 def kmeans_for(array: Array) -> Any:
