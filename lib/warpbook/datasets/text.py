@@ -135,8 +135,8 @@ def _frames(table: Table, text_columns: list[int]) -> Iterator[Any]:
         for frame in frames:
             frame.index += table.skipped_lines + 1
             frame = frame.mask(frame.eq(""))  # beside integers beyond int64, pandas leaves blanks as text
-            if (line := frame[width].first_valid_index()) is not None:
-                raise ValueError(f"it is ragged: line {line} has more than {width} values")
+            if len(too_long := frame.index[frame[width].notna()]):
+                raise ValueError(f"it is ragged: line {too_long[0]} has more than {width} values")
             yield frame.dropna(how="all")
 
 
