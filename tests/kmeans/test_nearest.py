@@ -1,5 +1,7 @@
 """The nearest centre, against float64 arithmetic on differences."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 
 from warpbook.datasets import blobs
 from warpbook.ops.kmeans import gpu_nearest
+from warpbook.runtime.compiler import compile_kernels
 
 
 def true_nearest(x, centres, inner_product=False):
@@ -97,8 +100,6 @@ def test_rows_that_are_not_finite_are_flagged_and_spoil_no_others(on_device, val
 @pytest.mark.gpu
 @pytest.mark.parametrize("dim", [8, 200, 500])
 def test_blocks_that_take_many_jobs_in_many_launches(gpu_path, monkeypatch, dim):
-    import dataclasses
-
     import cupy as cp
 
     plan = gpu_nearest.plan
@@ -145,3 +146,11 @@ def test_a_plan_covers_every_row_and_centre_once(card, rows, k, dim):
 
 def test_a_small_batch_still_fills_the_card(card):
     assert gpu_nearest.plan(card, 2000, 8192, 256).blocks > 0.7 * card.sm_count
+
+
+def test_the_deepest_band_that_a_plan_holds_fits_into_shared_memory(card):
+    pytest.importorskip("cuda.core")
+    names = [gpu_nearest.plan(card, 1000, 1000, dim).kernel for dim in range(64, 1024, 64)]
+    deepest_and_streamed = list(dict.fromkeys(names))[-2:]
+    _, symbols = compile_kernels(card, gpu_nearest.NEAREST, deepest_and_streamed)
+    assert len(symbols) == len(deepest_and_streamed)

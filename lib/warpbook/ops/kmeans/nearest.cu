@@ -29,14 +29,16 @@ struct Lowest {
   float best, of_place[RUN];
   u32 tiles_of_run[RUNS];
 
-  __device__ void start(const RowSizes row, const CentreSizes centres, i64 dim, bool inner_product, float window_share) {
+  __device__ void start(const RowSizes row, const CentreSizes centres, i64 dim, bool inner_product,
+                        float window_share) {
     const int shift = inner_product ? 0 : shift_for(centres.peak) - row.shift;
     scale = ldexpf(1, min(shift, 60));  // Beyond this scores overflow, and every centre is nominated.
     const float norm = row.norm * scale;
     // A centre beyond `reach` is farther than the smallest one, so an outlier widens no window.
     float reach = __uint_as_float(centres.largest_norm);
     if (!inner_product) reach = fminf(reach, 2 * norm + __uint_as_float(~centres.inverted_smallest_norm));
-    const float centre_rounding = fminf(__uint_as_float(centres.largest_rounding), 0x1p-11f * reach + 0x1p-25f * sqrtf(dim));
+    const float worst_rounding = 0x1p-11f * reach + 0x1p-25f * sqrtf(dim);  // of normal and of subnormal halves
+    const float centre_rounding = fminf(__uint_as_float(centres.largest_rounding), worst_rounding);
     const float rounding = row.rounding * scale * (reach + centre_rounding) + norm * centre_rounding;
     const float summing = (dim + 32) * 0x1.4p-23f * reach * (norm + reach / 4);  // tensor cores truncate
     window = 2.02f * (window_share * rounding + summing) + 0x1p-40f;
@@ -89,7 +91,8 @@ __global__ void __launch_bounds__((GROUPS + 1) * WARPGROUP, 1)
 scan(const char* row_tiles, const RowSizes* row_sizes, i64 bands, const char* centre_tiles, const float* biases,
      const CentreSizes* centre_sizes, i64 tiles, i64 slice_tiles, i64 dim, bool inner_product, double window_share,
      Nomination* nominations) {
-  constexpr int CONSUMERS = GROUPS * WARPGROUP, BAND_ROWS = GROUPS * WARPGROUP_ROWS, BAND_TILE_BYTES = BAND_ROWS * ROW_BYTES;
+  constexpr int CONSUMERS = GROUPS * WARPGROUP, BAND_ROWS = GROUPS * WARPGROUP_ROWS;
+  constexpr int BAND_TILE_BYTES = BAND_ROWS * ROW_BYTES;
   constexpr int HELD_BYTES = HELD_TILES * BAND_TILE_BYTES, BROUGHT_BYTES = HELD_TILES ? 0 : BAND_TILE_BYTES;
   constexpr int STAGE_BYTES = TILE_BYTES + BROUGHT_BYTES + ALIGNMENT;  // the biases come last
   // Where there is room, the next job's band loads during this one.
