@@ -1,5 +1,7 @@
 """Layouts, out=, errors, streaming, streams and graphs."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -112,6 +114,16 @@ def test_the_first_key_out_of_order_is_named(device, position):
         wb.binary_search(keys, [], check=True, device=device)
 
 
+@pytest.mark.gpu
+def test_a_wrong_out_on_the_gpu_is_refused():
+    import cupy as cp
+
+    keys = cp.asarray(KEYS)
+    for out in (cp.empty(2, np.int32), cp.empty(3, np.int64), cp.empty(2, bool), [0, 0]):
+        with pytest.raises((ValueError, TypeError), match="out is"):
+            wb.lower_bound(keys, keys[:2], out=out)
+
+
 def test_the_check_knows_where_nan_and_zero_belong(device):
     assert len(wb.SortedIndex(np.float32([-np.inf, 0.0, -0.0, 0.0, np.inf, np.nan, -np.nan]), device=device)) == 7
     nan = float("nan")
@@ -176,18 +188,25 @@ def test_an_index_can_be_captured_in_a_graph(key_type):
     on_card = cp.asarray(keys)
     index, pool = wb.SortedIndex(on_card), cp.cuda.MemoryPool()
     with cp.cuda.Stream(non_blocking=True) as stream:
-        needles, out = cp.zeros(many.shape, key_type), cp.empty(many.shape, np.int64)
+        needles, out = cp.zeros(many.shape, key_type), cp.empty(many.T.shape, np.int64)
         stream.begin_capture()
         try:
             with cp.cuda.using_allocator(pool.malloc):
                 index.upper_bound(needles.T, out=out)
             with pytest.raises(ValueError, match="cannot capture"):
-                wb.upper_bound(on_card, needles, out=out)
+                wb.upper_bound(on_card, needles)
             with pytest.raises(ValueError, match="cannot capture"):
-                index.upper_bound(many, out=out)
+                index.upper_bound(many.T, out=out)
         finally:
             graph = stream.end_capture()
         assert pool.total_bytes() == 0
         needles.set(many)
         graph.launch(stream)
         assert_equal(out, np.searchsorted(keys, many.T, side="right"))
+
+
+def test_a_copy_of_an_index_stands_alone(device, xp):
+    keys = xp.asarray(KEYS.copy())
+    index = copy.deepcopy(wb.SortedIndex(keys, device=device))
+    keys[...] = 0
+    assert_equal(index.lower_bound(NEEDLES), np.searchsorted(KEYS, NEEDLES))

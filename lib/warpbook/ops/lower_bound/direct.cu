@@ -26,20 +26,19 @@ __device__ i64 count_preceding(const Haystack<Key>& haystack, Cut<Key> cut) {
 
 template <class Key, class Needle, int LANES>
 __global__ void __launch_bounds__(THREADS) search_directly(Batch<Key, Needle> batch) {
-  for (i64 i = grid_thread() / LANES; i < batch.size; i += grid_threads() / LANES) {
-    Needle needle = batch[i];
-    i64 position = count_preceding<LANES>(batch.haystack, batch.cut(needle));
-    if (threadIdx.x % LANES == 0) batch.answer(i, needle, position);
-  }
+  i64 i = grid_thread() / LANES;
+  if (i >= batch.size) return;
+  Needle needle = batch[i];
+  i64 position = count_preceding<LANES>(batch.haystack, batch.cut(needle));
+  if (threadIdx.x % LANES == 0) batch.answer(i, needle, position);
 }
 
 // Narrow keys have so few cuts that we can search for them all. The table is indexed by a limit's bits.
 template <class Key, int LANES>
 __global__ void __launch_bounds__(THREADS) build_table(Haystack<Key> haystack, i64* table) {
-  for (i64 i = grid_thread() / LANES; i < 1 << 8 * sizeof(Key); i += grid_threads() / LANES) {
-    i64 position = count_preceding<LANES>(haystack, Cut<Key>{bit_cast<Key>(Bits<Key>(i)), false});
-    if (threadIdx.x % LANES == 0) table[i] = position;
-  }
+  Bits<Key> limit = grid_thread() / LANES;  // the blocks divide the entries evenly
+  i64 position = count_preceding<LANES>(haystack, Cut<Key>{bit_cast<Key>(limit), false});
+  if (threadIdx.x % LANES == 0) table[limit] = position;
 }
 
 // A thread takes several needles at once, because one narrow load each would leave the memory idle.

@@ -14,6 +14,7 @@ from warpbook.ops.lower_bound.cpu import ANSWER_TYPES, Question
 from warpbook.runtime.arrays import Array, is_cupy
 from warpbook.runtime.devices import Card, choose_card
 from warpbook.runtime.kernels import Kernel, c_type, ceil_div, kernel
+from warpbook.runtime.memory import refuse_capture
 
 DIRECT = Path(__file__).with_name("direct.cu")
 TREE = Path(__file__).with_name("tree.cu")
@@ -25,8 +26,9 @@ C_TYPES = {np.dtype(code): c_type(code) for code in "bBhHiIqQefd"} | {
     np.dtype(np.complex128): "Pair<double>",
 }
 NEEDLES_PER_LOOKUP_THREAD = 4
-TREE_BLOCKS_PER_SM = 3
-MAX_BLOCKS = 1 << 30
+TREE_BLOCKS_PER_SM = 3  # as many as run at once, so that each copies the top only once
+
+_pack_batch = struct.Struct("12q").pack  # `Batch` in batch.cuh
 
 
 class Haystack:
@@ -50,17 +52,20 @@ class Haystack:
         first = int(position.get()[0])
         return first if first < size else None
 
-    def build(self, guide: plan.Guide) -> None:
-        import cupy as cp
-
-        self.guide, self._memory = guide, cp.empty(guide.nbytes, np.uint8)
+    def build_guide(self, needles: int, budget: int) -> None:
+        """Builds a tree or table of at most `budget` bytes, if so many needles would repay it."""
+        guide = plan.plan_guide(self.card, self.keys.size, self.keys.itemsize, needles, budget)
+        if guide is None:
+            return
+        refuse_capture("a search for many needles without a SortedIndex")
+        self.guide, self._memory = guide, sys.modules["cupy"].cuda.alloc(guide.nbytes)
         if isinstance(guide, plan.Table):
             lanes = plan.plan_lanes(self.card, guide.entries)
             build, threads = _kernel(self.card, "build_table", self.key_type, lanes), guide.entries * lanes
-            self._guide_argument = self._memory
+            self._guide_argument: object = self._memory.ptr
         else:
             build = _kernel(self.card, "build_tree", self.key_type, plan.TOP_LEVELS)
-            top, threads = self._memory.data.ptr, guide.nbytes // guide.key_bytes
+            top, threads = self._memory.ptr, guide.nbytes // guide.key_bytes
             self._guide_argument = _struct(top, top + guide.top_bytes, guide.fanout, guide.spacing)
         build(ceil_div(threads, build.threads), _struct(*self._fields), self._guide_argument)
 
@@ -70,35 +75,38 @@ class Haystack:
             self.launch(needle_type, question, count, layout)
 
     def launch(self, needle_type: str, question: Question, count: int, layout: tuple[int, ...]) -> None:
-        card, guide, batch = self.card, self.guide, _struct(*self._fields, question, count, *layout)
+        """One kernel, for needles and answers laid out as `_batches` describes them."""
+        card, guide, batch = self.card, self.guide, np.void(_pack_batch(*self._fields, question, count, *layout))
         if guide is None:
             lanes = plan.plan_lanes(card, count)
             search = _kernel(card, "search_directly", self.key_type, needle_type, lanes)
-            search(min(ceil_div(count * lanes, search.threads), MAX_BLOCKS), batch)
+            search(ceil_div(count * lanes, search.threads), batch)
         elif isinstance(guide, plan.Table):
             search = _kernel(card, "search_table", self.key_type, needle_type, NEEDLES_PER_LOOKUP_THREAD)
             search(ceil_div(count, search.threads * NEEDLES_PER_LOOKUP_THREAD), batch, self._guide_argument)
         else:
             search = _kernel(card, "search_tree", self.key_type, needle_type, plan.TOP_LEVELS)
-            search(
-                min(ceil_div(count, search.threads), TREE_BLOCKS_PER_SM * card.sm_count), batch, self._guide_argument
-            )
+            blocks = min(ceil_div(count, search.threads), TREE_BLOCKS_PER_SM * card.sm_count)
+            search(blocks, batch, self._guide_argument)
 
 
 def plain_haystack(keys: Any) -> Haystack | None:
     """`keys` as a Haystack, if it is a CuPy vector that a kernel can read as it is."""
-    if is_cupy(keys) and keys.ndim == 1 and keys.flags.c_contiguous and not keys.data.ptr % keys.itemsize:
-        return Haystack(choose_card(None, keys.data.device_id), keys, C_TYPES[keys.dtype])  # type: ignore[arg-type]
-    return None
+    if not is_cupy(keys) or keys.ndim != 1:
+        return None
+    memory = keys.data
+    if (memory.ptr | keys.strides[0]) % keys.itemsize:
+        return None
+    return Haystack(_card(memory.device_id), keys, C_TYPES[keys.dtype])
 
 
-def search_few(haystack: Haystack, needles: Any, out: Any, question: Question) -> Array | None:
-    """The answers for a few contiguous CuPy needles on the current card. None for any other call, or a wrong one.
+def search_plainly(haystack: Haystack, needles: Any, out: Any, question: Question, may_build: bool) -> Array | None:
+    """The answers for contiguous CuPy needles on the current card. None for any other call, or a wrong one.
 
-    Such a search takes the card less time than the general call takes Python, so it gets this short cut.
+    Most searches take the card less time than the general call takes Python, so the commonest gets this short cut.
     """
     cp = sys.modules["cupy"]
-    if type(needles) is not cp.ndarray or not 0 < (count := needles.size) < plan.NEEDLES_FOR_A_GUIDE:
+    if type(needles) is not cp.ndarray or not (count := needles.size):
         return None
     memory, index, dtype = needles.data, haystack.card.index, ANSWER_TYPES[question]
     if not (memory.device_id == index == cp.cuda.runtime.getDevice() and needles.flags.c_contiguous):
@@ -114,8 +122,16 @@ def search_few(haystack: Haystack, needles: Any, out: Any, question: Question) -
         and not (cp.may_share_memory(out, needles) or cp.may_share_memory(out, haystack.keys))
     ):
         return None
+    if may_build and count >= plan.NEEDLES_FOR_A_GUIDE:
+        haystack.build_guide(count, plan.NO_LIMIT)
     haystack.launch(C_TYPES[needles.dtype], question, count, (memory.ptr, out.data.ptr, count, 0, 1, 0, 1))
     return out
+
+
+@cache
+def _card(index: int) -> Any:
+    """Read once: these kernels are the same whatever WARPBOOK_ARCH says, and reading it is slow."""
+    return choose_card(None, index)
 
 
 @cache
@@ -123,13 +139,9 @@ def _kernel(card: Card, name: str, *arguments: object) -> Kernel:
     return kernel(card, TREE if name.endswith("tree") else DIRECT, f"{name}<{', '.join(map(str, arguments))}>")
 
 
-_STRUCTS = {fields: (struct.Struct(f"{fields}q").pack, np.dtype(f"V{8 * fields}")) for fields in range(1, 13)}
-
-
-def _struct(*fields: int) -> Array:
+def _struct(*fields: int) -> np.void:
     """A kernel's struct of pointers and i64s. One argument is quicker to pass than many."""
-    pack, dtype = _STRUCTS[len(fields)]
-    return np.frombuffer(pack(*fields), dtype)
+    return np.void(struct.pack("q" * len(fields), *fields))
 
 
 def _batches(needles: Array, answers: Array) -> Iterator[tuple[int, tuple[int, ...]]]:

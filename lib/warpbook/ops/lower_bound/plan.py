@@ -8,11 +8,12 @@ from warpbook.runtime.kernels import ceil_div
 
 # A guide costs a launch and a trip to memory before the search can start. Fewer needles do not repay that.
 NEEDLES_FOR_A_GUIDE = 1 << 17
-NEEDLES_PER_ENTRY = 8  # a table's entry costs a whole binary search, and a tree is quicker until it is used this often
-NEEDLES_PER_SAMPLE = 16  # a sample costs a trip to memory, and denser ones no longer improve the guess by that much
-MIN_SPACING = 32
+NEEDLES_PER_ENTRY = 8  # a table's entry costs a binary search that shares no reads with its neighbours
+NEEDLES_PER_SAMPLE = 6  # each sample costs a trip to memory, but sparser ones make for worse guesses
+MIN_SPACING = 32  # keys per sample: a guess among fewer is no better
 TOP_LEVELS = 10  # a deeper top takes more instructions than it saves, and the room of L1
 WARPS_PER_SM = 64  # a warp per needle is quicker than a thread per needle as long as all the warps run at once
+NO_LIMIT = 1 << 62  # as a budget or a count of needles
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,7 @@ def plan_guide(card: Card, size: int, key_bytes: int, needles: int, budget: int)
         return None
     if key_bytes <= 2:
         table = Table(256**key_bytes)
-        if needles >= NEEDLES_PER_ENTRY * table.entries and table.nbytes <= budget:
-            return table
+        return table if needles >= NEEDLES_PER_ENTRY * table.entries and table.nbytes <= budget else None
     top_gaps = (1 << TOP_LEVELS) - 2
     # The samples must stay in L2 while the haystack flows through it.
     room = min(card.l2_bytes // 6, budget) // key_bytes - top_gaps - 3

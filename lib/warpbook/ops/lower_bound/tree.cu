@@ -9,11 +9,7 @@
 #include "batch.cuh"
 
 constexpr int THREADS = 512;
-constexpr int BLOCKS = 3;
-constexpr int GROWTH = 4;
-constexpr int FIRST = 0;
-constexpr int RELOAD = 0;
-constexpr int BOTH = 0;
+constexpr int BLOCKS_PER_SM = 3;  // four would leave too few registers for wide keys
 
 template <class Key>
 struct Tree {
@@ -45,8 +41,8 @@ struct Bracket {
   Key below, above;
 
   // Moves one end to position `at`, and says whether it was the low one.
-  __device__ bool test(const Key* keys, i64 step, int at, Cut<Key> cut) { return move(at, keys[at * step], cut); }
-  __device__ bool move(int at, Key key, Cut<Key> cut) {
+  __device__ bool test(const Key* keys, i64 step, int at, Cut<Key> cut) {
+    Key key = keys[at * step];
     bool precedes = cut.follows(key);
     if (precedes) low = at + 1, below = key;
     else high = at, above = key;
@@ -55,20 +51,14 @@ struct Bracket {
 
   // Shrinks to one position. Between two nearby samples most data is close to a straight line, so the
   // first key tested is found by interpolation, and the next ones lie beside it, mostly in the same sector.
-  // The strides then grow until they halve the bracket: the worst guess costs half as many steps again as none.
+  // The strides double until they halve the bracket, so the worst guess only doubles a binary search's steps.
   __device__ void close_in(const Key* keys, i64 step, Cut<Key> cut) {
     if (low >= high) return;
-    int offset = __saturatef(fraction(below, above, cut.limit)) * (high - low);
-    int at = low + min(offset, high - low - 1);
-    bool upwards;
-    if (BOTH) {
-      Key before = keys[(at - 1) * step], key = keys[at * step];
-      upwards = move(at, key, cut);
-      if (!upwards && low < high) move(at - 1, before, cut);
-    } else {
-      upwards = test(keys, step, at, cut);
-    }
-    for (u32 stride = FIRST; low < high; stride = GROWTH * stride + GROWTH - 1) {
+    int count = high - low, guess = min(int(__saturatef(fraction(below, above, cut.limit)) * count), count - 1);
+    bool upwards = test(keys, step, low + guess, cut);
+    // A guess at the very end is the mark of duplicates or of a gap: after one neighbour, go straight to halving.
+    u32 growth = guess == 0 || guess == count - 1 ? ~0u : 1;
+    for (u32 stride = 0; low < high; stride = 2 * stride | growth) {
       int skip = min(stride, u32(high - low) / 2);
       test(keys, step, upwards ? low + skip : high - 1 - skip, cut);
     }
@@ -91,7 +81,6 @@ __device__ i64 descend(const Haystack<Key>& haystack, const Tree<Key>& tree, con
   // The neighbours are where the path last turned right, and where it last turned left.
   Bracket<Key> bracket{(rank - 1) * fanout + 1, rank * fanout, top[node >> __ffs(node)], top[node >> __ffs(~node)]};
   bracket.close_in(tree.samples, 1, cut);
-  if (RELOAD) bracket.below = tree.samples[bracket.low - 1], bracket.above = tree.samples[bracket.low];
 
   i64 last = haystack.size - 1, base = min(i64(bracket.low - 1) * spacing, last);
   bracket.low = 1, bracket.high = min(i64(spacing), last - base);
@@ -100,7 +89,7 @@ __device__ i64 descend(const Haystack<Key>& haystack, const Tree<Key>& tree, con
 }
 
 template <class Key, class Needle, int LEVELS>
-__global__ void __launch_bounds__(THREADS, BLOCKS) search_tree(Batch<Key, Needle> batch, Tree<Key> tree) {
+__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) search_tree(Batch<Key, Needle> batch, Tree<Key> tree) {
   __shared__ Key top[1 << LEVELS];
   i64 i = grid_thread();
   Needle next = batch[min(i, batch.size - 1)];  // always one needle ahead, to hide the wait for it
