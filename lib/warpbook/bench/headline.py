@@ -18,6 +18,7 @@ from warpbook.bench import plots
 from warpbook.bench.records import Results, device_label, is_broken
 from warpbook.bench.style import INK, LOSS, MUTED, OURS, STYLE, number, png_of
 
+WIDEST_SHARE = 130
 _RUN_COLOURS = (OURS, "#0f8b8d", "#8e5bd0", "#7d8791", "#d9a400")
 
 
@@ -107,7 +108,7 @@ def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str], Standi
         left.axvline(1, color=INK, linewidth=1, zorder=1)
         plots.label_log_axis(left.xaxis, lambda value, _: f"{value:g}×")
         right.axvline(100, color=INK, linewidth=1, linestyle=(0, (4, 2)), zorder=1)
-        right.set(xlim=(-3, np.clip(right.get_xlim()[1], 108, 130)), xlabel="share of the hardware's limit")
+        right.set(xlim=(-3, np.clip(right.get_xlim()[1], 108, WIDEST_SHARE)), xlabel="share of the hardware's limit")
         right.set_xticks(range(0, 101, 25))
         right.xaxis.set_major_formatter("{x:g}%")
         for axes in (left, right):
@@ -135,12 +136,14 @@ def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str], Standi
 def _strip(
     axes: Axes, y: float, values: pd.Series[float], overall: float, unit: str, colour: str, reach: float
 ) -> None:
+    edge = WIDEST_SHARE - 3 if unit == "%" else np.inf  # a share beyond the axis is drawn at its end
+    values, place = values.clip(upper=edge), min(overall, edge)
     jitter = np.random.default_rng(0).uniform(-reach, reach, len(values))
     lost = (values < 1) & (unit == "×")
     for chosen, shade, alpha in ((~lost, colour, 0.35), (lost, LOSS, 0.7)):
         axes.plot(values[chosen], y + jitter[chosen], "o", color=shade, alpha=alpha, markersize=4, markeredgewidth=0)
     if not np.isnan(overall):
-        axes.plot(overall, y, "D", color=colour, markersize=9, markeredgecolor="white", zorder=5)
+        axes.plot(place, y, "D", color=colour, markersize=9, markeredgecolor="white", zorder=5)
         text = number(float(f"{overall:.2g}")) + unit
         backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.8, "alpha": 0.8}
-        axes.annotate(text, (overall, y), (0, 9), textcoords="offset points", ha="center", weight="bold", bbox=backing)
+        axes.annotate(text, (place, y), (0, 9), textcoords="offset points", ha="center", weight="bold", bbox=backing)

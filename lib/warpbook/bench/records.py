@@ -34,6 +34,23 @@ def table_of(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
     return table.astype({"exact": bool, "transfers": bool})
 
 
+def add_speedups(rows: Iterable[dict[str, Any]]) -> None:
+    """Holds each row against the fastest peer that passed the check, on the same device and side of the bus.
+
+    Failing that, against an inexact one; failing that, against one on the CPU.
+    """
+    timed = [row for row in rows if row["status"] == "ok"]
+    for row in timed:
+        rivals = [
+            (peer["device"] != row["device"], "reason" in peer, peer["time_us"], peer["impl"])
+            for peer in timed
+            if peer["role"] == "peer" and (peer["transfers"] == row["transfers"] or peer["device"] == "cpu")
+        ]
+        if rivals:
+            *_, time_us, name = min(rivals)
+            row.update(speedup=time_us / row["time_us"], best_peer=name)
+
+
 def is_broken(table: pd.DataFrame) -> pd.Series[bool]:
     """Rows that fail a run: ours and the user's, wrong or failed."""
     return table["status"].isin(["wrong", "failed"]) & (table["role"] != "peer")

@@ -46,7 +46,7 @@ class Report:
             path = Path(folder).expanduser()
             name = next(p.name for p in records.numbered(path.resolve()) if p.name not in self.runs)
             self.runs[name] = Results.read(path)
-        self.notebooks = list(dict.fromkeys(name for run in self.runs.values() for name in run.tables))
+        self.notebooks = list(dict.fromkeys(name for run in self.runs.values() for name in _shown(run)))
         self.standings = {
             (notebook, name): headline.Standing.of(run, notebook)
             for notebook in self.notebooks
@@ -177,6 +177,11 @@ class Report:
                     parts.setdefault(suite, {})[name] = rows
                     axes[suite] = list(dict.fromkeys([*axes.get(suite, []), *described["axes"]]))
         return {suite: Table.of(_columns(parts[suite], axes[suite], len(self.runs)), axes[suite]) for suite in parts}
+
+
+def _shown(run: Results) -> list[str]:
+    """The notebooks that have something to say, which after `--filter` not all have."""
+    return [name for name, table in run.tables.items() if len(table) or name in run.failures]
 
 
 def _columns(parts: dict[str, pd.DataFrame], axes: list[str], runs: int) -> pd.DataFrame:

@@ -197,7 +197,9 @@ def run(
             if failure := _execute(report, folder, settings, None, bar):
                 bar.write(f"report: FAILED: {failure} ({folder / 'report.ipynb'})")
         if passed and settings.filter and records.Results.read(folder).rows.empty:
-            raise ValueError(f"--filter {settings.filter!r} matches no case; cases read like knn/dim:128/k:10")
+            raise ValueError(
+                f"--filter {settings.filter!r} matches no case; labels read like SUITE/NAME:VALUE/NAME:VALUE"
+            )
         if not failure:
             print(f"Report: {folder / 'report.html'}")
         return passed and not failure

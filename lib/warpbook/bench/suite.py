@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from time import monotonic
 from typing import Any
 
 import pandas as pd
@@ -15,7 +16,8 @@ from warpbook.bench.implementation import Implementation, Trial, one_line, verdi
 from warpbook.bench.timing import Series
 
 Row = dict[str, Any]
-KEPT_OUTPUT_BYTES = 1 << 28
+KEPT_OUTPUT_BYTES = 1 << 28  # a larger output is freed once checked
+SAVE_EVERY_S = 5  # what a killed kernel loses at most
 
 
 class Suite:
@@ -94,16 +96,20 @@ class Suite:
         everyone = list(self._implementations.values())
         entrants = [impl for impl in everyone if impl.name not in self._measured] or everyone
         chosen = [name for name in self._cases if re.search(self._run.settings.filter, name)]
+        saved_at = monotonic()
         try:
             for number, name in enumerate(chosen):
                 self._run.limits  # noqa: B018 - measured before any inputs take the memory
                 self._run.show_progress(f"{number + 1}/{len(chosen)} {name}")
                 rows = self._rows.setdefault(name, {})
                 rows.update({row["impl"]: row for row in self._run_case(name, entrants)})
-                _add_speedups(list(rows.values()))
+                records.add_speedups(rows.values())
+                if monotonic() - saved_at > SAVE_EVERY_S:
+                    self._save()
+                    saved_at = monotonic()
         finally:
             self._run.show_progress("")
-            self._run.record_rows(self.name, self._all_rows(), headline=self._headline, axes=self._case_columns)
+            self._save()
         self._measured.update(impl.name for impl in entrants)
         for draw in self._plots.values():
             draw()
@@ -150,6 +156,9 @@ class Suite:
         if (figure := chart.draw(self.table)) is not None:
             plots.show(figure, title=title, caption=caption)
 
+    def _save(self) -> None:
+        self._run.record_rows(self.name, self._all_rows(), headline=self._headline, axes=self._case_columns)
+
     def _all_rows(self) -> list[Row]:
         return [row for rows in self._rows.values() for row in rows.values()]
 
@@ -176,7 +185,8 @@ class Suite:
             outcome = verdict(error, excusable=True)
             return [trial.row | outcome for trial in trials]
         self._check_all(trials, case, inputs, values)
-        self._time_all([trial for trial in trials if trial.ok], work, values)
+        for on_cpu in (False, True):  # apart, since a CPU library's idle threads spin and would slow our launches
+            self._time_all([trial for trial in trials if trial.ok and trial.impl.cpu == on_cpu], work, values)
         return [trial.row for trial in trials]
 
     def _blank_row(self, name: str, impl: Implementation) -> Row:
@@ -276,20 +286,3 @@ class Suite:
 def _plain(columns: Mapping[str, Any]) -> dict[str, Any]:
     """Python numbers in place of the 0-d arrays that reductions return."""
     return {name: value.item() if getattr(value, "ndim", None) == 0 else value for name, value in columns.items()}
-
-
-def _add_speedups(rows: list[Row]) -> None:
-    """Holds each row against the fastest peer that passed the check, on the same device and side of the bus.
-
-    Failing that, against an inexact one; failing that, against one on the CPU.
-    """
-    timed = [row for row in rows if row["status"] == "ok"]
-    for row in timed:
-        rivals = [
-            (peer["device"] != row["device"], "reason" in peer, peer["time_us"], peer["impl"])
-            for peer in timed
-            if peer["role"] == "peer" and (peer["transfers"] == row["transfers"] or peer["device"] == "cpu")
-        ]
-        if rivals:
-            *_, time_us, name = min(rivals)
-            row.update(speedup=time_us / row["time_us"], best_peer=name)

@@ -135,7 +135,10 @@ class Series:
             return count >= self.fixed
         if count < 10:
             return count >= (3 if self.peer else 5) and self.spent_s > (0.03 if self.peer else 0.15)
-        return count >= 200 or self.spent_s > 0.03 or noise_of(self.times) < QUIET
+        noise = noise_of(self.times)
+        # `compare` judges all but peers, so a noisy median of theirs is worth more time.
+        budget_s = 0.1 if noise > 3 * QUIET and not self.peer else 0.03
+        return count >= 200 or self.spent_s > budget_s or noise < QUIET
 
     def take_turn(self) -> None:
         start = perf_counter()
