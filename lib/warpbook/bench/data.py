@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import AfterValidator
 
 from warpbook import datasets
+from warpbook.runtime.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -18,9 +18,9 @@ class Vectors:
     """Rows to search and queries for them. `neighbours` and `metric` are the file's own, or None."""
 
     name: str
-    database: NDArray[Any]
-    queries: NDArray[Any]
-    neighbours: NDArray[Any] | None
+    database: Array
+    queries: Array
+    neighbours: Array | None
     metric: str | None
 
 
@@ -35,7 +35,7 @@ def locate(data: str) -> tuple[Path, str | None]:
     raise ValueError(f"there is no file {data!r}")
 
 
-def read_data(data: str) -> NDArray[Any]:
+def read_data(data: str) -> Array:
     """The matrix that FILE[:NAME] names; of an ann-benchmarks file, its `train` rows."""
     path, name = locate(data)
     if name is None and _has_own_queries(path):
@@ -71,7 +71,7 @@ def _has_own_queries(path: Path) -> bool:
     return {"train", "test"} <= set(datasets.matrix_names(path))
 
 
-def _published(path: Path, name: str | None) -> tuple[NDArray[Any] | None, NDArray[Any] | None]:
+def _published(path: Path, name: str | None) -> tuple[Array | None, Array | None]:
     """Queries and neighbours: inside an ann-benchmarks file, or beside a TEXMEX `*_base` file."""
     if name in (None, "train") and _has_own_queries(path):
         known = "neighbors" in datasets.matrix_names(path)

@@ -96,7 +96,8 @@ def show_summary(table: pd.DataFrame, case_columns: list[str], columns: Sequence
             line[column_title(name), row["impl"]] = cell_text(row.get(name)) if row["status"] == "ok" else row["status"]
     summary = pd.DataFrame(list(lines.values())).fillna("")
     groups = ["", *map(column_title, columns)]
-    order = sorted((key for key in summary.columns if summary[key].any()), key=lambda key: groups.index(key[0]))
+    filled: list[Any] = [key for key in summary.columns if summary[key].any()]
+    order = sorted(filled, key=lambda key: groups.index(key[0]))
     summary = summary[order].set_axis(pd.MultiIndex.from_tuples(order, names=[None, None]), axis=1)
     html = summary.to_html(index=False, border=0).replace("\n", "").replace("  ", "")
     display({"text/html": f"<p>{escape(device)}</p>{html}".replace("$", "<span>$</span>"), "text/plain": device})
@@ -228,7 +229,7 @@ class Chart:
             axes.set_yscale("log")
         else:
             axes.update_datalim([(part[x].min(), 0)])
-            axes.lines[0].sticky_edges.y.append(0)  # type: ignore[union-attr]
+            axes.lines[0].sticky_edges.y.append(0)
 
     def _bars(self, axes: Axes, part: pd.DataFrame, impls: list[str], rows: pd.DataFrame) -> None:
         groups = list(part.groupby(self.x, sort=False, dropna=False))
@@ -280,7 +281,7 @@ def _spaced(values: list[float], axes: Axes) -> list[float]:
 
 
 def _add_legend(figure: Figure, rows: pd.DataFrame) -> None:
-    found = {}
+    found: dict[str, Any] = {}
     for axes in figure.axes:
         handles, names = axes.get_legend_handles_labels()
         found.update(zip(names, handles, strict=True))

@@ -107,7 +107,7 @@ def write_google_json(path: Path, rows: Iterable[Mapping[str, Any]], run: Mappin
 
 def _google_entry(row: Mapping[str, Any]) -> dict[str, Any]:
     name = f"{row['case']}/{row['impl']}"
-    entry = {
+    entry: dict[str, Any] = {
         **{"name": name, "run_name": name, "run_type": "iteration"},
         **{"repetitions": 1, "repetition_index": 0, "threads": 1},
         "iterations": row.get("samples", 0),
@@ -121,7 +121,7 @@ def _google_entry(row: Mapping[str, Any]) -> dict[str, Any]:
         entry |= {"error_occurred": True, "error_message": row["reason"]}
     if "gb_per_s" in row:
         entry["bytes_per_second"] = round(row["gb_per_s"] * 1e9)
-    return entry | row.get("_samples", {})
+    return {**entry, **row.get("_samples", {})}
 
 
 def read_info(folder: Path) -> dict[str, Any]:
@@ -140,7 +140,7 @@ def read_info(folder: Path) -> dict[str, Any]:
 def update_info(folder: Path, notebook: str | None = None, /, **fields: Any) -> dict[str, Any]:
     """Sets fields of run.json, or of one notebook's entry in it."""
     path = folder / "run.json"
-    info = read_info(folder) if path.exists() else {"format": FORMAT, "notebooks": {}}
+    info: dict[str, Any] = read_info(folder) if path.exists() else {"format": FORMAT, "notebooks": {}}
     (info["notebooks"].setdefault(notebook, {}) if notebook else info).update(fields)
     write_text(path, json.dumps(info, indent=1, default=str) + "\n")
     return info

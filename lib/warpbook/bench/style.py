@@ -119,7 +119,7 @@ def cell_text(value: Any, *, exactly: bool = False) -> str:
 
 def tick(value: float, position: object = None) -> str:
     """As short as an axis allows: 2.5k, 1M, and a large power of two as such."""
-    exponent = math.log2(value) if value > 0 else 0
+    exponent = math.log2(value) if value > 0 else 0.0
     if exponent > 13 and exponent.is_integer():
         return "2" + str(int(exponent)).translate(str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹"))
     for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e4, "k")):
