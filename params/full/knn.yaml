@@ -8,6 +8,7 @@ dtype: [float32, float16, uint8]
 layout: [row-row, column-column]
 hard: [unit, shifted, tiny, huge, duplicates, identical, outlier, clusters, sorted]
 portable: true
+flashlib_k: [10]
 streamed_bytes: 10_000_000_000
 streamed_queries: 1_000
 max_memory: 1_000_000_000

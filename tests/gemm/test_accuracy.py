@@ -113,8 +113,8 @@ PLANS = {
     "tiles": routes.Tiled(150, 140, 704, 1),
     "split-k": routes.Tiled(150, 140, 192, 4),
     "panels": routes.Tiled(128, 128, 128, 2),
-    "vector": routes.Direct(16, 8, 1, 1, 8, 2, 256, 3),
-    "direct": routes.Direct(32, 64, 4, 2, 1, 2, 704, 1),
+    "vector": routes.Thin(16, 8, 8, 2, 256, 3),
+    "staged": routes.Staged(k_per_split=704),
 }
 
 

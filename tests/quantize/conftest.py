@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from warpbook.ops.quantize import gpu
+
 FORMATS = [(2, "float16"), (4, "float16"), (8, "float16"), (8, "float32")]
 
 
@@ -19,3 +21,10 @@ def rng():
 def xp(device):
     """The array library of the device."""
     return np if device == "cpu" else pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def full_tiles(monkeypatch):
+    """Gives a small table the tiles of a large one, instead of spreading it thinly over the card."""
+    plan = gpu.plan
+    monkeypatch.setattr(gpu, "plan", lambda card, rows, *rest: plan(card, 10**9, *rest))

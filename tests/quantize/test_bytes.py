@@ -76,12 +76,13 @@ def test_odd_width_round_trips_exactly(device):
 
 
 @pytest.mark.parametrize("columns", [1, 2, 3, 4, 5, 16, 28, 63, 64, 100, 129, 300, 1024, 2047, 2048, 4097, 8192])
+@pytest.mark.usefixtures("full_tiles")
 def test_every_team_size(columns, format, device, rng):
     rows = 257 if columns < 64 else 33 if columns < 1024 else 5
     assert_matches_fbgemm(rng.uniform(-10, 10, (rows, columns)).astype(np.float32), format, device)
 
 
-@pytest.mark.parametrize("columns", [11_001, 200_003])
+@pytest.mark.parametrize("columns", [20_001, 200_003])
 def test_rows_wider_than_a_tile(columns, format, device, rng):
     x = rng.uniform(-1, 1, (3, columns)).astype(np.float32)
     x[[0, 0, 1, 1], [0, -1, -1, columns // 2]] = -3, 4, -5, 6
@@ -95,6 +96,7 @@ def test_millions_of_columns(device, rng):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("rows", "columns"), [(35, 129), (3, 3001), (2, 90_001)])
+@pytest.mark.usefixtures("full_tiles")
 def test_every_kernel_on_every_path(rows, columns, path, rng):
     x = rng.standard_normal((rows, columns), np.float32)
     assert_matches_fbgemm(x, {"bits": 4, "scale_dtype": "float16"}, path)
@@ -134,6 +136,7 @@ def test_real_tables(format, device, sift, minilm):
 
 @pytest.mark.parametrize("columns", [100, 129])
 @pytest.mark.parametrize(("bits", "scale_dtype"), [(2, "float16"), (8, "float32")])
+@pytest.mark.usefixtures("full_tiles")
 def test_float16_in_and_out(columns, bits, scale_dtype, device, rng):
     x = rng.standard_normal((70, columns)).astype(np.float16)
     assert_matches_fbgemm(x, {"bits": bits, "scale_dtype": scale_dtype}, device, dtype="float16")

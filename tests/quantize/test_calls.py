@@ -29,7 +29,8 @@ def assert_equal(actual, expected):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("shape", [(70, 64), (37, 13), (3, 5, 8), (2, 12_000)], ids=str)
+@pytest.mark.parametrize("shape", [(70, 64), (37, 13), (3, 5, 8), (2, 20_000)], ids=str)
+@pytest.mark.usefixtures("full_tiles")
 def test_any_layout_in_and_out(layout, shape, device, xp, rng):
     def laid_out(array):
         view = LAYOUTS[layout](xp, array.shape, array.dtype)
@@ -50,6 +51,7 @@ def test_any_layout_in_and_out(layout, shape, device, xp, rng):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("offset", [1, 7, 15])
+@pytest.mark.usefixtures("full_tiles")
 def test_nothing_is_written_beside_the_output(offset, device, xp, rng):
     x = rng.standard_normal((67, 5), np.float32)
     buffer = xp.full(67 * 7 + 32, 0xAB, np.uint8)
@@ -78,7 +80,8 @@ def test_padding_is_decoded_unless_dropped(device):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("columns", [13, 64, 12_000])
+@pytest.mark.parametrize("columns", [13, 64, 20_000])
+@pytest.mark.usefixtures("full_tiles")
 def test_lookup(columns, device, xp, rng):
     packed = wb.quantize_rowwise(rng.standard_normal((9, columns)), 4, device="cpu")
     table = wb.dequantize_rowwise(packed, 4, columns=columns, device="cpu")
@@ -117,6 +120,7 @@ def test_missing_row(missing, device, xp):
         ([-3e38, 3e38], 8, "scale is beyond float32; no format can hold it"),
     ],
 )
+@pytest.mark.usefixtures("full_tiles")
 def test_row_that_the_format_cannot_hold(row, bits, message, device):
     x = np.ones((300, 2))
     x[[131, 299]] = row
@@ -194,16 +198,14 @@ def test_chunks_change_nothing(device, rng, capsys):
 
 
 @pytest.mark.parametrize("itemsize", [1, 2, 4, 8])
-@pytest.mark.parametrize("cluster", [1, gpu.CLUSTER])
-def test_plans_fit_every_card(itemsize, cluster, card):
+def test_plans_fit_every_card(itemsize, card):
     for format in FORMATS:
         for columns in {int(width) + offset for width in np.geomspace(2, 1e9, 200) for offset in (-1, 0, 1)}:
-            plan = gpu.plan(columns, itemsize, format, cluster)
-            assert plan.rows << plan.log_lanes == gpu.THREADS
-            assert plan.shared + 1024 <= card.max_shared
-            if plan.span != columns:
-                assert plan.rows == 1 and plan.span % 4 == 0
-                assert (cluster - 1) * plan.span < columns  # each block of a cluster has a span
+            for plan in gpu.plan(card, 10**6, columns, itemsize, format), gpu.plan_wide(card, columns, itemsize, format):
+                assert gpu.THREADS % plan.rows == 0
+                assert plan.shared + gpu.RESERVED <= card.max_shared
+                assert (plan.spans - 1) * plan.span < columns <= plan.spans * plan.span
+                assert plan.spans == 1 or (plan.rows == 1 and plan.span % 4 == 0)
 
 
 @pytest.fixture
@@ -237,7 +239,7 @@ def test_host_table_streams_into_gpu_memory_and_back(rng):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("columns", [64, 12_000])
+@pytest.mark.parametrize("columns", [64, 20_000])
 def test_unchecked_calls_allocate_nothing_and_replay_in_a_graph(columns, pool, rng):
     import cupy as cp
 
@@ -264,6 +266,24 @@ def test_unchecked_calls_allocate_nothing_and_replay_in_a_graph(columns, pool, r
         graph.launch()
         stream.synchronize()
     assert_equal(found, wb.dequantize_rowwise(wb.quantize_rowwise(fresh, device="cpu"), 8, device="cpu")[[7, 0, 7]])
+
+
+@pytest.mark.gpu
+def test_repeated_calls_see_every_change_of_their_arguments(rng):
+    import cupy as cp
+
+    values, space = cp.asarray(rng.standard_normal(300, np.float32)), cp.empty(300, np.uint8)
+    square, out = values[:64].reshape(8, 8), space[:128].reshape(8, 16)
+    tables = [square, values[64:128].reshape(8, 8), values[1:65].reshape(8, 8), square.T, square.view(np.int32)]
+    for x in 2 * tables:
+        for target in (out, space[1:129].reshape(8, 16), space[:128].reshape(16, 8).T):
+            space.fill(0)
+            assert wb.quantize_rowwise(x, out=target, check=False) is target
+            assert_equal(target, wb.quantize_rowwise(x.get(), device="cpu"))
+    with pytest.raises(ValueError, match="out overlaps"):
+        wb.quantize_rowwise(square, out=values.view(np.uint8)[:128].reshape(8, 16), check=False)
+    with pytest.raises(ValueError, match=r"it must be uint8 \(8, 8\)"):
+        wb.quantize_rowwise(square, 4, out=out, check=False)
 
 
 @pytest.mark.gpu

@@ -13,8 +13,8 @@ from pydantic import AfterValidator
 
 from warpbook.bench.arrays import to_numpy
 from warpbook.bench.cases import Skip, Wrong
-from warpbook.ops.gemm.calls import view
 from warpbook.ops.gemm.geometry import Geometry, product_of
+from warpbook.ops.gemm.plan import view
 from warpbook.runtime.arrays import Array, array_module
 
 Shape = tuple[int, int, int, bool, bool]  # m, n, k, and whether A and B are transposed
@@ -44,6 +44,8 @@ def read_shapes(file: str) -> dict[str, list[Shape]]:
     for number, line in enumerate(lines, start=2):
         if any(line):
             row, where = dict(zip(header, line, strict=True)), f"{file}, line {number}"
+            if row.get("set", "").lower() == "total":
+                raise ValueError(f"{where} is a spreadsheet's total, not a shape; remove it")
             m, n, k = (_size(row[name], f"{where}: {name}") for name in "mnk")
             a_t, b_t = (_flag(row.get(name, "0"), f"{where}: {name}") for name in ("a_t", "b_t"))
             shapes.setdefault(row.get("set") or path.stem, []).append((m, n, k, a_t, b_t))
@@ -114,6 +116,7 @@ def oracle(a: Array, b: Array, c: Array, alpha: float, beta: float) -> tuple[Any
     Float32 is checked whole, in float64. Float64 is checked on the host, on a lattice of elements, in `longdouble`.
     """
     chosen: Any = np.s_[:, :]
+    old: Any
     if c.dtype == np.float32:
         a, b, old = a.astype("float64"), b.astype("float64"), c.astype("float64") if beta else None
     else:

@@ -26,18 +26,20 @@ struct alignas(16) Profile {
   float crest;  // the peak over the mean nonzero magnitude
 };
 
-// Whether a sum over `k` products of a row and a column is as good as float32 promises. It is not if
-//  - values far below their span's peak lost bits, and the sum is too small to hide that;
-//  - one product may outweigh the rest, whose low bits the tensor cores would then cut off; or
-//  - it is not finite, since infinity splits into infinity and NaN.
-__device__ inline bool trusted(float sum, const Profile& a, const Profile& b, i64 k) {
-  const float crest_limit = max(k, 80ll) / 2;  // in a short sum there is too little to cut off
-  return fabsf(sum) >= a.lost * b.peak + a.peak * b.lost && a.crest * b.crest <= crest_limit && fabsf(sum) < infinity();
-}
-
 // One lane's running totals towards a Profile.
 struct Tally {
   float peak = 0, lost = 0, magnitude = 0, nonzero = 0;
+
+  // The scale for these values and those of the other LANES that share the row.
+  template <int LANES, int COUNT>
+  __device__ __forceinline__ Scale scale_for(const float2 (&values)[COUNT]) {
+    float largest = 0;
+#pragma unroll
+    for (const float2& x : values) largest = fmaxf(largest, fmaxf(fabsf(x.x), fabsf(x.y)));
+    largest = warp_reduce<LANES>(largest, Max());
+    peak = fmaxf(peak, largest);
+    return Scale(largest);
+  }
 
   // Splits two values, and takes note of them.
   __device__ __forceinline__ void split(float2 x, Scale scale, u32& high_bits, u32& low_bits) {
@@ -64,7 +66,10 @@ struct Tally {
   }
 };
 
+__device__ inline void prefetch_line(const void* at) { asm volatile("prefetch.global.L1 [%0];" :: "l"(at)); }
+
 // Both operands after packing. B's rows are numbered after A's, and each operand is padded to whole tiles.
+// Where A is not packed, it has no rows here.
 struct Packed {
   char* pairs;        // [tile of rows][tile of k]
   float* scales;      // [split][span][row]

@@ -64,14 +64,14 @@ __device__ __forceinline__ void mma_8x8x4(double& d0, double& d1, double a, doub
 #endif
 }
 
-__device__ __forceinline__ void mma_16x8x8(double (&d)[4], const double (&a)[4], const double (&b)[2]) {
+// The same for 16 x 4 by 4 x 8.
+__device__ __forceinline__ void mma_16x8x4(double (&d)[4], double upper, double lower, double b) {
 #if ARCH >= 90  // the older shape runs at half rate here
-  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
-      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+  asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3]) : "d"(upper), "d"(lower), "d"(b));
 #else
-#pragma unroll
-  for (int i = 0; i < 4; ++i) mma_8x8x4(d[i % 2 * 2], d[i % 2 * 2 + 1], a[i], b[i / 2]);
+  mma_8x8x4(d[0], d[1], upper, b);
+  mma_8x8x4(d[2], d[3], lower, b);
 #endif
 }
 
@@ -87,15 +87,22 @@ struct WideBlock {
   static __device__ int row(int i) { return ASlab::row(lane() / 4, i / 4 / ACROSS * 2 + i % 4 / 2); }
   static __device__ int column(int i) { return BSlab::row(lane() % 4 * 2 + i % 2, i / 4 % ACROSS); }
 
+  template <bool K8 = false>
   __device__ __forceinline__ void add(const ASlab& a, const BSlab& b) {
-#pragma unroll
-    for (int j = 0; j < ASlab::LANE_K; j += 2)
+    if constexpr (K8) {
 #pragma unroll
       for (int f = 0; f < SUMS / 4; ++f) {
-        const auto &upper = a.values[f / ACROSS * 2], &lower = a.values[f / ACROSS * 2 + 1];
-        const auto& right = b.values[f % ACROSS];
-        mma_16x8x8(sums[f], {upper[j], lower[j], upper[j + 1], lower[j + 1]}, {right[j], right[j + 1]});
+        auto& d = sums[f]; auto &u = a.values[f / ACROSS * 2], &l = a.values[f / ACROSS * 2 + 1], &r = b.values[f % ACROSS];
+  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3]) : "d"(u[0]), "d"(l[0]), "d"(u[1]), "d"(l[1]), "d"(r[0]), "d"(r[1]));
       }
+      return;
+    }
+#pragma unroll
+    for (int j = 0; j < ASlab::LANE_K; ++j)
+#pragma unroll
+      for (int f = 0; f < SUMS / 4; ++f)
+        mma_16x8x4(sums[f], a.values[f / ACROSS * 2][j], a.values[f / ACROSS * 2 + 1][j], b.values[f % ACROSS][j]);
   }
 
   // Adds every EVERY-th slab of [k_begin, k_end), with loads running AHEAD slabs before their use.
@@ -126,15 +133,16 @@ struct WideBlock {
     }
   }
 
-  __device__ __forceinline__ void store(const Problem<T>& p, int split, i64 top, i64 left) {
+  template <class Out>
+  __device__ __forceinline__ void store(const Problem<Out>& p, int split, i64 top, i64 left) {
     const int rows = min(p.a.rows - top, i64(ROWS)), columns = min(p.b.rows - left, i64(COLUMNS));
-    T* corner = p.output(split, top, left);
+    Out* corner = p.output(split, top, left);
     auto inside = [&](int i) { return row(i) < rows && column(i) < columns; };
     auto place = [&](int i) { return corner + row(i) * p.c_row_stride + column(i) * p.c_column_stride; };
     constexpr int BATCH = SUMS < 16 ? SUMS : 16;  // reads come before writes, or each would wait for the last
 #pragma unroll
     for (int first = 0; first < SUMS; first += BATCH) {
-      T old[BATCH];
+      Out old[BATCH];
 #pragma unroll
       for (int i = first; i < first + BATCH; ++i) old[i - first] = p.beta != 0 && inside(i) ? *place(i) : 0;
 #pragma unroll
@@ -143,3 +151,15 @@ struct WideBlock {
     }
   }
 };
+
+// Calls add_to_c(k_begin, k_end) over a share. Float64 has no wider type to sum in, so there a long sum is
+// added to C in pieces, whose rounding errors stay small. `chains` is how many sums run side by side.
+template <class T, class AddToC>
+__device__ __forceinline__ void in_pieces(Problem<T>& p, const Share& share, int chains, AddToC add_to_c) {
+  if constexpr (sizeof(T) < sizeof(double)) {
+    add_to_c(share.k_begin, share.k_end);
+  } else {
+    const int piece = 2048 * chains;
+    for (i64 k = share.k_begin; k < share.k_end; k += piece, p.beta = 1) add_to_c(k, min(k + piece, share.k_end));
+  }
+}

@@ -60,34 +60,39 @@ __global__ void __launch_bounds__(TEAM)
 select(const T* distances, const i64* ids, i64 width, i64 parts, i64 k, bool descending, double padding, i64 capacity,
        Entry<T, u64>* spill, T* out_distances, i64* out_ids) {
   using E = Entry<T, u64>;
-  constexpr int PER_THREAD = 4, STEP = TEAM * PER_THREAD, SAMPLES = 16;
+  constexpr int PER_THREAD = 4, STEP = TEAM * PER_THREAD;
   __shared__ int count;
   TopK<E, TEAM> best(SPILLS ? spill + blockIdx.x * capacity : reinterpret_cast<E*>(dynamic_shared()), &count, capacity);
 
-  const i64 row_start = blockIdx.x / u32(parts) * width, span = ceil_div(width, parts);
-  const i64 first = blockIdx.x % u32(parts) * span, last = min(first + span, width);
-  const auto entry_at = [&](i64 column) {
-    const i64 at = row_start + min(column, width - 1);  // rather than a branch, so that a thread's loads overlap
-    const E entry = E::of(nearest_first(distances[at], descending), ids ? ids[at] : column);
-    return column >= last || entry.is_last() ? E::last() : entry;
-  };
-  if (k <= TEAM && span > 2 * k) {  // spares the first sort, of a full buffer
+  const u32 span = ceil_div(u32(width), u32(parts)), first = blockIdx.x % u32(parts) * span;
+  const int length = min(span, u32(width) - first);
+  const i64 offset = blockIdx.x / u32(parts) * width + first;
+  distances += offset;
+  // Clamped rather than branched round, so that a thread's loads overlap.
+  const auto key_at = [&](int i) { return ordered_key(nearest_first(distances[min(i, length - 1)], descending)); };
+  const auto id_at = [&](int i) -> u64 { return i >= length ? -1 : ids ? ids[offset + i] : i64(first + i); };
+
+  if (k <= TEAM && length > 2 * k) {  // a first bound, from a few entries of each thread, spares sorting a full buffer
+    const int stride = max(length / PER_THREAD, TEAM);
     E least = E::last();
 #pragma unroll
-    for (int i = 0; i < SAMPLES; ++i) {
-      const E entry = entry_at(first + i * max(span / SAMPLES, i64(TEAM)) + threadIdx.x);
-      if (entry < least) least = entry;
+    for (int i = 0; i < PER_THREAD; ++i) {
+      const E entry{id_at(i * stride + threadIdx.x), key_at(i * stride + threadIdx.x)};
+      if (!entry.is_last() && entry < least) least = entry;
     }
     best.bound = entry_beyond<TEAM>(least, k, best.entries);
   }
-  for (i64 start = first; start < last; start += STEP) {
-    E entries[PER_THREAD];
+
+  for (int step = 0; step < length; step += STEP) {
+    const int start = step + threadIdx.x;
+    typename E::Key keys[PER_THREAD];
 #pragma unroll
-    for (int i = 0; i < PER_THREAD; ++i) entries[i] = entry_at(start + i * TEAM + threadIdx.x);
+    for (int i = 0; i < PER_THREAD; ++i) keys[i] = key_at(start + i * TEAM);
     best.make_room(STEP, k);
 #pragma unroll
-    for (const E& entry : entries)
-      if (!entry.is_last()) best.offer(entry);
+    for (int i = 0; i < PER_THREAD; ++i)
+      if (keys[i] <= best.bound.key)
+        if (const E entry{id_at(start + i * TEAM), keys[i]}; !entry.is_last()) best.offer(entry);
   }
 
   const int found = best.keep(k);

@@ -106,15 +106,19 @@ def search(card: Card, queries: Array, database: Array, k: int, metric: str, bud
     """Measures every pair. That is the fastest way for a few queries, and takes the same time on any data."""
     dtype = distance_type(queries.dtype, database.dtype)
     tile_queries, tile_rows = plan.plan_direct(len(queries), len(database), k, dtype.itemsize, budget)
-    blocks = []
+    blocks, unfinished = [], []
     for _, block in spans(queries, tile_queries):
         best: Any = None
         for start, rows in spans(database, tile_rows):
             distances = scratch.empty("pairs", (len(block), len(rows)), dtype)
             _measure_all(card, block, rows, metric, distances)
             best = extend(card, best, select(card, distances, None, k, metric), start, k, metric)
-        blocks.append(_require_finite(best))
-    return join(blocks)
+            # One tile is always queued behind the one that runs, and no more, so that Ctrl-C is not kept waiting.
+            unfinished.append(cp.cuda.get_current_stream().record())
+            if len(unfinished) > 1:
+                unfinished.pop(0).synchronize()
+        blocks.append(best)
+    return _require_finite(blocks[0] if len(blocks) == 1 else _join(blocks))
 
 
 def spans(vectors: Array, size: int, *, progress: bool = False) -> Iterable[tuple[int, Array]]:
@@ -124,10 +128,7 @@ def spans(vectors: Array, size: int, *, progress: bool = False) -> Iterable[tupl
     return ((span.start, vectors[span]) for span in chunk_slices(len(vectors), size, progress=progress))
 
 
-def join(blocks: list[Found]) -> Found:
-    """The results of consecutive blocks of queries, as one."""
-    if len(blocks) == 1:
-        return blocks[0]
+def _join(blocks: list[Found]) -> Found:
     return cp.concatenate([distances for distances, _ in blocks]), cp.concatenate([ids for _, ids in blocks])
 
 

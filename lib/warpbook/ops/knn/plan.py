@@ -115,7 +115,10 @@ def plan_direct(queries: int, rows: int, k: int, itemsize: int, budget: int) -> 
 
 def plan_select(card: Card, queries: int, width: int, k: int) -> tuple[int, int, int]:
     """Threads to a block, its buffer's capacity, and how many blocks share a row of distances."""
-    threads = 32 if width <= 128 or (k <= 32 and queries >= 16 * card.sm_count) else 256
+    if width <= 128 or (k <= WARP and queries >= 16 * card.sm_count):
+        threads = WARP
+    else:  # a large k is bound by sorting, which more threads speed up
+        threads = 1024 if k > 256 and queries < card.sm_count and card.max_shared >= 128 << 10 else 256
     parts = max(1, min(width // max(4096, 32 * k), 8 * card.sm_count // queries))
     return threads, min(2 * k + 5 * threads, width + 4 * threads), parts
 

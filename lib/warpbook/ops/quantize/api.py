@@ -1,5 +1,6 @@
 """The two public calls: they validate, pick the device, and explain what the kernels refused."""
 
+from collections.abc import Hashable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,7 +12,13 @@ from warpbook.ops.quantize.format import FORMATS, Format, choose_format, float_t
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, as_output, is_bfloat16, is_cupy
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import whole_number
+from warpbook.runtime.devices import choose_card
 from warpbook.runtime.memory import refuse_capture
+
+# A small table takes less time on the card than its call takes to validate. So a call that came down to one launch
+# on the caller's own CuPy arrays leaves that launch here, for later calls with the same options and layouts.
+_launches: dict[Hashable, gpu.Quantizer] = {}
+MOST_LAUNCHES = 1024
 
 
 def quantize_rowwise(
@@ -31,9 +38,14 @@ def quantize_rowwise(
     A row that the format cannot hold is a ValueError; with `check=False` it is stored so that it decodes to NaN,
     and a call on GPU arrays never waits. A table on the host streams through the GPU within `max_memory` bytes.
     """
+    signature = None if check else _signature(x, out, device, bits, scale_dtype, max_memory)
+    if launch := _launches.get(signature):
+        launch(x, out, None)
+        return out
+
     format = choose_format(bits, scale_dtype)
     with Call(device, x, out) as call:
-        bfloat16, x = is_bfloat16(x), _place(call, as_array(x, "x", bfloat16_bits=True))
+        original, bfloat16, x = x, is_bfloat16(x), _place(call, as_array(x, "x", bfloat16_bits=True))
         if x.dtype.kind not in "fiu":
             raise TypeError(f"x holds {x.dtype}; it must hold real numbers")
         if x.ndim == 0 or (x.shape[-1] == 0 and 0 not in x.shape[:-1]):
@@ -42,10 +54,15 @@ def quantize_rowwise(
 
         refused = _new_flag(call) if check else None
         for source, target in blocks(call.card, x, packed, max_memory, progress):
-            if call.card is not None:
-                gpu.quantize(call.card, source, target, format, bfloat16, refused)
-            elif cpu.quantize(source, target, format, bfloat16) and check:
-                refused = True
+            if call.card is None:
+                refused = (cpu.quantize(source, target, format, bfloat16) and check) or refused
+                continue
+            launch = gpu.quantizer(call.card, source, target, format, bfloat16)
+            launch(source, target, refused)
+            if signature and source is original and target is out:
+                if len(_launches) >= MOST_LAUNCHES:
+                    _launches.clear()
+                _launches[signature] = launch
         if refused:
             _explain_refused_row(x, bfloat16, packed, format)
         return call.result(packed, out)
@@ -92,6 +109,17 @@ def dequantize_rowwise(
                 else:
                     gpu.dequantize(call.card, source, None, target, format, None)
         return call.result(values, out)
+
+
+def _signature(x: Array, out: Array, device: str | None, *options: Hashable) -> Hashable | None:
+    """All that validation and planning look at, if `x` and `out` are CuPy arrays, apart and on the current GPU."""
+    if not (is_cupy(x) and is_cupy(out)):
+        return None
+    cp, source, target = array_module(x), x.data, out.data
+    if not source.device_id == target.device_id == cp.cuda.runtime.getDevice() or cp.may_share_memory(x, out):
+        return None
+    layouts = x.shape, x.strides, x.dtype, source.ptr % 32, out.shape, out.strides, out.dtype, target.ptr % 4
+    return choose_card(device, source.device_id), options, layouts
 
 
 def _look_up(

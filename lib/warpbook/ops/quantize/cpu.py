@@ -27,13 +27,13 @@ def quantize(x: Array, out: Array, format: Format, bfloat16: bool) -> bool:
 @np.errstate(all="ignore")
 def row_ranges(x: Array, bfloat16: bool) -> tuple[Array, Array]:
     """Each row's least and greatest value, as columns. As on a GPU, −0 is less than +0."""
-    low, high = np.float32([np.inf, -np.inf])
-    negative = np.False_
+    low = np.full((len(x), 1), np.inf, np.float32)
+    high, negative = -low, np.zeros(low.shape, bool)
     for span in chunk_slices(x.shape[1], BLOCK_VALUES):
         values = _widen(x[:, span], bfloat16)
         low = np.minimum(low, values.min(axis=1, keepdims=True))
         high = np.maximum(high, values.max(axis=1, keepdims=True))
-        negative = negative | np.signbit(values).any(axis=1, keepdims=True)
+        negative |= np.signbit(values).any(axis=1, keepdims=True)
     return np.where(negative, -abs(low), low), high
 
 

@@ -17,25 +17,20 @@ __device__ void decode_row(Team team, const u8* packed, float scale, float bias,
       values[column] = decode(packed[column * BITS / 8], column % (8 / BITS));
 }
 
-// A tile is THREADS >> log_lanes rows by `span` columns, and there are `spans` of them side by side.
-// Row i of `out` is row chosen[i] of the table, or row i if `chosen` is null.
+// Each block takes one tile. Row i of `out` is row chosen[i] of the table, or row i if `chosen` is null.
 template <class T, int BITS, class Scale, bool ALIGNED, int THREADS, class Index>
 __global__ void __launch_bounds__(THREADS)
-  dequantize(u8* table_data, i64 table_row_stride, i64 table_byte_stride, T* out_data, i64 out_row_stride,
-       i64 out_column_stride, i64 rows, i64 columns, i64 log_lanes, i64 span, i64 spans, const Index* chosen,
-       i64 chosen_stride, i64 table_rows, bool* refused) {
+    dequantize(Job job, u8* table_data, i64 table_rows, const Index* chosen, i64 chosen_stride, T* out, bool* refused) {
   extern __shared__ uint4 buffer[];
-  const Matrix<u8> table{table_data, table_row_stride, table_byte_stride};
-  const Matrix<T> out{out_data, out_row_stride, out_column_stride};
-  const Team team(log_lanes);
-  const int tile_rows = THREADS >> team.log_lanes;
-  const i64 first_row = i64(blockIdx.x / u32(spans)) * tile_rows;
-  const i64 column = blockIdx.x % u32(spans) * span;
-  const int height = min(rows - first_row, i64(tile_rows)), width = min(columns - column, span);
+  const Team team(job.log_lanes);
+  const u32 tile_rows = THREADS >> team.log_lanes, spans = job.spans;
+  const i64 first_row = i64(blockIdx.x / spans) * tile_rows, column = blockIdx.x % spans * job.span;
+  const int height = min(job.rows - first_row, i64(tile_rows)), width = min(job.columns - column, job.span);
 
   // Whole packed rows are one run of bytes only with their trailers, so those come along.
-  const int bytes = code_bytes<BITS>(width) + (spans == 1) * sizeof(Trailer<Scale>);
-  const Tile<T, THREADS> values(buffer, out.from(first_row, column), height, width);
+  const int bytes = code_bytes<BITS>(width) + (spans == 1) * 2 * sizeof(Scale);
+  const Matrix<u8> table = job.packed(table_data);
+  const Tile<T, THREADS> values(buffer, job.values(out).from(first_row, column), height, width);
   const Tile<u8, THREADS> packed(values.end(), table.from(chosen ? 0 : first_row, column * BITS / 8), height, bytes);
 
   i64 row = first_row + team.row;
@@ -44,7 +39,7 @@ __global__ void __launch_bounds__(THREADS)
   if (refused && team.row < height && !exists) *refused = true;
 
   auto trailer = Trailer<Scale>::not_a_number();
-  if (exists) trailer = trailer.read(table.from(row, (columns * BITS + 7) / 8).data, table.column_stride);
+  if (exists) trailer = trailer.read(table.from(row, (job.columns * BITS + 7) / 8).data, table.column_stride);
   if (chosen) {
     if (exists) packed.copy_row(team, packed.row(team), 1, packed.global.from(row, 0).data, table.column_stride);
     __syncthreads();

@@ -1,62 +1,71 @@
 """Plans and launches quantize.cu and dequantize.cu."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from warpbook.ops.quantize.format import Format
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import Kernel, c_type, ceil_div, kernel
+from warpbook.runtime.kernels import c_type, ceil_div, kernel
 
 QUANTIZE, DEQUANTIZE = Path(__file__).with_name("quantize.cu"), Path(__file__).with_name("dequantize.cu")
 
-THREADS = 128
-TILE_BYTES = 28 << 10  # values and codes together: eight blocks share a multiprocessor, so some are always loading
-ROW_BYTES = 42 << 10  # the widest row that is still faster in one piece
-CLUSTER = 8  # the most blocks that a cluster may portably have
+THREADS, WIDE_THREADS = 128, 512
+TILE_BYTES = 44 << 10  # values and codes together: five blocks share a multiprocessor, so some are always loading
+BLOCKS_PER_SM = 3  # a small table gets smaller tiles, until there are this many
+PIECE_BYTES = 12 << 10  # the codes that a wide row's block gathers before it stores them
+MOST = 1 << 20
+PADDING = 64  # each of a block's two buffers may waste 32 bytes on alignment
+RESERVED = 512  # shared memory that the kernels declare themselves
+
+Quantizer = Callable[[Array, Array, Array | None], None]
 
 
 class Plan(NamedTuple):
-    """A block works on a tile of `rows` rows and `span` columns, in `shared` bytes of shared memory."""
+    """A tile is `rows` rows by `span` columns, in `shared` bytes of shared memory. `spans` of them cover a row."""
 
     rows: int
     span: int
+    spans: int
     shared: int
 
-    @property
-    def log_lanes(self) -> int:
-        return (THREADS // self.rows).bit_length() - 1
+
+@lru_cache(1024)
+def plan(card: Card, rows: int, columns: int, itemsize: int, format: Format) -> Plan:
+    """Narrow rows share a tile, and a wide one is cut into equal spans."""
+    spans = ceil_div(columns * itemsize + format.row_bytes(columns), TILE_BYTES)
+    span = columns if spans == 1 else 16 * ceil_div(columns, 16 * spans)
+    row_bytes = span * itemsize + format.row_bytes(span)
+    most_rows = min(THREADS, TILE_BYTES // row_bytes, rows // (BLOCKS_PER_SM * card.sm_count))
+    tile_rows = 1 << most_rows.bit_length() - 1 if most_rows and spans == 1 else 1
+    return Plan(tile_rows, span, ceil_div(columns, span), tile_rows * row_bytes + PADDING)
 
 
-def plan(columns: int, itemsize: int, format: Format, cluster: int = 1) -> Plan:
-    """Narrow rows share a tile. A wide one is cut into equal spans, the same number for each block of a cluster."""
-
-    def row_bytes(width: int) -> int:
-        return width * itemsize + format.row_bytes(width)
-
-    rows, span = THREADS, columns
-    while rows > 1 and rows * row_bytes(columns) > TILE_BYTES:
-        rows //= 2
-    if row_bytes(columns) > ROW_BYTES:
-        spans = cluster * ceil_div(row_bytes(columns), cluster * ROW_BYTES)
-        span = 16 * ceil_div(columns, 16 * spans)
-    return Plan(rows, span, rows * row_bytes(span) + 64)  # each of the two buffers may waste 32 bytes on alignment
+def plan_wide(card: Card, columns: int, itemsize: int, format: Format) -> Plan:
+    """Quantizing needs a row's range before its first code, so one block keeps as much of the row as it can."""
+    overhead = PIECE_BYTES + format.trailer_bytes + PADDING
+    span = min(columns, (min(MOST, card.max_shared) - RESERVED - overhead) // itemsize // 16 * 16)
+    return Plan(1, span, ceil_div(columns, span), span * itemsize + overhead)
 
 
-def quantize(card: Card, x: Array, out: Array, format: Format, bfloat16: bool, refused: Array | None) -> None:
-    """Packs a matrix into `out`. Sets the flag `refused`, if given, on meeting a row that the format cannot hold."""
+def quantizer(card: Card, x: Array, out: Array, format: Format, bfloat16: bool) -> Quantizer:
+    """A function that packs any matrix laid out as `x` into one laid out as `out`.
+
+    Its third argument is None, or a flag to set on meeting a row that the format cannot hold.
+    """
     rows, columns = x.shape
-    launch, blocks, shared, division = _quantizer(
-        card, rows, columns, x.dtype, bfloat16, format, _is_aligned(x, out, format)
-    )
-    size, (row_stride, column_stride) = x.itemsize, x.strides
-    launch(
-        blocks, x, row_stride // size, column_stride // size, out, *out.strides, rows, columns, refused, division,
-        shared=shared,
-    )  # fmt: skip
+    tile = plan(card, rows, columns, x.itemsize, format)
+    arguments = _template_arguments("__nv_bfloat16" if bfloat16 else c_type(x.dtype), x, out, format)
+    name = f"quantize<{arguments}, {THREADS}>"
+    if tile.spans > 1:
+        tile = plan_wide(card, columns, x.itemsize, format)
+        name = f"quantize_wide<{arguments}, {WIDE_THREADS}, {PIECE_BYTES * 8 // format.bits}>"
+    launch, grid, job = kernel(card, QUANTIZE, name), ceil_div(rows, tile.rows), _job(tile, x, out)
+    return lambda x, out, refused: launch(grid, job, x, out, refused, shared=tile.shared)
 
 
 def dequantize(
@@ -64,52 +73,27 @@ def dequantize(
 ) -> None:
     """Decodes a table, or the rows of it that the column `chosen` names. Sets `refused` if one of those is missing."""
     rows, columns = out.shape
-    index_type, chosen_stride = (
-        (np.int64, 0) if chosen is None else (chosen.dtype, chosen.strides[0] // chosen.itemsize)
-    )
-    launch, blocks, shared, log_lanes, span = _dequantizer(
-        card, rows, columns, out.dtype, index_type, format, _is_aligned(out, table, format)
-    )
-    size, (row_stride, column_stride) = out.itemsize, out.strides
-    launch(
-        blocks, table, *table.strides, out, row_stride // size, column_stride // size, rows, columns, log_lanes, span,
-        ceil_div(columns, span), chosen, chosen_stride, len(table), refused, shared=shared,
-    )  # fmt: skip
+    tile = plan(card, rows, columns, out.itemsize, format)
+    index_type, stride = ("i64", 0) if chosen is None else (c_type(chosen.dtype), chosen.strides[0] // chosen.itemsize)
+    arguments = _template_arguments(c_type(out.dtype), out, table, format)
+    launch = kernel(card, DEQUANTIZE, f"dequantize<{arguments}, {THREADS}, {index_type}>")
+    grid = ceil_div(rows, tile.rows) * tile.spans
+    launch(grid, _job(tile, out, table), table, len(table), chosen, stride, out, refused, shared=tile.shared)
 
 
-def _is_aligned(values: Array, packed: Array, format: Format) -> bool:
-    """Whether every four columns, and their codes, start at a multiple of their own size."""
-    return not (
+def _template_arguments(value_type: str, values: Array, packed: Array, format: Format) -> str:
+    """The last says whether every four columns, and their codes, start at a multiple of their own size."""
+    misaligned = (
         values.shape[1] % 4
         or (values.data.ptr | values.strides[0]) % (4 * values.itemsize)
         or (packed.data.ptr | packed.strides[0]) % (format.bits // 2)
     )
+    return f"{value_type}, {format.bits}, {c_type(format.scale_dtype)}, {'false' if misaligned else 'true'}"
 
 
-# A small table takes a few microseconds on the card, less than planning does, so launches are remembered by shape.
-@lru_cache(1024)
-def _quantizer(
-    card: Card, rows: int, columns: int, dtype: np.dtype[Any], bfloat16: bool, format: Format, aligned: bool
-) -> tuple[Kernel, int, int, int]:
-    """The kernel, its grid, its shared memory and its last argument."""
-    arguments = _template_arguments("__nv_bfloat16" if bfloat16 else c_type(dtype), format, aligned)
-    tile = plan(columns, dtype.itemsize, format)
-    if tile.span == columns:
-        return kernel(card, QUANTIZE, f"quantize<{arguments}>"), ceil_div(rows, tile.rows), tile.shared, tile.log_lanes
-    cluster = CLUSTER if card.arch == 90 else 1
-    tile = plan(columns, dtype.itemsize, format, cluster)
-    return kernel(card, QUANTIZE, f"quantize_wide<{arguments}, {cluster}>"), rows * cluster, tile.shared, tile.span
-
-
-@lru_cache(1024)
-def _dequantizer(
-    card: Card, rows: int, columns: int, dtype: np.dtype[Any], index_type: np.dtype[Any], format: Format, aligned: bool
-) -> tuple[Kernel, int, int, int, int]:
-    tile = plan(columns, dtype.itemsize, format)
-    name = f"dequantize<{_template_arguments(c_type(dtype), format, aligned)}, {c_type(index_type)}>"
-    blocks = ceil_div(rows, tile.rows) * ceil_div(columns, tile.span)
-    return kernel(card, DEQUANTIZE, name), blocks, tile.shared, tile.log_lanes, tile.span
-
-
-def _template_arguments(value_type: str, format: Format, aligned: bool) -> str:
-    return f"{value_type}, {format.bits}, {c_type(format.scale_dtype)}, {str(aligned).lower()}, {THREADS}"
+def _job(tile: Plan, values: Array, packed: Array) -> Array:
+    """tile.cuh's Job, as a record to pass by value."""
+    log_lanes = (THREADS // tile.rows).bit_length() - 1
+    value_strides = (stride // values.itemsize for stride in values.strides)
+    fields = np.array([*values.shape, log_lanes, tile.span, tile.spans, *value_strides, *packed.strides], np.int64)
+    return fields.view((np.void, fields.nbytes))

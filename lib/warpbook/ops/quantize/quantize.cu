@@ -5,12 +5,6 @@
 #include "format.cuh"
 #include "tile.cuh"
 
-#if ARCH >= 90
-#define IN_CLUSTERS_OF(blocks) __cluster_dims__(blocks, 1, 1)
-#else
-#define IN_CLUSTERS_OF(blocks)
-#endif
-
 // The least and greatest of some values. A NaN among them, which fmaxf would drop, stays in `high`.
 struct Range {
   float low, high;
@@ -45,20 +39,6 @@ __device__ Range across_team(Range range, Team team) {
   __syncthreads();
   const int warps = team.lanes / WARP;
   return across_lanes(of_warp[team.row * warps + (team.lane & (warps - 1))], warps);
-}
-
-template <int BLOCKS>
-__device__ Range across_cluster(Range range) {
-#if ARCH >= 90
-  __shared__ Range of_block;
-  if (threadIdx.x == 0) of_block = range;
-  __cluster_barrier_arrive();
-  __cluster_barrier_wait();
-  range = across_lanes(*static_cast<Range*>(__cluster_map_shared_rank(&of_block, threadIdx.x % BLOCKS)), BLOCKS);
-  __cluster_barrier_arrive();  // No block may exit while another still reads its shared memory.
-  __cluster_barrier_wait();
-#endif
-  return range;
 }
 
 // How one row's values turn into codes.
@@ -120,19 +100,16 @@ __device__ void encode_row(Team team, const T* values, int width, Encoder<BITS, 
   }
 }
 
-// Each block takes THREADS >> log_lanes whole rows.
+// Each block takes one tile of whole rows.
 template <class T, int BITS, class Scale, bool ALIGNED, int THREADS>
-__global__ void __launch_bounds__(THREADS)
-    quantize(T* x, i64 x_row_stride, i64 x_column_stride, u8* out, i64 out_row_stride, i64 out_byte_stride,
-             i64 rows, i64 columns, bool* refused, i64 log_lanes) {
+__global__ void __launch_bounds__(THREADS) quantize(Job job, T* x, u8* out, bool* refused) {
   extern __shared__ uint4 buffer[];
-  const Team team(log_lanes);
-  const u32 tile_rows = THREADS >> team.log_lanes, bytes = code_bytes<BITS>(columns);
+  const Team team(job.log_lanes);
+  const u32 tile_rows = THREADS >> team.log_lanes, bytes = code_bytes<BITS>(job.columns);
   const i64 first_row = i64(blockIdx.x) * tile_rows;
-  const int height = min(rows - first_row, i64(tile_rows));
-  const Tile<T, THREADS> values(buffer, Matrix<T>{x, x_row_stride, x_column_stride}.from(first_row, 0), height, columns);
-  const Tile<u8, THREADS> packed(values.end(), Matrix<u8>{out, out_row_stride, out_byte_stride}.from(first_row, 0),
-                                 height, bytes + sizeof(Trailer<Scale>));
+  const int height = min(job.rows - first_row, i64(tile_rows));
+  const Tile<T, THREADS> values(buffer, job.values(x).from(first_row, 0), height, job.columns);
+  const Tile<u8, THREADS> packed(values.end(), job.packed(out).from(first_row, 0), height, bytes + 2 * sizeof(Scale));
 
   values.load(team);
   Range range = Range::empty();
@@ -146,43 +123,37 @@ __global__ void __launch_bounds__(THREADS)
   packed.store(team);
 }
 
-// A row too wide for one tile is cut into spans, which BLOCKS blocks take in turn. That is more than one only on
-// Hopper, whose clusters let the whole row stay on the chip. A block with several spans reads all but its last
-// twice: the second time backwards, while L2 is most likely to hold them still.
-template <class T, int BITS, class Scale, bool ALIGNED, int THREADS, int BLOCKS>
-__global__ void __launch_bounds__(THREADS) IN_CLUSTERS_OF(BLOCKS)
-    quantize_wide(T* x, i64 x_row_stride, i64 x_column_stride, u8* out, i64 out_row_stride, i64 out_byte_stride,
-                  i64 rows, i64 columns, bool* refused, i64 span) {
+// Each block takes one wide row. Shared memory holds as much of it as fits, and the codes leave PIECE columns at a
+// time. A row of several spans is measured backwards, so that its first need not be read again.
+template <class T, int BITS, class Scale, bool ALIGNED, int THREADS, int PIECE>
+__global__ void __launch_bounds__(THREADS) quantize_wide(Job job, T* x, u8* out, bool* refused) {
   extern __shared__ uint4 buffer[];
   const Team team(__ffs(THREADS) - 1);
-  const i64 row = blockIdx.x / BLOCKS, step = BLOCKS * span;
-  const auto values_from = [&](i64 column) {
-    const Matrix<T> corner = Matrix<T>{x, x_row_stride, x_column_stride}.from(row, column);
-    return Tile<T, THREADS>(buffer, corner, 1, min(columns - column, span));
+  const auto span_from = [&](i64 column) {
+    return Tile<T, THREADS>(buffer, job.values(x).from(blockIdx.x, column), 1, min(job.columns - column, job.span));
   };
 
   Range range = Range::empty();
-  i64 column = blockIdx.x % BLOCKS * span;
-  for (;; column += step) {
-    const auto values = values_from(column);
+  for (i64 column = (job.spans - 1) * job.span; column >= 0; column -= job.span) {
+    const auto values = span_from(column);
     values.load(team);
     measure_row<ALIGNED>(team, values.shared, values.width, range);
-    if (column + step >= columns) break;
     __syncthreads();
   }
 
-  const Encoder<BITS, Scale> encode(across_cluster<BLOCKS>(across_team(range, team)));
-  for (;;) {
-    const auto values = values_from(column);
-    const bool ends_row = column + span >= columns;
-    const int bytes = code_bytes<BITS>(values.width);
-    const Matrix<u8> corner = Matrix<u8>{out, out_row_stride, out_byte_stride}.from(row, column * BITS / 8);
-    const Tile<u8, THREADS> packed(values.end(), corner, 1, bytes + ends_row * sizeof(Trailer<Scale>));
-    encode_row<ALIGNED>(team, values.shared, values.width, encode, packed.shared);
-    if (ends_row && team.lane == 0) encode.end_row(packed.shared + bytes, refused);
-    packed.store(team);
-    if ((column -= step) < 0) break;
-    __syncthreads();
-    values_from(column).load(team);
+  const Encoder<BITS, Scale> encode(across_team(range, team));
+  for (i64 column = 0; column < job.columns; column += job.span) {
+    const auto values = span_from(column);
+    if (column > 0) values.load(team);
+    for (int start = 0; start < values.width; start += PIECE) {
+      const int width = min(values.width - start, PIECE), bytes = code_bytes<BITS>(width);
+      const bool ends_row = column + start + width == job.columns;
+      const Tile<u8, THREADS> packed(values.end(), job.packed(out).from(blockIdx.x, (column + start) * BITS / 8), 1,
+                                     bytes + ends_row * 2 * sizeof(Scale));
+      encode_row<ALIGNED>(team, values.shared + start, width, encode, packed.shared);
+      if (ends_row && team.lane == 0) encode.end_row(packed.shared + bytes, refused);
+      packed.store(team);
+      __syncthreads();
+    }
   }
 }

@@ -4,6 +4,7 @@
 // of bytes, which a block can move at the speed of a copy. All the awkward access then happens in shared memory.
 #pragma once
 #include "common.cuh"
+#include "copy.cuh"
 
 // The threads that work on one row of a tile: a power of two of them, from one to the whole block.
 struct Team {
@@ -47,6 +48,17 @@ struct Matrix {
   }
 };
 
+// What gpu.py tells a kernel: the size of the table of values, how its tiles are cut, and the strides of both sides.
+struct Job {
+  i64 rows, columns;
+  i64 log_lanes, span, spans;  // A tile is THREADS >> log_lanes rows by `span` columns; `spans` lie side by side.
+  i64 value_strides[2], packed_strides[2];
+
+  template <class T>
+  __device__ Matrix<T> values(T* data) const { return {data, value_strides[0], value_strides[1]}; }
+  __device__ Matrix<u8> packed(u8* data) const { return {data, packed_strides[0], packed_strides[1]}; }
+};
+
 // The top left corner of a matrix, with a dense copy of it in shared memory.
 template <class T, int THREADS>
 struct Tile {
@@ -67,17 +79,16 @@ struct Tile {
 
   __device__ void load(Team team) const {
     if (is_one_run())
-      copy_run(shared, global.data, [](uint4* to, const uint4* from) { fetch(to, from); });
+      copy_run(shared, global.data, copy_in<THREADS>);
     else if (team.row < height)
       copy_row(team, row(team), 1, global.from(team.row, 0).data, global.column_stride);
-    await_fetches();
-    __syncthreads();
+    finish_copy_in();
   }
 
   __device__ void store(Team team) const {
-    __syncthreads();
+    prepare_copy_out();
     if (is_one_run())
-      copy_run(global.data, shared, [](uint4* to, const uint4* from) { *to = *from; });
+      copy_run(global.data, shared, copy_out<THREADS>);
     else if (team.row < height)
       copy_row(team, global.from(team.row, 0).data, global.column_stride, row(team), 1);
   }
@@ -93,31 +104,15 @@ struct Tile {
  private:
   __device__ bool is_one_run() const { return global.column_stride == 1 && (height == 1 || global.row_stride == width); }
 
-  // Moves 16 bytes a thread, then the few elements before the first boundary and after the last.
+  // Moves whole vectors, then the few elements before the first and after the last. Those go to the block's last
+  // threads, since its first may be waiting for the vectors.
   template <class Copy>
-  __device__ void copy_run(T* to, const T* from, Copy copy_vector) const {
+  __device__ void copy_run(T* to, const T* from, Copy copy_vectors) const {
     constexpr int VECTOR = 16 / sizeof(T);
-    const u32 size = height * width, thread = threadIdx.x;
-    const u32 head = min(size, u32(-u64(global.data) % 16 / sizeof(T)));
-    const u32 vectors = (size - head) / VECTOR, tail = head + vectors * VECTOR;
-#pragma unroll 4
-    for (u32 i = thread; i < vectors; i += THREADS)
-      copy_vector(reinterpret_cast<uint4*>(to + head) + i, reinterpret_cast<const uint4*>(from + head) + i);
-    const u32 edge = thread < head ? thread : tail + thread - head;
+    const u32 size = height * width, head = min(size, u32(-u64(global.data) % 16 / sizeof(T)));
+    const u32 vectors = (size - head) / VECTOR;
+    copy_vectors(reinterpret_cast<uint4*>(to + head), reinterpret_cast<const uint4*>(from + head), vectors);
+    const u32 thread = THREADS - 1 - threadIdx.x, edge = thread < head ? thread : thread + vectors * VECTOR;
     if (edge < size) to[edge] = from[edge];
-  }
-
-  static __device__ void fetch(uint4* to, const uint4* from) {
-#if ARCH >= 80
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from));
-#else
-    *to = __ldg(from);
-#endif
-  }
-
-  static __device__ void await_fetches() {
-#if ARCH >= 80
-    asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
   }
 };
