@@ -31,7 +31,8 @@ def start_cluster(workers):
 
 @pytest.fixture(scope="module")
 def client():
-    with start_cluster(2) as local, distributed.Client(local) as client:
+    no_stealing = pytest.importorskip("dask").config.set({"distributed.scheduler.work-stealing": False})
+    with no_stealing, start_cluster(2) as local, distributed.Client(local) as client:
         yield client
 
 
@@ -62,7 +63,8 @@ def test_the_database_stays_on_the_workers(client, device):
         return block
 
     database = da.random.default_rng(0).random((400_000, 16), "f4", chunks=(100_000, 16))
-    database = database.map_blocks(made_on_a_worker, meta=ROWS[:0]).persist()
+    crowded = max(client.nthreads())  # so that moving a block would look worth while
+    database = client.persist(database.map_blocks(made_on_a_worker, meta=ROWS[:0]), workers=[crowded])
     distributed.wait(database)
 
     def bytes_sent():

@@ -3,6 +3,16 @@
 import numpy as np
 import pytest
 
+from warpbook.ops.gemm import costs, gpu
+
+
+@pytest.fixture
+def prefer_tiles(monkeypatch):
+    """Sends a product to the split tiles wherever they are allowed, though a test is too small for them to win."""
+    estimate = costs.tiled
+    monkeypatch.setattr(costs, "tiled", lambda *arguments: estimate(*arguments) / 1e6)
+    monkeypatch.setattr(gpu, "prepare", gpu.prepare.__wrapped__)
+
 
 @pytest.fixture
 def assert_accurate():

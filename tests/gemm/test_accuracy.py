@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import warpbook as wb
-from warpbook.ops.gemm import gpu, routes
+
+pytestmark = pytest.mark.usefixtures("prefer_tiles")
 
 
 def badly_scaled(rng, shape):
@@ -107,28 +108,6 @@ def test_infinity_and_nan_spread_as_in_plain_arithmetic(device, n):
     with np.errstate(invalid="ignore"):
         expected = np.einsum("ik,kj->ij", a, b)
     np.testing.assert_array_equal(wb.gemm(a, b, route="native", device=device), expected)
-
-
-PLANS = {
-    "tiles": routes.Tiled(150, 140, 704, 1),
-    "split-k": routes.Tiled(150, 140, 192, 4),
-    "panels": routes.Tiled(128, 128, 128, 2),
-    "vector": routes.Thin(16, 8, 8, 2, 256, 3),
-    "staged": routes.Staged(k_per_split=704),
-}
-
-
-@pytest.mark.sanitize
-@pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
-def test_each_kind_of_plan_gives_the_same_answer_every_time(gpu_path, plan, monkeypatch, assert_accurate):
-    monkeypatch.setattr(routes, "choose", lambda *_: plan)
-    monkeypatch.setattr(gpu, "prepare", gpu.prepare.__wrapped__)
-    a, b = operands(150, 140, 650, "few tiny")
-    a[5, 0] = a[-20:, 0] = 1e9  # leaves the guard something to redo
-    old = operands(150, 1, 140)[0]
-    first, second = (wb.gemm(a, b, old.copy(), alpha=0.3, beta=-2, device=gpu_path) for _ in range(2))
-    assert_accurate(first, a, b, old, 0.3, -2)
-    np.testing.assert_array_equal(first, second)
 
 
 @pytest.mark.large

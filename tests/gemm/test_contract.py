@@ -7,6 +7,8 @@ import pytest
 
 import warpbook as wb
 
+pytestmark = pytest.mark.usefixtures("prefer_tiles")
+
 ROUTES = ["auto", "native", "cublas"]
 
 

@@ -7,6 +7,8 @@ import pytest
 
 import warpbook as wb
 
+pytestmark = pytest.mark.usefixtures("prefer_tiles")
+
 OFFSETS, TAILS = (11, 17, 13), (67, 15, 29)
 
 

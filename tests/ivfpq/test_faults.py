@@ -5,12 +5,14 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from warpbook import IVFPQIndex
+from warpbook.ops.ivfpq.lists import made_once
 from warpbook.ops.ivfpq.quantizer import Quantizer
 
 
@@ -183,3 +185,18 @@ def test_four_threads_at_once(device, trained, vectors):
         kept = np.concatenate(list(threads.map(work, range(4))))
     assert len(index) == len(set(kept)) == 640
     assert set(index.search(vectors(1), 640)[1][0]) == set(kept)
+
+
+def test_threads_that_race_for_a_cached_value_share_one():
+    both_began = threading.Barrier(2)
+
+    class Holder:
+        @made_once
+        def value(self):
+            both_began.wait(5)
+            return object()
+
+    holder = Holder()
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(lambda _: holder.value, range(2))
+    assert first is second is holder.value

@@ -201,7 +201,10 @@ def test_chunks_change_nothing(device, rng, capsys):
 def test_plans_fit_every_card(itemsize, card):
     for format in FORMATS:
         for columns in {int(width) + offset for width in np.geomspace(2, 1e9, 200) for offset in (-1, 0, 1)}:
-            for plan in gpu.plan(card, 10**6, columns, itemsize, format), gpu.plan_wide(card, columns, itemsize, format):
+            for plan in (
+                gpu.plan(card, 10**6, columns, itemsize, format),
+                gpu.plan_wide(card, columns, itemsize, format),
+            ):
                 assert gpu.THREADS % plan.rows == 0
                 assert plan.shared + gpu.RESERVED <= card.max_shared
                 assert (plan.spans - 1) * plan.span < columns <= plan.spans * plan.span

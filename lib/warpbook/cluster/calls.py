@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import dask
 import distributed
 import numpy as np
 from numpy.typing import DTypeLike
@@ -37,10 +36,10 @@ def knn(
     blocks, options = tasks.row_blocks(database, "database"), {"device": device, "max_memory": max_memory}
     with Call("cpu", queries) as call:
         shared = tasks.host_queries(call, queries, database.shape[1])
-        found = [dask.delayed(_search)(shared, block, rows.start, k, metric, options) for rows, block in blocks]
-        ((distances, ids),) = tasks.gather(
-            client or distributed.get_client(), [tasks.merge_tree(found, k, metric)], timeout
-        )
+        client = client or distributed.get_client()
+        parts = [(block, shared, rows.start, k, metric, options) for rows, block in blocks]
+        found = tasks.search_each(client, _search, parts, database)
+        ((distances, ids),) = tasks.gather(client, [tasks.merge_tree(found, k, metric)], timeout)
         return (call.result(distances), call.result(ids)) if return_distances else call.result(ids)
 
 
@@ -63,7 +62,7 @@ def quantize_rowwise(
     )
 
 
-def _search(queries: Array, block: Array, first_row: int, k: int, metric: str, options: dict[str, Any]) -> Found:
+def _search(block: Array, queries: Array, first_row: int, k: int, metric: str, options: dict[str, Any]) -> Found:
     with tasks.counting_rows_from(first_row):
         distances, ids = warpbook.knn(queries, block, k, metric=metric, **options)
     return distances, np.where(ids < 0, ids, first_row + ids)

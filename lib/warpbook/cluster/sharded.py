@@ -93,7 +93,8 @@ class ShardedIVFPQIndex:
         nprobe = whole_number(self.nprobe if nprobe is None else nprobe, "nprobe", at_least=1)
         with Call("cpu", queries) as call:
             shared = tasks.host_queries(call, queries, self.dim)
-            found = [dask.delayed(IVFPQIndex.search)(shard.future, shared, k, nprobe=nprobe) for shard in shards]
+            parts = [(shard.future, shared, k, nprobe) for shard in shards]
+            found = tasks.search_each(self._client, IVFPQIndex.search, parts, [shard.future for shard in shards])
             ((distances, ids),) = tasks.gather(self._client, [tasks.merge_tree(found, k, self.metric)], self.timeout)
             return call.result(distances), call.result(ids)
 

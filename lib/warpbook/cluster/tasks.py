@@ -3,8 +3,8 @@
 import math
 import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import accumulate
 from typing import Any
 
@@ -40,6 +40,19 @@ def row_blocks(array: Any, name: str, dim: int | None = None) -> list[tuple[rang
         raise ValueError(f"{name} has shape {array.shape}; it must be rows × {dim or 'dim'}")
     edges = [0, *accumulate(array.chunks[0])]
     return list(zip(map(range, edges, edges[1:]), array.to_delayed()[:, 0], strict=True))
+
+
+def search_each(client: Any, search: Callable[..., Found], parts: list[tuple[Any, ...]], stored: Any) -> list[Any]:
+    """A task `search(*part)` for each part, on the worker that holds its first item for as long as that worker lives.
+
+    Left alone, Dask would as soon bring a block of `stored` to the worker with the queries, if that seems less busy.
+    """
+    holders, found = client.who_has(distributed.futures_of(stored)), []
+    for part in parts:
+        workers = list(holders.get(part[0].key, ()))
+        with dask.annotate(workers=workers, allow_other_workers=True) if workers else nullcontext():
+            found.append(dask.delayed(search)(*part))
+    return found
 
 
 def host_queries(call: Call, queries: ArrayLike, dim: int) -> Any:

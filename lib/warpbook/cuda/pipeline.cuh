@@ -11,7 +11,6 @@
 //   }
 //
 // Hopper copies with its bulk engine, Ampere with cp.async, and Turing with plain loads and stores.
-// On Hopper a CLUSTER of blocks may run its rings in step, to read what they have in common from L2 only once.
 #pragma once
 #include "tiles.cuh"
 
@@ -44,9 +43,8 @@ __device__ __forceinline__ void raise_registers() {
   if constexpr (ARCH == 90) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(REGISTERS));
 }
 
-template <int STAGE_BYTES, int STAGES, int CONSUMERS, int CLUSTER = 1>
+template <int STAGE_BYTES, int STAGES, int CONSUMERS>
 class Pipeline {
-  static_assert(CLUSTER == 1 || ARCH == 90, "only Hopper has clusters");
   static_assert(STAGES >= 1 && STAGES <= MAX_STAGES, "the ring must fit into shared memory");
 
  public:
@@ -58,12 +56,11 @@ class Pipeline {
     if constexpr (ARCH >= 80) {
       if (threadIdx.x < STAGES) {
         asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(full(threadIdx.x)), "n"(LOADERS));
-        asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(empty(threadIdx.x)), "n"(RELEASES));
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(empty(threadIdx.x)), "n"(CONSUMERS));
         publish_tiles();
       }
     }
-    if constexpr (CLUSTER == 1) __syncthreads();
-    else asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    __syncthreads();
   }
 
   __device__ static bool is_loader() { return threadIdx.x - CONSUMERS < LOADERS; }
@@ -94,24 +91,6 @@ class Pipeline {
     }
   }
 
-  // A copy that every block of the cluster asks for. Each fetches a part, for all of them.
-  __device__ void copy_common(u32 to, const char* from, int bytes) const {
-    if constexpr (CLUSTER == 1) {
-      copy(to, from, bytes);
-    } else {
-      const int part = bytes / CLUSTER, start = blockIdx.x % CLUSTER * part;
-      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-                   "[%0], [%1], %2, [%3], %4;" :: "r"(to + start), "l"(from + start), "r"(part), "r"(full(next.stage)),
-                   "h"(u16((1 << CLUSTER) - 1)) : "memory");
-    }
-  }
-
-  // In a cluster the loader calls this last, since a block must not end while another may still signal it.
-  __device__ void drain() {
-    if constexpr (CLUSTER > 1)
-      for (int stage = 0; stage < STAGES; ++stage, next.advance()) wait(empty(next.stage), next.lap ^ 1);
-  }
-
   __device__ void end_fill() {
     if constexpr (ARCH == 80)
       asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(full(next.stage)) : "memory");
@@ -130,16 +109,8 @@ class Pipeline {
 
   // Gives back the oldest stage that this consumer holds.
   __device__ void release() {
-    if constexpr (CLUSTER > 1) {
-      __syncwarp();
-      if (lane() < CLUSTER)  // lane i tells block i
-        asm volatile("{.reg .b32 far; mapa.shared::cluster.u32 far, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [far];}"
-                     :: "r"(empty(oldest.stage)), "r"(lane()) : "memory");
-    } else if constexpr (ARCH >= 80) {
-      asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(empty(oldest.stage)) : "memory");
-    } else {
-      signal_threads(empty(oldest.stage), THREADS);
-    }
+    if constexpr (ARCH >= 80) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(empty(oldest.stage)) : "memory");
+    else signal_threads(empty(oldest.stage), THREADS);
     oldest.advance();
   }
 
@@ -149,7 +120,6 @@ class Pipeline {
 
  private:
   static constexpr u32 LOADERS = ARCH == 90 ? 1 : WARPGROUP;
-  static constexpr u32 RELEASES = CLUSTER == 1 ? CONSUMERS : CLUSTER * CONSUMERS / WARP;
 
   struct Position {
     int stage = 0;
@@ -173,7 +143,6 @@ class Pipeline {
       asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
 #endif
                    : "=r"(done) : "r"(mbarrier), "r"(lap & 1) : "memory");
-      if (ARCH == 80 && !done) __nanosleep(32);  // this test does not suspend, and spinning slows the other warps
     } while (!done);
   }
 

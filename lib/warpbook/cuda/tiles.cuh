@@ -36,17 +36,6 @@ struct Fragment {
   __device__ static int column(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
 };
 
-// Four 8 x 8 matrices; each lane gives the address of one of their 32 rows.
-__device__ __forceinline__ void load_matrices(u32 (&to)[4], u32 address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
-}
-
-// One step of this warp's 16 rows, out of the 64 at `a`, as the tensor cores take A from registers.
-__device__ __forceinline__ void load_a_step(u32 (&to)[4], u32 a, int step) {
-  load_matrices(to, a + chunk_offset(threadIdx.x % WARPGROUP / WARP * 16 + lane() % 16, 2 * step + lane() / 16));
-}
-
 // A whole warpgroup calls, in this order:
 //   begin_products();
 //   multiply_tile(d, a, b, keep);  once or more: d = (keep ? d : 0) + A * B^T, over the first STEPS * 16 values of k
@@ -80,21 +69,6 @@ __device__ __forceinline__ void multiply_tile(Fragment& d, u32 a, u32 b, bool ke
         : "l"(a_tile + 2 * step), "l"(b_tile + 2 * step), "r"(int(keep || step)));
 }
 
-// The same with A in registers.
-__device__ __forceinline__ void multiply_tile(Fragment& d, const u32 (&a)[TILE_K / STEP_K][4], u32 b, bool keep) {
-  const u64 b_tile = tile_descriptor(b);
-#pragma unroll
-  for (int step = 0; step < TILE_K / STEP_K; ++step)
-    asm volatile(
-        "{.reg .pred p; setp.ne.b32 p, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
-        "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,"
-        "%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,"
-        "%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-        "}, {%64,%65,%66,%67}, %68, p, 1, 1, 0;}"
-        : EIGHT(d, 0), EIGHT(d, 8), EIGHT(d, 16), EIGHT(d, 24), EIGHT(d, 32), EIGHT(d, 40), EIGHT(d, 48), EIGHT(d, 56)
-        : "r"(a[step][0]), "r"(a[step][1]), "r"(a[step][2]), "r"(a[step][3]), "l"(b_tile + 2 * step), "r"(int(keep || step)));
-}
-
 __device__ inline void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -120,6 +94,17 @@ __device__ __forceinline__ void multiply_step(float* d, const u32 (&a)[4], const
     asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
 #endif
+}
+
+// Four 8 x 8 matrices; each lane gives the address of one of their 32 rows.
+__device__ __forceinline__ void load_matrices(u32 (&to)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
+}
+
+// One step of this warp's 16 rows, out of the 64 at `a`, as the tensor cores take A from registers.
+__device__ __forceinline__ void load_a_step(u32 (&to)[4], u32 a, int step) {
+  load_matrices(to, a + chunk_offset(threadIdx.x % WARPGROUP / WARP * 16 + lane() % 16, 2 * step + lane() / 16));
 }
 
 // One step of 16 rows of the tile at `b`: two operands for multiply_step.

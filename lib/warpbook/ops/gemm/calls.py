@@ -106,8 +106,8 @@ def multiply(
         gpu.scale(call.card, _product(a, b, c), c.data.ptr, beta)
     else:
         if route == "cublas":
-            layouts = _product(a, b, c)
-            a, b, c = (x if can_read(layout) else x.copy() for x, layout in zip((a, b, c), layouts, strict=False))
+            layouts = _product(a, b, c)[:3]
+            a, b, c = (x if can_read(layout) else x.copy() for x, layout in zip((a, b, c), layouts, strict=True))
         launcher = gpu.prepare(call.card, _product(a, b, c), route)
         gpu.launch(launcher, a.data.ptr, b.data.ptr, c.data.ptr, alpha, beta, workspace)
     if c is not out:

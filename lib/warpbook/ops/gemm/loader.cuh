@@ -1,36 +1,33 @@
-// Brings a patch of an operand with any strides into a block's registers, on its way to shared memory.
+// Shares a patch of an operand with any strides out among a block's threads, on its way to shared memory.
 #pragma once
 #include "problem.cuh"
 
 // A warp's lanes run along k or along the rows: choose whichever has the shorter stride.
-// Values past the end of k are zero. Rows past the last one repeat it, so results there are as sound as real ones.
 template <class T, int ROWS, int DEPTH, int THREADS, bool LANES_ALONG_K>
 struct PatchLoader {
   static constexpr int SIZE = ROWS * DEPTH / THREADS;
-  T values[SIZE];
 
-  // Value i of this thread belongs at row own_row() + row(i), and likewise for k.
-  __device__ static constexpr int row(int i) { return LANES_ALONG_K ? i * THREADS / DEPTH : 0; }
-  __device__ static constexpr int k(int i) { return LANES_ALONG_K ? i * THREADS % DEPTH : i * THREADS / ROWS; }
-  __device__ static int own_row() { return LANES_ALONG_K ? threadIdx.x % THREADS / DEPTH : threadIdx.x % ROWS; }
-  __device__ static int own_k() { return LANES_ALONG_K ? threadIdx.x % THREADS % DEPTH : threadIdx.x / ROWS; }
+  // Where this thread's value number i belongs in the patch.
+  __device__ static int row(int i) { return (LANES_ALONG_K ? thread() / DEPTH : thread() % ROWS) + down(i); }
+  __device__ static int k(int i) { return (LANES_ALONG_K ? thread() % DEPTH : thread() / ROWS) + across(i); }
 
-  __device__ __forceinline__ void fetch(const Operand<T>& x, i64 top, i64 k_begin, i64 k_end) {
-    const i64 first_row = min(top + own_row(), x.rows - 1);
-    const int last = min(x.rows - 1 - first_row, i64(ROWS)), k_left = int(k_end - k_begin) - own_k();
-    const T* from = x.at(first_row, k_begin + own_k());
+  // Calls load(i, address, exists) for each of them. One past the end of k does not exist, and counts as zero.
+  // Rows past the last one repeat it, so results there are as sound as real ones.
+  template <class Load>
+  __device__ __forceinline__ static void for_each(const Operand<T>& x, i64 top, i64 k_begin, i64 k_end, Load load) {
+    const i64 first_row = min(top + row(0), x.rows - 1);
+    const int last = min(x.rows - 1 - first_row, i64(ROWS)), k_left = int(k_end - k_begin) - k(0);
+    const T* from = x.at(first_row, k_begin + k(0));
 #pragma unroll
     for (int i = 0; i < SIZE; ++i) {
-      values[i] = k(i) < k_left ? __ldg(from) : 0;
-      if (row(i + 1) > row(i) && row(i + 1) <= last) from += (row(i + 1) - row(i)) * x.row_stride;
-      from += (k(i + 1) - k(i)) * x.k_stride;
+      load(i, from, across(i) < k_left);
+      if (down(i + 1) > down(i) && down(i + 1) <= last) from += (down(i + 1) - down(i)) * x.row_stride;
+      from += (across(i + 1) - across(i)) * x.k_stride;
     }
   }
 
-  // Calls put(row, k, value) for each value.
-  template <class Put>
-  __device__ __forceinline__ void deliver(Put put) const {
-#pragma unroll
-    for (int i = 0; i < SIZE; ++i) put(own_row() + row(i), own_k() + k(i), values[i]);
-  }
+ private:
+  __device__ static u32 thread() { return threadIdx.x % THREADS; }
+  __device__ static constexpr int down(int i) { return LANES_ALONG_K ? i * THREADS / DEPTH : 0; }
+  __device__ static constexpr int across(int i) { return LANES_ALONG_K ? i * THREADS % DEPTH : i * THREADS / ROWS; }
 };

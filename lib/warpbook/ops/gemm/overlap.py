@@ -45,5 +45,10 @@ def _extent(shape: tuple[int, int], strides: tuple[int, int]) -> tuple[int, int]
 
 def _stand_in(array: Array) -> Array:
     """A NumPy array over the same addresses, for NumPy's exact test. It is never read."""
-    layout = {"data": (address(array), True), "shape": array.shape, "strides": array.strides, "typestr": array.dtype.str}
+    layout = {
+        "data": (address(array), True),
+        "shape": array.shape,
+        "strides": array.strides,
+        "typestr": array.dtype.str,
+    }
     return np.asarray(SimpleNamespace(__array_interface__={**layout, "version": 3}))

@@ -12,7 +12,7 @@ __device__ __forceinline__ float pack_row(const float* values, int k_left, char*
 #pragma unroll
   for (int i = 0; i < 2 * LANE_CHUNKS; ++i)
     reinterpret_cast<float4*>(own)[i] = reinterpret_cast<const float4*>(values)[(i / 2 * WARP + lane()) * 2 + i % 2];
-  const Scale scale = tally.scale_for<WARP>(own);
+  const Scale scale = tally.scale_for(own);
 #pragma unroll
   for (int i = 0; i < LANE_CHUNKS; ++i) {
     const int chunk = i * WARP + lane(), tile = chunk / ROW_CHUNKS;
@@ -36,12 +36,15 @@ __device__ __forceinline__ void pack_strip(const Operand<float>& x, i64 top, i64
   const int first = threadIdx.x / WARP * WARP_ROWS;
   float* scales = packed.first_scales(split) + packed_top + first;
   Tally tallies[WARP_ROWS];
-  PatchLoader<float, STRIP_ROWS, SPAN, THREADS, LANES_ALONG_K> loader;
-  loader.fetch(x, top, k_begin, k_end);
+  using Loader = PatchLoader<float, STRIP_ROWS, SPAN, THREADS, LANES_ALONG_K>;
+  float next[Loader::SIZE];  // a span waits in registers while the one before it is packed
+  auto fetch = [&](int i, const float* from, bool exists) { next[i] = exists ? __ldg(from) : 0; };
+  Loader::for_each(x, top, k_begin, k_end, fetch);
   for (i64 k = k_begin; k < k_end; k += SPAN, scales += packed.rows) {
-    loader.deliver([&](int row, int k, float value) { strip[row][k] = value; });
+#pragma unroll
+    for (int i = 0; i < Loader::SIZE; ++i) strip[Loader::row(i)][Loader::k(i)] = next[i];
     __syncthreads();
-    if (k + SPAN < k_end) loader.fetch(x, top, k + SPAN, k_end);
+    if (k + SPAN < k_end) Loader::for_each(x, top, k + SPAN, k_end, fetch);
 #pragma unroll
     for (int r = 0; r < WARP_ROWS; ++r) {
       const int row = packed_top % TILE_ROWS + first + r;
@@ -52,7 +55,7 @@ __device__ __forceinline__ void pack_strip(const Operand<float>& x, i64 top, i64
   }
 #pragma unroll
   for (int r = 0; r < WARP_ROWS; ++r) {
-    const Profile profile = tallies[r].profile<WARP>();
+    const Profile profile = tallies[r].profile();
     if (lane() == 0) packed.profiles[split * packed.rows + packed_top + first + r] = profile;
   }
 }

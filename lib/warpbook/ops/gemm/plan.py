@@ -27,7 +27,7 @@ class GemmPlan:
         self._launcher, self._route, self._tiling = None, "scale" if self._card else "numpy", ""
         if self._card and all(self._lengths):
             self._launcher = gpu.prepare(self._card, self._product, route)
-            self._route, self._tiling = routes.describe(routes.choose(self._card, self._product, route))
+            self._route, self._tiling = routes.describe(routes.choose(self._card, self._product, route), self._product)
         scratch = self._launcher.scratch_bytes if self._launcher else 0
         self._workspace_size = ceil_div(scratch + gpu.SCRATCH_ALIGNMENT, self._product.itemsize) if scratch else 0
 
@@ -79,12 +79,13 @@ class GemmPlan:
         launcher, card = self._launcher, self._card
         if not (launcher and card and alpha and type(offsets) is tuple and len(offsets) == 3):
             return False
-        cp, dtype, size, spans = sys.modules["cupy"], self._geometry.dtype, self._product.itemsize, []
-        wanted = list(zip(buffers, offsets, self._lengths, strict=True))
+        cp, dtype, size = sys.modules["cupy"], self._geometry.dtype, self._product.itemsize
+        ndarray, strides, lengths = cp.ndarray, (size,), self._lengths
         if workspace is not None and self._workspace_size:
-            wanted.append((workspace, 0, self._workspace_size))
-        for buffer, offset, length in wanted:
-            if type(buffer) is not cp.ndarray or buffer.strides != (size,) or buffer.dtype != dtype:
+            buffers, offsets, lengths = (*buffers, workspace), (*offsets, 0), [*lengths, self._workspace_size]
+        spans: list[tuple[int, int]] = []
+        for buffer, offset, length in zip(buffers, offsets, lengths, strict=True):
+            if type(buffer) is not ndarray or buffer.strides != strides or buffer.dtype != dtype:
                 return False
             data = buffer.data
             if type(offset) is not int or not 0 <= offset <= buffer.size - length or data.device_id != card.index:

@@ -1,137 +1,95 @@
 """Which kernel multiplies a shape, and how: a fixed rule on the shape and the card."""
 
-import re
-from typing import NamedTuple
+from typing import TypeVar
 
+from warpbook.ops.gemm import costs
 from warpbook.ops.gemm.cublas import can_read
 from warpbook.ops.gemm.geometry import Product
+from warpbook.ops.gemm.tilings import (
+    SPAN,
+    TILE,
+    TILE_K,
+    Direct,
+    Staged,
+    Thin,
+    Tiled,
+    count_tiles,
+    long_side_down,
+    round_up,
+    rows_contiguous,
+)
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import ceil_div
 
-TILE, TILE_K, SPAN = 128, 64, 512  # as in tiles.cuh and split.cuh
+Plan = Tiled | Direct | None  # None is cuBLAS
+DirectPlan = TypeVar("DirectPlan", Thin, Staged)
+
+# Nothing larger fits in registers.
+THIN_TILINGS = [Thin(16, 8, 2, 2), Thin(16, 8, 8, 2), Thin(16, 8, 16, 4), Thin(32, 8, 8, 2)]
+THIN_TILINGS += [Thin(16, 16, 8, 2), Thin(32, 16, 8, 4), Thin(32, 32, 4, 2), Thin(32, 32, 8, 2)]
 LONGEST_CHAIN = 16  # float32 additions in a row, of spans or of panels, that the error bound has room for
 MAX_SCRATCH = 1_900_000_000
 
 
-class Tiled(NamedTuple):
-    """Splits a panel of the problem into float16 pairs, multiplies its tiles, and goes on to the next panel."""
-
-    panel_m: int
-    panel_n: int
-    k_per_split: int
-    splits: int  # in each panel
-    packs_a: bool = True  # or else splits A in registers
-    cluster: int = 1
-    mode: int = 0
-
-    @property
-    def scratch(self) -> tuple[int, int, int, int]:
-        """Bytes of tiles, scales, profiles and partial products."""
-        rows = self.splits * (self.packs_a * round_up(self.panel_m, self.cluster * TILE) + round_up(self.panel_n, TILE))
-        partials = self.splits * self.panel_m * self.panel_n if self.splits > 1 else 0
-        return 4 * rows * self.k_per_split, 4 * rows * ceil_div(self.k_per_split, SPAN), 16 * rows, 4 * partials
-
-
-class Thin(NamedTuple):
-    """Reads the operands straight into registers and sums in float64. thin.cu explains the first four fields."""
-
-    rows: int
-    columns: int
-    deep: int
-    ahead: int
-    k_per_split: int = 0
-    splits: int = 1
+def choose(card: Card, product: Product, route: str) -> Plan:
+    may_hand_over = route == "auto" and all(map(can_read, product[:3]))
+    if route == "cublas" or (may_hand_over and (product.itemsize == 8 or not costs.has_fast_float16(card))):
+        return None
+    upright = long_side_down(product)
+    m, n, k = upright.sizes
+    tiles = count_tiles(Staged(), m, n)
+    if product.itemsize == 8 and n > 64 and tiles >= card.sm_count // 2:
+        return split_direct(Staged(), k, min(2 * card.sm_count // tiles, k // 2048))
+    times: dict[Plan, float] = {plan: costs.thin(card, upright, plan) for plan in thin_plans(card, m, n, k)}
+    if product.itemsize == 4 and k > 32 and n > 16:  # a shorter sum could not hide the split's own error
+        flat = rows_contiguous(product)
+        times |= {plan: costs.tiled(card, flat, plan) for plan in tiled_plans(card, *flat.sizes)}
+    if may_hand_over:
+        times[None] = costs.cublas_at_best(product)
+    return min(times, key=times.__getitem__)
 
 
-class Staged(NamedTuple):
-    """Stages square tiles through shared memory and sums in float64."""
-
-    rows: int = TILE
-    columns: int = TILE
-    k_per_split: int = 0
-    splits: int = 1
-    mode: int = 0
-
-
-Direct = Thin | Staged
-Plan = Tiled | Direct | None  # None is cuBLAS
-
-
-def describe(plan: Plan) -> tuple[str, str]:
+def describe(plan: Plan, product: Product) -> tuple[str, str]:
     """The route's name, and its tiling for a repr."""
     if plan is None:
         return "cublas", ""
     if isinstance(plan, Tiled):
         route, tile = "split-k" if plan.splits > 1 else "tiles", f"{TILE}x{TILE}x{TILE_K}"
     else:
-        route = "float64 tiles" if isinstance(plan, Staged) else "vector" if plan.columns == 8 else "thin"
+        route = "float64 tiles" if isinstance(plan, Staged) else "vector" if min(product.sizes[:2]) <= 8 else "thin"
         tile = f"{plan.rows}x{plan.columns}"
     return route, f"tile={tile}, splits={plan.splits}, "
 
 
-def choose(card: Card, product: Product, route: str) -> Plan:
-    if route == "cublas":
-        return None
-    m, n, k = product.sizes
-    native = None
-    if product.itemsize == 4 and min(m, n) > 32 and k > 32:
-        native = plan_tiled(card, product, packs_a=True)
-    return native or plan_direct(card, long_side_down(product))
+def thin_plans(card: Card, m: int, n: int, k: int) -> list[Thin]:
+    """Each tiling whole, and with k split until every multiprocessor has one, two or four blocks."""
+    return [
+        split_direct(plan, k, min(blocks * card.sm_count // count_tiles(plan, m, n), k // (TILE_K * plan.warps)))
+        for plan in THIN_TILINGS
+        for blocks in (0, 1, 2, 4)
+    ]
 
 
-def rows_contiguous(product: Product) -> Product:
-    return product.transposed if abs(product.c.column_stride) > abs(product.c.row_stride) else product
-
-
-def long_side_down(product: Product) -> Product:
-    return product.transposed if product.c.columns > product.c.rows else product
-
-
-def plan_tiled(card: Card, product: Product, *, packs_a: bool) -> Tiled | None:
-    """None if k is so long that even one tile's operands would not fit in the scratch limit."""
-    m, n, k = (rows_contiguous(product) if packs_a else long_side_down(product)).sizes
-    longest = LONGEST_CHAIN * SPAN
-
-    def cut_k(splits: int) -> Tiled:
-        k_per_split = round_up(ceil_div(k, splits * ceil_div(k, splits * longest)), TILE_K)
-        return Tiled(m, n, k_per_split, min(splits, ceil_div(k, k_per_split)), packs_a)
-
-    fewest = ceil_div(k, LONGEST_CHAIN * longest)
-    most = min(ceil_div(k, TILE_K), 4 * card.sm_count // (ceil_div(m, TILE) * ceil_div(n, TILE)))
-    plan = min(map(cut_k, range(fewest, max(fewest, most) + 1)), key=lambda plan: tiled_time(card, plan, k))
-    while sum(plan.scratch) > min(MAX_SCRATCH, card.memory_bytes // 8):
-        if max(plan.panel_m, plan.panel_n) <= TILE:
-            return None
-        side = "panel_m" if plan.panel_m > plan.panel_n else "panel_n"
-        plan = plan._replace(**{side: round_up(getattr(plan, side) // 2, TILE)})
-    return plan
-
-
-def tiled_time(card: Card, plan: Tiled, k: int) -> float:
-    """Microseconds on an H100."""
-    shares = ceil_div(plan.panel_m, TILE) * ceil_div(plan.panel_n, TILE) * plan.splits
-    multiply = ceil_div(shares, card.sm_count) * (1.0 * plan.k_per_split / TILE_K + 4)
-    add = 2.5 + plan.scratch[3] / 2e6 if plan.splits > 1 else 0
-    return ceil_div(k, plan.splits * plan.k_per_split) * (8 + multiply + add)
-
-
-def plan_direct(card: Card, product: Product) -> Direct:
-    m, n, k = product.sizes
-    plan: Direct = Staged()
-    if n <= 64 or count_tiles(plan, m, n) < card.sm_count // 2:
-        columns = 8 if n <= 8 else 16 if n <= 16 else 32
-        plan = Thin(32 if m >= 32 * card.sm_count else 16, columns, 8 if k > 64 else 2, 2)
-    return split_direct(plan, k, min(2 * card.sm_count // count_tiles(plan, m, n), k // 2048))
-
-
-def count_tiles(plan: Direct, m: int, n: int) -> int:
-    return ceil_div(m, plan.rows) * ceil_div(n, plan.columns)
-
-
-def split_direct(plan: Direct, k: int, splits: int) -> Direct:
-    k_per_split = round_up(ceil_div(k, max(splits, ceil_div(k, 2**29))), TILE_K)
+def split_direct(plan: DirectPlan, k: int, splits: int) -> DirectPlan:
+    k_per_split = round_up(ceil_div(k, max(splits, ceil_div(k, 2**29))), TILE_K)  # a share counts in 32 bits
     return plan._replace(k_per_split=k_per_split, splits=ceil_div(k, k_per_split))
 
 
-def round_up(count: int, size: int) -> int:
-    return ceil_div(count, size) * size
+def tiled_plans(card: Card, m: int, n: int, k: int) -> list[Tiled]:
+    """Likewise. There are none if k is so long that even one tile's operands would not fit in the scratch limit."""
+    longest, tiles, plans = LONGEST_CHAIN * SPAN, ceil_div(m, TILE) * ceil_div(n, TILE), []
+    for half_waves in (0, 1, 2, 4, 6):
+        splits = max(min(half_waves * card.sm_count // 2 // tiles, k // TILE_K), ceil_div(k, LONGEST_CHAIN * longest))
+        k_per_split = round_up(ceil_div(k, splits * ceil_div(k, splits * longest)), TILE_K)
+        if plan := _in_panels(card, Tiled(m, n, k_per_split, min(splits, ceil_div(k, k_per_split)))):
+            plans.append(plan)
+    return plans
+
+
+def _in_panels(card: Card, plan: Tiled) -> Tiled | None:
+    while sum(plan.scratch) > min(MAX_SCRATCH, card.memory_bytes // 8):
+        m, n = plan[:2]
+        if max(m, n) <= TILE:
+            return None
+        plan = Tiled(*((round_up(m // 2, TILE), n) if m > n else (m, round_up(n // 2, TILE))), *plan[2:])
+    return plan

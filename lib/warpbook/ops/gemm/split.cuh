@@ -30,13 +30,13 @@ struct alignas(16) Profile {
 struct Tally {
   float peak = 0, lost = 0, magnitude = 0, nonzero = 0;
 
-  // The scale for these values and those of the other LANES that share the row.
-  template <int LANES, int COUNT>
+  // The scale for these values and those of the rest of the warp, which shares the row.
+  template <int COUNT>
   __device__ __forceinline__ Scale scale_for(const float2 (&values)[COUNT]) {
     float largest = 0;
 #pragma unroll
     for (const float2& x : values) largest = fmaxf(largest, fmaxf(fabsf(x.x), fabsf(x.y)));
-    largest = warp_reduce<LANES>(largest, Max());
+    largest = warp_reduce(largest, Max());
     peak = fmaxf(peak, largest);
     return Scale(largest);
   }
@@ -58,18 +58,15 @@ struct Tally {
     nonzero += x != 0;
   }
 
-  // Over the LANES lanes that share a row.
-  template <int LANES>
   __device__ Profile profile() const {
-    const float mean = warp_reduce<LANES>(magnitude, Sum()) / warp_reduce<LANES>(nonzero, Sum());
-    return {peak, warp_reduce<LANES>(lost, Sum()), peak > 0 ? peak / mean : 0};
+    const float mean = warp_reduce(magnitude, Sum()) / warp_reduce(nonzero, Sum());
+    return {peak, warp_reduce(lost, Sum()), peak > 0 ? peak / mean : 0};
   }
 };
 
 __device__ inline void prefetch_line(const void* at) { asm volatile("prefetch.global.L1 [%0];" :: "l"(at)); }
 
 // Both operands after packing. B's rows are numbered after A's, and each operand is padded to whole tiles.
-// Where A is not packed, it has no rows here.
 struct Packed {
   char* pairs;        // [tile of rows][tile of k]
   float* scales;      // [split][span][row]

@@ -1,34 +1,34 @@
 // Matrix-vector and other thin products, which are bound by reading the large operand once.
 #include "wide.cuh"
 
-// Adds up the blocks of DEEP warps that took turns along k, and stores the result.
-template <int DEEP, class Block, class T>
+// Adds up the blocks of WARPS warps that took turns along k, and stores the result.
+template <int WARPS, class Block, class T>
 __device__ __forceinline__ void store_together(const Block& block, const Problem<T>& p, int split, i64 top, i64 left) {
   constexpr int SIZE = Block::SUMS * WARP;
-  double* sums = reinterpret_cast<double*>(dynamic_shared());  // [DEEP][SIZE]
+  double* sums = reinterpret_cast<double*>(dynamic_shared());  // [WARPS][SIZE]
 #pragma unroll
   for (int i = 0; i < Block::SUMS; ++i) sums[threadIdx.x / WARP * SIZE + i * WARP + lane()] = block.sums[i / 4][i % 4];
   __syncthreads();
-  for (int i = threadIdx.x / WARP; i < Block::SUMS; i += DEEP) {
+  for (int i = threadIdx.x / WARP; i < Block::SUMS; i += WARPS) {
     double sum = 0;
 #pragma unroll
-    for (int warp = 0; warp < DEEP; ++warp) sum += sums[warp * SIZE + i * WARP + lane()];
+    for (int warp = 0; warp < WARPS; ++warp) sum += sums[warp * SIZE + i * WARP + lane()];
     p.store(split, top + Block::row(i), left + Block::column(i), sum);
   }
   __syncthreads();
 }
 
-// A block computes ROWS x COLUMNS results. Its DEEP warps take turns along k, each AHEAD slabs ahead with its loads.
-template <class T, int ROWS, int COLUMNS, int DEEP, int AHEAD, Layout A_LAYOUT, Layout B_LAYOUT>
-__global__ void __launch_bounds__(WARP * DEEP) multiply_thin(Problem<T> p) {
+// A block computes ROWS x COLUMNS results. Its WARPS warps take turns along k, each AHEAD slabs ahead with its loads.
+template <class T, int ROWS, int COLUMNS, int WARPS, int AHEAD, Layout A_LAYOUT, Layout B_LAYOUT>
+__global__ void __launch_bounds__(WARP * WARPS) multiply_thin(Problem<T> p) {
   using Block = WideBlock<T, ROWS, COLUMNS, A_LAYOUT, B_LAYOUT>;
   const Share share = p.template share<ROWS, COLUMNS>(blockIdx.x);
   const i64 top = i64(share.tile_m) * ROWS, left = i64(share.tile_n) * COLUMNS;
   const int turn = threadIdx.x / WARP * Block::ASlab::DEPTH;
-  in_pieces(p, share, DEEP, [&](i64 k_begin, i64 k_end) {
+  in_pieces(p, share, WARPS, [&](i64 k_begin, i64 k_end) {
     Block block;
-    block.template accumulate<DEEP, AHEAD>(p, top, left, k_begin + turn, k_end);
-    store_together<DEEP>(block, p, share.split, top, left);
+    block.template accumulate<WARPS, AHEAD>(p, top, left, k_begin + turn, k_end);
+    store_together<WARPS>(block, p, share.split, top, left);
   });
 }
 

@@ -87,17 +87,7 @@ struct WideBlock {
   static __device__ int row(int i) { return ASlab::row(lane() / 4, i / 4 / ACROSS * 2 + i % 4 / 2); }
   static __device__ int column(int i) { return BSlab::row(lane() % 4 * 2 + i % 2, i / 4 % ACROSS); }
 
-  template <bool K8 = false>
   __device__ __forceinline__ void add(const ASlab& a, const BSlab& b) {
-    if constexpr (K8) {
-#pragma unroll
-      for (int f = 0; f < SUMS / 4; ++f) {
-        auto& d = sums[f]; auto &u = a.values[f / ACROSS * 2], &l = a.values[f / ACROSS * 2 + 1], &r = b.values[f % ACROSS];
-  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3]) : "d"(u[0]), "d"(l[0]), "d"(u[1]), "d"(l[1]), "d"(r[0]), "d"(r[1]));
-      }
-      return;
-    }
 #pragma unroll
     for (int j = 0; j < ASlab::LANE_K; ++j)
 #pragma unroll

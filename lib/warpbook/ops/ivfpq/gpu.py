@@ -90,7 +90,14 @@ def plan_search(card: Card, dim: int, nlist: int, rows: int, queries: int, nprob
 
 
 def search(
-    card: Card, quantizer: Quantizer, lists: Lists, queries: Array, probes: Array, out: tuple[Array, Array], budget: int
+    card: Card,
+    quantizer: Quantizer,
+    lists: Lists,
+    queries: Array,
+    probes: Array,
+    out: tuple[Array, Array],
+    budget: int,
+    is_part: bool = False,
 ) -> None:
     """Fills `out` with the distances and ids of the best rows in the lists that each query probes."""
     cp, (count, nprobe), (distances, ids) = array_module(queries), probes.shape, out
@@ -112,8 +119,10 @@ def search(
     needed += probes.size * (2 * width + 16) * plan.tensor_cores
     if needed > budget and count > 1:  # queries differ, so each part checks again
         del starts, visitors, turns
+        if not is_part:  # leaves the pool one block for all parts, or each larger one would take its own
+            cp.cuda.alloc(budget)
         for part in chunk_slices(count, max(1, int(0.9 * count * budget / needed))):
-            search(card, quantizer, lists, queries[part], probes[part], (distances[part], ids[part]), budget)
+            search(card, quantizer, lists, queries[part], probes[part], (distances[part], ids[part]), budget, True)
         return
 
     bounds = cp.empty(pages * PAGE // plan.group, np.float32)

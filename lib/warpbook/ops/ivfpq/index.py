@@ -184,17 +184,18 @@ class IVFPQIndex:
             quantizer, lists, _ = state = self._trained("search")
             queries = as_vectors(queries, "queries", self.dim)
             distances, ids = (call.output(None, (len(queries), k), dtype) for dtype in (np.float32, np.int64))
-            budget = scratch_budget(self._card, max_memory)
-            # Half is for the queries, their probes and their best rows, and half for the scan.
-            chunk_rows = max(1, budget // 2 // (12 * self.dim + 32 * nprobe + 32 * min(k, lists.count)))
+            # A third each for the queries with their probes and best rows, for finding the probes, and for the scan.
+            third = scratch_budget(self._card, max_memory) // 3
+            chunk_rows = max(1, third // (12 * self.dim + 32 * nprobe + 32 * min(k, lists.count)))
             for rows in chunk_slices(len(queries), chunk_rows, progress=progress):
                 chunk = self._prepared(call.place(queries[rows]))
                 try:
-                    probes = quantizer.probes(chunk, nprobe, budget // 2)
+                    probes = quantizer.probes(chunk, nprobe, third)
                 except ValueError:
                     require_finite(queries, "queries")
                     raise
-                self._path.search(self._card, *state[:2], chunk, probes, (distances[rows], ids[rows]), budget // 2)
+                self._path.search(self._card, *state[:2], chunk, probes, (distances[rows], ids[rows]), third)
+                del chunk, probes  # the next ones take their place
             return call.result(distances), call.result(ids)
 
     def remove(self, ids: ArrayLike) -> int:

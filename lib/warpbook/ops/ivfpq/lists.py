@@ -1,10 +1,9 @@
 """The inverted lists: one pool of small pages, on either device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -14,6 +13,20 @@ from warpbook.runtime.memory import require_host_memory
 PAGE = 32  # rows: a warp reads one byte of each at once, and a list wastes at most 31
 MAX_PAGES = 2**32 // PAGE - 1  # a search names rows in 32 bits
 RUN_ROWS = 1 << 18  # handled at a time when the whole index is read or written
+
+T = TypeVar("T")
+
+
+class made_once(Generic[T]):
+    """A cached property whose first value stays. With functools' a second thread would replace it, and so free
+    arrays whose addresses the first is about to hand to a kernel."""
+
+    def __init__(self, make: Callable[[Any], T]) -> None:
+        self.make = make
+
+    def __get__(self, instance: object, owner: type | None = None) -> T:
+        value: T = vars(instance).setdefault(self.make.__name__, self.make(instance))
+        return value
 
 
 def beside(array: Array, other: Array) -> Array:
@@ -102,7 +115,7 @@ class Lists:
 
         return replace(self, codes=moved(self.codes, 1), ids=moved(self.ids, PAGE), owners=moved(self.owners, 1))
 
-    @cached_property
+    @made_once
     def directory(self) -> Directory:
         """Made when first read, so that an add costs the same however large the index is."""
         xp = array_module(self.ledger)

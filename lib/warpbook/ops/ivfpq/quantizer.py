@@ -1,11 +1,10 @@
 """What training produces: the centres and codebooks, and the ways between vectors and codes."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from warpbook.ops.ivfpq.lists import finish
+from warpbook.ops.ivfpq.lists import finish, made_once
 from warpbook.ops.kmeans import cpu as kmeans_cpu
 from warpbook.ops.kmeans import gpu as kmeans_gpu
 from warpbook.ops.knn import FlatIndex
@@ -51,7 +50,7 @@ class Quantizer:
         """The lists that each query visits, nearest first."""
         return self._flat_centres.search(queries, nprobe, return_distances=False, max_memory=max(1, budget))
 
-    @cached_property
+    @made_once
     def _flat_centres(self) -> FlatIndex:
         centres, metric = self.coarse.values, "inner_product" if self.coarse.inner_product else "l2"
         flat = FlatIndex(self.dim, metric=metric, device=f"cuda:{centres.device.id}" if is_cupy(centres) else "cpu")
@@ -59,7 +58,7 @@ class Quantizer:
         finish(centres)
         return flat
 
-    @cached_property
+    @made_once
     def half_codebooks(self) -> tuple[Array, float, float]:
         """The codebooks in float16, the power of two that restores them, and the length of the longest decoded row."""
         books = to_host(self.codebooks).astype(np.float64)

@@ -1,11 +1,10 @@
 """Launches the fast path: pack to float16, bound each query by a sample, nominate rows, and measure those."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cupy as cp
 import numpy as np
-from numpy.typing import DTypeLike
 
 from warpbook.ops.knn import exact, plan
 from warpbook.ops.knn.exact import Scratch
@@ -28,7 +27,7 @@ class Packed(NamedTuple):
     biases: Array
 
 
-def pack(card: Card, rows: Array, metric: str, dtype: DTypeLike, scratch: Scratch, *, copy: bool = False) -> Packed:
+def pack(card: Card, rows: Array, metric: str, dtype: np.dtype[Any], scratch: Scratch, *, copy: bool = False) -> Packed:
     """Packs rows whose distances must fit `dtype`. With `copy` they are also copied into row-major order."""
     count, dim = rows.shape
     frame = cp.empty(dim + 1, np.float64)

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from warpbook.ops.knn.vectors import Blocks, padding
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, is_cupy, to_host
@@ -21,7 +20,7 @@ class Results:
         inputs: tuple[Array, ...],
         k: int,
         metric: str,
-        dtype: DTypeLike,
+        dtype: np.dtype[Any],
         return_distances: bool,
         out: ArrayLike | None = None,
     ) -> None:

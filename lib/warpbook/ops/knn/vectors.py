@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array
 from warpbook.runtime.streaming import chunk_slices
@@ -39,13 +38,13 @@ def as_vectors(value: ArrayLike, name: str, dim: int | None = None) -> Array:
 
 
 @cache
-def distance_type(*dtypes: DTypeLike) -> np.dtype[Any]:
+def distance_type(*dtypes: Any) -> np.dtype[Any]:
     """float32 if it can hold every value of these types, else float64."""
     return np.result_type(np.float32, *dtypes)
 
 
 @cache
-def padding(metric: str, dtype: DTypeLike = np.float32) -> float:
+def padding(metric: str, dtype: Any = np.float32) -> float:
     """The distance of a missing neighbour, whose id is -1."""
     largest = float(np.finfo(distance_type(dtype)).max)
     return largest if metric == "l2" else -largest

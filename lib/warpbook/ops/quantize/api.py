@@ -111,7 +111,7 @@ def dequantize_rowwise(
         return call.result(values, out)
 
 
-def _signature(x: Array, out: Array, device: str | None, *options: Hashable) -> Hashable | None:
+def _signature(x: Array, out: Array, device: str | None, *options: Any) -> Hashable | None:
     """All that validation and planning look at, if `x` and `out` are CuPy arrays, apart and on the current GPU."""
     if not (is_cupy(x) and is_cupy(out)):
         return None

@@ -18,7 +18,6 @@ THREADS, WIDE_THREADS = 128, 512
 TILE_BYTES = 44 << 10  # values and codes together: five blocks share a multiprocessor, so some are always loading
 BLOCKS_PER_SM = 3  # a small table gets smaller tiles, until there are this many
 PIECE_BYTES = 12 << 10  # the codes that a wide row's block gathers before it stores them
-MOST = 1 << 20
 PADDING = 64  # each of a block's two buffers may waste 32 bytes on alignment
 RESERVED = 512  # shared memory that the kernels declare themselves
 
@@ -48,7 +47,7 @@ def plan(card: Card, rows: int, columns: int, itemsize: int, format: Format) -> 
 def plan_wide(card: Card, columns: int, itemsize: int, format: Format) -> Plan:
     """Quantizing needs a row's range before its first code, so one block keeps as much of the row as it can."""
     overhead = PIECE_BYTES + format.trailer_bytes + PADDING
-    span = min(columns, (min(MOST, card.max_shared) - RESERVED - overhead) // itemsize // 16 * 16)
+    span = min(columns, (card.max_shared - RESERVED - overhead) // itemsize // 16 * 16)
     return Plan(1, span, ceil_div(columns, span), span * itemsize + overhead)
 
 
