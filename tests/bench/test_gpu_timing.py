@@ -28,7 +28,8 @@ def lasting(xp, microseconds):
     return lambda x, out: kernel((1,), (1024,), (x, out, np.int32(x.size), np.int64(microseconds * 1000)))
 
 
-@pytest.mark.parametrize("microseconds", [500, 5000])
+# Both fit in one time slice, so tests that run beside this one do not stretch them.
+@pytest.mark.parametrize("microseconds", [300, 800])
 def test_a_raw_kernel_of_known_duration_is_timed_within_3_percent(start, doubling, microseconds):
     run = start(device="cuda")
     suite = doubling(samples=None)

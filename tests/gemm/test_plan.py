@@ -90,7 +90,7 @@ def test_a_cpu_plan_says_so():
 @pytest.mark.gpu
 class TestWorkspace:
     @pytest.fixture(autouse=True)
-    def prepare(self):
+    def prepare(self, prefer_tiles):
         self.cp = cp = pytest.importorskip("cupy")
         self.plan = wb.GemmPlan(wb.Geometry(200, 190, 600), route="native", device="cuda")
         self.buffers = [cp.ones(size, "float32") for size in (200 * 600, 190 * 600, 200 * 190)]

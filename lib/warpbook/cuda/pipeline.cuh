@@ -10,12 +10,13 @@
 //     for (...) { u32 stage = ring.acquire(); ...; ring.release(); }
 //   }
 //
-// Hopper copies with its bulk engine, Ampere with cp.async, and Turing with plain loads and stores.
+// Hopper copies with its bulk engine, and Ampere with cp.async. Turing has plain loads and stores and no mbarrier, so
+// there both sides move in step: the loader fills one stage while the consumers read the other.
 #pragma once
 #include "tiles.cuh"
 
-// Turing has no mbarrier, so there a ring takes named barriers 4 to 15. Kernels may use 1 to 3.
-constexpr int FIRST_RING_BARRIER = 4, MAX_STAGES = ARCH == 75 ? 6 : 16;
+constexpr int RING_BARRIER = 4;  // Turing's named barrier. Kernels may use 1 to 3.
+constexpr int MAX_STAGES = ARCH == 75 ? 2 : 16;
 constexpr int RING_BARRIER_BYTES = ARCH == 75 ? 0 : 2 * MAX_STAGES * sizeof(u64);
 
 // How many stages fit into `bytes` of shared memory.
@@ -68,7 +69,7 @@ class Pipeline {
   // Waits for a free stage, into which the copies that follow must bring `bytes` in all.
   __device__ u32 begin_fill(int bytes) {
     if constexpr (ARCH >= 80) wait(empty(next.stage), next.lap ^ 1);
-    else if (next.lap) sync_threads(empty(next.stage), THREADS);
+    else if (STAGES == 1) sync_threads(RING_BARRIER, THREADS);
     if constexpr (ARCH == 90)
       asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(full(next.stage)), "r"(bytes) : "memory");
     return stages + next.stage * STAGE_BYTES;
@@ -94,14 +95,18 @@ class Pipeline {
   __device__ void end_fill() {
     if constexpr (ARCH == 80)
       asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(full(next.stage)) : "memory");
-    if constexpr (ARCH == 75) signal_threads(full(next.stage), THREADS);
+    if constexpr (ARCH == 75) sync_threads(RING_BARRIER, THREADS);
     next.advance();
   }
 
-  // Waits for the next filled stage. A consumer may hold several, up to STAGES.
+  // Waits for the next filled stage. A consumer may hold up to STAGES, but on Turing must be done with earlier ones.
   __device__ u32 acquire() {
-    if constexpr (ARCH >= 80) wait(full(next.stage), next.lap);
-    else sync_threads(full(next.stage), THREADS);
+    if constexpr (ARCH >= 80) {
+      wait(full(next.stage), next.lap);
+    } else {
+      if (STAGES == 1) sync_threads(RING_BARRIER, THREADS);  // lets the loader have the only stage
+      sync_threads(RING_BARRIER, THREADS);
+    }
     const u32 address = stages + next.stage * STAGE_BYTES;
     next.advance();
     return address;
@@ -110,7 +115,6 @@ class Pipeline {
   // Gives back the oldest stage that this consumer holds.
   __device__ void release() {
     if constexpr (ARCH >= 80) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(empty(oldest.stage)) : "memory");
-    else signal_threads(empty(oldest.stage), THREADS);
     oldest.advance();
   }
 
@@ -129,8 +133,7 @@ class Pipeline {
     }
   };
 
-  // An mbarrier's address or, on Turing, a named barrier's number.
-  __device__ u32 barrier(int i) const { return ARCH == 75 ? FIRST_RING_BARRIER + i : stages + STAGES * STAGE_BYTES + 8 * i; }
+  __device__ u32 barrier(int i) const { return stages + STAGES * STAGE_BYTES + 8 * i; }
   __device__ u32 full(int stage) const { return barrier(stage); }
   __device__ u32 empty(int stage) const { return barrier(STAGES + stage); }
 

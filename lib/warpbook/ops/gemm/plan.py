@@ -77,7 +77,7 @@ class GemmPlan:
     def _run_at_once(self, buffers: Sequence[Any], offsets: Any, alpha: float, beta: float, workspace: Any) -> bool:
         """The usual case, in the least host time: plain CuPy buffers that plainly fit and lie apart. Else False."""
         launcher, card = self._launcher, self._card
-        if not (launcher and card and alpha and type(offsets) is tuple and len(offsets) == 3):
+        if not (launcher and card and type(offsets) is tuple and len(offsets) == 3):
             return False
         cp, dtype, size = sys.modules["cupy"], self._geometry.dtype, self._product.itemsize
         ndarray, strides, lengths = cp.ndarray, (size,), self._lengths
@@ -97,7 +97,10 @@ class GemmPlan:
             spans.append((start, end))
         if cp.cuda.runtime.getDevice() != card.index:
             return False
-        gpu.launch(launcher, spans[0][0], spans[1][0], spans[2][0], alpha, beta, workspace)
+        if alpha:
+            gpu.launch(launcher, spans[0][0], spans[1][0], spans[2][0], alpha, beta, workspace)
+        else:
+            gpu.scale(card, self._product, spans[2][0], beta)
         return True
 
     def _checked_offsets(self, buffers: Sequence[Array], offsets: Sequence[int]) -> tuple[int, ...]:
