@@ -1,5 +1,6 @@
 """MIOpenGEMM's API test of GemmPlan: odd offsets and padding, with nothing outside C touched."""
 
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import numpy as np
@@ -103,6 +104,12 @@ class TestWorkspace:
         assert (memory[:23] == 7).all()
         assert (memory[-17:] == 7).all()
         assert bool((memory == 7).all()) == bool(short)
+
+    def test_serves_a_thread_that_has_made_no_cuda_call(self):
+        workspace = self.cp.empty(self.plan.workspace_size, "float32")
+        self.plan(*self.buffers)
+        with ThreadPoolExecutor(1) as thread:
+            assert (thread.submit(self.plan, *self.buffers, alpha=3, workspace=workspace).result() == 1800).all()
 
     def test_may_not_overlap_a_matrix(self):
         memory = self.cp.ones(self.plan.workspace_size, "float32")

@@ -17,7 +17,7 @@ from warpbook.runtime.arrays import Array
 from warpbook.runtime.kernels import ceil_div
 
 STAGING_BYTES = 32 << 20  # each of two pinned buffers: enough to hide the cost of waking the threads
-BYTES_PER_THREAD = 1 << 20  # a smaller share is copied before a thread has woken
+BYTES_PER_THREAD = 2_500_000  # a smaller share is copied before a thread has woken
 COPY_THREADS = min(8, os.cpu_count() or 1)
 
 

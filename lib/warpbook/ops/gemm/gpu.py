@@ -10,8 +10,6 @@ from itertools import product as combinations
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
 from warpbook.ops.gemm import routes, tilings
 from warpbook.ops.gemm.cublas import CublasLauncher
 from warpbook.ops.gemm.geometry import Matrix, Product
@@ -23,13 +21,12 @@ from warpbook.runtime.memory import refuse_capture
 
 PACK, STAGED, THIN, TILED = (Path(__file__).with_name(f"{name}.cu") for name in ("pack", "staged", "thin", "tiled"))
 PROBLEM, PACKED = struct.Struct("14q2d"), struct.Struct("7q")  # as in problem.cuh and split.cuh
-# CuPy passes an array of one element by value.
-PROBLEM_TYPE, PACKED_TYPE = (np.dtype((np.void, record.size)) for record in (PROBLEM, PACKED))
+SHARES, PARTIALS = struct.Struct("q"), struct.Struct("2q")  # the last arguments of multiply_tiles and of add_splits
 STAGED_SHARED = 120 << 10  # the most that staged.cu takes
 SCRATCH_ALIGNMENT = 128  # a cache line
 C_TYPES = {4: "float", 8: "double"}
 
-Problem = Callable[[int, int, int, float, float], Array]  # from the addresses of A, B and C, alpha and beta
+Problem = Callable[[int, int, int, float, float], bytes]  # from the addresses of A, B and C, alpha and beta
 
 
 class Launcher(Protocol):
@@ -66,7 +63,7 @@ def scale(card: Card, product: Product, c: int, beta: float) -> None:
     if beta != 1:
         product = tilings.rows_contiguous(product)
         add, blocks = _adder(card, product)
-        add(blocks, _problem(product, 0)(0, 0, c, 0.0, beta), 0, 0)
+        add.with_bytes(blocks, _problem(product, 0)(0, 0, c, 0.0, beta) + PARTIALS.pack(0, 0))
 
 
 class DirectLauncher:
@@ -88,11 +85,11 @@ class DirectLauncher:
         multiply = self.kernels.get(aligned) or self.kernels.setdefault(aligned, self._kernel(*aligned))
         whole = self.whole(a, b, c, alpha, beta)
         if not self.scratch_bytes:
-            multiply(self.blocks, whole, shared=self.shared)
+            multiply.with_bytes(self.blocks, whole, self.shared)
             return
-        multiply(self.blocks, self.partial(a, b, scratch, 1.0, 0.0), shared=self.shared)
+        multiply.with_bytes(self.blocks, self.partial(a, b, scratch, 1.0, 0.0), self.shared)
         add, blocks = self.adder = self.adder or _adder(self.card, self.product)
-        add(blocks, whole, scratch, self.plan.splits)
+        add.with_bytes(blocks, whole + PARTIALS.pack(scratch, self.plan.splits))
 
     def _kernel(self, a_aligned: bool, b_aligned: bool) -> Kernel:
         a, b, _, itemsize = self.product
@@ -147,12 +144,12 @@ class TiledLauncher:
         for product, (whole_of, partial_of), (in_a, in_b, in_c), first, splits, shares, b_row, rows in self.panels:
             whole = whole_of(a + in_a, b + in_b, c + in_c, alpha, beta if first else 1.0)
             problem = partial_of(a + in_a, b + in_b, partials, 1.0, 0.0) if splits > 1 else whole
-            packed = np.frombuffer(PACKED.pack(pairs, scales, profiles, b_row, rows, k_tiles, spans), PACKED_TYPE)
-            pack(splits * rows // STRIP_ROWS, problem, packed)
-            multiply(min(shares, card.sm_count), problem, packed, shares, shared=card.max_shared)
+            arguments = problem + PACKED.pack(pairs, scales, profiles, b_row, rows, k_tiles, spans)
+            pack.with_bytes(splits * rows // STRIP_ROWS, arguments)
+            multiply.with_bytes(min(shares, card.sm_count), arguments + SHARES.pack(shares), card.max_shared)
             if splits > 1:
                 add, blocks = _adder(card, product)
-                add(blocks, whole, partials, splits)
+                add.with_bytes(blocks, whole + PARTIALS.pack(partials, splits))
 
 
 def _offset(matrix: Matrix, row: int, column: int) -> int:
@@ -161,9 +158,8 @@ def _offset(matrix: Matrix, row: int, column: int) -> int:
 
 def _problem(product: Product, k_per_split: int) -> Problem:
     (m, k, a_row, a_k), (_, n, b_k, b_row), (_, _, c_row, c_column), _ = product
-    return lambda a, b, c, alpha, beta: np.frombuffer(
-        PROBLEM.pack(a, m, a_row, a_k, b, n, b_row, b_k, c, c_row, c_column, m * n, k, k_per_split, alpha, beta),
-        PROBLEM_TYPE,
+    return lambda a, b, c, alpha, beta: PROBLEM.pack(
+        a, m, a_row, a_k, b, n, b_row, b_k, c, c_row, c_column, m * n, k, k_per_split, alpha, beta
     )
 
 
