@@ -22,6 +22,7 @@ def test_notebooks_are_stored_without_outputs(name):
 
 
 def test_the_wheel_runs_the_smoke_preset_in_an_empty_folder(command, tmp_path_factory):
+    pytest.importorskip("hatchling")
     build = tmp_path_factory.mktemp("build")
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", build], cwd=ROOT, check=True)
     (wheel,) = build.glob("*.whl")

@@ -19,6 +19,7 @@ from warpbook.bench.records import Results, device_label, is_broken
 from warpbook.bench.style import INK, LOSS, MUTED, OURS, STYLE, number, png_of
 
 WIDEST_SHARE = 130
+TIE = 0.99  # one and the same call, timed twice, differs by about this much
 _RUN_COLOURS = (OURS, "#0f8b8d", "#8e5bd0", "#7d8791", "#d9a400")
 
 
@@ -69,7 +70,7 @@ class Standing:
 
     @property
     def losses(self) -> pd.DataFrame:
-        return self.contested[self.contested["speedup"] < 1]
+        return self.contested[self.contested["speedup"] < TIE]
 
 
 def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str], Standing]) -> bytes:
@@ -139,7 +140,7 @@ def _strip(
     edge = WIDEST_SHARE - 3 if unit == "%" else np.inf  # a share beyond the axis is drawn at its end
     values, place = values.clip(upper=edge), min(overall, edge)
     jitter = np.random.default_rng(0).uniform(-reach, reach, len(values))
-    lost = (values < 1) & (unit == "×")
+    lost = (values < TIE) & (unit == "×")
     for chosen, shade, alpha in ((~lost, colour, 0.35), (lost, LOSS, 0.7)):
         axes.plot(values[chosen], y + jitter[chosen], "o", color=shade, alpha=alpha, markersize=4, markeredgewidth=0)
     if not np.isnan(overall):

@@ -219,7 +219,8 @@ class Chart:
         elif len(limit):
             axes.axhline(limit.min() if self.y == "time_us" else limit.max(), **_LIMIT_LINE)
         axes.set_xlabel(self._label(x))
-        if _spread(rows[x]) >= 8:
+        counts_up = rows[x].nunique() > 2 and (np.diff(np.unique(rows[x])) == 1).all()
+        if _spread(rows[x]) >= 8 and not counts_up:
             axes.set_xscale("log")
         if joined and part[x].nunique() <= 12:
             axes.xaxis.set_major_locator(ticker.FixedLocator(_spaced(sorted(part[x].unique()), axes)))
