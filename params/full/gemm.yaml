@@ -4,7 +4,7 @@ sizes: [512, 1024, 2048, 4096, 8192]
 transposed_sizes: [4096, 8192]
 odd_sizes: [4097]
 portable_sizes: [4096]
-accuracy_shapes: [[4096, 4096, 4096], [512, 512, 100_000]]
+accuracy_shapes: [[2048, 2048, 2048], [4096, 4096, 4096], [512, 512, 100_000]]
 peers: [cublas, cublas_tf32, numpy, clblast]
 # Column-major shapes from Baidu Research's DeepBench: m, n, k, and whether A and B are transposed.
 shapes:

@@ -16,7 +16,7 @@ PROBE_STRIDE = 2_654_435_761  # A large prime, so that probes cover all rows bef
 NOT_FINITE = "the training vectors hold NaN or infinity; every value must be finite in float32"
 
 
-def spread_rows(rows: int, count: int, random: np.random.Generator) -> NDArray[np.int64]:
+def spread_rows(rows: int, count: int, random: "np.random.Generator") -> NDArray[np.int64]:
     """One random row from each of `count` even stretches: distinct, ascending, and cheap at any size."""
     edges = np.arange(count + 1) * rows // count
     return edges[:-1] + (random.random(count) * np.diff(edges)).astype(np.int64)
