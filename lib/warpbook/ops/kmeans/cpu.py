@@ -14,6 +14,8 @@ from warpbook.ops.kmeans.sampling import (
     draw,
     sample,
 )
+from warpbook.runtime.kernels import ceil_div
+from warpbook.runtime.streaming import chunk_slices
 
 Floats = NDArray[np.float32]
 Labels = NDArray[np.int32]
@@ -23,8 +25,7 @@ MIN_BLOCK_ROWS = 64  # With fewer, BLAS spends its time reading the centres.
 
 
 def _blocks(rows: int, width: int) -> Iterator[slice]:
-    step = max(MIN_BLOCK_ROWS, BLOCK_VALUES // width)
-    return (slice(start, start + step) for start in range(0, rows, step))
+    return chunk_slices(rows, max(MIN_BLOCK_ROWS, BLOCK_VALUES // width))
 
 
 def _norms(x: Floats) -> NDArray[np.float64]:
@@ -47,7 +48,7 @@ class Centres:
         keys = np.ascontiguousarray(values).view(np.dtype((np.void, values[0].nbytes)))
         self._ids = np.sort(np.unique(keys, return_index=True)[1]).astype(np.int32)
         # The product cancels far from the origin. A median is a new one that no outlier can move.
-        self._origin = np.sort(values[:: -(-len(values) // 32)], axis=0)
+        self._origin = np.sort(values[:: ceil_div(len(values), 32)], axis=0)
         self._origin = self._origin[len(self._origin) // 2].copy()
         with np.errstate(over="ignore"):
             moved = values[self._ids] - self._origin
@@ -162,7 +163,7 @@ class Encoder:
         self.codebooks = codebooks
         self._books = [Centres(book) for book in codebooks]
         self._nbits = codebooks.shape[1].bit_length() - 1
-        self.code_size = -(-len(codebooks) * self._nbits // 8)
+        self.code_size = ceil_div(len(codebooks) * self._nbits, 8)
 
     @property
     def nbytes(self) -> int:
