@@ -68,7 +68,8 @@ def load_vectors(data: str, *, queries: int = 1000, rows: int | None = None) -> 
 
 
 def _has_own_queries(path: Path) -> bool:
-    return {"train", "test"} <= set(datasets.matrix_names(path))
+    holds_several = path.suffix.lower() in (".h5", ".hdf5", ".npz", ".safetensors")  # others can be slow to open
+    return holds_several and {"train", "test"} <= set(datasets.matrix_names(path))
 
 
 def _published(path: Path, name: str | None) -> tuple[Array | None, Array | None]:

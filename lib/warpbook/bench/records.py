@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import json
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+
+from warpbook.runtime.files import replacing
 
 FORMAT = 1
 COLUMNS = (
@@ -57,13 +58,8 @@ def is_broken(table: pd.DataFrame) -> pd.Series[bool]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replaces a file in one step, so that a kill never leaves half of it."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_text(text, "utf-8", errors="backslashreplace", newline="")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
 
 
 def _cell(value: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, StringConstraints, ValidationError
 
-from warpbook.ops.ivfpq.faiss_file import replacing
+from warpbook.runtime.files import replacing
 
 NAME = "manifest.json"
 

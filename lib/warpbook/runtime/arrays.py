@@ -42,6 +42,11 @@ def to_host(array: Array) -> Array:
     return array.get() if is_cupy(array) else array
 
 
+def address(array: Array) -> int:
+    """Where its first element lies. The host and the GPUs share one address space."""
+    return int(array.data.ptr if is_cupy(array) else array.ctypes.data)
+
+
 def gpu_of(value: ArrayLike) -> int | None:
     """The number of the GPU that holds `value`, or None if it is on the host."""
     library = _library_of(value.__class__)

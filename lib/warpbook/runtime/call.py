@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from warpbook.runtime import streaming
-from warpbook.runtime.arrays import Array, ArrayLike, as_output, gpu_of, is_cupy, is_torch
+from warpbook.runtime.arrays import Array, ArrayLike, address, as_output, gpu_of, is_cupy, is_torch
 from warpbook.runtime.devices import Card, choose_card
 from warpbook.runtime.memory import require_host_memory
 
@@ -101,7 +101,7 @@ class Call:
             return array
         if array is not out:
             view = as_output(out, "out")
-            if (_address(view), view.strides) != (_address(array), array.strides):
+            if (address(view), view.strides) != (address(array), array.strides):
                 view[...] = _move(array, gpu_of(view))
         return out
 
@@ -114,10 +114,6 @@ class _ForeignStream:
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
-
-
-def _address(array: Array) -> int:
-    return int(array.data.ptr if is_cupy(array) else array.ctypes.data)
 
 
 def _move(array: Array, gpu: int | None) -> Array:

@@ -5,10 +5,11 @@ import re
 import shutil
 import warnings
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib.util import find_spec
 
 OLDEST_CAPABILITY = 75
+LARGE_CHIPS = (80, 90, 100)  # A100, H100, B200 and their kin
 INSTALL_HINT = "install warpbook's extra `cu12` or `cu13`, whichever matches the CUDA version that nvidia-smi shows"
 
 # The shared memory that a block may use on the generations that WARPBOOK_ARCH can imitate.
@@ -27,6 +28,18 @@ class Card:
     max_shared: int  # bytes of shared memory that one block may use
     l2_bytes: int
     memory_bytes: int
+
+    @cached_property
+    def has_fast_float16(self) -> bool:
+        """Whether its tensor cores reach over four times its float32 rate."""
+        if self.capability in LARGE_CHIPS:
+            return not re.search(r"\bH20\b", self.name)
+        return bool(re.search(r"\bT4G?\b", self.name))
+
+    @cached_property
+    def has_fast_float64(self) -> bool:
+        """Whether it has half its float32 rate, rather than 1/32 or less."""
+        return self.capability in LARGE_CHIPS and not re.search(r"\bH(20|800)\b", self.name)
 
 
 @cache

@@ -12,6 +12,8 @@ from numpy.typing import DTypeLike
 from warpbook.runtime import compiler
 from warpbook.runtime.devices import Card
 
+TILE_ROWS, TILE_K, TILE_BYTES = 128, 64, 16384  # as in cuda/tiles.cuh
+
 _C_TYPES = {"f2": "__half", "f4": "float", "f8": "double", "c8": "float2", "c16": "double2", "b1": "bool"}
 # cuLaunchKernel's `extra`: tag 1 and the arguments' address, tag 2 and their size's address, and 0. Then that size.
 _EXTRA = struct.Struct("6Q")

@@ -11,6 +11,7 @@ from warpbook.runtime.checks import whole_number
 from warpbook.runtime.devices import Card
 
 DEFAULT_SCRATCH_BYTES = 1_000_000_000
+POOL_ROUNDING = 512  # the most that CuPy's pool adds to an array
 
 
 def scratch_budget(card: Card | None, max_memory: int | None) -> int:

@@ -4,25 +4,11 @@ The constants are an H100's. They were fitted to random shapes, and other cards 
 """
 
 import math
-import re
 
 from warpbook.ops.gemm.geometry import Product
-from warpbook.ops.gemm.tilings import SLAB_K, SPAN, STRIP_ROWS, TILE, TILE_K, Thin, Tiled, count_tiles, in_runs, layout
+from warpbook.ops.gemm.tilings import SLAB_K, SPAN, STRIP_ROWS, Thin, Tiled, count_tiles, in_runs, layout
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import ceil_div
-
-LARGE_CHIPS = (80, 90, 100)  # A100, H100, B200 and their kin
-
-
-def has_fast_float16(card: Card) -> bool:
-    """Over four times its float32 rate. With less, three float16 products cannot win."""
-    if card.capability in LARGE_CHIPS:
-        return not re.search(r"\bH20\b", card.name)
-    return bool(re.search(r"\bT4G?\b", card.name))
-
-
-def has_fast_float64(card: Card) -> bool:
-    return card.capability in LARGE_CHIPS and not re.search(r"\bH(20|800)\b", card.name)
+from warpbook.runtime.kernels import TILE_K, TILE_ROWS, ceil_div
 
 
 def cublas_at_best(product: Product) -> float:
@@ -37,8 +23,8 @@ def cublas_at_best(product: Product) -> float:
 def tiled(card: Card, product: Product, plan: Tiled) -> float:
     """`product` has its rows contiguous."""
     m, n, k = product.sizes
-    tiles_m, tiles_n = ceil_div(m, TILE), ceil_div(n, TILE)
-    rows = (tiles_m + tiles_n) * TILE * plan.splits
+    tiles_m, tiles_n = ceil_div(m, TILE_ROWS), ceil_div(n, TILE_ROWS)
+    rows = (tiles_m + tiles_n) * TILE_ROWS * plan.splits
     pack = 1.7 * ceil_div(rows // STRIP_ROWS, 3 * card.sm_count) * ceil_div(plan.k_per_split, SPAN)
     pack += 0.6 * _megabytes(rows * plan.k_per_split)
     each_tile = 5.2 + (0.85 if card.arch == 90 else 2.2) * plan.k_per_split / TILE_K
@@ -55,7 +41,7 @@ def thin(card: Card, product: Product, plan: Thin) -> float:
     slabs, area = ceil_div(min(k, plan.k_per_split), SLAB_K * plan.warps), plan.rows * plan.columns / 256
     operands = (product.a, plan.rows), (product.b.transposed, min(n, plan.columns))
     loads = sum(rows * (8e-4 if layout(x, product.itemsize) == "STRIDED" else 1.4e-4) for x, rows in operands)
-    busy = warps * (0.037 + 0.036 * area + slabs * (0.023 * area + loads)) * (1 if has_fast_float64(card) else 30)
+    busy = warps * (0.037 + 0.036 * area + slabs * (0.023 * area + loads)) * (1 if card.has_fast_float64 else 30)
     turns = max(1, warps * plan.ahead * (plan.rows + plan.columns) / 1000)  # registers hold only so many loads
     waiting = 0.87 * ceil_div(slabs, plan.ahead) * turns
     return 4.1 + math.hypot(0.29 * _megabytes((m + n) * k), waiting, busy) + 1.8 * _add_splits(m, n, plan.splits)

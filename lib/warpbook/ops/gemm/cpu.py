@@ -11,7 +11,7 @@ BLOCK = 1024  # 8 MB of float64 for each operand, and sums short enough for floa
 
 
 def multiply(a: Array, b: Array, c: Array, alpha: float, beta: float) -> None:
-    (m, n), k = c.shape, a.shape[1] if alpha else 0
+    (m, n), k = c.shape, a.shape[1]
     with np.errstate(all="ignore"):  # infinity and NaN are results like any other
         for rows, columns in product(chunk_slices(m, BLOCK), chunk_slices(n, BLOCK)):
             block = c[rows, columns]

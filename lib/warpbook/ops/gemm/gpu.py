@@ -13,10 +13,10 @@ from typing import NamedTuple, Protocol
 from warpbook.ops.gemm import routes, tilings
 from warpbook.ops.gemm.cublas import CublasLauncher
 from warpbook.ops.gemm.geometry import Matrix, Product
-from warpbook.ops.gemm.tilings import SPAN, STRIP_ROWS, TILE, TILE_K, Direct, Staged, Tiled, round_up
+from warpbook.ops.gemm.tilings import SPAN, STRIP_ROWS, Direct, Staged, Tiled, round_up
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import Kernel, ceil_div, kernel
+from warpbook.runtime.kernels import TILE_K, TILE_ROWS, Kernel, ceil_div, kernel
 from warpbook.runtime.memory import refuse_capture
 
 PACK, STAGED, THIN, TILED = (Path(__file__).with_name(f"{name}.cu") for name in ("pack", "staged", "thin", "tiled"))
@@ -130,9 +130,9 @@ class TiledLauncher:
         k = min(plan.splits * plan.k_per_split, a.columns - front)
         part = Product(Matrix(m, k, *a[2:]), Matrix(k, n, *b[2:]), Matrix(m, n, *c[2:]), 4)
         offsets = (_offset(a, top, front), _offset(b, front, left), _offset(c, top, left))
-        splits, m, n = ceil_div(k, plan.k_per_split), round_up(m, TILE), round_up(n, TILE)
+        splits, m, n = ceil_div(k, plan.k_per_split), round_up(m, TILE_ROWS), round_up(n, TILE_ROWS)
         problems = _problems(part, plan.k_per_split)
-        return Panel(part, problems, offsets, front == 0, splits, splits * m * n // TILE**2, m, m + n)
+        return Panel(part, problems, offsets, front == 0, splits, splits * m * n // TILE_ROWS**2, m, m + n)
 
     def __call__(self, a: int, b: int, c: int, alpha: float, beta: float, scratch: int) -> None:
         if self.swapped:

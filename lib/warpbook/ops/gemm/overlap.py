@@ -7,15 +7,10 @@ from types import SimpleNamespace
 import numpy as np
 
 from warpbook.ops.gemm.geometry import Matrix
-from warpbook.runtime.arrays import Array
-
-
-def address(array: Array) -> int:
-    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+from warpbook.runtime.arrays import Array, address
 
 
 def require_apart(a: Array, b: Array, c: Array) -> None:
-    """Host and GPU memory share one address space, so addresses settle it wherever the arrays lie."""
     if not c.size:
         return
     if _repeats_itself(c.shape, c.strides):

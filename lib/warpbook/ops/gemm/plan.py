@@ -7,8 +7,8 @@ from typing import Any
 from warpbook.ops.gemm import gpu, routes
 from warpbook.ops.gemm.calls import ROUTES, as_operand, as_scalar, multiply
 from warpbook.ops.gemm.geometry import Geometry, Matrix, product_of
-from warpbook.ops.gemm.overlap import address, require_apart
-from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_output
+from warpbook.ops.gemm.overlap import require_apart
+from warpbook.runtime.arrays import Array, ArrayLike, address, array_module, as_output
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
 from warpbook.runtime.devices import choose_card

@@ -7,8 +7,6 @@ from warpbook.ops.gemm.cublas import can_read
 from warpbook.ops.gemm.geometry import Product
 from warpbook.ops.gemm.tilings import (
     SPAN,
-    TILE,
-    TILE_K,
     Direct,
     Staged,
     Thin,
@@ -19,7 +17,7 @@ from warpbook.ops.gemm.tilings import (
     rows_contiguous,
 )
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import ceil_div
+from warpbook.runtime.kernels import TILE_K, TILE_ROWS, ceil_div
 
 Plan = Tiled | Direct | None  # None is cuBLAS
 DirectPlan = TypeVar("DirectPlan", Thin, Staged)
@@ -33,7 +31,8 @@ MAX_SCRATCH = 1_900_000_000
 
 def choose(card: Card, product: Product, route: str) -> Plan:
     may_hand_over = route == "auto" and all(map(can_read, product[:3]))
-    if route == "cublas" or (may_hand_over and (product.itemsize == 8 or not costs.has_fast_float16(card))):
+    # Without fast float16, three products in it cannot beat one in float32.
+    if route == "cublas" or (may_hand_over and (product.itemsize == 8 or not card.has_fast_float16)):
         return None
     upright = long_side_down(product)
     m, n, k = upright.sizes
@@ -54,7 +53,7 @@ def describe(plan: Plan, product: Product) -> tuple[str, str]:
     if plan is None:
         return "cublas", ""
     if isinstance(plan, Tiled):
-        route, tile = "split-k" if plan.splits > 1 else "tiles", f"{TILE}x{TILE}x{TILE_K}"
+        route, tile = "split-k" if plan.splits > 1 else "tiles", f"{TILE_ROWS}x{TILE_ROWS}x{TILE_K}"
     else:
         route = "float64 tiles" if isinstance(plan, Staged) else "vector" if min(product.sizes[:2]) <= 8 else "thin"
         tile = f"{plan.rows}x{plan.columns}"
@@ -77,7 +76,7 @@ def split_direct(plan: DirectPlan, k: int, splits: int) -> DirectPlan:
 
 def tiled_plans(card: Card, m: int, n: int, k: int) -> list[Tiled]:
     """Likewise. There are none if k is so long that even one tile's operands would not fit in the scratch limit."""
-    longest, tiles, plans = LONGEST_CHAIN * SPAN, ceil_div(m, TILE) * ceil_div(n, TILE), []
+    longest, tiles, plans = LONGEST_CHAIN * SPAN, ceil_div(m, TILE_ROWS) * ceil_div(n, TILE_ROWS), []
     for half_waves in (0, 1, 2, 4, 6):
         splits = max(min(half_waves * card.sm_count // 2 // tiles, k // TILE_K), ceil_div(k, LONGEST_CHAIN * longest))
         k_per_split = round_up(ceil_div(k, splits * ceil_div(k, splits * longest)), TILE_K)
@@ -89,7 +88,7 @@ def tiled_plans(card: Card, m: int, n: int, k: int) -> list[Tiled]:
 def _in_panels(card: Card, plan: Tiled) -> Tiled | None:
     while sum(plan.scratch) > min(MAX_SCRATCH, card.memory_bytes // 8):
         m, n = plan[:2]
-        if max(m, n) <= TILE:
+        if max(m, n) <= TILE_ROWS:
             return None
-        plan = Tiled(*((round_up(m // 2, TILE), n) if m > n else (m, round_up(n // 2, TILE))), *plan[2:])
+        plan = Tiled(*((round_up(m // 2, TILE_ROWS), n) if m > n else (m, round_up(n // 2, TILE_ROWS))), *plan[2:])
     return plan

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from warpbook.ops.gemm.geometry import Matrix, Product
-from warpbook.runtime.kernels import ceil_div
+from warpbook.runtime.kernels import TILE_ROWS, ceil_div
 
-TILE, TILE_K, SPAN, STRIP_ROWS, SLAB_K = 128, 64, 512, 16, 16  # as in tiles.cuh, split.cuh, pack.cu and wide.cuh
+SPAN, STRIP_ROWS, SLAB_K = 512, 16, 16  # as in split.cuh, pack.cu and wide.cuh
 
 
 class Tiled(NamedTuple):
@@ -19,7 +19,7 @@ class Tiled(NamedTuple):
     @property
     def scratch(self) -> tuple[int, int, int, int]:
         """Bytes of tiles, scales, profiles and partial products."""
-        rows = self.splits * (round_up(self.panel_m, TILE) + round_up(self.panel_n, TILE))
+        rows = self.splits * (round_up(self.panel_m, TILE_ROWS) + round_up(self.panel_n, TILE_ROWS))
         partials = self.splits * self.panel_m * self.panel_n if self.splits > 1 else 0
         return 4 * rows * self.k_per_split, 4 * rows * ceil_div(self.k_per_split, SPAN), 16 * rows, 4 * partials
 
@@ -38,8 +38,8 @@ class Thin(NamedTuple):
 class Staged(NamedTuple):
     """Stages square tiles of float64 through shared memory."""
 
-    rows: int = TILE
-    columns: int = TILE
+    rows: int = TILE_ROWS
+    columns: int = TILE_ROWS
     k_per_split: int = 0
     splits: int = 1
 

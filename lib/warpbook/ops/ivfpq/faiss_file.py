@@ -1,14 +1,9 @@
 """Faiss's `IndexIVFPQ` file format, both ways. docs/ivfpq.md has the layout."""
 
-import os
-import secrets
-import shutil
 import struct
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -208,24 +203,3 @@ def write(file: BinaryIO, index: Description, sizes: NDArray[np.int64], lists: I
     for _, codes, ids in lists:
         file.write(codes.tobytes())
         file.write(ids.astype("<i8").tobytes())
-
-
-@contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` only once all of it is on the disk."""
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise OSError(f"path is {os.fspath(path)!r}, a folder or a special file; it must name an ordinary file")
-    draft = target.parent / f".warpbook-{secrets.token_hex(8)}.tmp"
-    try:
-        with draft.open("xb") as file:
-            with suppress(FileNotFoundError):
-                shutil.copymode(target, draft)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)

@@ -11,7 +11,7 @@ from warpbook.ops.ivfpq.quantizer import Quantizer
 from warpbook.ops.kmeans.gpu_nearest import launch
 from warpbook.runtime.arrays import Array, array_module, is_cupy
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import c_type, ceil_div, kernel
+from warpbook.runtime.kernels import TILE_BYTES, TILE_K, c_type, ceil_div, kernel
 from warpbook.runtime.streaming import chunk_slices
 
 APPEND, VISITS, TABLES, MULTIPLY, SELECT = (
@@ -21,7 +21,6 @@ APPEND, VISITS, TABLES, MULTIPLY, SELECT = (
 SEGMENT = 512  # as in append.cu
 MAX_COUNTS = 1 << 24  # entries in one launch's table of segments by lists
 TABLE_ROWS = 2048  # rows that a block of tables.cu scores with one set of tables
-TILE_K, TILE_BYTES = 64, 16384  # as in tiles.cuh
 RESIDENT_SLABS = 4  # with more, too few blocks fit on a multiprocessor to hide each other's loads
 SELECT_THREADS, SHARED_ENTRIES = 128, 4096  # more entries than that are kept in global memory
 FEW_VISITS = 1 << 20  # visits times dim: up to here, gathering them by list costs more in launches than it saves

@@ -21,6 +21,7 @@ from warpbook.runtime.arrays import Array, ArrayLike, array_module, is_cupy, to_
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
 from warpbook.runtime.devices import choose_card
+from warpbook.runtime.files import replacing
 from warpbook.runtime.memory import refuse_capture, scratch_budget
 from warpbook.runtime.streaming import chunk_slices
 
@@ -223,7 +224,7 @@ class IVFPQIndex:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a file that `faiss.read_index` opens. Until it is complete, an earlier one stays whole."""
-        with faiss_file.replacing(path) as file:
+        with replacing(path) as file:
             self._write(file, self._state)
 
     @classmethod

@@ -8,12 +8,12 @@ import numpy as np
 
 from warpbook.runtime.arrays import Array, array_module
 from warpbook.runtime.devices import Card, choose_card
-from warpbook.runtime.kernels import ceil_div, kernel
+from warpbook.runtime.kernels import TILE_K, TILE_ROWS, ceil_div, kernel
 from warpbook.runtime.streaming import chunk_slices
 
 PACK, NEAREST = Path(__file__).with_name("pack.cu"), Path(__file__).with_name("nearest.cu")
 
-TILE_ROWS, TILE_K, WARPGROUP_ROWS = 128, 64, 64  # as in tiles.cuh
+WARPGROUP_ROWS = 64  # as in tiles.cuh
 MAX_SLICE_TILES = 32  # a nomination has one bit for each
 NOMINATION_BYTES = 128  # for a row and a slice
 MAX_NOMINATIONS = 2**20  # in one launch: enough to fill any card, in 128 MB

@@ -8,11 +8,11 @@ import numpy as np
 
 from warpbook.ops.knn import exact, plan
 from warpbook.ops.knn.exact import Scratch
-from warpbook.ops.knn.plan import TILE_K, TILE_ROWS, WARP
+from warpbook.ops.knn.plan import WARP
 from warpbook.ops.knn.vectors import Found, NotFiniteError, distance_type, padding
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import Kernel, c_type, ceil_div, kernel
+from warpbook.runtime.kernels import TILE_K, TILE_ROWS, Kernel, c_type, ceil_div, kernel
 
 PACK, SCAN, REFINE = (Path(__file__).with_name(f"{name}.cu") for name in ("pack", "scan", "refine"))
 PACKED_PER_BLOCK = 32

@@ -5,9 +5,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import ceil_div
+from warpbook.runtime.kernels import TILE_BYTES, TILE_K, TILE_ROWS, ceil_div
 
-TILE_ROWS, TILE_K, TILE_BYTES = 128, 64, 16384  # as in tiles.cuh
 WARP = 32
 QUEUE_BYTES = 8 << 10  # a warpgroup's, in readers.cuh
 SLAB_BYTES = 40 << 10  # the most that four warps take in exact.cuh
@@ -18,7 +17,6 @@ MIN_FILTERED_QUERIES = 9
 MIN_FILTERED_PRODUCTS = 1 << 29
 MIN_FILTERED_ROWS = 1024
 MAX_FILTERED_DIM = 1 << 16  # the bound on the tensor cores' error grows with the dimension
-FAST_FLOAT64 = (80, 90, 100)  # the capabilities with float64 at half the float32 rate, rather than 1/32 or less
 
 SMALL_BYTES = 64 << 20  # scratch that a search takes without asking how much is free
 MAX_TILE_QUERIES, MAX_TILE_ROWS = 1 << 15, 1 << 24  # keeps a tile, and so the wait for Ctrl-C, short
@@ -56,7 +54,7 @@ def nominee_capacity(k: int) -> int:
 
 def worth_filtering(card: Card, queries: int, rows: int, dim: int, k: int) -> bool:
     """Whether to nominate rows on tensor cores, rather than measure all of them in float64."""
-    cost = queries if card.capability in FAST_FLOAT64 else 8 * queries
+    cost = queries if card.has_fast_float64 else 8 * queries
     return (
         cost >= MIN_FILTERED_QUERIES
         and cost * rows * max(dim, 32) >= MIN_FILTERED_PRODUCTS  # selecting a pair costs about as much as 32 columns

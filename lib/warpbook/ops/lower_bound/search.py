@@ -11,13 +11,13 @@ from warpbook.ops.lower_bound.plan import NO_LIMIT
 from warpbook.runtime import streaming
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, as_output, gpu_of, is_bfloat16, is_cupy
 from warpbook.runtime.call import Call
-from warpbook.runtime.memory import refuse_capture, scratch_budget
+from warpbook.runtime.memory import POOL_ROUNDING, refuse_capture, scratch_budget
 
 CPU_CHUNK = 1 << 18  # needles: a fraction of a second's work, so that Ctrl-C is heard
 CPU_BYTES_PER_NEEDLE = 128  # the most that cpu.search's temporaries take
 GPU_CHUNK = 1 << 24  # needles: larger chunks would leave the bus idle for longer at either end
 FEW_TO_STREAM = 1 << 16  # needles: up to here one plain copy is quicker than setting up the pinned buffers
-POOL_ROUNDING = 4 * 512  # CuPy rounds up each of the guide, two chunks of needles and one of answers
+SLACK = 4 * POOL_ROUNDING  # the guide, two chunks of needles and one of answers
 
 
 class Search(NamedTuple):
@@ -65,7 +65,7 @@ class Search(NamedTuple):
     def _stream(self, haystack: gpu.Haystack, needle_type: str, needles: Array, answers: Array) -> None:
         refuse_capture("a search for needles on the host")
         budget = scratch_budget(haystack.card, None) if self.budget == NO_LIMIT else self.budget
-        budget = max(0, budget - POOL_ROUNDING - (guide_bytes(haystack) if self.may_build else 0))
+        budget = max(0, budget - SLACK - (guide_bytes(haystack) if self.may_build else 0))
         rows = _chunk_rows(needles, 2 * needles.itemsize + answers.itemsize, GPU_CHUNK, budget)
         found = self.call.output(None, answers[:rows].shape, answers.dtype)
         for chunk, on_card in streaming.upload_chunks(needles, rows, progress=self.progress):

@@ -7,10 +7,10 @@ from warpbook.ops.quantize import cpu
 from warpbook.runtime import streaming
 from warpbook.runtime.arrays import Array, is_cupy
 from warpbook.runtime.devices import Card
-from warpbook.runtime.memory import refuse_capture, scratch_budget
+from warpbook.runtime.memory import POOL_ROUNDING, refuse_capture, scratch_budget
 
 STREAMED_BYTES = 256 << 20  # larger chunks are no faster, and would make the progress bar and Ctrl-C sluggish
-POOL_ROUNDING = 4 * 512  # what CuPy's pool may add to three buffers and a flag
+SLACK = 4 * POOL_ROUNDING  # three buffers and a flag
 
 
 def blocks(
@@ -39,9 +39,9 @@ def _streamed(
     refuse_capture("a table on the host")
     dtype = host.dtype if host.itemsize <= 4 else "float32"  # rounded on the way, which halves the traffic
     row_bytes = 2 * host.shape[1] * min(host.itemsize, 4) + out.shape[1] * out.itemsize
-    budget = scratch_budget(card, max_memory) - POOL_ROUNDING
+    budget = scratch_budget(card, max_memory) - SLACK
     if max_memory is not None and budget < row_bytes:
-        raise ValueError(f"max_memory is {max_memory:,}; rows this wide need at least {row_bytes + POOL_ROUNDING:,}")
+        raise ValueError(f"max_memory is {max_memory:,}; rows this wide need at least {row_bytes + SLACK:,}")
     chunk_rows = min(len(host), max(1, min(budget, STREAMED_BYTES) // row_bytes))
     staged = None if is_cupy(out) else cp.empty((chunk_rows, out.shape[1]), out.dtype)
     for rows, chunk in streaming.upload_chunks(host, chunk_rows, dtype=dtype, progress=progress):
