@@ -66,20 +66,43 @@ def test_host_buffers_with_a_stride(device, k, alpha, assert_accurate):
         ({"offsets": (0, -1, 0)}, ValueError, "at least 0"),
         ({"offsets": 3}, ValueError, "three numbers"),
         ({"b": np.zeros((5, 4), "float32")}, ValueError, "flat buffer"),
+        ({"alpha": 1e39}, ValueError, "float32's range"),
+        ({"beta": "1"}, TypeError, "real number"),
         ({"b": np.zeros(20)}, TypeError, "b holds float64; this plan takes float32"),
     ],
 )
-def test_mistakes(device, change, error, message):
+def test_mistakes(device, put, change, error, message):
     arguments = {name: np.zeros(size, "float32") for name, size in {"a": 15, "b": 20, "c": 12}.items()}
+    arguments = {name: put(x) if isinstance(x, np.ndarray) else x for name, x in (arguments | change).items()}
     with pytest.raises(error, match=message):
-        wb.GemmPlan(wb.Geometry(3, 4, 5), device=device)(**arguments | change)
+        wb.GemmPlan(wb.Geometry(3, 4, 5), device=device)(**arguments)
 
 
 def test_one_buffer_may_hold_all_three_but_not_overlapping(device, put, get):
-    plan, x = wb.GemmPlan(wb.Geometry(2, 2, 2), device=device), put(np.ones(12, "float32"))
-    with pytest.raises(ValueError, match="c overlaps b"):
-        plan(x, x, x, offsets=(0, 4, 7))
-    assert get(plan(x, x, x, offsets=(0, 4, 8))).tolist() == [1] * 8 + [2] * 4
+    plan = wb.GemmPlan(wb.Geometry(2, 3, 4), device=device)  # of 8, 12 and 6 elements
+    for start in range(45):
+        x, expected = put(np.ones(50, "float32")), np.ones(50)
+        if name := "a" if 0 < start < 14 else "b" if 20 < start < 38 else None:
+            with pytest.raises(ValueError, match=f"c overlaps {name}"):
+                plan(x, x, x, offsets=(6, 26, start))
+        else:
+            plan(x, x, x, offsets=(6, 26, start))
+            expected[start : start + 6] = 4
+        np.testing.assert_array_equal(get(x), expected)
+
+
+@pytest.mark.parametrize("route", ["native", "cublas"])
+def test_threads_share_a_plan_but_not_their_scalars(device, put, get, route):
+    plan, ones = wb.GemmPlan(wb.Geometry(8, 8, 8), route=route, device=device), put(np.ones(64, "float32"))
+
+    def total(alpha):
+        c = put(np.zeros(64, "float32"))
+        for _ in range(100):
+            plan(ones, ones, c, alpha=alpha, beta=1)
+        return get(c).tolist()
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(total, range(8))) == [[800 * alpha] * 64 for alpha in range(8)]
 
 
 def test_a_cpu_plan_says_so():
@@ -111,19 +134,27 @@ class TestWorkspace:
         with ThreadPoolExecutor(1) as thread:
             assert (thread.submit(self.plan, *self.buffers, alpha=3, workspace=workspace).result() == 1800).all()
 
-    def test_may_not_overlap_a_matrix(self):
-        memory = self.cp.ones(self.plan.workspace_size, "float32")
-        with pytest.raises(ValueError, match="workspace overlaps a"):
-            self.plan(memory, *self.buffers[1:], workspace=memory)
+    @pytest.mark.parametrize("name", "abc")
+    def test_may_touch_a_matrix_but_not_overlap_it(self, name):
+        buffers, size = dict(zip("abc", self.buffers, strict=True)), self.plan.workspace_size
+        memory = self.cp.ones(2 * size + buffers[name].size, "float32")
+        buffers[name] = memory[size:-size]
+        for apart, overlapping in [(memory, memory[1:]), (memory[-size:], memory[-size - 1 :])]:
+            assert (self.plan(**buffers, workspace=apart) == 600).all()
+            with pytest.raises(ValueError, match=f"workspace overlaps {name}"):
+                self.plan(**buffers, workspace=overlapping)
 
     def test_allows_graph_capture(self):
         workspace = self.cp.empty(self.plan.workspace_size, "float32")
+        through_cublas = wb.GemmPlan(self.plan.geometry, route="cublas", device="cuda")
         self.plan(*self.buffers)
+        through_cublas(*self.buffers)
         self.cp.cuda.Device().synchronize()
         with self.cp.cuda.Stream(non_blocking=True) as stream:
             stream.begin_capture()
-            with pytest.raises(ValueError, match="capture"):
-                self.plan(*self.buffers)
+            for refused in (self.plan, through_cublas):
+                with pytest.raises(ValueError, match="capture"):
+                    refused(*self.buffers)
             self.plan(*self.buffers, alpha=2, workspace=workspace)
             stream.end_capture().launch(stream)
             assert (self.buffers[2] == 1200).all()

@@ -1,10 +1,10 @@
 """Loads a kernel on first use and launches it on the current stream."""
 
-import struct
 import threading
 from array import array
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,9 +15,18 @@ from warpbook.runtime.devices import Card
 TILE_ROWS, TILE_K, TILE_BYTES = 128, 64, 16384  # as in cuda/tiles.cuh
 
 _C_TYPES = {"f2": "__half", "f4": "float", "f8": "double", "c8": "float2", "c16": "double2", "b1": "bool"}
-# cuLaunchKernel's `extra`: tag 1 and the arguments' address, tag 2 and their size's address, and 0. Then that size.
-_EXTRA = struct.Struct("6Q")
-_thread = threading.local()
+MAX_ARGUMENT_BYTES = 4096
+
+
+class _Arguments(threading.local):
+    """Each thread's room for a launch's arguments, and the list by which cuLaunchKernel finds them."""
+
+    def __init__(self, runtime: Any) -> None:
+        runtime.setDevice(runtime.getDevice())  # the driver does not give a new thread a context
+        words = array("Q", bytes(48 + MAX_ARGUMENT_BYTES))
+        at = words.buffer_info()[0]
+        words[:5] = array("Q", (1, at + 48, 2, at + 40, 0))  # tagged addresses of the bytes and their count, and an end
+        self.parts = at, words, memoryview(words).cast("B")[48:]
 
 
 class Kernel:
@@ -27,7 +36,9 @@ class Kernel:
     def __init__(self, card: Card, source: Path, name: str) -> None:
         import cupy as cp
 
-        self.name, self._cuda, driver = name, cp.cuda, cp.cuda.driver
+        self.name, driver = name, cp.cuda.driver
+        self._launch, self._stream = driver.launchKernel, cp.cuda.get_current_stream
+        self._arguments = _Arguments(cp.cuda.runtime)
         cubin, symbol = compiler.cached_kernel(card, source, name)
         self._module = cp.cuda.Module()
         self._module.load(cubin)
@@ -43,16 +54,10 @@ class Kernel:
 
     def with_bytes(self, blocks: int, arguments: bytes, shared: int = 0) -> None:
         """Launches with arguments that are already laid out, in half the host time that CuPy takes to do so."""
-        cuda = self._cuda
-        if not hasattr(_thread, "has_context"):  # the driver does not give a new thread one
-            cuda.runtime.setDevice(cuda.runtime.getDevice())
-            _thread.has_context = True
-        extra = array("B", bytes(_EXTRA.size) + arguments)
-        at = extra.buffer_info()[0]
-        _EXTRA.pack_into(extra, 0, 1, at + _EXTRA.size, 2, at + _EXTRA.size - 8, 0, len(arguments))
-        cuda.driver.launchKernel(
-            self._handle, blocks, 1, 1, self.threads, 1, 1, shared, cuda.get_current_stream().ptr, 0, at
-        )
+        at, words, room = self._arguments.parts
+        words[5] = count = len(arguments)
+        room[:count] = arguments
+        self._launch(self._handle, blocks, 1, 1, self.threads, 1, 1, shared, self._stream().ptr, 0, at)
 
 
 @cache

@@ -34,6 +34,9 @@ class Launcher(Protocol):
 
     scratch_bytes: int
 
+    @property
+    def plan(self) -> routes.Plan: ...
+
     def __call__(self, a: int, b: int, c: int, alpha: float, beta: float, scratch: int) -> None: ...
 
 
@@ -61,9 +64,14 @@ def launch(launcher: Launcher, a: int, b: int, c: int, alpha: float, beta: float
 def scale(card: Card, product: Product, c: int, beta: float) -> None:
     """C = beta C, which is a sum of no partial products."""
     if beta != 1:
-        product = tilings.rows_contiguous(product)
-        add, blocks = _adder(card, product)
-        add.with_bytes(blocks, _problem(product, 0)(0, 0, c, 0.0, beta) + PARTIALS.pack(0, 0))
+        problem, add, blocks = _scaler(card, product)
+        add.with_bytes(blocks, problem(0, 0, c, 0.0, beta) + PARTIALS.pack(0, 0))
+
+
+@lru_cache(maxsize=1024)
+def _scaler(card: Card, product: Product) -> tuple[Problem, Kernel, int]:
+    product = tilings.rows_contiguous(product)
+    return _problem(product, 0), *_adder(card, product)
 
 
 class DirectLauncher:

@@ -1,13 +1,13 @@
 """`GemmPlan`: one product, prepared once and run on flat buffers."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from warpbook.ops.gemm import gpu, routes
-from warpbook.ops.gemm.calls import ROUTES, as_operand, as_scalar, multiply
+from warpbook.ops.gemm.calls import FLOAT32_MAX, ROUTES, as_operand, as_scalar, multiply
 from warpbook.ops.gemm.geometry import Geometry, Matrix, product_of
 from warpbook.ops.gemm.overlap import require_apart
+from warpbook.ops.gemm.shortcut import Shortcut, shortcut
 from warpbook.runtime.arrays import Array, ArrayLike, address, array_module, as_output
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
@@ -24,12 +24,14 @@ class GemmPlan:
         self._geometry, self._asked_route = geometry, one_of(route, "route", ROUTES)
         self._card, self._product = choose_card(device), product_of(geometry)
         self._lengths = [matrix.extent[1] for matrix in self._product[:3]]
-        self._launcher, self._route, self._tiling = None, "scale" if self._card else "numpy", ""
+        self._route, self._tiling, self._workspace_size = "scale" if self._card else "numpy", "", 0
+        self._shortcut: Shortcut | None = None
         if self._card and all(self._lengths):
-            self._launcher = gpu.prepare(self._card, self._product, route)
-            self._route, self._tiling = routes.describe(routes.choose(self._card, self._product, route), self._product)
-        scratch = self._launcher.scratch_bytes if self._launcher else 0
-        self._workspace_size = ceil_div(scratch + gpu.SCRATCH_ALIGNMENT, self._product.itemsize) if scratch else 0
+            launcher = gpu.prepare(self._card, self._product, route)
+            self._route, self._tiling = routes.describe(launcher.plan, self._product)
+            if launcher.scratch_bytes:
+                self._workspace_size = ceil_div(launcher.scratch_bytes + gpu.SCRATCH_ALIGNMENT, self._product.itemsize)
+            self._shortcut = shortcut(self._card, self._product, launcher, self._workspace_size)
 
     @property
     def geometry(self) -> Geometry:
@@ -60,48 +62,25 @@ class GemmPlan:
         workspace: ArrayLike | None = None,
     ) -> Any:
         """C = alpha A B + beta C, where each matrix starts `offsets` elements into its buffer. Returns `c`."""
-        itemsize, dtype = self._product.itemsize, self._geometry.dtype
-        alpha, beta = as_scalar(alpha, "alpha", itemsize), as_scalar(beta, "beta", itemsize)
-        if self._run_at_once((a, b, c), offsets, alpha, beta, workspace):
-            return c
+        if not (type(alpha) is float is type(beta) and abs(alpha) + abs(beta) <= FLOAT32_MAX):
+            itemsize = self._product.itemsize
+            alpha, beta = as_scalar(alpha, "alpha", itemsize), as_scalar(beta, "beta", itemsize)
+        if not (self._shortcut and self._shortcut(a, b, c, offsets, alpha, beta, workspace)):
+            self._check_and_run(a, b, c, offsets, alpha, beta, workspace)
+        return c
+
+    def _check_and_run(
+        self, a: ArrayLike, b: ArrayLike, c: ArrayLike, offsets: Any, alpha: float, beta: float, workspace: ArrayLike
+    ) -> None:
+        dtype = self._geometry.dtype
         with Call(self._card or "cpu", a, b, c) as call:
             buffers = (as_operand(a, "a", dtype), as_operand(b, "b", dtype), as_output(c, "c"))
             offsets = self._checked_offsets(buffers, offsets)
             workspace = None if workspace is None else self._usable(call, workspace, buffers, offsets)
-            if not self._run_at_once(buffers, offsets, alpha, beta, workspace):
+            if not (self._shortcut and self._shortcut(*buffers, offsets, alpha, beta, workspace)):
                 a, b, out = map(view, buffers, offsets, self._product[:3])
                 require_apart(a, b, out)
                 multiply(call, a, b, out, alpha, beta, self._asked_route, workspace)
-        return c
-
-    def _run_at_once(self, buffers: Sequence[Any], offsets: Any, alpha: float, beta: float, workspace: Any) -> bool:
-        """The usual case, in the least host time: plain CuPy buffers that plainly fit and lie apart. Else False."""
-        launcher, card = self._launcher, self._card
-        if not (launcher and card and type(offsets) is tuple and len(offsets) == 3):
-            return False
-        cp, dtype, size = sys.modules["cupy"], self._geometry.dtype, self._product.itemsize
-        ndarray, strides, lengths = cp.ndarray, (size,), self._lengths
-        if workspace is not None and self._workspace_size:
-            buffers, offsets, lengths = (*buffers, workspace), (*offsets, 0), [*lengths, self._workspace_size]
-        spans: list[tuple[int, int]] = []
-        for buffer, offset, length in zip(buffers, offsets, lengths, strict=True):
-            if type(buffer) is not ndarray or buffer.strides != strides or buffer.dtype != dtype:
-                return False
-            data = buffer.data
-            if type(offset) is not int or not 0 <= offset <= buffer.size - length or data.device_id != card.index:
-                return False
-            start = data.ptr + offset * size
-            end = start + length * size
-            if start % size or (len(spans) >= 2 and _meets(start, end, spans)):
-                return False
-            spans.append((start, end))
-        if cp.cuda.runtime.getDevice() != card.index:
-            return False
-        if alpha:
-            gpu.launch(launcher, spans[0][0], spans[1][0], spans[2][0], alpha, beta, workspace)
-        else:
-            gpu.scale(card, self._product, spans[2][0], beta)
-        return True
 
     def _checked_offsets(self, buffers: Sequence[Array], offsets: Sequence[int]) -> tuple[int, ...]:
         if not hasattr(offsets, "__len__") or len(offsets) != 3:
@@ -125,16 +104,9 @@ class GemmPlan:
         start = address(workspace)
         for name, buffer, offset, length in zip("abc", buffers, offsets, self._lengths, strict=True):
             first, last = sorted(address(buffer) + at * buffer.strides[0] for at in (offset, offset + length - 1))
-            if _meets(start, start + needed, [(first, last + buffer.itemsize)]):
+            if start < last + buffer.itemsize and first < start + needed:
                 raise ValueError(f"workspace overlaps {name} in memory; it must lie apart, or be None")
         return workspace
-
-
-def _meets(start: int, end: int, spans: list[tuple[int, int]]) -> bool:
-    for other_start, other_end in spans:  # noqa: SIM110 - a generator would take longer than the test
-        if start < other_end and other_start < end:
-            return True
-    return False
 
 
 def view(buffer: Array, offset: int, matrix: Matrix) -> Array:
