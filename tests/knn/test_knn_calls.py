@@ -1,6 +1,7 @@
 """Arguments, errors, tiling and streaming, `FlatIndex`, `rerank` and `merge`."""
 
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -111,6 +112,20 @@ def test_the_host_holds_no_copy_of_the_database():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1_000_000
+
+
+@pytest.mark.gpu
+def test_streaming_copies_the_database_whole_to_neither_side():
+    import cupy as cp
+
+    from warpbook.bench.knn import peak_memory
+
+    database = np.tile(DATABASE, (2500, 1))  # 480 MB
+    search = partial(wb.knn, QUERIES, database, 10, max_memory=200_000_000, device="cuda")
+    search()  # compiles
+    ours, copied = peak_memory(search), peak_memory(lambda: cp.asarray(database.copy()))
+    assert max(ours.values()) <= 200
+    assert min(copied.values()) > 400
 
 
 @pytest.mark.gpu

@@ -1,12 +1,15 @@
-"""For the knn notebook: its peers, its large host database, and the share of queries that fall back."""
+"""For the knn notebook: its peers, its large host database, and the columns for fallbacks and memory."""
 
 import math
+import threading
 import weakref
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 import numpy as np
+import psutil
 
 from warpbook.bench.cases import Skip
 from warpbook.datasets import blobs
@@ -93,6 +96,32 @@ def fallback(queries: Array, database: Array, k: int, metric: str) -> dict[str, 
     from warpbook.ops.knn import gpu
 
     return {"fallback_percent": 100 * gpu.fallback_share(card, queries, database, k, metric)}
+
+
+def peak_memory(call: Callable[[], Any]) -> dict[str, float]:
+    """Calls once more, for the most memory that the call takes on the GPU and adds to the process on the host.
+
+    On the GPU that is all that a fresh pool comes to hold. The host's is polled, with no pinned buffer left to reuse.
+    """
+    import cupy as cp
+
+    pool, process = cp.cuda.MemoryPool(), psutil.Process()
+    cp.get_default_pinned_memory_pool().free_all_blocks()
+    resident, done = [process.memory_info().rss], threading.Event()
+
+    def poll() -> None:
+        while not done.wait(0.005):
+            resident.append(process.memory_info().rss)
+
+    (poller := threading.Thread(target=poll)).start()
+    try:
+        with cp.cuda.using_allocator(pool.malloc):
+            call()
+    finally:
+        done.set()
+        poller.join()
+    host = max(*resident, process.memory_info().rss) - resident[0]
+    return {"gpu_peak_mb": pool.total_bytes() / 1e6, "host_added_mb": host / 1e6}
 
 
 class HostBlobs:
