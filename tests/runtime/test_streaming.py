@@ -2,6 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from warpbook.runtime import copier, streaming
 
@@ -10,6 +12,13 @@ def test_chunk_slices_cover_the_rows_and_show_progress(capsys):
     assert list(streaming.chunk_slices(0, 3)) == []
     assert list(streaming.chunk_slices(7, 3, progress=True)) == [slice(0, 3), slice(3, 6), slice(6, 7)]
     assert "100%" in capsys.readouterr().err
+
+
+@given(rows=st.integers(1, 10**5), row_bytes=st.integers(1, 10**7), threads=st.integers(1, 12))
+def test_pieces_cover_the_rows_and_fit_their_buffers(rows, row_bytes, threads):
+    cuts = copier.cut_rows(rows, row_bytes, threads)
+    assert (cuts[0], cuts[-1]) == (0, rows)
+    assert 0 < np.diff(cuts).min() <= np.diff(cuts).max() <= max(1, copier.PIECE_BYTES // row_bytes)
 
 
 @pytest.fixture

@@ -89,7 +89,7 @@ def _starts_with_header(first: list[str]) -> bool:
     if first == [str(column) for column in range(len(first))]:
         raise ValueError(
             f"its first row is {', '.join(first[:4])}…, which may be column numbers or a vector; "
-            "say which with header=True or header=False"
+            "delete it or put a row of names above it, or call read_vectors with header=True or header=False"
         )
     return len(numbers) < len(first) and (numbers in ([], ["0"]) or _counts_up(numbers))
 

@@ -5,10 +5,13 @@ become free, and each fills one pinned buffer while the last is on the bus. None
 """
 
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +22,8 @@ from warpbook.runtime.kernels import ceil_div
 PIECE_BYTES = 4 << 20  # with less, the threads queue for the GIL; with more, their buffers leave the cache
 BYTES_PER_THREAD = 2_500_000  # a smaller share is copied before a thread has woken
 THREADS = min(12, os.cpu_count() or 1)
+
+Piece = tuple[Array, int]  # rows on the host, and their address on the GPU
 
 
 class Copier:
@@ -33,8 +38,9 @@ class Copier:
         self._runtime, self._compute, self._upward = cp.cuda.runtime, cp.cuda.get_current_stream(), upward
         self._gpu = self._runtime.getDevice()
         self._stream = _stream(self._gpu, upward)
-        self._buffers: deque[tuple[Array, Any]] = deque()  # each with the event that ends its last transfer
-        self._pieces: list[slice] = []
+        self._buffers: deque[tuple[Any, Any]] = deque()  # pinned, each with the event that ends its last transfer
+        self._filled: deque[tuple[Array, int]] = deque()
+        self._pieces: list[Piece] = []
         self._helpers: list[Future[None]] = []
         self._work: Callable[[], None] | None = None
 
@@ -58,47 +64,57 @@ class Copier:
             self._enqueue(address(host), address(device), host.nbytes)
             return
         rows, threads = len(host), max(1, min(THREADS, device.nbytes // BYTES_PER_THREAD))
-        step = max(1, min(ceil_div(rows, threads), PIECE_BYTES * rows // device.nbytes))
-        self._pieces = [slice(first, first + step) for first in range(0, rows, step)]
-        # By address, since a thread that still held the array would keep its memory from the next chunk.
-        self._work = partial(self._copy_pieces, host, address(device), device.dtype, iter(self._pieces), threads)
-        self._helpers = [_threads(os.getpid()).submit(self._work) for _ in range(threads - 1)]
+        row_bytes, start = device.nbytes // rows, address(device)
+        # By address, since a thread that still held the GPU's array would keep its memory from the next chunk.
+        cuts = pairwise(cut_rows(rows, row_bytes, threads))
+        self._pieces = [(host[first:end], start + first * row_bytes) for first, end in cuts]
+        copy = self._copy_up if self._upward else self._copy_down
+        self._work = partial(copy, iter(self._pieces), partial(self._free_buffer, device.dtype, threads))
+        self._helpers = [_threads(os.getpid(), self._gpu).submit(self._work) for _ in range(threads - 1)]
 
     def finish(self) -> None:
         """Helps with what is left, and makes the current stream wait for all of it."""
         if self._work is not None:
             self._work()
             for helper in self._helpers:
+                self._send_filled()
                 if not helper.cancel():
                     helper.result()
+            self._send_filled()
         self._compute.wait_event(self._stream.record())
 
-    def _copy_pieces(self, host: Array, on_device: int, dtype: Any, pieces: Iterator[slice], threads: int) -> None:
-        self._runtime.setDevice(self._gpu)
-        row_bytes = host.size // len(host) * dtype.itemsize
+    def _copy_up(self, pieces: Iterator[Piece], buffer_for: Callable[[Array], Array]) -> None:
+        """Leaves its last piece for another to send. Threads that meet in the driver put each other to sleep."""
         with np.errstate(over="ignore"):  # the kernels report the infinity, with its row
-            for piece in pieces:
-                part = host[piece]
-                buffer = self._free_buffer(threads, row_bytes)
-                pinned = np.ndarray(part.shape, dtype, buffer)
-                if self._upward:
-                    pinned[...] = part  # NumPy releases the GIL here
-                self._enqueue(address(pinned), on_device + piece.start * row_bytes, pinned.nbytes)
-                done = self._stream.record()
-                if not self._upward:
-                    done.synchronize()
-                    part[...] = pinned
-                self._buffers.append((buffer, done))
+            for part, on_device in pieces:
+                self._send_filled()
+                pinned = buffer_for(part)
+                pinned[...] = part  # NumPy releases the GIL here
+                self._filled.append((pinned, on_device))
 
-    def _free_buffer(self, threads: int, row_bytes: int) -> Array:
-        """The one that has been on the bus longest, or a new one. That makes at most two for each thread."""
+    def _send_filled(self) -> None:
+        with suppress(IndexError):  # another thread took the last
+            while self._filled:
+                pinned, on_device = self._filled.popleft()
+                self._enqueue(address(pinned), on_device, pinned.nbytes)
+                self._buffers.append((pinned.base, self._stream.record()))
+
+    def _copy_down(self, pieces: Iterator[Piece], buffer_for: Callable[[Array], Array]) -> None:
+        for part, on_device in pieces:
+            pinned = buffer_for(part)
+            self._enqueue(address(pinned), on_device, pinned.nbytes)
+            (done := self._stream.record()).synchronize()
+            part[...] = pinned
+            self._buffers.append((pinned.base, done))
+
+    def _free_buffer(self, dtype: np.dtype[Any], threads: int, part: Array) -> Array:
+        """Pinned memory in the shape of `part`: the longest on the bus if each thread has two, else new."""
         if len(self._buffers) > threads:
-            buffer, done = self._buffers.popleft()
+            memory, done = self._buffers.popleft()
             done.synchronize()
-            return buffer
-        import cupy as cp
-
-        return cp.cuda.alloc_pinned_memory(max(PIECE_BYTES, row_bytes))  # from CuPy's pool
+        else:
+            memory = sys.modules["cupy"].cuda.alloc_pinned_memory(max(PIECE_BYTES, part[:1].size * dtype.itemsize))
+        return np.ndarray(part.shape, dtype, memory)
 
     def _enqueue(self, on_host: int, on_device: int, count: int) -> None:
         destination, source = (on_device, on_host) if self._upward else (on_host, on_device)
@@ -109,10 +125,20 @@ class Copier:
         return all(self._runtime.pointerGetAttributes(end).type == self._runtime.memoryTypeHost for end in ends)
 
 
+def cut_rows(rows: int, row_bytes: int, threads: int) -> list[int]:
+    """Where the pieces start and end. Of a short copy the first is the largest, since the caller need not be woken."""
+    most = max(1, PIECE_BYTES // row_bytes)
+    step = min(most, ceil_div(2 * rows, 2 * threads + 1))
+    first = min(most, max(step, rows - (threads - 1) * step))
+    return [0, *range(first, rows, step), rows]
+
+
 @cache
-def _threads(process: int) -> ThreadPoolExecutor:
+def _threads(process: int, gpu: int) -> ThreadPoolExecutor:
     """One pool per process, since a forked child inherits the pool without its threads."""
-    return ThreadPoolExecutor(THREADS, thread_name_prefix="warpbook-copy")
+    import cupy as cp
+
+    return ThreadPoolExecutor(THREADS, "warpbook-copy", cp.cuda.runtime.setDevice, (gpu,))
 
 
 @cache
