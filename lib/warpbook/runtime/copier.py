@@ -19,7 +19,7 @@ import numpy as np
 from warpbook.runtime.arrays import Array, address
 from warpbook.runtime.kernels import ceil_div
 
-PIECE_BYTES = 4 << 20  # with less, the threads queue for the GIL; with more, their buffers leave the cache
+PIECE_BYTES = 4 << 20  # with less, the threads queue for the GIL; more is no faster
 BYTES_PER_THREAD = 2_500_000  # a smaller share is copied before a thread has woken
 THREADS = min(12, os.cpu_count() or 1)
 
@@ -39,7 +39,7 @@ class Copier:
         self._gpu = self._runtime.getDevice()
         self._stream = _stream(self._gpu, upward)
         self._buffers: deque[tuple[Any, Any]] = deque()  # pinned, each with the event that ends its last transfer
-        self._filled: deque[tuple[Array, int]] = deque()
+        self._filled: deque[Piece] = deque()  # pinned, and not yet sent
         self._pieces: list[Piece] = []
         self._helpers: list[Future[None]] = []
         self._work: Callable[[], None] | None = None
@@ -56,7 +56,7 @@ class Copier:
 
     def start(self, host: Array, device: Array) -> None:
         """The arrays have one shape. `device` is C-contiguous; `host` may have any strides and type."""
-        self._work = None
+        self._work, self._helpers = None, []
         if not device.size:
             return
         self._stream.wait_event(self._compute.record())  # kernels may still be using `device`
@@ -65,12 +65,12 @@ class Copier:
             return
         rows, threads = len(host), max(1, min(THREADS, device.nbytes // BYTES_PER_THREAD))
         row_bytes, start = device.nbytes // rows, address(device)
-        # By address, since a thread that still held the GPU's array would keep its memory from the next chunk.
         cuts = pairwise(cut_rows(rows, row_bytes, threads))
+        # By address, since a thread that still held the GPU's array would keep its memory from the next chunk.
         self._pieces = [(host[first:end], start + first * row_bytes) for first, end in cuts]
         copy = self._copy_up if self._upward else self._copy_down
         self._work = partial(copy, iter(self._pieces), partial(self._free_buffer, device.dtype, threads))
-        self._helpers = [_threads(os.getpid(), self._gpu).submit(self._work) for _ in range(threads - 1)]
+        self._helpers.extend(_threads(os.getpid(), self._gpu).submit(self._work) for _ in range(threads - 1))
 
     def finish(self) -> None:
         """Helps with what is left, and makes the current stream wait for all of it."""

@@ -22,7 +22,7 @@ from warpbook.runtime.kernels import TILE_K, TILE_ROWS, ceil_div
 Plan = Tiled | Direct | None  # None is cuBLAS
 DirectPlan = TypeVar("DirectPlan", Thin, Staged)
 
-# Nothing larger fits in registers.
+# Nothing larger fits in registers. For one that does not, ptxas falls back to 32, too few for the float64 mma.
 THIN_TILINGS = [Thin(16, 8, 2, 2), Thin(16, 8, 8, 2), Thin(16, 8, 16, 4), Thin(32, 8, 8, 2)]
 THIN_TILINGS += [Thin(16, 16, 8, 2), Thin(32, 16, 8, 4), Thin(32, 32, 4, 2), Thin(32, 32, 8, 2)]
 LONGEST_CHAIN = 16  # float32 additions in a row, of spans or of panels, that the error bound has room for
