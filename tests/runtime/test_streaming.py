@@ -2,8 +2,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from warpbook.runtime import copier, streaming
 
@@ -12,13 +10,6 @@ def test_chunk_slices_cover_the_rows_and_show_progress(capsys):
     assert list(streaming.chunk_slices(0, 3)) == []
     assert list(streaming.chunk_slices(7, 3, progress=True)) == [slice(0, 3), slice(3, 6), slice(6, 7)]
     assert "100%" in capsys.readouterr().err
-
-
-@given(rows=st.integers(1, 10**5), row_bytes=st.integers(1, 10**7), threads=st.integers(1, 12))
-def test_pieces_cover_the_rows_and_fit_their_buffers(rows, row_bytes, threads):
-    cuts = copier.cut_rows(rows, row_bytes, threads)
-    assert (cuts[0], cuts[-1]) == (0, rows)
-    assert 0 < np.diff(cuts).min() <= np.diff(cuts).max() <= max(1, copier.PIECE_BYTES // row_bytes)
 
 
 @pytest.fixture
@@ -44,6 +35,21 @@ def test_chunks_go_up_and_come_down_unchanged(small_pieces, kind, shape):
     for rows, chunk in streaming.upload_chunks(host, 1 + len(host) // 4, dtype=np.float32):
         streaming.download(chunk * 2, back[rows])
     np.testing.assert_array_equal(back, values * 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1,), (1, 2000), (2, 1400), (7, 333), (2999,), (101, 5, 5)])
+@pytest.mark.parametrize("order", "CF")
+def test_a_short_upload_arrives_whole(small_pieces, monkeypatch, shape, order):
+    import cupy as cp
+
+    monkeypatch.setattr(copier, "THREADS", 12)
+    host = np.random.default_rng(0).random(shape, np.float32).copy(order)[::-1]
+    assert copier.is_short(host)
+    with cp.cuda.Stream(non_blocking=True):
+        [(rows, doubled)] = [(rows, chunk * 2) for rows, chunk in streaming.upload_chunks(host, len(host))]
+        np.testing.assert_array_equal(doubled.get(), host * 2)
+    assert rows == slice(0, len(host))
 
 
 @pytest.mark.gpu

@@ -1,7 +1,8 @@
-"""Copies between the host and a GPU in the background.
+"""Copies between the host and a GPU on several threads.
 
-The bus reads only pinned memory, and is many times faster than one core can fill that. So threads take pieces as they
-become free, and each fills one pinned buffer while the last is on the bus. None waits for another.
+The bus reads only pinned memory, and is many times faster than one core can fill that. In a long copy, threads take
+pieces as they become free, and each fills one pinned buffer while its last is on the bus. A short copy is bound by
+waking the threads instead, so there they do nothing but fill.
 """
 
 import os
@@ -9,7 +10,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any, Self
@@ -26,8 +27,38 @@ THREADS = min(12, os.cpu_count() or 1)
 Piece = tuple[Array, int]  # rows on the host, and their address on the GPU
 
 
+def is_short(host: Array) -> bool:
+    return 0 < host.nbytes <= THREADS * BYTES_PER_THREAD and not _is_pinned(host)
+
+
+@contextmanager
+def short_upload(host: Array) -> Iterator[Array]:
+    """A C-contiguous copy, for use on the current stream. The end of the block waits for that stream."""
+    import cupy as cp
+    import cupyx
+
+    runtime, stream = cp.cuda.runtime, cp.cuda.get_current_stream()
+    device, pinned = cp.empty(host.shape, host.dtype), cupyx.empty_pinned(host.shape, host.dtype)
+    shares = _count_threads(host) + 1  # the caller takes two, since it need not be woken
+    cuts = [0, *(len(host) * share // shares for share in range(2, shares + 1))]
+    parts = [(pinned[first:end], host[first:end]) for first, end in pairwise(cuts) if first < end]
+    helpers = [_threads(os.getpid(), device.data.device_id).submit(np.copyto, *part) for part in parts[1:]]
+    try:
+        start, sent = address(pinned), 0
+        for (filled, source), helper in zip(parts, [None, *helpers], strict=True):
+            if helper is None or helper.cancel():
+                np.copyto(filled, source)
+            else:
+                helper.result()
+            runtime.memcpyAsync(device.data.ptr + sent, start + sent, filled.nbytes, runtime.memcpyDefault, stream.ptr)
+            sent += filled.nbytes
+        yield device
+    finally:
+        stream.synchronize()  # before `pinned` goes back to its pool
+
+
 class Copier:
-    """Makes one copy at a time, all `upward` to the current GPU or all down from it, in the current stream's order.
+    """Makes one copy at a time in the background, all `upward` or all down, in the current stream's order.
 
     Both arrays must be left alone from `start` to `finish`, and the host's until the `with` block ends.
     """
@@ -39,7 +70,6 @@ class Copier:
         self._gpu = self._runtime.getDevice()
         self._stream = _stream(self._gpu, upward)
         self._buffers: deque[tuple[Any, Any]] = deque()  # pinned, each with the event that ends its last transfer
-        self._filled: deque[Piece] = deque()  # pinned, and not yet sent
         self._pieces: list[Piece] = []
         self._helpers: list[Future[None]] = []
         self._work: Callable[[], None] | None = None
@@ -60,16 +90,15 @@ class Copier:
         if not device.size:
             return
         self._stream.wait_event(self._compute.record())  # kernels may still be using `device`
-        if host.dtype == device.dtype and host.flags.c_contiguous and self._is_pinned(host):
+        if host.dtype == device.dtype and _is_pinned(host):
             self._enqueue(address(host), address(device), host.nbytes)
             return
-        rows, threads = len(host), max(1, min(THREADS, device.nbytes // BYTES_PER_THREAD))
+        rows, threads = len(host), _count_threads(device)
         row_bytes, start = device.nbytes // rows, address(device)
-        cuts = pairwise(cut_rows(rows, row_bytes, threads))
+        step = max(1, min(ceil_div(rows, threads), PIECE_BYTES // row_bytes))
         # By address, since a thread that still held the GPU's array would keep its memory from the next chunk.
-        self._pieces = [(host[first:end], start + first * row_bytes) for first, end in cuts]
-        copy = self._copy_up if self._upward else self._copy_down
-        self._work = partial(copy, iter(self._pieces), partial(self._free_buffer, device.dtype, threads))
+        self._pieces = [(host[first : first + step], start + first * row_bytes) for first in range(0, rows, step)]
+        self._work = partial(self._copy, iter(self._pieces), device.dtype, threads, max(PIECE_BYTES, row_bytes))
         self._helpers.extend(_threads(os.getpid(), self._gpu).submit(self._work) for _ in range(threads - 1))
 
     def finish(self) -> None:
@@ -77,73 +106,51 @@ class Copier:
         if self._work is not None:
             self._work()
             for helper in self._helpers:
-                self._send_filled()
                 if not helper.cancel():
                     helper.result()
-            self._send_filled()
         self._compute.wait_event(self._stream.record())
 
-    def _copy_up(self, pieces: Iterator[Piece], buffer_for: Callable[[Array], Array]) -> None:
-        """Leaves its last piece for another to send. Threads that meet in the driver put each other to sleep."""
+    def _copy(self, pieces: Iterator[Piece], dtype: np.dtype[Any], threads: int, buffer_bytes: int) -> None:
         with np.errstate(over="ignore"):  # the kernels report the infinity, with its row
             for part, on_device in pieces:
-                self._send_filled()
-                pinned = buffer_for(part)
-                pinned[...] = part  # NumPy releases the GIL here
-                self._filled.append((pinned, on_device))
-
-    def _send_filled(self) -> None:
-        with suppress(IndexError):  # another thread took the last
-            while self._filled:
-                pinned, on_device = self._filled.popleft()
+                if len(self._buffers) > threads:  # so there are at most two for each
+                    memory, done = self._buffers.popleft()
+                    done.synchronize()
+                else:
+                    memory = sys.modules["cupy"].cuda.alloc_pinned_memory(buffer_bytes)  # from CuPy's pool
+                pinned = np.ndarray(part.shape, dtype, memory)
+                if self._upward:
+                    pinned[...] = part  # NumPy releases the GIL here
                 self._enqueue(address(pinned), on_device, pinned.nbytes)
-                self._buffers.append((pinned.base, self._stream.record()))
-
-    def _copy_down(self, pieces: Iterator[Piece], buffer_for: Callable[[Array], Array]) -> None:
-        for part, on_device in pieces:
-            pinned = buffer_for(part)
-            self._enqueue(address(pinned), on_device, pinned.nbytes)
-            (done := self._stream.record()).synchronize()
-            part[...] = pinned
-            self._buffers.append((pinned.base, done))
-
-    def _free_buffer(self, dtype: np.dtype[Any], threads: int, part: Array) -> Array:
-        """Pinned memory in the shape of `part`: the longest on the bus if each thread has two, else new."""
-        if len(self._buffers) > threads:
-            memory, done = self._buffers.popleft()
-            done.synchronize()
-        else:
-            memory = sys.modules["cupy"].cuda.alloc_pinned_memory(max(PIECE_BYTES, part[:1].size * dtype.itemsize))
-        return np.ndarray(part.shape, dtype, memory)
+                done = self._stream.record()
+                if not self._upward:
+                    done.synchronize()
+                    part[...] = pinned
+                self._buffers.append((memory, done))
 
     def _enqueue(self, on_host: int, on_device: int, count: int) -> None:
         destination, source = (on_device, on_host) if self._upward else (on_host, on_device)
         self._runtime.memcpyAsync(destination, source, count, self._runtime.memcpyDefault, self._stream.ptr)
 
-    def _is_pinned(self, host: Array) -> bool:
-        ends = (address(host), address(host) + host.nbytes - 1)
-        return all(self._runtime.pointerGetAttributes(end).type == self._runtime.memoryTypeHost for end in ends)
+
+def _is_pinned(host: Array) -> bool:
+    """Whether the bus can reach it as it lies."""
+    runtime, start = sys.modules["cupy"].cuda.runtime, address(host)
+    ends = (start, start + host.nbytes - 1)
+    return host.flags.c_contiguous and all(runtime.pointerGetAttributes(x).type == runtime.memoryTypeHost for x in ends)
 
 
-def cut_rows(rows: int, row_bytes: int, threads: int) -> list[int]:
-    """Where the pieces start and end. Of a short copy the first is the largest, since the caller need not be woken."""
-    most = max(1, PIECE_BYTES // row_bytes)
-    step = min(most, ceil_div(2 * rows, 2 * threads + 1))
-    first = min(most, max(step, rows - (threads - 1) * step))
-    return [0, *range(first, rows, step), rows]
+def _count_threads(array: Array) -> int:
+    return max(1, min(THREADS, int(array.nbytes) // BYTES_PER_THREAD))
 
 
 @cache
 def _threads(process: int, gpu: int) -> ThreadPoolExecutor:
     """One pool per process, since a forked child inherits the pool without its threads."""
-    import cupy as cp
-
-    return ThreadPoolExecutor(THREADS, "warpbook-copy", cp.cuda.runtime.setDevice, (gpu,))
+    return ThreadPoolExecutor(THREADS, "warpbook-copy", sys.modules["cupy"].cuda.runtime.setDevice, (gpu,))
 
 
 @cache
 def _stream(gpu: int, upward: bool) -> Any:
     """The bus carries both directions at once."""
-    import cupy as cp
-
-    return cp.cuda.Stream(non_blocking=True)
+    return sys.modules["cupy"].cuda.Stream(non_blocking=True)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from warpbook.runtime.arrays import Array
-from warpbook.runtime.copier import BYTES_PER_THREAD, Copier
+from warpbook.runtime.copier import BYTES_PER_THREAD, Copier, is_short, short_upload
 from warpbook.runtime.kernels import ceil_div
 
 
@@ -35,6 +35,11 @@ def upload_chunks(
 
     rows = len(host)
     shape, dtype = (min(rows, chunk_rows), *host.shape[1:]), np.dtype(dtype or host.dtype)
+    if rows <= chunk_rows and dtype == host.dtype and is_short(host):
+        for everything in chunk_slices(rows, rows, progress=progress):
+            with short_upload(host) as whole:
+                yield everything, whole
+        return
     buffers = [cp.empty(shape, dtype) for _ in range(min(2, ceil_div(rows, chunk_rows)))]
 
     def send(number: int) -> Array:
