@@ -4,6 +4,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 
 from warpbook import bench
@@ -31,6 +32,15 @@ def test_an_ann_benchmarks_file_brings_its_queries_neighbours_and_metric():
     assert vectors.neighbours.tolist() == [[0, 1], [2, 3]]
     assert bench.load_vectors("glove.hdf5", rows=50).neighbours is None
     np.testing.assert_array_equal(bench.read_data("glove.hdf5"), ROWS)
+
+
+@pytest.mark.parametrize("data", ["x.npz", "x.parquet", "x.parquet:train"])
+def test_train_and_test_are_found_in_any_format_with_names(data):
+    np.savez("x.npz", train=ROWS, test=-ROWS)
+    pd.DataFrame({"train": ROWS.tolist(), "test": (-ROWS).tolist()}).to_parquet("x.parquet")
+    vectors = bench.load_vectors(data)
+    np.testing.assert_array_equal(vectors.database, ROWS)
+    np.testing.assert_array_equal(vectors.queries, -ROWS)
 
 
 def test_a_texmex_base_file_brings_the_files_beside_it(sift):

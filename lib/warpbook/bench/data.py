@@ -37,17 +37,14 @@ def locate(data: str) -> tuple[Path, str | None]:
 
 def read_data(data: str) -> Array:
     """The matrix that FILE[:NAME] names; of an ann-benchmarks file, its `train` rows."""
-    path, name = locate(data)
-    if name is None and _has_own_queries(path):
-        name = "train"
-    return datasets.read_vectors(path, name=name)
+    return _read(*locate(data))[0]
 
 
 def load_vectors(data: str, *, queries: int = 1000, rows: int | None = None) -> Vectors:
     """At most `rows` rows and `queries` queries: the file's own, else rows held out of it."""
     path, name = locate(data)
     label = f"{path.name}:{name}" if name else path.name
-    database = read_data(data)
+    database, name = _read(path, name)
     own_queries, neighbours = _published(path, name)
     if own_queries is None:
         if len(database) < 2:
@@ -67,14 +64,23 @@ def load_vectors(data: str, *, queries: int = 1000, rows: int | None = None) -> 
     )
 
 
+def _read(path: Path, name: str | None) -> tuple[Array, str | None]:
+    """The matrix, and the name that it was read by. Only a file that needs a name is opened again."""
+    try:
+        return datasets.read_vectors(path, name=name), name
+    except ValueError:
+        if name is not None or not _has_own_queries(path):
+            raise
+    return datasets.read_vectors(path, name="train"), "train"
+
+
 def _has_own_queries(path: Path) -> bool:
-    holds_several = path.suffix.lower() in (".h5", ".hdf5", ".npz", ".safetensors")  # others can be slow to open
-    return holds_several and {"train", "test"} <= set(datasets.matrix_names(path))
+    return {"train", "test"} <= set(datasets.matrix_names(path))
 
 
 def _published(path: Path, name: str | None) -> tuple[Array | None, Array | None]:
     """Queries and neighbours: inside an ann-benchmarks file, or beside a TEXMEX `*_base` file."""
-    if name in (None, "train") and _has_own_queries(path):
+    if name == "train" and _has_own_queries(path):
         known = "neighbors" in datasets.matrix_names(path)
         neighbours = datasets.read_vectors(path, name="neighbors") if known else None
         return datasets.read_vectors(path, name="test"), neighbours
