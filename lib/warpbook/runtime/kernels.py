@@ -1,8 +1,10 @@
 """Loads a kernel on first use and launches it on the current stream."""
 
+import struct
 import threading
 from array import array
-from functools import cache
+from collections.abc import Callable
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,24 +23,27 @@ MAX_ARGUMENT_BYTES = 4096
 class _Arguments(threading.local):
     """Each thread's room for a launch's arguments, and the list by which cuLaunchKernel finds them."""
 
-    def __init__(self, runtime: Any) -> None:
+    @cached_property
+    def parts(self) -> tuple[int, Any, memoryview]:
+        from cupy.cuda import runtime
+
         runtime.setDevice(runtime.getDevice())  # the driver does not give a new thread a context
         words = array("Q", bytes(48 + MAX_ARGUMENT_BYTES))
         at = words.buffer_info()[0]
         words[:5] = array("Q", (1, at + 48, 2, at + 40, 0))  # tagged addresses of the bytes and their count, and an end
-        self.parts = at, words, memoryview(words).cast("B")[48:]
+        return at, words, memoryview(words).cast("B")[48:]
 
 
 class Kernel:
     """Arguments reach the kernel as: array → pointer, int → i64, float → double, bool → bool, None → null pointer,
-    and a NumPy scalar or record by value. The block size defaults to the kernel's __launch_bounds__."""
+    and a NumPy scalar or `record` by value. The block size defaults to the kernel's __launch_bounds__."""
 
     def __init__(self, card: Card, source: Path, name: str) -> None:
         import cupy as cp
 
         self.name, driver = name, cp.cuda.driver
         self._launch, self._stream = driver.launchKernel, cp.cuda.get_current_stream
-        self._arguments = _Arguments(cp.cuda.runtime)
+        self._arguments = _Arguments()
         cubin, symbol = compiler.cached_kernel(card, source, name)
         self._module = cp.cuda.Module()
         self._module.load(cubin)
@@ -66,6 +71,22 @@ def kernel(card: Card, source: Path, name: str) -> Kernel:
     return Kernel(card, source, name)
 
 
+def launch(card: Card, source: Path, name: str, threads: int, *arguments: object) -> None:
+    """Launches as many blocks as hold `threads` threads."""
+    function = kernel(card, source, name)
+    function(ceil_div(threads, function.threads), *arguments)
+
+
+def record(*fields: int) -> np.void:
+    """A kernel's struct of pointers and i64s, by value. One argument is quicker to pass than many."""
+    return np.void(_packer(len(fields))(*fields))
+
+
+@cache
+def _packer(fields: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{fields}q").pack
+
+
 def c_type(dtype: DTypeLike) -> str:
     """The name of a NumPy type in our kernels, for use as a template argument."""
     dtype = np.dtype(dtype)
@@ -74,3 +95,7 @@ def c_type(dtype: DTypeLike) -> str:
 
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
+
+
+def round_up(count: int, size: int) -> int:
+    return count + -count % size

@@ -76,13 +76,12 @@ def _operands(a: ArrayLike, b: ArrayLike, c: Array | None) -> tuple[Array, Array
 
 
 def as_scalar(value: Any, name: str, itemsize: int) -> float:
-    if type(value) is not float:
-        if not isinstance(value, (int, Real)):
-            raise TypeError(f"{name} is {value!r}; it must be a real number on the host")
-        value = float(value)
-    if FLOAT32_MAX < abs(value) < math.inf and itemsize == 4:
-        raise ValueError(f"{name} is {value!r}; it must lie within float32's range, as the matrices do")
-    return float(value)
+    if not isinstance(value, (float, int, Real)):  # the plain types first, since Real is slow to test
+        raise TypeError(f"{name} is {value!r}; it must be a real number on the host")
+    number = float(value)
+    if FLOAT32_MAX < abs(number) < math.inf and itemsize == 4:
+        raise ValueError(f"{name} is {number!r}; it must lie within float32's range, as the matrices do")
+    return number
 
 
 def multiply(

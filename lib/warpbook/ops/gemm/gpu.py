@@ -13,10 +13,10 @@ from typing import NamedTuple, Protocol
 from warpbook.ops.gemm import routes, tilings
 from warpbook.ops.gemm.cublas import CublasLauncher
 from warpbook.ops.gemm.geometry import Matrix, Product
-from warpbook.ops.gemm.tilings import SPAN, STRIP_ROWS, Direct, Staged, Tiled, round_up
+from warpbook.ops.gemm.tilings import SPAN, STRIP_ROWS, Direct, Staged, Tiled
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import TILE_K, TILE_ROWS, Kernel, ceil_div, kernel
+from warpbook.runtime.kernels import TILE_K, TILE_ROWS, Kernel, ceil_div, kernel, round_up
 from warpbook.runtime.memory import refuse_capture
 
 PACK, STAGED, THIN, TILED = (Path(__file__).with_name(f"{name}.cu") for name in ("pack", "staged", "thin", "tiled"))
@@ -84,7 +84,6 @@ class DirectLauncher:
         self.shared = min(STAGED_SHARED, card.max_shared) if isinstance(plan, Staged) else 8 * math.prod(plan[:3])
         self.whole, self.partial = _problems(self.product, plan.k_per_split)
         self.kernels: dict[tuple[bool, bool], Kernel] = {}  # by whether A and B are aligned
-        self.adder: tuple[Kernel, int] | None = None
 
     def __call__(self, a: int, b: int, c: int, alpha: float, beta: float, scratch: int) -> None:
         if self.swapped:
@@ -96,7 +95,7 @@ class DirectLauncher:
             multiply.with_bytes(self.blocks, whole, self.shared)
             return
         multiply.with_bytes(self.blocks, self.partial(a, b, scratch, 1.0, 0.0), self.shared)
-        add, blocks = self.adder = self.adder or _adder(self.card, self.product)
+        add, blocks = _adder(self.card, self.product)
         add.with_bytes(blocks, whole + PARTIALS.pack(scratch, self.plan.splits))
 
     def _kernel(self, a_aligned: bool, b_aligned: bool) -> Kernel:
@@ -177,6 +176,7 @@ def _problems(product: Product, k_per_split: int) -> tuple[Problem, Problem]:
     return _problem(product, k_per_split), _problem(product._replace(c=Matrix(m, n, n, 1)), k_per_split)
 
 
+@lru_cache(maxsize=1024)
 def _adder(card: Card, product: Product) -> tuple[Kernel, int]:
     """The kernel that adds up the splits, and its number of blocks."""
     add = kernel(card, THIN, f"add_splits<{C_TYPES[product.itemsize]}>")

@@ -5,19 +5,9 @@ from typing import TypeVar
 from warpbook.ops.gemm import costs
 from warpbook.ops.gemm.cublas import can_read
 from warpbook.ops.gemm.geometry import Product
-from warpbook.ops.gemm.tilings import (
-    SPAN,
-    Direct,
-    Staged,
-    Thin,
-    Tiled,
-    count_tiles,
-    long_side_down,
-    round_up,
-    rows_contiguous,
-)
+from warpbook.ops.gemm.tilings import SPAN, Direct, Staged, Thin, Tiled, count_tiles, long_side_down, rows_contiguous
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import TILE_K, TILE_ROWS, ceil_div
+from warpbook.runtime.kernels import TILE_K, TILE_ROWS, ceil_div, round_up
 
 Plan = Tiled | Direct | None  # None is cuBLAS
 DirectPlan = TypeVar("DirectPlan", Thin, Staged)

@@ -11,6 +11,7 @@ import numpy as np
 from warpbook.ops.gemm import gpu
 from warpbook.ops.gemm.geometry import Product
 from warpbook.runtime.devices import Card
+from warpbook.runtime.kernels import round_up
 
 # From the three buffers, their offsets, alpha, beta and the workspace, to whether it has run the product.
 Shortcut = Callable[[Any, Any, Any, Any, float, float, Any], bool]
@@ -51,7 +52,7 @@ def shortcut(card: Card, product: Product, launcher: gpu.Launcher, workspace_siz
             w = locate(workspace, 0, w_bytes)
             if not w or -a_bytes < a - w < w_bytes or -b_bytes < b - w < w_bytes or -c_bytes < c - w < w_bytes:
                 return False
-            launcher(a, b, c, alpha, beta, w + -w % alignment)
+            launcher(a, b, c, alpha, beta, round_up(w, alignment))
         return True
 
     return run

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from warpbook.ops.gemm.geometry import Matrix, Product
-from warpbook.runtime.kernels import TILE_ROWS, ceil_div
+from warpbook.runtime.kernels import TILE_ROWS, ceil_div, round_up
 
 SPAN, STRIP_ROWS, SLAB_K = 512, 16, 16  # as in split.cuh, pack.cu and wide.cuh
 
@@ -71,7 +71,3 @@ def in_runs(matrix: Matrix, run: int) -> bool:
 
 def count_tiles(plan: Direct, m: int, n: int) -> int:
     return ceil_div(m, plan.rows) * ceil_div(n, plan.columns)
-
-
-def round_up(count: int, size: int) -> int:
-    return ceil_div(count, size) * size

@@ -2,16 +2,14 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from warpbook.ops.ivfpq.lists import PAGE, Lists, beside
 from warpbook.ops.ivfpq.quantizer import Quantizer
-from warpbook.ops.kmeans.gpu_nearest import launch
 from warpbook.runtime.arrays import Array, array_module, is_cupy
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import TILE_BYTES, TILE_K, c_type, ceil_div, kernel
+from warpbook.runtime.kernels import TILE_BYTES, TILE_K, c_type, ceil_div, kernel, launch, record, round_up
 from warpbook.runtime.streaming import chunk_slices
 
 APPEND, VISITS, TABLES, MULTIPLY, SELECT = (
@@ -24,8 +22,6 @@ TABLE_ROWS = 2048  # rows that a block of tables.cu scores with one set of table
 RESIDENT_SLABS = 4  # with more, too few blocks fit on a multiprocessor to hide each other's loads
 SELECT_THREADS, SHARED_ENTRIES = 128, 4096  # more entries than that are kept in global memory
 FEW_VISITS = 1 << 20  # visits times dim: up to here, gathering them by list costs more in launches than it saves
-
-INDEX = np.dtype([("fields", np.uint64, 14)])  # `Index` in index.cuh
 
 
 def wait() -> None:
@@ -113,7 +109,7 @@ def search(
     pages, task_count, _ = totals.get().tolist()
 
     # Only now is it known how many rows these queries visit.
-    width, spilled = ceil_div(quantizer.dim, TILE_K) * TILE_K, plan.capacity > SHARED_ENTRIES
+    width, spilled = round_up(quantizer.dim, TILE_K), plan.capacity > SHARED_ENTRIES
     needed = 4 * pages * PAGE // plan.group + 16 * task_count + 8 * count * plan.capacity * spilled
     needed += probes.size * (2 * width + 16) * plan.tensor_cores
     if needed > budget and count > 1:  # queries differ, so each part checks again
@@ -148,9 +144,10 @@ def search(
         ids.set(np.where(slots < 0, -1, lists.ids[slots]))
 
 
-def _describe(quantizer: Quantizer, lists: Lists) -> Any:
+def _describe(quantizer: Quantizer, lists: Lists) -> np.void:
+    """`Index` in index.cuh."""
     books = (quantizer.origins, quantizer.codebooks, quantizer.half_codebooks[0])
     arrays = (*books, lists.codes, lists.ids, lists.owners, *lists.directory, lists.ledger)
     sizes = (quantizer.dim, quantizer.m, lists.codes.shape[1], lists.ids.itemsize, quantizer.inner_product)
     addresses = [array.data.ptr if is_cupy(array) else 0 for array in arrays]
-    return np.array([*addresses, *sizes], np.uint64).view(INDEX)[0]
+    return record(*addresses, *sizes)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warpbook.ops.kmeans.gpu_nearest import Centres, PackedRows, card_of, find_origin, launch, row_chunks
+from warpbook.ops.kmeans.gpu_nearest import Centres, PackedRows, card_of, find_origin, row_chunks
 from warpbook.ops.kmeans.sampling import CODEBOOK_ITERATIONS, NOT_FINITE, ROWS_PER_CENTRE, draw, sample
 from warpbook.runtime.arrays import Array, array_module
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import c_type, ceil_div, kernel
+from warpbook.runtime.kernels import c_type, ceil_div, kernel, launch, record
 
 __all__ = ["Centres", "Encoder", "train_centres", "train_codebooks"]
 
@@ -35,9 +35,6 @@ class Layout(NamedTuple):
     bins: int
     span: int
     top: int
-
-
-LAYOUT = np.dtype([(name, np.int64) for name in Layout._fields])
 
 
 def plan_sums(rows: int, parts: int, width: int, k: int, lowest_exponent: int, top_exponent: int) -> Layout:
@@ -92,13 +89,13 @@ def _lloyd(
     cp, (rows, dim), label = array_module(x), x.shape, c_type(label_type)
     width, layout = dim // parts, plan_sums(rows, parts, dim // parts, k, *_exponents(card, x))
     sums = cp.zeros(layout.copies * layout.bins * k * dim, np.int64)
-    counts, record = cp.zeros(layout.copies * k * parts, np.int64), np.array([layout], LAYOUT)
+    counts, fields = cp.zeros(layout.copies * k * parts, np.int64), record(*layout)
     first_rows, probe_starts = draw(rows, k, iterations, seed)
     warp_pieces = min(32, ceil_div(WARP_VALUES, width))
 
     def move(centres: Array | None, labels: Array | None, first_rows: Array | None, probe_start: int) -> Array:
         moved = cp.empty((parts, k, width), np.float32)
-        arguments = x, record, labels, sums, counts, first_rows, probe_start, spherical, centres, moved
+        arguments = x, fields, labels, sums, counts, first_rows, probe_start, spherical, centres, moved
         launch(card, UPDATE, f"move_centres<{label}>", 32 * k * parts, *arguments)
         return moved
 
@@ -106,7 +103,7 @@ def _lloyd(
     for probe_start in probe_starts:
         old_labels, labels = labels, cp.empty(rows * parts, label_type)
         assign(centres, labels)
-        arguments = x, record, labels, sums, counts, old_labels, warp_pieces
+        arguments = x, fields, labels, sums, counts, old_labels, warp_pieces
         launch(card, UPDATE, f"accumulate<{label}>", 32 * ceil_div(rows * parts, warp_pieces), *arguments)
         centres = move(centres, labels, None, probe_start)
         if x.size * k > LONG_ITERATION:

@@ -8,7 +8,7 @@ import numpy as np
 
 from warpbook.runtime.arrays import Array, array_module
 from warpbook.runtime.devices import Card, choose_card
-from warpbook.runtime.kernels import TILE_K, TILE_ROWS, ceil_div, kernel
+from warpbook.runtime.kernels import TILE_K, TILE_ROWS, ceil_div, kernel, launch, round_up
 from warpbook.runtime.streaming import chunk_slices
 
 PACK, NEAREST = Path(__file__).with_name("pack.cu"), Path(__file__).with_name("nearest.cu")
@@ -60,12 +60,6 @@ def card_of(array: Array) -> Card:
     return card
 
 
-def launch(card: Card, source: Path, name: str, threads: int, *arguments: object) -> None:
-    """Launches as many blocks as hold `threads` threads."""
-    function = kernel(card, source, name)
-    function(ceil_div(threads, function.threads), *arguments)
-
-
 def find_origin(x: Array) -> Array:
     origin = array_module(x).empty(x.shape[1], np.float32)
     launch(card_of(x), PACK, "find_origin<>", 32 * x.shape[1], x, *x.shape, origin)
@@ -85,7 +79,7 @@ class PackedRows:
         self.values, self.plan = x, plan(card, rows, k, dim)
         height = self.plan.band_rows
         padded = self.plan.bands * height
-        self.tiles = cp.empty(padded * ceil_div(dim, TILE_K) * TILE_K, np.float16)
+        self.tiles = cp.empty(padded * round_up(dim, TILE_K), np.float16)
         self.sizes = cp.empty(4 * padded, np.float32)
         launch(card, PACK, "pack_rows<>", 8 * padded, x, rows, dim, origin, height, self.tiles, self.sizes, bad)
 
@@ -98,8 +92,8 @@ class Centres:
         self.values, self.inner_product, self._card = values, inner_product, card
         # Moving the centres changes all of a row's inner products alike; moving the row would not.
         self._origin = origin = find_origin(values) if origin is None else origin
-        padded = ceil_div(k, TILE_ROWS) * TILE_ROWS
-        self._tiles = cp.empty(padded * ceil_div(dim, TILE_K) * TILE_K, np.float16)
+        padded = round_up(k, TILE_ROWS)
+        self._tiles = cp.empty(padded * round_up(dim, TILE_K), np.float16)
         self._biases, self._sizes = cp.empty(padded, np.float32), cp.zeros(4, np.uint32)
         launch(card, PACK, "measure_centres<>", 8 * k, values, k, dim, origin, self._sizes)
         packed = self._tiles, self._biases, self._sizes

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from warpbook.ops.knn.plan import WARP
 from warpbook.ops.knn.vectors import Found, NotFiniteError, distance_type, padding
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import c_type, ceil_div, kernel
+from warpbook.runtime.kernels import c_type, ceil_div, kernel, record
 from warpbook.runtime.streaming import chunk_slices
 
 SOURCE = Path(__file__).with_name("exact.cu")
@@ -38,20 +37,10 @@ class Scratch:
         return self._buffers[name]
 
 
-def struct(*fields: int) -> Any:
-    """Addresses and 64-bit integers, as a struct to pass by value."""
-    return np.array(fields, _struct_type(len(fields)))
-
-
-@cache
-def _struct_type(fields: int) -> np.dtype[Any]:
-    return np.dtype([("", np.int64)] * fields)
-
-
-def matrix(vectors: Array) -> Any:
+def matrix(vectors: Array) -> np.void:
     """matrix.cuh's description of `vectors`."""
     (row_stride, column_stride), size = vectors.strides, vectors.itemsize
-    return struct(vectors.data.ptr, *vectors.shape, row_stride // size, column_stride // size)
+    return record(vectors.data.ptr, *vectors.shape, row_stride // size, column_stride // size)
 
 
 def layout(vectors: Array) -> str:

@@ -12,7 +12,7 @@ from warpbook.ops.knn.plan import WARP
 from warpbook.ops.knn.vectors import Found, NotFiniteError, distance_type, padding
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import TILE_K, TILE_ROWS, Kernel, c_type, ceil_div, kernel
+from warpbook.runtime.kernels import TILE_K, TILE_ROWS, Kernel, c_type, ceil_div, kernel, launch, record, round_up
 
 PACK, SCAN, REFINE = (Path(__file__).with_name(f"{name}.cu") for name in ("pack", "scan", "refine"))
 PACKED_PER_BLOCK = 32
@@ -32,9 +32,9 @@ def pack(card: Card, rows: Array, metric: str, dtype: np.dtype[Any], scratch: Sc
     count, dim = rows.shape
     frame = cp.empty(dim + 1, np.float64)
     kernel(card, PACK, f"choose_frame<{c_type(rows.dtype)}, {metric.upper()}>")(1, exact.matrix(rows), frame)
-    biases = scratch.empty("biases", (TILE_ROWS * ceil_div(count, TILE_ROWS), 2), np.float32)
-    tiles = scratch.empty("tiles", (len(biases), TILE_K * ceil_div(dim, TILE_K)), np.float16)
-    row_major = scratch.empty("rows", (count, 4 * ceil_div(dim, 4)), distance_type(rows.dtype)) if copy else None
+    biases = scratch.empty("biases", (round_up(count, TILE_ROWS), 2), np.float32)
+    tiles = scratch.empty("tiles", (len(biases), round_up(dim, TILE_K)), np.float16)
+    row_major = scratch.empty("rows", (count, round_up(dim, 4)), distance_type(rows.dtype)) if copy else None
     shuffle = pow(plan.golden_step(count), -1, count)
     arguments = exact.matrix(rows), frame, shuffle, padding("l2", dtype), tiles, biases, row_major
     _pack_kernel(card, rows, metric, is_query=False)(len(tiles) // PACKED_PER_BLOCK, *arguments)
@@ -61,9 +61,9 @@ def search(card: Card, queries: Array, packed: Packed, k: int, metric: str, scra
     _pack_kernel(card, queries, metric, is_query=True)(padded // PACKED_PER_BLOCK, *arguments)
 
     def scan(reader: str, rows: int, spans: int, *reader_arguments: int) -> None:
-        launch = kernel(card, SCAN, f"scan<{reader}, {groups}, {resident}>")
+        function = kernel(card, SCAN, f"scan<{reader}, {groups}, {resident}>")
         operands = tiles, count, packed.tiles, packed.biases, rows, ceil_div(dim, TILE_K), spans
-        launch(query_blocks * spans, *operands, exact.struct(*reader_arguments), shared=launch.max_shared)
+        function(query_blocks * spans, *operands, record(*reader_arguments), shared=function.max_shared)
 
     sample = plan.plan_sample(rows, k)
     spans = plan.scan_spans(card, query_blocks, sample.tiles, sample.rank)
@@ -72,9 +72,9 @@ def search(card: Card, queries: Array, packed: Packed, k: int, metric: str, scra
 
     bounds, thresholds = cp.empty(count, dtype), cp.empty(padded, np.float32)
     counts, status = cp.empty(count, np.int32), cp.empty(2 + count, np.int32)
-    choose_bounds = kernel(card, REFINE, f"choose_bounds<{c_type(dtype)}, {plan.scores_per_lane(sample.rank)}>")
-    blocks = ceil_div(count * WARP, choose_bounds.threads)
-    choose_bounds(blocks, scores, WARP * spans, sample.rank, terms, count, dim, bounds, thresholds, counts, status)
+    sampled = scores, WARP * spans, sample.rank, terms, count, dim
+    choose_bounds = f"choose_bounds<{c_type(dtype)}, {plan.scores_per_lane(sample.rank)}>"
+    launch(card, REFINE, choose_bounds, count * WARP, *sampled, bounds, thresholds, counts, status)
 
     spans = plan.scan_spans(card, query_blocks, ceil_div(rows, TILE_ROWS))
     scan("Nominator", rows, spans, thresholds.data.ptr, counts.data.ptr, nominees.data.ptr, capacity)

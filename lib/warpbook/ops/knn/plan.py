@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import TILE_BYTES, TILE_K, TILE_ROWS, ceil_div
+from warpbook.runtime.kernels import TILE_BYTES, TILE_K, TILE_ROWS, ceil_div, round_up
 
 WARP = 32
 QUEUE_BYTES = 8 << 10  # a warpgroup's, in readers.cuh
@@ -44,7 +44,7 @@ class Scan(NamedTuple):
 
 
 def packed_bytes(dim: int) -> int:
-    return 2 * TILE_K * ceil_div(dim, TILE_K) + 16
+    return 2 * round_up(dim, TILE_K) + 16
 
 
 def nominee_capacity(k: int) -> int:
@@ -94,7 +94,7 @@ def _even_share(total: int, most: int, multiple: int) -> int:
     """The size of the fewest, nearly equal parts of `total` that are at most `most`; 0 if there are none."""
     if most >= total or most <= 0:
         return total if most > 0 else 0
-    return min(most, multiple * ceil_div(ceil_div(total, ceil_div(total, most)), multiple))
+    return min(most, round_up(ceil_div(total, ceil_div(total, most)), multiple))
 
 
 def _direct_bytes(k: int, rows: int, itemsize: int = 8) -> int:

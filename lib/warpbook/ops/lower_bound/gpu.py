@@ -1,6 +1,5 @@
 """Launches the sorted searches."""
 
-import struct
 import sys
 from collections.abc import Iterator
 from functools import cache
@@ -13,7 +12,7 @@ from warpbook.ops.lower_bound import plan
 from warpbook.ops.lower_bound.cpu import ANSWER_TYPES, Question
 from warpbook.runtime.arrays import Array, is_cupy
 from warpbook.runtime.devices import Card, choose_card
-from warpbook.runtime.kernels import Kernel, c_type, ceil_div, kernel
+from warpbook.runtime.kernels import Kernel, c_type, ceil_div, kernel, record
 from warpbook.runtime.memory import refuse_capture
 
 DIRECT = Path(__file__).with_name("direct.cu")
@@ -27,8 +26,6 @@ C_TYPES = {np.dtype(code): c_type(code) for code in "bBhHiIqQefd"} | {
 }
 NEEDLES_PER_LOOKUP_THREAD = 4
 TREE_BLOCKS_PER_SM = 3  # as many as run at once, so that each copies the top only once
-
-_pack_batch = struct.Struct("12q").pack  # `Batch` in batch.cuh
 
 
 class Haystack:
@@ -48,7 +45,7 @@ class Haystack:
         size = self.keys.size
         position = cp.full(1, size, np.uint64)
         find = _kernel(self.card, "find_disorder", self.key_type)
-        find(min(size // find.threads + 1, 32 * self.card.sm_count), _struct(*self._fields), position)
+        find(min(size // find.threads + 1, 32 * self.card.sm_count), record(*self._fields), position)
         first = int(position.get()[0])
         return first if first < size else None
 
@@ -66,8 +63,8 @@ class Haystack:
         else:
             build = _kernel(self.card, "build_tree", self.key_type, plan.TOP_LEVELS)
             top, threads = self._memory.ptr, guide.nbytes // guide.key_bytes
-            self._guide_argument = _struct(top, top + guide.top_bytes, guide.fanout, guide.spacing)
-        build(ceil_div(threads, build.threads), _struct(*self._fields), self._guide_argument)
+            self._guide_argument = record(top, top + guide.top_bytes, guide.fanout, guide.spacing)
+        build(ceil_div(threads, build.threads), record(*self._fields), self._guide_argument)
 
     def search(self, needles: Array, needle_type: str, answers: Array, question: Question) -> None:
         """Fills `answers`, which has the needles' shape. Both may have any strides. Allocates nothing."""
@@ -76,7 +73,7 @@ class Haystack:
 
     def launch(self, needle_type: str, question: Question, count: int, layout: tuple[int, ...]) -> None:
         """One kernel, for needles and answers laid out as `_batches` describes them."""
-        card, guide, batch = self.card, self.guide, np.void(_pack_batch(*self._fields, question, count, *layout))
+        card, guide, batch = self.card, self.guide, record(*self._fields, question, count, *layout)
         if guide is None:
             lanes = plan.plan_lanes(card, count)
             search = _kernel(card, "search_directly", self.key_type, needle_type, lanes)
@@ -137,11 +134,6 @@ def _card(index: int) -> Any:
 @cache
 def _kernel(card: Card, name: str, *arguments: object) -> Kernel:
     return kernel(card, TREE if name.endswith("tree") else DIRECT, f"{name}<{', '.join(map(str, arguments))}>")
-
-
-def _struct(*fields: int) -> np.void:
-    """A kernel's struct of pointers and i64s. One argument is quicker to pass than many."""
-    return np.void(struct.pack("q" * len(fields), *fields))
 
 
 def _batches(needles: Array, answers: Array) -> Iterator[tuple[int, tuple[int, ...]]]:

@@ -10,7 +10,7 @@ import numpy as np
 from warpbook.ops.quantize.format import Format
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import c_type, ceil_div, kernel
+from warpbook.runtime.kernels import c_type, ceil_div, kernel, record
 
 QUANTIZE, DEQUANTIZE = Path(__file__).with_name("quantize.cu"), Path(__file__).with_name("dequantize.cu")
 
@@ -90,9 +90,8 @@ def _template_arguments(value_type: str, values: Array, packed: Array, format: F
     return f"{value_type}, {format.bits}, {c_type(format.scale_dtype)}, {'false' if misaligned else 'true'}"
 
 
-def _job(tile: Plan, values: Array, packed: Array) -> Array:
-    """tile.cuh's Job, as a record to pass by value."""
+def _job(tile: Plan, values: Array, packed: Array) -> np.void:
+    """`Job` in tile.cuh."""
     log_lanes = (THREADS // tile.rows).bit_length() - 1
     value_strides = (stride // values.itemsize for stride in values.strides)
-    fields = np.array([*values.shape, log_lanes, tile.span, tile.spans, *value_strides, *packed.strides], np.int64)
-    return fields.view((np.void, fields.nbytes))
+    return record(*values.shape, log_lanes, tile.span, tile.spans, *value_strides, *packed.strides)
