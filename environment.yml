@@ -13,6 +13,7 @@ dependencies:
   - distributed
   - h5py>=3.11
   - ipykernel>=6.29
+  - ipywidgets>=8
   - jinja2>=3.1
   - jupyterlab>=4
   - matplotlib-base>=3.9
