@@ -63,6 +63,17 @@ def test_a_call_that_waits_for_the_device_is_timed(start, doubling):
     assert suite.run()["time_us"][0] > 0
 
 
+def test_the_timer_knows_whether_the_hosts_work_was_counted(start):
+    run = start(device="cuda")
+
+    def counted(call):
+        run.timer.cold_us(call, 1, 1000)
+        return run.timer.host_counted
+
+    assert counted(run.timer.drain)
+    assert not all(counted(lambda: run.timer.hold(1)) for _ in range(20))
+
+
 def test_a_copy_is_near_the_measured_limit_and_can_be_profiled(doubling):
     run = bench.start("double", device="cuda")
     run.settings.profile = True

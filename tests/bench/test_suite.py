@@ -231,6 +231,29 @@ def test_sampling_stops_when_quiet_and_goes_on_when_noisy(times, count, monkeypa
     assert series.columns()["noise"] == (0 if count == 10 else 50 / 125)
 
 
+@pytest.mark.parametrize(("peer", "every", "count"), [(False, 1, 513), (True, 1, 513), (False, 4, 10)])
+def test_a_row_that_mostly_includes_the_host_is_sampled_for_half_a_second(peer, every, count, monkeypatch):
+    class Scripted(timing.HostTimer):
+        def cold_us(self, *_):
+            self.host_counted = len(series.times) % every == 0
+            return 100.0
+
+    monkeypatch.setattr(timing, "perf_counter", lambda: len(series.times) / 1024)
+    series = timing.Series(Scripted(), lambda: None, peer=peer)
+    while not series.done:
+        series.take_turn()
+    assert len(series.times) == count
+
+
+@pytest.mark.parametrize(("spinning_s", "waited_s"), [(0, 0.01), (0.14, 0.15), (np.inf, 0.3)])
+def test_timing_waits_for_spinning_threads_but_not_for_ever(spinning_s, waited_s, monkeypatch):
+    naps = []
+    monkeypatch.setattr(machine, "sleep", naps.append)
+    monkeypatch.setattr(machine, "process_time", lambda: 8 * min(sum(naps), spinning_s))
+    machine.wait_for_idle_threads()
+    assert sum(naps) == pytest.approx(waited_s)
+
+
 @pytest.mark.parametrize(
     ("reasons", "clock", "processes", "expected"),
     [(0, 1980, 1, set()), (1, 300, 1, set()), (4, 1200, 1, {"throttled"}), (0, 1980, 2, {"shared"})],

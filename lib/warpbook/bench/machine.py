@@ -13,7 +13,7 @@ import sys
 import tempfile
 from importlib import metadata
 from pathlib import Path
-from time import monotonic
+from time import monotonic, process_time, sleep
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ _RECORDED = (
     *("faiss", "faiss-cpu", "faiss-gpu"),
 )
 _SLOWDOWNS = 0xEC  # NVML's reasons: power cap, hardware slowdown, heat (twice) and power brake
+_TICK_S, _LONGEST_SPIN_TICKS = 0.01, 30  # some systems count a process's time no more finely
 
 
 def hardware(xp: Any) -> dict[str, Any]:
@@ -106,6 +107,15 @@ def release_cached_memory(xp: Any) -> None:
         xp.get_default_memory_pool().free_all_blocks()
         if "torch" in sys.modules:
             sys.modules["torch"].cuda.empty_cache()
+
+
+def wait_for_idle_threads() -> None:
+    """A CPU library's threads spin for a while after their work, and slow our launches and copies meanwhile."""
+    for _ in range(_LONGEST_SPIN_TICKS):
+        before = process_time()
+        sleep(_TICK_S)
+        if process_time() - before < _TICK_S / 2:
+            return
 
 
 class Monitor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any
 
 import pandas as pd
@@ -18,7 +18,6 @@ from warpbook.bench.timing import Series
 Row = dict[str, Any]
 KEPT_OUTPUT_BYTES = 1 << 28  # a larger output is freed once checked
 SAVE_EVERY_S = 5  # what a killed kernel loses at most
-SPIN_S = 0.25  # how long the idle threads of a CPU library may go on spinning
 
 
 class Suite:
@@ -186,8 +185,8 @@ class Suite:
             outcome = verdict(error, excusable=True)
             return [trial.row | outcome for trial in trials]
         self._check_all(trials, case, inputs, values)
-        if any(trial.ok and trial.impl.transfers for trial in trials):
-            sleep(SPIN_S)  # copies need the cores that the check has just used
+        if self._run.on_gpu:
+            machine.wait_for_idle_threads()
         for on_cpu in (False, True):  # apart, since a CPU library's idle threads spin and would slow our launches
             self._time_all([trial for trial in trials if trial.ok and trial.impl.cpu == on_cpu], work, values)
         return [trial.row for trial in trials]

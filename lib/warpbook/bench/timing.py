@@ -19,10 +19,13 @@ QUIET = 0.01  # noise at which more samples would not move a median by anything 
 SAMPLES_PER_TURN = 5  # implementations take turns, so that a drifting clock treats them alike
 SLOW_US = 200_000  # a peer this slow is sampled once: it is far from the lead, and never judged
 LONGEST_HOLD_US = 2000
+HOST_WINDOW_S = 0.5  # a host's speed wanders, so that samples taken close together agree too well
 
 
 class HostTimer:
     """The host's clock, with nothing left running before or after."""
+
+    host_counted = False  # whether the GPU could have been waiting for the host during the last cold sample
 
     def drain(self) -> None:
         """Waits for all queued work."""
@@ -69,6 +72,7 @@ class DeviceTimer(HostTimer):
         for _ in range(count):
             call()
         self._stop.record(stream)
+        self.host_counted = self._start.done
         self.drain()
         return float(self._cuda.get_elapsed_time(self._start, self._stop)) * 1000 / count
 
@@ -111,6 +115,7 @@ class Series:
     disturbances: set[str] = field(default_factory=set)
     enqueue_us: float = 0.0
     spent_s: float = 0.0
+    _host_counted: int = 0  # samples
     _burst_us: float = 0.0
 
     def warm_up(self, calls: int) -> None:
@@ -133,8 +138,11 @@ class Series:
         count = len(self.times)
         if self.fixed is not None:
             return count >= self.fixed
+        least = 3 if self.peer else 5
+        if self._host_counted > count / 2:
+            return count >= least and self.spent_s > HOST_WINDOW_S
         if count < 10:
-            return count >= (3 if self.peer else 5) and self.spent_s > (0.03 if self.peer else 0.15)
+            return count >= least and self.spent_s > (0.03 if self.peer else 0.15)
         noise = noise_of(self.times)
         # `compare` judges all but peers, so a noisy median of theirs is worth more time.
         budget_s = 0.1 if noise > 3 * QUIET and not self.peer else 0.03
@@ -147,6 +155,7 @@ class Series:
                 break
             if self.on_device:
                 self.times.append(self.timer.cold_us(self.prepare(), self.batch, self.enqueue_us))
+                self._host_counted += self.timer.host_counted
                 if self.paired:
                     self.host_times.append(self.timer.wall_us(self.prepare(), self.batch)[0])
             else:
