@@ -22,6 +22,18 @@ def test_tiles_fit_the_budget(card, queries, rows, dim, k, log_budget):
         assert tiles.queries * 4 * plan.nominee_capacity(k) <= tiles.direct_bytes
 
 
+@given(st.integers(1, 10**6), st.integers(5000, 10**7), st.integers(1, 1024), st.integers(1, 1000), st.integers(22, 33))
+def test_an_indexs_tiles_fit_the_budget(card, queries, rows, dim, k, log_budget):
+    tiles = plan.plan_tiles(card, queries, rows, dim, k, 2**log_budget, 0, 0, 0)
+    per_query = 60 * k + tiles.filtered * plan.packed_bytes(dim)
+    assert tiles.queries * per_query + tiles.direct_bytes <= 2**log_budget
+
+
+def test_an_index_keeps_no_room_for_packing_rows(card):
+    packed, unpacked = (plan.plan_tiles(card, 10**4, 4096, 128, 8, 3 * 10**8, 0, 0, pack) for pack in (0, 272))
+    assert packed.filtered and packed.queries == 10**4 > unpacked.queries
+
+
 def test_a_budget_too_small_is_refused_with_one_that_works(card):
     with pytest.raises(MemoryError, match="max_memory is 100 bytes") as refusal:
         plan.plan_tiles(card, 50, 5000, 128, 10, 100, 512, 1024, 272)

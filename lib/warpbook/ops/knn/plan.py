@@ -79,7 +79,8 @@ def plan_tiles(
         per_query = held + filtered * (packed_bytes(dim) + 64)
         pairs = max(_direct_bytes(k, 256), filtered * 4 * nominee_capacity(k))  # a query's distances, or nominees
         room = budget - filtered * 3 * TILE_ROWS * packed_bytes(dim)  # both operands are padded to whole tiles
-        tile_queries = _even_share(queries, min(MAX_TILE_QUERIES, room // 2 // (per_query + pairs)), 2 * TILE_ROWS)
+        for_queries = 3 * room // 4 if filtered and not per_row else room // 2  # an index's rows are packed already
+        tile_queries = _even_share(queries, min(MAX_TILE_QUERIES, for_queries // (per_query + pairs)), 2 * TILE_ROWS)
         room -= tile_queries * per_query
         for_rows = room - max(tile_queries * pairs, room // 8)
         tile_rows = _even_share(rows, min(MAX_TILE_ROWS, for_rows // per_row) if per_row else MAX_TILE_ROWS, 1)
