@@ -131,18 +131,21 @@ def test_streaming_copies_the_database_whole_to_neither_side():
 @pytest.mark.gpu
 @pytest.mark.parametrize("where", ["host", "device"])
 @pytest.mark.parametrize(
-    ("queries", "k", "distinct"), [(1, 10, 60_000), (200, 10, 60_000), (20, 300, 60_000), (20, 10, 2)]
+    ("queries", "k", "distinct"), [(1, 10, 60_000), (200, 10, 60_000), (20, 300, 60_000), (20, 10, 2), (200, 10, 2)]
 )
 def test_gpu_memory_stays_within_the_budget(filtering, where, queries, k, distinct):
     import cupy as cp
 
     budget, database = 3_000_000, blobs(distinct, 16)[np.arange(60_000) % distinct]
     database = cp.asarray(database) if where == "device" else database
-    pool = cp.cuda.MemoryPool()
-    pool.set_limit(budget)
-    with cp.cuda.using_allocator(pool.malloc):
-        wb.knn(blobs(queries, 16, seed=1), database, k, max_memory=budget, device="cuda")
-    assert 0 < pool.total_bytes() <= budget
+    index = wb.FlatIndex(16, device="cuda")
+    index.add(database)
+    for search in (partial(wb.knn, database=database, device="cuda"), index.search):
+        pool = cp.cuda.MemoryPool()
+        pool.set_limit(budget)
+        with cp.cuda.using_allocator(pool.malloc):
+            search(blobs(queries, 16, seed=1), k=k, max_memory=budget)
+        assert 0 < pool.total_bytes() <= budget
 
 
 @pytest.mark.parametrize("metric", ["l2", "cosine"])
@@ -177,9 +180,10 @@ def test_a_failed_add_changes_nothing(device, same, oracle):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("resident", "budget"), [(True, None), (False, None), (False, 12_000)])
-def test_rerank_takes_the_best_of_the_distinct_candidates(device, same, oracle, rng, resident, budget):
-    database, candidates = DATABASE[np.arange(300) % 100], rng.integers(-1, 300, (5, 70), np.int32)
+@pytest.mark.parametrize("width", [70, 1100])
+@pytest.mark.parametrize(("resident", "budget"), [(True, None), (True, 12_000), (False, None), (False, 12_000)])
+def test_rerank_takes_the_best_of_the_distinct_candidates(device, same, oracle, rng, resident, budget, width):
+    database, candidates = DATABASE[np.arange(300) % 100], rng.integers(-1, 300, (5, width), np.int32)
     candidates[1], candidates[2, 3:] = -1, -1
     expected = np.full((5, 40), LARGEST), np.full((5, 40), -1)
     for query, listed in enumerate(candidates):
@@ -210,9 +214,32 @@ def test_rerank_reads_only_its_candidates(device, same, tmp_path):
         ([[1], [2]], ValueError, r"shape \(2, 1\)"),
     ],
 )
-def test_rerank_refuses_other_rows(device, candidates, error, message):
+@pytest.mark.parametrize("resident", [False, True])
+def test_rerank_refuses_other_rows(device, candidates, error, message, resident):
     with pytest.raises(error, match=message):
-        wb.rerank(QUERIES[:1], DATABASE, candidates, 1, device=device)
+        wb.rerank(QUERIES[:1], place(DATABASE, device) if resident else DATABASE, candidates, 1, device=device)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("metric", ["l2", "inner_product", "cosine"])
+@pytest.mark.parametrize("width", [1, 70, 1100])
+def test_rerank_finds_one_bad_value_among_many_good_ones(device, rng, metric, width):
+    queries, database, good = QUERIES.copy(), DATABASE.copy(), rng.integers(1, 3000, (20, width))
+    database[0], good[3], good[5, 0] = np.nan, -1, -1  # no candidate names row 0
+
+    def rerank(candidates):
+        return wb.rerank(*(place(x, device) for x in (queries, database, candidates)), 2, metric=metric, device=device)
+
+    assert (rerank(good)[1][3] == -1).all()
+    for outside in (-2, 3000, 2**40, -(2**63)):
+        with pytest.raises(IndexError, match=f"holds {outside};"):
+            rerank(np.where(np.arange(good.size).reshape(good.shape) == 8 * width - 1, outside, good))
+    database[0] = 0
+    for query, value in ((7, np.nan), (5, np.inf), (3, -np.inf)):
+        queries[query, -1] = value
+        with pytest.raises(ValueError, match=f"row {query} of queries"):
+            rerank(good)
+        queries[query] = 1
 
 
 @pytest.mark.parametrize(("metric", "sign"), [("l2", 1), ("inner_product", -1)])

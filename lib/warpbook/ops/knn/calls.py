@@ -82,16 +82,19 @@ def rerank(
         check_options(call, "rerank", max_memory)
         database = reachable(call, as_vectors(database, "database"))
         queries = reachable(call, as_vectors(queries, "queries", database.shape[1]))
-        candidates = reachable(call, _as_candidates(candidate_rows, len(queries), len(database)))
+        candidates = reachable(call, _as_candidates(candidate_rows, len(queries)))
         dtype = distance_type(queries.dtype, database.dtype)
         results = Results(call, (queries, database, candidates), k, metric, dtype, return_distances, out)
-        require_finite(queries, "queries")
-        if not (candidates.size and len(database)):
+        empty = not (candidates.size and len(database))
+        if empty or not reranking.checks_inputs(call, database, candidates, metric):
+            _check_values(queries, candidates, len(database))
+        if empty:
             return results.collect([])
         blocks = reranking.search(call, queries, database, candidates, k, metric, max_memory, progress)
         try:
             return results.collect(blocks)
         except NotFiniteError:
+            _check_values(queries, candidates, len(database))
             used = np.unique(to_host(candidates))
             require_finite(database, "database", array_module(database).asarray(used[used >= 0]))
             raise
@@ -115,13 +118,19 @@ def reachable(call: Call, array: Array) -> Array:
     return call.place(array) if is_cupy(array) else array
 
 
-def _as_candidates(value: ArrayLike, queries: int, rows: int) -> Array:
+def _as_candidates(value: ArrayLike, queries: int) -> Array:
     candidates = as_array(value, "candidate_rows")
     if candidates.size and candidates.dtype.kind not in "iu":
         raise TypeError(f"candidate_rows holds {candidates.dtype}; it must hold integers")
     if candidates.ndim != 2 or len(candidates) != queries:
         raise ValueError(f"candidate_rows has shape {candidates.shape}; it must be ({queries}, n), a row per query")
+    return candidates
+
+
+def _check_values(queries: Array, candidates: Array, rows: int) -> None:
     for extreme in (int(candidates.min()), int(candidates.max())) if candidates.size else ():
         if not -1 <= extreme < rows:
-            raise IndexError(f"candidate_rows holds {extreme}; each must be -1, or a row of the database below {rows}")
-    return candidates
+            raise IndexError(
+                f"candidate_rows holds {extreme}; each must be -1, or a row of the database below {rows}"
+            ) from None
+    require_finite(queries, "queries")

@@ -23,18 +23,32 @@ all_distances(Matrix<Q> queries, Matrix<X> database, Distance<Q, X>* out) {
       out[(first_query + i) * database.rows + row] = reported<METRIC>(distances[i]);
 }
 
-// out[query, i] for the row candidates[query, i]. Where that is -1 the value means nothing, and `select` skips it.
+template <class Q>
+__device__ bool is_finite(const Matrix<Q>& queries, i64 query) {
+  bool finite = true;
+  for (i64 column = 0; column < queries.dim; ++column) finite &= isfinite(queries.at(queries.row(query), column));
+  return finite;
+}
+
+// The distance and id of each query's sorted candidates. -1 and repeats get the id -1, which `select` skips.
+// A number outside the database is reported as NaN is, so that the host need not wait for a check of its own.
 template <class Q, class X, Layout LAYOUT, Metric METRIC>
 __global__ void __launch_bounds__(THREADS)
-candidate_distances(Matrix<Q> queries, Matrix<X> database, const i64* candidates, i64 width, Distance<Q, X>* out) {
+candidate_distances(Matrix<Q> queries, Matrix<X> database, const i64* candidates, i64 width, Distance<Q, X>* out,
+                    i64* ids) {
   __shared__ Slab<X, 1> slabs[WARPS];
   const i64 warp = grid_thread() / WARP, warps_per_query = ceil_div(width, i64(WARP));
-  const i64 query = warp / warps_per_query, i = warp % warps_per_query * WARP + lane();
+  const i64 query = warp / warps_per_query, i = warp % warps_per_query * WARP + lane(), at = query * width + i;
   if (query >= queries.rows) return;
-  const i64 row = i < width ? candidates[query * width + i] : -1;
+  const i64 row = i < width && (i == 0 || candidates[at] != candidates[at - 1]) ? candidates[at] : -1;
+  const bool valid = u64(row) < database.rows;
   Distance<Q, X> distance[1];
-  exact_distances<METRIC, LAYOUT>(distance, queries, query, database, max(row, 0ll), slabs[threadIdx.x / WARP]);
-  if (i < width) out[query * width + i] = reported<METRIC>(distance[0]);
+  exact_distances<METRIC, LAYOUT>(distance, queries, query, database, valid ? row : 0, slabs[threadIdx.x / WARP]);
+  if (i >= width) return;
+  // A query without candidates has no distance that would show its NaN.
+  const bool refused = row == -1 ? i == 0 && !isfinite(distance[0]) && !is_finite(queries, query) : !valid;
+  out[at] = reported<METRIC>(refused ? Distance<Q, X>(infinity()) : distance[0]);
+  ids[at] = refused ? 0 : row;
 }
 
 // An entry that those of at least k threads do not exceed: each warp vouches for its share of them.

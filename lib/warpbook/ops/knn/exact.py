@@ -14,12 +14,13 @@ from warpbook.ops.knn.plan import WARP
 from warpbook.ops.knn.vectors import Found, NotFiniteError, distance_type, padding
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import c_type, ceil_div, kernel, record
+from warpbook.runtime.kernels import c_type, ceil_div, kernel, launch, record, round_up
 from warpbook.runtime.streaming import chunk_slices
 
 SOURCE = Path(__file__).with_name("exact.cu")
 THREADS = 128
 ENTRY_BYTES = 16
+SHORT_ROW = 1024  # of candidates; up to here our own selection sorts several times faster than CuPy
 
 
 class Scratch:
@@ -132,16 +133,18 @@ def _measure_all(card: Card, queries: Array, rows: Array, metric: str, distances
 
 
 def rerank(card: Card, queries: Array, database: Array, candidates: Array, k: int, metric: str) -> Found:
-    """The nearest k of each query's candidate rows (C-contiguous int64), of which -1 is none."""
-    width = candidates.shape[1]
-    distances = cp.empty(candidates.shape, distance_type(queries.dtype, database.dtype))
-    kernel(card, SOURCE, f"candidate_distances<{template(queries, database, metric)}>")(
-        ceil_div(len(queries) * ceil_div(width, WARP), THREADS // WARP),
-        *(matrix(queries), matrix(database), candidates, width, distances),
-    )
-    return _require_finite(select(card, distances, candidates, k, metric))
+    """The nearest k of each query's candidate rows, of which -1 is none and a repeat counts once."""
+    (count, width), dtype = candidates.shape, distance_type(queries.dtype, database.dtype)
+    rows = _sort_rows(card, candidates)
+    measured = cp.empty((count, width), dtype), cp.empty((count, width), np.int64)
+    name, threads = f"candidate_distances<{template(queries, database, metric)}>", count * round_up(width, WARP)
+    launch(card, SOURCE, name, threads, matrix(queries), matrix(database), rows, width, *measured)
+    return _require_finite(select(card, *measured, k, metric))
 
 
-def sort_rows(card: Card, candidates: Array) -> Array:
-    """Each row in ascending order, with -1 last."""
-    return select(card, cp.zeros(candidates.shape, np.float32), candidates, candidates.shape[1], "l2")[1]
+def _sort_rows(card: Card, candidates: Array) -> Array:
+    """A C-contiguous int64 copy, with equal values side by side in each row."""
+    rows = cp.ascontiguousarray(candidates, np.int64)
+    if rows.shape[1] > SHORT_ROW:
+        return cp.sort(rows, axis=1)
+    return select(card, cp.zeros(rows.shape, np.float32), rows, rows.shape[1], "l2")[1]

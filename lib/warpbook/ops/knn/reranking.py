@@ -10,7 +10,6 @@ from warpbook.runtime.memory import scratch_budget
 from warpbook.runtime.streaming import chunk_slices
 
 BYTES_PER_CANDIDATE = 160  # its copies while being sorted, its distance, and its share of selecting and merging
-SHORT_ROW = 1024  # of candidates; up to here our own selection sorts several times faster than CuPy
 
 
 def search(
@@ -24,8 +23,7 @@ def search(
     progress: bool,
 ) -> Blocks:
     width, dim, budget = candidates.shape[1], database.shape[1], scratch_budget(call.card, max_memory)
-    prepares = needs_preparing(database.dtype, metric)
-    fetches = prepares or not call.holds(database)
+    prepares, fetches = needs_preparing(database.dtype, metric), _fetches(call, database, metric)
     per_query = dim * (queries.itemsize + PREPARING_BYTES) + width * BYTES_PER_CANDIDATE
     per_row = fetches * dim * (database.itemsize + prepares * PREPARING_BYTES)
     tile_queries = max(1, budget // (per_query + width * per_row))
@@ -33,11 +31,21 @@ def search(
     search_tile = _fetch_and_search if fetches else _search_in_place
     for block in chunk_slices(len(queries), tile_queries, progress=progress):
         vectors = prepare(call.place(queries[block]), metric)
-        rows = _distinct(call, to_host(candidates[block]) if fetches else call.place(candidates[block]))
+        listed = to_host(candidates[block]) if fetches else call.place(candidates[block])
+        rows = listed if is_cupy(listed) else _distinct(listed)
         found = [
             search_tile(call, vectors, database, rows[:, span], k, metric) for span in chunk_slices(width, tile_width)
         ]
         yield block, found[0] if len(found) == 1 else merge(call, found, k, metric)
+
+
+def checks_inputs(call: Call, database: Array, candidates: Array, metric: str) -> bool:
+    """Whether `search` raises NotFiniteError for a bad query or row number. The largest uint64 would pass for -1."""
+    return call.card is not None and not _fetches(call, database, metric) and candidates.dtype != np.uint64
+
+
+def _fetches(call: Call, database: Array, metric: str) -> bool:
+    return needs_preparing(database.dtype, metric) or not call.holds(database)
 
 
 def merge(call: Call, found: list[Found], k: int, metric: str) -> Found:
@@ -48,16 +56,10 @@ def merge(call: Call, found: list[Found], k: int, metric: str) -> Found:
     return exact.merge(call.card, found, k, metric)
 
 
-def _distinct(call: Call, candidates: Array) -> Array:
-    """A copy with -1 in place of each repeat within a row."""
-    rows = candidates.astype(np.int64, order="C")
-    if call.card is not None and is_cupy(rows) and rows.shape[1] <= SHORT_ROW:
-        from warpbook.ops.knn import exact
-
-        rows = exact.sort_rows(call.card, rows)
-    else:
-        rows.sort(axis=1)
-    rows[:, 1:] = array_module(rows).where(rows[:, 1:] == rows[:, :-1], -1, rows[:, 1:])
+def _distinct(candidates: Array) -> Array:
+    """A copy with -1 in place of each repeat within a row. On a GPU the kernel skips them."""
+    rows = np.sort(candidates, axis=1).astype(np.int64, order="C")
+    rows[:, 1:][rows[:, 1:] == rows[:, :-1]] = -1
     return rows
 
 
