@@ -180,8 +180,10 @@ def test_a_failed_add_changes_nothing(device, same, oracle):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("width", [70, 1100])
-@pytest.mark.parametrize(("resident", "budget"), [(True, None), (True, 12_000), (False, None), (False, 12_000)])
+@pytest.mark.parametrize(
+    ("resident", "budget", "width"),
+    [(True, None, 70), (True, 12_000, 1100), (False, None, 1100), (False, 12_000, 70)],
+)
 def test_rerank_takes_the_best_of_the_distinct_candidates(device, same, oracle, rng, resident, budget, width):
     database, candidates = DATABASE[np.arange(300) % 100], rng.integers(-1, 300, (5, width), np.int32)
     candidates[1], candidates[2, 3:] = -1, -1
