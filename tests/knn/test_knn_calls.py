@@ -182,7 +182,10 @@ def test_a_failed_add_changes_nothing(device, same, oracle):
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("resident", "budget", "width"),
-    [(True, None, 70), (True, 12_000, 1100), (False, None, 1100), (False, 12_000, 70)],
+    [
+        *((resident, budget, 70) for resident in (True, False) for budget in (None, 12_000)),
+        *((True, None, 1100), (True, 12_000, 1100), (False, None, 1100)),  # fetching these within the budget is slow
+    ],
 )
 def test_rerank_takes_the_best_of_the_distinct_candidates(device, same, oracle, rng, resident, budget, width):
     database, candidates = DATABASE[np.arange(300) % 100], rng.integers(-1, 300, (5, width), np.int32)
