@@ -50,13 +50,13 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", *on_gpu("cuda", "cuda-sm80", "cuda-sm75")])
+@pytest.fixture(params=["cpu", *on_gpu("cuda", "cuda-sm80", "cuda-sm86", "cuda-sm75")])
 def path(request, monkeypatch):
     """A device, with the GPU once on each generation's kernels."""
     return hold_to_arch(request.param, monkeypatch)
 
 
-@pytest.fixture(params=on_gpu("cuda", "cuda-sm80", "cuda-sm75"))
+@pytest.fixture(params=on_gpu("cuda", "cuda-sm80", "cuda-sm86", "cuda-sm75"))
 def gpu_path(request, monkeypatch):
     return hold_to_arch(request.param, monkeypatch)
 

@@ -57,8 +57,8 @@ def run(
     Exits 1 if a notebook fails, or if an answer of ours or yours is wrong.
     """
     with _errors_in_one_line():
-        from warpbook.bench import parameters, runner
-        from warpbook.bench.session import Settings
+        from warpbook.bench.harness import parameters, runner
+        from warpbook.bench.harness.session import Settings
 
         overrides = {}
         for assignment in param or []:
@@ -84,7 +84,7 @@ def report(
 ) -> None:
     """Write one report from one or more runs, side by side."""
     with _errors_in_one_line():
-        from warpbook.bench.report import Report
+        from warpbook.bench.report.page import Report
 
         typer.echo(Report(runs).write(out))
 
@@ -100,8 +100,8 @@ def compare(
     Exits 1 on a slowdown, a failed check or a lost case, and 2 if the runs are from different hardware.
     """
     with _errors_in_one_line():
-        from warpbook.bench.compare import compare
-        from warpbook.bench.records import Results
+        from warpbook.bench.harness.records import Results
+        from warpbook.bench.report.compare import compare
 
         text, status = compare(Results.read(old), Results.read(new), threshold)
     typer.echo(text)
@@ -112,6 +112,6 @@ def compare(
 def init(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
     """Copy the notebooks and params into a folder, to edit them."""
     with _errors_in_one_line():
-        from warpbook.bench import runner
+        from warpbook.bench.harness import runner
 
         typer.echo(f"Copied {len(runner.init(folder))} files. `warpbook run` in {folder} runs them.")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from warpbook import bench
-from warpbook.bench import limits, session
+from warpbook.bench.harness import limits, session
 
 RATES = {"copy_gb_per_s": 10.0, "float32_tflop_per_s": 0.1, "float64_tflop_per_s": 0.05}
 

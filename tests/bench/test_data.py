@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from warpbook import bench
-from warpbook.bench import runner
+from warpbook.bench.harness import runner
 
 ROWS = np.arange(400, dtype=np.float32).reshape(100, 4)
 

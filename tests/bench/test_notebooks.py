@@ -9,7 +9,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from warpbook.bench import records
+from warpbook.bench.harness import records
 
 ROOT = Path(__file__).parents[2]
 PRIMITIVES = ["knn", "ivfpq", "quantize", "lower_bound", "gemm"]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from warpbook.bench import parameters, runner
+from warpbook.bench.harness import parameters, runner
 
 IMPORTS = '%matplotlib inline\nDtype = Literal["float32", "float16"]'
 CELL = """

@@ -10,8 +10,8 @@ from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
 from warpbook import bench
-from warpbook.bench import records, timing
-from warpbook.bench.report import Report
+from warpbook.bench.harness import records, timing
+from warpbook.bench.report.page import Report
 from warpbook.cli import app
 
 LABELS = ["<script>alert(1)</script>", "a|b", "$x^$", "=1+1", "'=2", "*a* [b](c) `d`"]

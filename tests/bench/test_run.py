@@ -13,7 +13,7 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from warpbook.bench import records, runner
+from warpbook.bench.harness import records, runner
 from warpbook.cli import app
 
 MANUAL = Path(__file__).parents[2] / "docs" / "benchmarking.md"

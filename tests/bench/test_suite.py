@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from warpbook import bench
-from warpbook.bench import limits, machine, records, timing
+from warpbook.bench.harness import limits, machine, records, timing
 
 
 def double(x, out):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warpbook import Geometry, bench
-from warpbook.bench import gemm as blas
+from warpbook.bench.peers import gemm as blas
 
 
 def case(xp=np, dtype="float32", beta=0.0, k=50, **flags):

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import warpbook as wb
-from warpbook.ops.gemm import gpu, routes
+from warpbook.ops.gemm import gpu
+from warpbook.ops.gemm import plan as routes
 from warpbook.ops.gemm.geometry import Matrix, product_of
 from warpbook.ops.gemm.tilings import Staged, Thin, Tiled
 from warpbook.runtime.devices import Card

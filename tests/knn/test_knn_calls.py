@@ -8,7 +8,8 @@ import pytest
 
 import warpbook as wb
 from warpbook.datasets import blobs
-from warpbook.ops.knn import merge, padding
+from warpbook.ops.knn.api import merge
+from warpbook.ops.knn.vectors import padding
 
 QUERIES, DATABASE = blobs(20, 16, seed=1), blobs(3000, 16)
 LARGEST = np.finfo(np.float32).max
@@ -118,7 +119,7 @@ def test_the_host_holds_no_copy_of_the_database():
 def test_streaming_copies_the_database_whole_to_neither_side():
     import cupy as cp
 
-    from warpbook.bench.knn import peak_memory
+    from warpbook.bench.peers.knn import peak_memory
 
     database = np.tile(DATABASE, (2500, 1))  # 480 MB
     search = partial(wb.knn, QUERIES, database, 10, max_memory=200_000_000, device="cuda")

@@ -1,12 +1,13 @@
 """Checks implementations, times them beside each other and plots them. See docs/benchmarking.md."""
 
-from warpbook.bench.arrays import to_numpy
-from warpbook.bench.cases import Skip, Work, Wrong, grid
-from warpbook.bench.data import VectorFile, load_vectors, read_data
-from warpbook.bench.plots import show, subplots
-from warpbook.bench.session import start
-from warpbook.bench.style import colour
-from warpbook.bench.suite import Suite
+from warpbook import released
+from warpbook.bench.harness.arrays import to_numpy
+from warpbook.bench.harness.cases import Skip, Work, Wrong, grid
+from warpbook.bench.harness.data import VectorFile, load_vectors, read_data
+from warpbook.bench.harness.session import start
+from warpbook.bench.harness.suite import Suite
+from warpbook.bench.report.plots import show, subplots
+from warpbook.bench.report.style import colour
 
 __all__ = [
     "Skip",
@@ -23,3 +24,5 @@ __all__ = [
     "subplots",
     "to_numpy",
 ]
+
+released.publish(globals())

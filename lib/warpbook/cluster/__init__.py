@@ -1,6 +1,9 @@
 """The primitives over a Dask array, on the caller's own `dask.distributed` cluster. Needs the extra `dask`."""
 
-from warpbook.cluster.calls import knn, quantize_rowwise
+from warpbook import released
+from warpbook.cluster.api import knn, quantize_rowwise
 from warpbook.cluster.sharded import ShardedIVFPQIndex
 
 __all__ = ["ShardedIVFPQIndex", "knn", "quantize_rowwise"]
+
+released.publish(globals())

@@ -14,7 +14,7 @@ from dask.sizeof import sizeof
 
 from warpbook.cluster import tasks
 from warpbook.cluster.manifest import IndexFile, Manifest
-from warpbook.ops.ivfpq import IVFPQIndex
+from warpbook.index import IVFPQIndex
 from warpbook.ops.kmeans.sampling import ROWS_PER_CENTRE, sample_rows
 from warpbook.runtime.arrays import Array, ArrayLike, array_module
 from warpbook.runtime.call import Call

@@ -12,7 +12,7 @@ import dask
 import dask.array
 import distributed
 
-from warpbook.ops.knn import merge
+from warpbook.ops.knn.api import merge
 from warpbook.ops.knn.vectors import Found, as_vectors, require_finite
 from warpbook.runtime.arrays import Array, ArrayLike
 from warpbook.runtime.call import Call

@@ -1,1 +1,1 @@
-"""One package per primitive: its public calls, a NumPy version (cpu.py) and its kernels (gpu.py, *.cu)."""
+"""The stateless primitives. Each has api.py, plan.py, cpu.py, gpu.py and kernels/: see docs/architecture.md."""

@@ -1,6 +1,7 @@
 """The frame around every public call: its device, its stream, and the kind of array that it returns."""
 
 import sys
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -10,7 +11,8 @@ from numpy.typing import DTypeLike
 from warpbook.runtime import streaming
 from warpbook.runtime.arrays import Array, ArrayLike, address, as_output, gpu_of, is_cupy, is_torch
 from warpbook.runtime.devices import Card, choose_card
-from warpbook.runtime.memory import require_host_memory
+from warpbook.runtime.memory import refuse_capture, require_host_memory
+from warpbook.runtime.overlap import overlap, require_apart
 
 
 class Call:
@@ -77,15 +79,37 @@ class Call:
         """`array` on this call's device: itself if it lies there, else a copy."""
         return _move(array, self.card.index if self.card else None)
 
-    def output(self, out: ArrayLike | None, shape: tuple[int, ...], dtype: DTypeLike, *, host: bool = False) -> Array:
-        """A C-contiguous array to compute into, on this call's device or the `host`: `out` itself where it will do."""
+    def reach(self, array: Array) -> Array:
+        """`array` on this call's device, or left on the host for `stream_rows`."""
+        return self.place(array) if is_cupy(array) else array
+
+    def output(
+        self,
+        out: ArrayLike | None,
+        shape: tuple[int, ...],
+        dtype: DTypeLike,
+        *,
+        apart_from: Mapping[str, Array | None] = {},
+        may_replace: Iterable[Array] = (),
+        host: bool = False,
+        strided: bool = False,
+    ) -> Array:
+        """An array to compute into, on this call's device or the `host`, and C-contiguous unless `strided`.
+
+        It is `out` itself where that will do, and otherwise `result` copies it there. An `out` that overlaps an input
+        in `apart_from` is refused, while one that overlaps an input in `may_replace` is only written at the end.
+        """
         on_host = host or self.card is None
         if out is not None:
             view = as_output(out, "out")
             if view.shape != shape or view.dtype != dtype:
                 raise ValueError(f"out is {view.dtype} {view.shape}; it must be {np.dtype(dtype)} {shape}")
-            if view.flags.c_contiguous and (not is_cupy(view) if on_host else self.holds(view)):
+            require_apart("out", view, **apart_from)
+            in_place = (strided or view.flags.c_contiguous) and (not is_cupy(view) if on_host else self.holds(view))
+            if in_place and not any(overlap(view, array) for array in may_replace):
                 return view
+            if self.card is not None:
+                refuse_capture("a call that cannot write out in place")
         if not on_host:
             return sys.modules["cupy"].empty(shape, dtype)
         require_host_memory(shape, dtype, "the result")

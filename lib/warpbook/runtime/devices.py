@@ -12,8 +12,8 @@ OLDEST_CAPABILITY = 75
 LARGE_CHIPS = (80, 90, 100)  # A100, H100, B200 and their kin
 INSTALL_HINT = "install warpbook's extra `cu12` or `cu13`, whichever matches the CUDA version that nvidia-smi shows"
 
-# The shared memory that a block may use on the generations that WARPBOOK_ARCH can imitate.
-SHARED_BYTES_OF_ARCH = {75: 64 * 1024, 80: 163 * 1024}
+# What WARPBOOK_ARCH can imitate: the instructions, and a block's shared memory. 86 stands for GeForce, L4 and L40.
+IMITATED = {"75": (75, 64 << 10), "80": (80, 163 << 10), "86": (80, 99 << 10)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +80,12 @@ def choose_card(device: str | None, input_gpu: int | None = None) -> Card | None
         import cupy as cp
 
         index = cp.cuda.runtime.getDevice()
-    return _describe(index, os.environ.get("WARPBOOK_ARCH"))
+    return _describe(index, held_arch())
+
+
+def held_arch() -> str | None:
+    """The generation to which newer cards are held, for testing."""
+    return os.environ.get("WARPBOOK_ARCH")
 
 
 @cache
@@ -90,7 +95,7 @@ def _warn_of_unused_gpu() -> None:
 
 
 @cache
-def _describe(index: int, held_arch: str | None) -> Card:
+def _describe(index: int, held: str | None) -> Card:
     import cupy as cp
 
     if problem := gpu_problem():
@@ -103,10 +108,10 @@ def _describe(index: int, held_arch: str | None) -> Card:
         raise ValueError(f"{name} is sm_{capability}, and warpbook needs sm_{OLDEST_CAPABILITY}; use device='cpu'")
     arch = 90 if capability == 90 else 80 if capability >= 80 else 75
     max_shared = properties["sharedMemPerBlockOptin"]
-    if held_arch:
-        if held_arch not in ("75", "80"):
-            raise ValueError(f"WARPBOOK_ARCH is {held_arch!r}; it must be 75 or 80, or not set")
-        arch, max_shared = min(arch, int(held_arch)), min(max_shared, SHARED_BYTES_OF_ARCH[int(held_arch)])
+    if held:
+        if held not in IMITATED:
+            raise ValueError(f"WARPBOOK_ARCH is {held!r}; it must be 75, 80 or 86, or not set")
+        arch, max_shared = min(arch, IMITATED[held][0]), min(max_shared, IMITATED[held][1])
     return Card(
         index=index,
         name=name,

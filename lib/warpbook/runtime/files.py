@@ -12,7 +12,7 @@ from typing import BinaryIO
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` only once all of it is on the disk."""
-    target = Path(os.path.realpath(path))
+    target = Path(path).expanduser().resolve()
     if target.exists() and not target.is_file():
         raise OSError(f"path is {os.fspath(path)!r}, a folder or a special file; it must name an ordinary file")
     draft = target.parent / f".warpbook-{secrets.token_hex(8)}.tmp"

@@ -13,7 +13,10 @@ from numpy.typing import DTypeLike
 
 from warpbook.runtime import compiler
 from warpbook.runtime.devices import Card
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.structs import Struct
 
+WARP = 32
 TILE_ROWS, TILE_K, TILE_BYTES = 128, 64, 16384  # as in cuda/tiles.cuh
 
 _C_TYPES = {"f2": "__half", "f4": "float", "f8": "double", "c8": "float2", "c16": "double2", "b1": "bool"}
@@ -36,11 +39,9 @@ class _Arguments(threading.local):
 
 class Kernel:
     """Arguments reach the kernel as: array → pointer, int → i64, float → double, bool → bool, None → null pointer,
-    and a NumPy scalar or `record` by value. The block size defaults to the kernel's __launch_bounds__."""
+    and a NumPy scalar or a `Struct` by value. The block size defaults to the kernel's __launch_bounds__."""
 
     def __init__(self, card: Card, source: Path, name: str) -> None:
-        import cupy as cp
-
         self.name, driver = name, cp.cuda.driver
         self._launch, self._stream = driver.launchKernel, cp.cuda.get_current_stream
         self._arguments = _Arguments()
@@ -55,7 +56,15 @@ class Kernel:
         driver.funcSetAttribute(handle, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, self.max_shared)
 
     def __call__(self, grid: int | tuple[int, ...], *arguments: object, shared: int = 0, threads: int = 0) -> None:
-        self._function(grid if isinstance(grid, tuple) else (grid,), (threads or self.threads,), arguments, shared)
+        passed = tuple([np.void(bytes(x)) if isinstance(x, Struct) else x for x in arguments])
+        self._function(grid if isinstance(grid, tuple) else (grid,), (threads or self.threads,), passed, shared)
+
+    def enqueue(self, stream: int, blocks: int, arguments: bytes, shared: int = 0, threads: int = 0) -> None:
+        """Launches with the bytes of its structs, in half the host time that CuPy takes to lay arguments out."""
+        at, words, room = self._arguments.parts
+        words[5] = count = len(arguments)
+        room[:count] = arguments
+        self._launch(self._handle, blocks, 1, 1, threads or self.threads, 1, 1, shared, stream, 0, at)
 
     def with_bytes(self, blocks: int, arguments: bytes, shared: int = 0) -> None:
         """Launches with arguments that are already laid out, in half the host time that CuPy takes to do so."""

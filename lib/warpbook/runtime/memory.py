@@ -27,6 +27,24 @@ def scratch_budget(card: Card | None, max_memory: int | None) -> int:
     return min(DEFAULT_SCRATCH_BYTES, free // 2)
 
 
+class BudgetError(MemoryError, ValueError):
+    """`max_memory` cannot hold the smallest piece of a call. Programs may catch it as either kind."""
+
+    def __init__(self, budget: int, needed: int) -> None:
+        super().__init__(budget, needed)
+
+    def __str__(self) -> str:
+        return "max_memory is {:,} bytes; this call needs at least {:,}".format(*self.args)
+
+
+def rows_that_fit(card: Card | None, max_memory: int | None, row_bytes: int, fixed_bytes: int = 0) -> int:
+    """How many rows a chunk may have. The default budget stretches to hold one row; the caller's own does not."""
+    rows = (scratch_budget(card, max_memory) - fixed_bytes) // max(1, row_bytes)
+    if rows < 1 and max_memory is not None:
+        raise BudgetError(int(max_memory), fixed_bytes + row_bytes)
+    return max(1, rows)
+
+
 def refuse_capture(what: str) -> None:
     """A CUDA graph would keep the address of scratch memory that is reused once the call returns."""
     stream = sys.modules["cupy"].cuda.get_current_stream()

@@ -1,13 +1,55 @@
 """Moves host arrays, memory-mapped ones too, through the GPU: one chunk arrives while kernels work on the last."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from warpbook.runtime.arrays import Array
+from warpbook.runtime.arrays import Array, is_cupy
 from warpbook.runtime.copier import BYTES_PER_THREAD, Copier, is_short, short_upload
+from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import ceil_div
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.memory import refuse_capture
+
+
+class Chunk(NamedTuple):
+    rows: slice
+    source: Array
+    out: Array | None
+
+
+def stream_rows(
+    card: Card | None,
+    source: Array,
+    chunk_rows: int,
+    *,
+    out: Array | None = None,
+    dtype: DTypeLike | None = None,
+    progress: bool = False,
+) -> Iterator[Chunk]:
+    """Matching rows of `source` and `out`, on the device that computes. The caller fills each chunk's `out`.
+
+    Each array lies on that device, or on the host. From the host, `source` takes GPU memory for two C-contiguous
+    chunks of `dtype`, and `out` for one. `memory.rows_that_fit` gives `chunk_rows`.
+    """
+    uploads, downloads = (card is not None and x is not None and not is_cupy(x) for x in (source, out))
+    if uploads or downloads:
+        refuse_capture("a call with an array on the host")
+    if uploads:
+        chunks = upload_chunks(source, chunk_rows, dtype=dtype, progress=progress)
+    else:
+        chunks = ((rows, source[rows]) for rows in chunk_slices(len(source), chunk_rows, progress=progress))
+    staged = cp.empty(out[:chunk_rows].shape, out.dtype) if out is not None and downloads else None
+    with closing(chunks):
+        for rows, chunk in chunks:
+            if out is None or staged is None:
+                yield Chunk(rows, chunk, None if out is None else out[rows])
+            else:
+                yield Chunk(rows, chunk, staged[: len(chunk)])
+                download(staged[: len(chunk)], out[rows])
 
 
 def chunk_slices(rows: int, chunk_rows: int, *, progress: bool = False) -> Iterator[slice]:
@@ -26,13 +68,11 @@ def chunk_slices(rows: int, chunk_rows: int, *, progress: bool = False) -> Itera
 
 def upload_chunks(
     host: Array, chunk_rows: int, *, dtype: DTypeLike | None = None, progress: bool = False
-) -> Iterator[tuple[slice, Array]]:
+) -> Generator[tuple[slice, Array], None, None]:
     """Yields each chunk's rows and its C-contiguous copy on the current GPU, converted to `dtype`.
 
     Takes GPU memory for two chunks. A chunk may be used on the current stream until the next one is asked for.
     """
-    import cupy as cp
-
     rows = len(host)
     shape, dtype = (min(rows, chunk_rows), *host.shape[1:]), np.dtype(dtype or host.dtype)
     if rows <= chunk_rows and dtype == host.dtype and is_short(host):
@@ -59,8 +99,6 @@ def upload_chunks(
 
 def upload(host: Array) -> Array:
     """A copy of a whole host array on the current GPU. A column-major matrix stays column-major."""
-    import cupy as cp
-
     if host.nbytes < 2 * BYTES_PER_THREAD:
         return cp.asarray(host, order="F" if np.isfortran(host) else "C")
     if np.isfortran(host):

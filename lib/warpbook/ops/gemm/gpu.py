@@ -10,7 +10,8 @@ from itertools import product as combinations
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from warpbook.ops.gemm import routes, tilings
+from warpbook.ops.gemm import plan as routes
+from warpbook.ops.gemm import tilings
 from warpbook.ops.gemm.cublas import CublasLauncher
 from warpbook.ops.gemm.geometry import Matrix, Product
 from warpbook.ops.gemm.tilings import SPAN, STRIP_ROWS, Direct, Staged, Tiled
@@ -19,7 +20,9 @@ from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import TILE_K, TILE_ROWS, Kernel, ceil_div, kernel, round_up
 from warpbook.runtime.memory import refuse_capture
 
-PACK, STAGED, THIN, TILED = (Path(__file__).with_name(f"{name}.cu") for name in ("pack", "staged", "thin", "tiled"))
+PACK, STAGED, THIN, TILED = (
+    Path(__file__).parent / f"kernels/{name}.cu" for name in ("pack", "staged", "thin", "tiled")
+)
 PROBLEM, PACKED = struct.Struct("14q2d"), struct.Struct("7q")  # as in problem.cuh and split.cuh
 SHARES, PARTIALS = struct.Struct("q"), struct.Struct("2q")  # the last arguments of multiply_tiles and of add_splits
 STAGED_SHARED = 120 << 10  # the most that staged.cu takes

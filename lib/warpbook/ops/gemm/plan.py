@@ -1,116 +1,84 @@
-"""`GemmPlan`: one product, prepared once and run on flat buffers."""
+"""Which kernel multiplies a shape, and how: a fixed rule on the shape and the card."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
-from warpbook.ops.gemm import gpu, routes
-from warpbook.ops.gemm.calls import FLOAT32_MAX, ROUTES, as_operand, as_scalar, multiply
-from warpbook.ops.gemm.geometry import Geometry, Matrix, product_of
-from warpbook.ops.gemm.overlap import require_apart
-from warpbook.ops.gemm.shortcut import Shortcut, shortcut
-from warpbook.runtime.arrays import Array, ArrayLike, address, array_module, as_output
-from warpbook.runtime.call import Call
-from warpbook.runtime.checks import one_of, whole_number
-from warpbook.runtime.devices import choose_card
-from warpbook.runtime.kernels import ceil_div
+from warpbook.ops.gemm import costs
+from warpbook.ops.gemm.cublas import can_read
+from warpbook.ops.gemm.geometry import Product
+from warpbook.ops.gemm.tilings import SPAN, Direct, Staged, Thin, Tiled, count_tiles, long_side_down, rows_contiguous
+from warpbook.runtime.devices import Card
+from warpbook.runtime.kernels import TILE_K, TILE_ROWS, ceil_div, round_up
+
+Plan = Tiled | Direct | None  # None is cuBLAS
+DirectPlan = TypeVar("DirectPlan", Thin, Staged)
+
+# Nothing larger fits in registers. For one that does not, ptxas falls back to 32, too few for the float64 mma.
+THIN_TILINGS = [Thin(16, 8, 2, 2), Thin(16, 8, 8, 2), Thin(16, 8, 16, 4), Thin(32, 8, 8, 2)]
+THIN_TILINGS += [Thin(16, 16, 8, 2), Thin(32, 16, 8, 4), Thin(32, 32, 4, 2), Thin(32, 32, 8, 2)]
+LONGEST_CHAIN = 16  # float32 additions in a row, of spans or of panels, that the error bound has room for
+MAX_SCRATCH = 1_900_000_000
 
 
-class GemmPlan:
-    """A product whose route is chosen once, for one device, and that then runs on flat buffers as BLAS does."""
+def choose(card: Card, product: Product, route: str) -> Plan:
+    may_hand_over = route == "auto" and all(map(can_read, product[:3]))
+    # Without fast float16, three products in it cannot beat one in float32.
+    if route == "cublas" or (may_hand_over and (product.itemsize == 8 or not card.has_fast_float16)):
+        return None
+    upright = long_side_down(product)
+    m, n, k = upright.sizes
+    tiles = count_tiles(Staged(), m, n)
+    if product.itemsize == 8 and n > 64 and tiles >= card.sm_count // 2:
+        return split_direct(Staged(), k, min(2 * card.sm_count // tiles, k // 2048))
+    times: dict[Plan, float] = {plan: costs.thin(card, upright, plan) for plan in thin_plans(card, m, n, k)}
+    if product.itemsize == 4 and k > 32 and n > 16:  # a shorter sum could not hide the split's own error
+        flat = rows_contiguous(product)
+        times |= {plan: costs.tiled(card, flat, plan) for plan in tiled_plans(card, *flat.sizes)}
+    if may_hand_over:
+        times[None] = costs.cublas_at_best(product)
+    return min(times, key=times.__getitem__)
 
-    def __init__(self, geometry: Geometry, *, route: str = "auto", device: str | None = None) -> None:
-        if not isinstance(geometry, Geometry):
-            raise TypeError(f"geometry is {geometry!r}; it must be a Geometry, which Geometry.parse makes from text")
-        self._geometry, self._asked_route = geometry, one_of(route, "route", ROUTES)
-        self._card, self._product = choose_card(device), product_of(geometry)
-        self._lengths = [matrix.extent[1] for matrix in self._product[:3]]
-        self._route, self._tiling, self._workspace_size = "scale" if self._card else "numpy", "", 0
-        self._shortcut: Shortcut | None = None
-        if self._card and all(self._lengths):
-            launcher = gpu.prepare(self._card, self._product, route)
-            self._route, self._tiling = routes.describe(launcher.plan, self._product)
-            if launcher.scratch_bytes:
-                self._workspace_size = ceil_div(launcher.scratch_bytes + gpu.SCRATCH_ALIGNMENT, self._product.itemsize)
-            self._shortcut = shortcut(self._card, self._product, launcher, self._workspace_size)
 
-    @property
-    def geometry(self) -> Geometry:
-        return self._geometry
+def describe(plan: Plan, product: Product) -> tuple[str, str]:
+    """The route's name, and its tiling for a repr."""
+    if plan is None:
+        return "cublas", ""
+    if isinstance(plan, Tiled):
+        route, tile = "split-k" if plan.splits > 1 else "tiles", f"{TILE_ROWS}x{TILE_ROWS}x{TILE_K}"
+    else:
+        route = "float64 tiles" if isinstance(plan, Staged) else "vector" if min(product.sizes[:2]) <= 8 else "thin"
+        tile = f"{plan.rows}x{plan.columns}"
+    return route, f"tile={tile}, splits={plan.splits}, "
 
-    @property
-    def route(self) -> str:
-        """The name of the kernel or library that does the work."""
-        return self._route
 
-    @property
-    def workspace_size(self) -> int:
-        """How many elements of scratch it can use."""
-        return self._workspace_size
+def thin_plans(card: Card, m: int, n: int, k: int) -> list[Thin]:
+    """Each tiling whole, and with k split until every multiprocessor has one, two or four blocks."""
+    return [
+        split_direct(plan, k, min(blocks * card.sm_count // count_tiles(plan, m, n), k // (TILE_K * plan.warps)))
+        for plan in THIN_TILINGS
+        for blocks in (0, 1, 2, 4)
+    ]
 
-    def __repr__(self) -> str:
-        return f"GemmPlan({self._geometry}, route={self.route}, {self._tiling}workspace_size={self.workspace_size})"
 
-    def __call__(
-        self,
-        a: ArrayLike,
-        b: ArrayLike,
-        c: ArrayLike,
-        *,
-        alpha: float = 1.0,
-        beta: float = 0.0,
-        offsets: Sequence[int] = (0, 0, 0),
-        workspace: ArrayLike | None = None,
-    ) -> Any:
-        """C = alpha A B + beta C, where each matrix starts `offsets` elements into its buffer. Returns `c`."""
-        if not (type(alpha) is float is type(beta) and abs(alpha) + abs(beta) <= FLOAT32_MAX):
-            itemsize = self._product.itemsize
-            alpha, beta = as_scalar(alpha, "alpha", itemsize), as_scalar(beta, "beta", itemsize)
-        if not (self._shortcut and self._shortcut(a, b, c, offsets, alpha, beta, workspace)):
-            self._check_and_run(a, b, c, offsets, alpha, beta, workspace)
-        return c
+def split_direct(plan: DirectPlan, k: int, splits: int) -> DirectPlan:
+    k_per_split = round_up(ceil_div(k, max(splits, ceil_div(k, 2**29))), TILE_K)  # a share counts in 32 bits
+    return plan._replace(k_per_split=k_per_split, splits=ceil_div(k, k_per_split))
 
-    def _check_and_run(
-        self, a: ArrayLike, b: ArrayLike, c: ArrayLike, offsets: Any, alpha: float, beta: float, workspace: ArrayLike
-    ) -> None:
-        dtype = self._geometry.dtype
-        with Call(self._card or "cpu", a, b, c) as call:
-            buffers = (as_operand(a, "a", dtype), as_operand(b, "b", dtype), as_output(c, "c"))
-            offsets = self._checked_offsets(buffers, offsets)
-            workspace = None if workspace is None else self._usable(call, workspace, buffers, offsets)
-            if not (self._shortcut and self._shortcut(*buffers, offsets, alpha, beta, workspace)):
-                a, b, out = map(view, buffers, offsets, self._product[:3])
-                require_apart(a, b, out)
-                multiply(call, a, b, out, alpha, beta, self._asked_route, workspace)
 
-    def _checked_offsets(self, buffers: Sequence[Array], offsets: Sequence[int]) -> tuple[int, ...]:
-        if not hasattr(offsets, "__len__") or len(offsets) != 3:
-            raise ValueError(f"offsets is {offsets!r}; it must hold three numbers, for a, b and c")
-        offsets, dtype = tuple(whole_number(offset, "one of the offsets") for offset in offsets), self._geometry.dtype
-        for name, buffer, offset, length in zip("abc", buffers, offsets, self._lengths, strict=True):
-            if buffer.dtype.char != dtype.char:
-                raise TypeError(f"{name} holds {buffer.dtype}; this plan takes {dtype}")
-            if buffer.ndim != 1 or (length and buffer.size < offset + length):
-                raise ValueError(
-                    f"{name} has shape {buffer.shape}; it must be a flat buffer of at least {offset + length} elements "
-                    f"for {self._geometry} at offset {offset}"
-                )
-        return offsets
+def tiled_plans(card: Card, m: int, n: int, k: int) -> list[Tiled]:
+    """Likewise. There are none if k is so long that even one tile's operands would not fit in the scratch limit."""
+    longest, tiles, plans = LONGEST_CHAIN * SPAN, ceil_div(m, TILE_ROWS) * ceil_div(n, TILE_ROWS), []
+    for half_waves in (0, 1, 2, 4, 6):
+        splits = max(min(half_waves * card.sm_count // 2 // tiles, k // TILE_K), ceil_div(k, LONGEST_CHAIN * longest))
+        k_per_split = round_up(ceil_div(k, splits * ceil_div(k, splits * longest)), TILE_K)
+        if plan := _in_panels(card, Tiled(m, n, k_per_split, min(splits, ceil_div(k, k_per_split)))):
+            plans.append(plan)
+    return plans
 
-    def _usable(self, call: Call, workspace: ArrayLike, buffers: Sequence[Array], offsets: Sequence[int]) -> Array:
-        """The caller's workspace if the plan can work in it, else None."""
-        workspace, needed = as_output(workspace, "workspace"), self._workspace_size * self._product.itemsize
-        if not needed or workspace.nbytes < needed or not call.holds(workspace) or not workspace.flags.c_contiguous:
+
+def _in_panels(card: Card, plan: Tiled) -> Tiled | None:
+    while sum(plan.scratch) > min(MAX_SCRATCH, card.memory_bytes // 8):
+        m, n = plan[:2]
+        if max(m, n) <= TILE_ROWS:
             return None
-        start = address(workspace)
-        for name, buffer, offset, length in zip("abc", buffers, offsets, self._lengths, strict=True):
-            first, last = sorted(address(buffer) + at * buffer.strides[0] for at in (offset, offset + length - 1))
-            if start < last + buffer.itemsize and first < start + needed:
-                raise ValueError(f"workspace overlaps {name} in memory; it must lie apart, or be None")
-        return workspace
-
-
-def view(buffer: Array, offset: int, matrix: Matrix) -> Array:
-    """The matrix that starts `offset` elements into a flat buffer."""
-    step = buffer.strides[0]
-    strides = (matrix.row_stride * step, matrix.column_stride * step)
-    return array_module(buffer).lib.stride_tricks.as_strided(buffer[offset:], matrix[:2], strides)
+        plan = Tiled(*((round_up(m // 2, TILE_ROWS), n) if m > n else (m, round_up(n // 2, TILE_ROWS))), *plan[2:])
+    return plan

@@ -15,7 +15,7 @@ from warpbook.runtime.kernels import c_type, ceil_div, kernel, launch, record
 
 __all__ = ["Centres", "Encoder", "train_centres", "train_codebooks"]
 
-UPDATE, ENCODE = Path(__file__).with_name("update.cu"), Path(__file__).with_name("encode.cu")
+UPDATE, ENCODE = Path(__file__).parent / "kernels/update.cu", Path(__file__).parent / "kernels/encode.cu"
 
 MAX_NARROW_WIDTH = 40  # The codebook of a wider piece outgrows static shared memory; it takes tensor cores.
 SPREAD_SUMS = 2**15  # Atomics on fewer addresses than this wait for each other.

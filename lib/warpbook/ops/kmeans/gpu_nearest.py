@@ -11,7 +11,7 @@ from warpbook.runtime.devices import Card, choose_card
 from warpbook.runtime.kernels import TILE_K, TILE_ROWS, ceil_div, kernel, launch, round_up
 from warpbook.runtime.streaming import chunk_slices
 
-PACK, NEAREST = Path(__file__).with_name("pack.cu"), Path(__file__).with_name("nearest.cu")
+PACK, NEAREST = Path(__file__).parent / "kernels/pack.cu", Path(__file__).parent / "kernels/nearest.cu"
 
 WARPGROUP_ROWS = 64  # as in tiles.cuh
 MAX_SLICE_TILES = 32  # a nomination has one bit for each

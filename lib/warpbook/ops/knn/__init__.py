@@ -1,7 +1,5 @@
-"""Exact nearest neighbours. `merge` and `padding` are for the rest of warpbook, and are not public."""
+"""Exact nearest neighbours."""
 
-from warpbook.ops.knn.calls import knn, merge, rerank
-from warpbook.ops.knn.flat import FlatIndex
-from warpbook.ops.knn.vectors import padding
+from warpbook.ops.knn.api import knn, rerank
 
-__all__ = ["FlatIndex", "knn", "merge", "padding", "rerank"]
+__all__ = ["knn", "rerank"]

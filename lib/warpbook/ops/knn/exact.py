@@ -17,7 +17,7 @@ from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import c_type, ceil_div, kernel, launch, record, round_up
 from warpbook.runtime.streaming import chunk_slices
 
-SOURCE = Path(__file__).with_name("exact.cu")
+SOURCE = Path(__file__).parent / "kernels/exact.cu"
 THREADS = 128
 ENTRY_BYTES = 16
 SHORT_ROW = 1024  # of candidates; up to here our own selection sorts several times faster than CuPy

@@ -5,7 +5,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from warpbook.ops.knn import exact, filtered, plan
+from warpbook.ops.knn import exact, plan
+from warpbook.ops.knn import nominating as filtered
 from warpbook.ops.knn.exact import Scratch
 from warpbook.ops.knn.vectors import PREPARING_BYTES, Blocks, Found, distance_type, needs_preparing, prepare
 from warpbook.runtime.arrays import Array, is_cupy

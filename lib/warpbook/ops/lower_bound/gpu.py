@@ -15,8 +15,8 @@ from warpbook.runtime.devices import Card, choose_card
 from warpbook.runtime.kernels import Kernel, c_type, ceil_div, kernel, record
 from warpbook.runtime.memory import refuse_capture
 
-DIRECT = Path(__file__).with_name("direct.cu")
-TREE = Path(__file__).with_name("tree.cu")
+DIRECT = Path(__file__).parent / "kernels/direct.cu"
+TREE = Path(__file__).parent / "kernels/tree.cu"
 
 BFLOAT16 = "BFloat16"
 C_TYPES = {np.dtype(code): c_type(code) for code in "bBhHiIqQefd"} | {

@@ -12,7 +12,7 @@ from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import c_type, ceil_div, kernel, record
 
-QUANTIZE, DEQUANTIZE = Path(__file__).with_name("quantize.cu"), Path(__file__).with_name("dequantize.cu")
+QUANTIZE, DEQUANTIZE = Path(__file__).parent / "kernels/quantize.cu", Path(__file__).parent / "kernels/dequantize.cu"
 
 THREADS, WIDE_THREADS = 128, 512
 TILE_BYTES = 44 << 10  # values and codes together: five blocks share a multiprocessor, so some are always loading

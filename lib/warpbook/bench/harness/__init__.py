@@ -1,0 +1,1 @@
+"""Runs notebooks, checks and times what they offer, and records it."""

@@ -1,0 +1,143 @@
+"""One contender in a suite, and its trial on one case: set up, checked, then timed."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib import util
+from pathlib import Path
+from typing import Any
+
+from warpbook.bench.harness import arrays
+from warpbook.bench.harness.cases import Skip, Work, call_by_name
+from warpbook.bench.harness.machine import without_paths
+from warpbook.bench.harness.parameters import unknown
+
+
+@dataclass(frozen=True)
+class Implementation:
+    """The arguments of `Suite.add`, which documents them."""
+
+    name: str
+    function: Callable[..., Any]
+    peer: bool = False
+    exact: bool = True
+    setup: Callable[..., Any] | None = None
+    reset: Callable[..., Any] | None = None
+    result: Callable[..., Any] | None = None
+    columns: Callable[..., Mapping[str, Any]] | Mapping[str, Any] | None = None
+    when: Callable[..., bool] | None = None
+    work: Callable[..., Work] | None = None
+    arrays: str | None = None
+    cpu: bool = False
+    transfers: bool = False
+    samples: int | None = None
+
+    @property
+    def role(self) -> str:
+        return "peer" if self.peer else "ours" if self.name.startswith("warpbook") else "user"
+
+
+class Trial:
+    """One row in the making."""
+
+    def __init__(self, impl: Implementation, row: dict[str, Any]) -> None:
+        self.impl, self.row = impl, row
+        self.values: dict[str, Any] = {}  # what callbacks can ask for by name
+        self._arguments: tuple[Any, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return bool(self.row["status"] == "ok")
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Turns whatever goes wrong into this row's status, so that the run goes on."""
+        try:
+            yield
+        except Exception as error:
+            self.row.update(verdict(error, excusable=self.impl.peer))
+            self.values, self._arguments = {}, ()
+
+    def set_up(self, case: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
+        impl = self.impl
+        if impl.cpu:
+            inputs = {name: arrays.to_numpy(value) for name, value in inputs.items()}
+        if impl.arrays:
+            inputs = {name: arrays.convert(value, impl.arrays) for name, value in inputs.items()}
+        self.values = {"case": case, **case, **inputs}
+        if impl.setup is None:
+            self._arguments = tuple(value for name, value in inputs.items() if not name.startswith("_"))
+        else:
+            self._arguments = _as_arguments(call_by_name(impl.setup, self.values))
+
+    def prepare(self) -> Callable[[], Any]:
+        reset = self.impl.reset
+        return partial(self.impl.function, *(_as_arguments(reset(*self._arguments)) if reset else self._arguments))
+
+    def answer(self, written: str | None, library: str) -> Any:
+        """Calls the implementation once. One that returns nothing has answered in the input `written`."""
+        call = self.prepare()
+        output = call()
+        if output is None and written is not None:
+            output = self.values[written]
+        values = {**self.values, "output": output, "arguments": call.args}  # type: ignore[attr-defined]
+        columns = self.impl.columns
+        self.row.update((call_by_name(columns, values) if callable(columns) else columns) or {})
+        if self.impl.result is not None:
+            output = call_by_name(self.impl.result, values)
+        return arrays.convert(output, library)
+
+
+def _as_arguments(value: Any) -> tuple[Any, ...]:
+    return value if type(value) is tuple else (value,)
+
+
+def one_line(error: object) -> str:
+    return " ".join(without_paths(str(error)).split())[:300]
+
+
+def verdict(error: Exception, *, excusable: bool) -> dict[str, str]:
+    """The status and reason of a row that raised. A missing package or a lack of memory may be excusable."""
+    if isinstance(error, Skip):
+        return {"status": "skipped", "reason": one_line(error)}
+    if excusable and isinstance(error, ModuleNotFoundError) and error.name:
+        return {"status": "skipped", "reason": f"{error.name} is not installed"}
+    if excusable and (isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"):
+        return {"status": "skipped", "reason": f"out of memory: {one_line(error)}"}
+    return {"status": "failed", "reason": f"{type(error).__name__}: {one_line(error)}"}
+
+
+def locate(spec: str) -> tuple[Path, str]:
+    file, _, name = spec.rpartition(":")
+    if not file.endswith(".py") or not name.isidentifier():
+        raise ValueError(f"--impl is {spec!r}; it must read FILE.py:FUNCTION")
+    if not (path := Path(file).expanduser()).is_file():
+        raise ValueError(f"--impl: there is no file {file!r}")
+    return path, name
+
+
+@cache
+def load(spec: str) -> Implementation:
+    """The user's FILE.py:FUNCTION. If its first parameter is annotated as a Tensor, it gets tensors."""
+    path, name = locate(spec)
+    sys.path.append(str(path.resolve().parent))  # for the modules beside it
+    module_spec = util.spec_from_file_location(f"warpbook_impl_{path.stem}", path)
+    assert module_spec is not None and module_spec.loader is not None
+    module = sys.modules[module_spec.name] = util.module_from_spec(module_spec)
+    try:
+        module_spec.loader.exec_module(module)
+        if not callable(function := getattr(module, name, None)):
+            raise unknown("function", name, (key for key, value in vars(module).items() if inspect.isfunction(value)))
+    except Exception as error:
+        return Implementation(name, partial(_raise, error))  # failed rows, beside the others' results
+    first = next(iter(getattr(function, "__annotations__", {}).values()), "")
+    return Implementation(name, function, arrays="torch" if "Tensor" in str(first) else None)
+
+
+def _raise(error: Exception, *arguments: Any) -> None:
+    raise error

@@ -1,0 +1,59 @@
+"""The hardware's limits, measured in the run that is held against them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from warpbook.bench.harness.cases import Work
+from warpbook.bench.harness.timing import HostTimer
+
+
+def measure(xp: Any, timer: HostTimer, free_bytes: int) -> dict[str, float]:
+    on_gpu = xp is not np
+    source = xp.arange(min(2**30 if on_gpu else 2**26, free_bytes // 8) // 8, dtype=np.int64)
+    target = xp.empty_like(source)
+    limits = {"copy_gb_per_s": 2 * source.nbytes / _best_us(timer, partial(xp.copyto, target, source)) / 1e3}
+    for unit in ("float16", "float32", "float64") if on_gpu else ("float32", "float64"):
+        limits[f"{unit}_tflop_per_s"] = _product_rate(xp, timer, unit, (2048, 4096, 8192) if on_gpu else (768,))
+    if on_gpu:
+        target = target[: 2**23]
+        pinned = np.frombuffer(xp.cuda.alloc_pinned_memory(target.nbytes), np.int64, target.size)
+        upload = partial(target.set, pinned, xp.cuda.get_current_stream())
+        limits["bus_gb_per_s"] = target.nbytes / _best_us(timer, upload) / 1e3
+    return {name: float(f"{rate:.4g}") for name, rate in limits.items()}
+
+
+def _best_us(timer: HostTimer, call: Callable[[], Any]) -> float:
+    """A limit is what the device can do, so a disturbed sample must not lower it."""
+    call()
+    return min(timer.cold_us(call, 1, enqueue_us=100) for _ in range(6))
+
+
+def _product_rate(xp: Any, timer: HostTimer, dtype: str, sizes: tuple[int, ...]) -> float:
+    """Grows a product until it fills the device or takes long, as float64 does on a small card."""
+    rates = []
+    for size in sizes:
+        # Random operands: tensor cores draw less power, and so run faster, on zeros.
+        a, b = (xp.random.default_rng(0).random((2, size, size), np.float32) - 0.5).astype(dtype)
+        time_us = _best_us(timer, partial(xp.matmul, a, b.T, out=xp.empty_like(a)))
+        rates.append(2 * size**3 / time_us / 1e6)
+        if time_us > 2000:
+            break
+    return max(rates)
+
+
+def limit_us(work: Work, limits: Mapping[str, float]) -> float:
+    """The least time in which this device could do the work."""
+    passes, rate = work.passes, limits.get(f"{work.unit}_tflop_per_s")
+    if rate is None or (rate / passes < limits["float32_tflop_per_s"] and work.unit == "float16"):
+        passes, rate = 1, limits["float32_tflop_per_s"]  # no tensor cores, or slow ones
+    return max(
+        work.bytes / limits["copy_gb_per_s"] / 1e3,
+        work.flops * passes / rate / 1e6,
+        work.transferred / limits.get("bus_gb_per_s", np.inf) / 1e3,
+        work.floor_us,
+    )

@@ -1,0 +1,151 @@
+"""What a run was measured on, and whether the card was disturbed meanwhile."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import platform
+import re
+import site
+import subprocess
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+from time import monotonic, process_time, sleep
+from typing import Any
+
+import numpy as np
+import psutil
+import pynvml
+
+PACKAGE = Path(__file__).parents[2]
+_RECORDED = (
+    *("warpbook", "numpy", "pandas", "papermill", "cuda-core", "cuda-cccl", "nvidia-cublas"),
+    *("cupy", "cupy-cuda12x", "cupy-cuda13x", "torch", "triton", "flashlib", "pyclblast"),
+    *("faiss", "faiss-cpu", "faiss-gpu"),
+)
+_SLOWDOWNS = 0xEC  # NVML's reasons: power cap, hardware slowdown, heat (twice) and power brake
+_TICK_S, _LONGEST_SPIN_TICKS = 0.01, 30  # some systems count a process's time no more finely
+
+
+def hardware(xp: Any) -> dict[str, Any]:
+    host = {"cpu": _cpu_name(), "cpu_cores": os.cpu_count(), "system": platform.system()}
+    if xp is np:
+        return {"device": "cpu", "name": host["cpu"], **host}
+    runtime = xp.cuda.runtime
+    card = runtime.getDeviceProperties(runtime.getDevice())
+    described = {
+        "device": "cuda",
+        "name": card["name"].decode(),
+        "compute_capability": f"{card['major']}.{card['minor']}",
+        "multiprocessors": card["multiProcessorCount"],
+        "memory_gb": round(card["totalGlobalMem"] / 1e9, 1),
+        "cuda": "{}.{}".format(*divmod(runtime.runtimeGetVersion() // 10, 100)),
+    }
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        described["driver"] = pynvml.nvmlSystemGetDriverVersion()
+    if held_to := os.environ.get("WARPBOOK_ARCH"):
+        described["held_to_arch"] = held_to
+    return described | host
+
+
+def _cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text("utf-8").splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def software() -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for name in _RECORDED:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    digest = hashlib.sha256()
+    for path in sorted(PACKAGE.rglob("*")):
+        if path.suffix in (".py", ".cu", ".cuh"):
+            digest.update(path.relative_to(PACKAGE).as_posix().encode() + path.read_bytes())
+    return {"versions": versions, "commit": _commit(), "source_hash": digest.hexdigest()[:16]}
+
+
+def _commit() -> str | None:
+    if given := os.environ.get("WARPBOOK_COMMIT"):
+        return given
+    if PACKAGE.parent.name != "lib" or not (PACKAGE.parents[1] / ".git").exists():
+        return None  # installed: a repository above us would be somebody else's
+    try:
+        command = ["git", "-C", str(PACKAGE), "rev-parse", "HEAD"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def without_paths(text: str) -> str:
+    """Results get published, so messages lose the folders that say whose machine this is."""
+    folders = {*site.getsitepackages(), sys.prefix, tempfile.gettempdir(), PACKAGE.parent, Path.cwd(), Path.home()}
+    for folder in sorted(map(str, folders), key=len, reverse=True):
+        text = re.sub(rf"(?<![\w./]){re.escape(folder + os.sep)}", "", text)
+    return text
+
+
+def free_bytes(xp: Any) -> int:
+    if xp is np:
+        return int(psutil.virtual_memory().available)
+    return int(xp.cuda.runtime.memGetInfo()[0] + xp.get_default_memory_pool().free_bytes())
+
+
+def release_cached_memory(xp: Any) -> None:
+    """What PyTorch caches is lost to CuPy, and the reverse. Both give it back once it is a fair part of the card."""
+    if xp is np:
+        return
+    free, total = xp.cuda.runtime.memGetInfo()
+    if free < 0.7 * total:
+        xp.get_default_memory_pool().free_all_blocks()
+        if "torch" in sys.modules:
+            sys.modules["torch"].cuda.empty_cache()
+
+
+def wait_for_idle_threads() -> None:
+    """A CPU library's threads spin for a while after their work, and slow our launches and copies meanwhile."""
+    for _ in range(_LONGEST_SPIN_TICKS):
+        before = process_time()
+        sleep(_TICK_S)
+        if process_time() - before < _TICK_S / 2:
+            return
+
+
+class Monitor:
+    """Asks NVML whether the card is slowed down or shared. Without NVML it reports nothing."""
+
+    def __init__(self, xp: Any) -> None:
+        self._card = None
+        self._asked, self._found = 0.0, set[str]()
+        if xp is not np:
+            with contextlib.suppress(pynvml.NVMLError):
+                pynvml.nvmlInit()
+                self._card = pynvml.nvmlDeviceGetHandleByPciBusId(xp.cuda.Device().pci_bus_id)
+
+    def disturbances(self) -> set[str]:
+        # Asking takes longer than a sample, and NVML's own readings are no fresher than this.
+        if self._card is not None and monotonic() - self._asked > 0.05:
+            self._found = self._ask()
+            self._asked = monotonic()
+        return self._found
+
+    def _ask(self) -> set[str]:
+        found = set()
+        with contextlib.suppress(pynvml.NVMLError):
+            if pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._card) & _SLOWDOWNS:
+                clock = pynvml.nvmlDeviceGetClockInfo(self._card, pynvml.NVML_CLOCK_SM)
+                # Tensor cores at full load brush the power cap on any card; that is its normal state.
+                if clock < 0.9 * pynvml.nvmlDeviceGetMaxClockInfo(self._card, pynvml.NVML_CLOCK_SM):
+                    found.add("throttled")
+        with contextlib.suppress(pynvml.NVMLError):
+            # By count, since in a container NVML's process ids are not ours.
+            if len(pynvml.nvmlDeviceGetComputeRunningProcesses(self._card)) > 1:
+                found.add("shared")
+        return found

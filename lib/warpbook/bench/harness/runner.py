@@ -1,0 +1,266 @@
+"""`warpbook run`: finds notebooks and params, validates everything, then runs them into one folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import nbformat
+import psutil
+from tqdm import tqdm
+
+from warpbook.bench.harness import implementation, machine, parameters, records
+from warpbook.bench.harness.data import VectorFile, locate
+from warpbook.bench.harness.execution import execute
+from warpbook.bench.harness.session import Settings
+from warpbook.runtime.devices import choose_card
+
+REPORT = "report"
+_ORDER = ("knn", "ivfpq", "quantize", "lower_bound", "gemm")
+# Inside the package in a wheel, and at the repository's root in an editable install.
+PACKAGED = machine.PACKAGE if (machine.PACKAGE / "notebooks").is_dir() else machine.PACKAGE.parents[1]
+
+
+@dataclass
+class Job:
+    path: Path
+    notebook: Any
+    declared: dict[str, Any]
+    values: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+    @classmethod
+    def load(cls, path: Path, preset: str) -> Job:
+        try:
+            notebook = nbformat.reads(path.read_text("utf-8-sig"), 4)
+        except Exception as error:
+            raise ValueError(f"{path} is not a notebook: {implementation.one_line(error)}") from None
+        cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+        sources = [cell.source for cell in cells]
+        tagged = [number for number, cell in enumerate(cells) if "parameters" in cell.metadata.get("tags", [])]
+        if not tagged:
+            raise ValueError(f"{path} has no cell tagged `parameters`")
+        declared = parameters.declared_in(sources[tagged[0]], sources[: tagged[0]])
+        roots = [path.parent.parent, Path()] if not path.is_relative_to(PACKAGED) else [Path(), PACKAGED]
+        file = next(filter(None, (_params_file(root, preset, path.stem) for root in roots)), None)
+        values = parameters.read_file(file) if file else {}
+        try:
+            return cls(path, notebook, declared, parameters.validate(values, declared))
+        except ValueError as error:
+            raise ValueError(f"{file}: {error}") from None
+
+
+def _params_file(root: Path, preset: str, name: str) -> Path | None:
+    candidates = (root / "params" / preset / f"{name}{suffix}" for suffix in (".yaml", ".yml"))
+    return next((path for path in candidates if path.is_file()), None)
+
+
+def _notebooks(root: Path) -> dict[str, Path]:
+    found = {path.stem: path for folder in (root, root / "notebooks") for path in sorted(folder.glob("*.ipynb"))}
+    return {name: found[name] for name in (*_ORDER, *found) if name in found}
+
+
+def _find(names: Sequence[str], preset: str) -> list[Path]:
+    presets = {path.name for root in (Path(), PACKAGED) for path in root.glob("params/*") if path.is_dir()}
+    if preset not in presets:
+        raise parameters.unknown("preset", preset, presets)
+    if not names:
+        for root in (Path(), PACKAGED):
+            paths = _notebooks(root).items()
+            if found := [path for name, path in paths if name != REPORT and _params_file(root, preset, name)]:
+                return found
+        raise ValueError(f"no notebook has a params file in params/{preset}")
+    known, chosen = _notebooks(PACKAGED) | _notebooks(Path()), {}
+    for name in names:
+        path = (
+            Path(name) if name.endswith(".ipynb") and Path(name).is_file() else known.get(name.removesuffix(".ipynb"))
+        )
+        if path is None:
+            raise parameters.unknown("notebook", name, known)
+        if path.stem == "run":
+            raise ValueError(f"{path} needs another name: its results would replace run.json")
+        chosen[path.stem] = path
+    if list(chosen) == [REPORT]:
+        raise ValueError("every run ends with the report; to make one from earlier runs, use `warpbook report DIR`")
+    return [path for name, path in chosen.items() if name != REPORT]
+
+
+def plan(names: Sequence[str], preset: str, overrides: dict[str, str]) -> list[Job]:
+    """The notebooks to run, each with its validated parameters. An override goes to those that declare it."""
+    jobs = [Job.load(path, preset) for path in _find(names, preset)]
+    if "data" in overrides:
+        locate(overrides["data"])
+    if "data" in overrides and not names:  # no file suits every notebook; unless told, it holds vectors
+        jobs = [job for job in jobs if job.declared.get("data") in (VectorFile, VectorFile | None)] or jobs
+    declared = {name for job in jobs for name in job.declared}
+    for name in overrides.keys() - declared:
+        raise parameters.unknown("parameter", name, declared | set(parameters.COMMON))
+    for job in jobs:
+        try:
+            own = {name: value for name, value in overrides.items() if name in job.declared}
+            job.values |= parameters.validate(own, job.declared)
+        except ValueError as error:
+            raise ValueError(f"{job.name}: {error}") from None
+    return jobs
+
+
+@contextlib.contextmanager
+def _claimed(out: str | None, default_name: str, jobs: list[Job], overwrite: bool) -> Iterator[Path]:
+    """A folder that no other run writes into meanwhile, and that holds no earlier results."""
+    if out is None:
+        for folder in records.numbered(Path("results", default_name)):
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir(parents=True)
+                break
+            if not folder.parent.is_dir():
+                raise NotADirectoryError(f"{folder.parent} is not a folder; choose one with --out")
+    else:
+        folder = Path(out).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+    lock = folder / ".running"
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        if not psutil.pid_exists(int(lock.read_text("utf-8"))):
+            lock.unlink()
+    try:
+        with lock.open("x") as file:
+            file.write(str(os.getpid()))
+    except FileExistsError:
+        raise ValueError(f"another run is writing into {folder}; if none is, delete {lock}") from None
+    try:
+        if any(path != lock for path in folder.iterdir()):
+            if not overwrite:
+                raise ValueError(f"{folder} is not empty; choose another --out, or pass --overwrite")
+            _clear(folder, jobs)
+        yield folder
+    finally:
+        lock.unlink(missing_ok=True)
+
+
+def _clear(folder: Path, jobs: list[Job]) -> None:
+    """Deletes an earlier run's files, and nothing else."""
+
+    def files_of(names: list[str]) -> set[Path]:
+        files = {folder / f"{name}{suffix}" for name in names for suffix in (".ipynb", ".csv", ".json")}
+        return files | {folder / name for name in ("report.ipynb", "report.html", "README.md", "headline.png")}
+
+    earlier: set[Path] = set()
+    if (folder / "run.json").exists():
+        entries = records.read_info(folder)["notebooks"]
+        plots = {folder / plot["file"] for entry in entries.values() for plot in entry.get("plots", [])}
+        earlier = files_of(list(entries)) | plots | {folder / "run.json"}
+    for path in sorted(files_of([job.name for job in jobs]) - earlier):
+        if path.exists():
+            raise ValueError(f"{path} is not from an earlier run, so --overwrite leaves it; choose another --out")
+    for path in earlier:
+        if path.resolve().is_relative_to(folder.resolve()):
+            path.unlink(missing_ok=True)
+
+
+def run(
+    names: Sequence[str],
+    preset: str | None,
+    overrides: dict[str, str],
+    settings: Settings,
+    *,
+    timeout: float | None = None,
+    overwrite: bool = False,
+) -> bool:
+    """Whether every notebook ran to its end, with no wrong or failed row of ours or the user's."""
+    card = choose_card(settings.device)
+    preset = preset or ("standard" if card else "smoke")
+    jobs = plan(names, preset, overrides)
+    _check(settings, jobs)
+    report = Job.load((_notebooks(PACKAGED) | _notebooks(Path()))[REPORT], preset)
+    default_name = f"{datetime.now():%Y%m%d-%H%M%S}-{records.slug(card.name) if card else 'cpu'}-{preset}"
+    with _claimed(settings.out, default_name, jobs, overwrite) as folder:
+        print(f"Preset {preset} on {card.name if card else 'the CPU'}, into {folder}", flush=True)
+        options = settings.model_dump(include={"trials", "filter", "profile"}, exclude_defaults=True)
+        records.update_info(folder, preset=preset, options=options)
+        passed = True
+        with tqdm(
+            total=len(jobs) + 1, disable=None, leave=False, bar_format="{bar:12} {n}/{total} {elapsed} {desc}"
+        ) as bar:
+            for job in jobs:
+                passed &= _run_job(job, folder, settings, timeout, bar)
+            if failure := _execute(report, folder, settings, None, bar):
+                bar.write(f"report: FAILED: {failure} ({folder / 'report.ipynb'})")
+        if passed and settings.filter and records.Results.read(folder).rows.empty:
+            raise ValueError(
+                f"--filter {settings.filter!r} matches no case; labels read like SUITE/NAME:VALUE/NAME:VALUE"
+            )
+        if not failure:
+            print(f"Report: {folder / 'report.html'}")
+        return passed and not failure
+
+
+def _check(settings: Settings, jobs: list[Job]) -> None:
+    try:
+        re.compile(settings.filter)
+    except re.error as error:
+        raise ValueError(f"--filter {settings.filter!r} is not a regular expression: {error}") from None
+    functions = [implementation.locate(spec)[1] for spec in settings.impl]
+    if len(set(functions)) < len(functions):
+        raise ValueError("--impl functions name their rows, so each needs a name of its own")
+    if functions and len(jobs) > 1:
+        raise ValueError(f"--impl needs one notebook to join, as in `warpbook run {jobs[0].name} --impl …`")
+
+
+def _execute(job: Job, folder: Path, settings: Settings, timeout: float | None, bar: tqdm[Any]) -> str | None:
+    own = settings.model_copy(update={"notebook": job.name, "out": str(folder.resolve())})
+    target = folder / f"{job.name}.ipynb"
+    failure = execute(
+        job.notebook, target, job.values, own, timeout, lambda case: bar.set_description_str(f"{job.name} {case}")
+    )
+    bar.update()
+    return failure
+
+
+def _run_job(job: Job, folder: Path, settings: Settings, timeout: float | None, bar: tqdm[Any]) -> bool:
+    if settings.trials and "trials" in job.declared:
+        job.values["trials"] = settings.trials
+    records.update_info(folder, job.name, parameters=job.values, failure="did not reach its end")
+    started = monotonic()
+    try:
+        failure = _execute(job, folder, settings, timeout, bar)
+    except KeyboardInterrupt:
+        records.update_info(folder, job.name, failure="was interrupted")
+        bar.write(f"Interrupted in {job.name}. For a report of what finished: warpbook report {folder}", sys.stderr)
+        raise
+    seconds = round(monotonic() - started, 1)
+    records.update_info(folder, job.name, failure=failure, seconds=seconds)
+    if failure:
+        bar.write(f"{job.name}: FAILED: {failure} ({folder / job.path.name})")
+        return False
+    csv = folder / f"{job.name}.csv"
+    table = records.read_csv(csv) if csv.exists() else records.table_of([])
+    broken = table[records.is_broken(table)]
+    counts = ", ".join(f"{count} {status}" for status, count in table["status"].value_counts().items())
+    bar.write(f"{job.name}: {'FAILED: ' if len(broken) else ''}{counts or 'no rows'} in {seconds:g} s")
+    for row in broken.drop_duplicates("impl").itertuples():
+        bar.write(f"  {row.impl} {'is wrong' if row.status == 'wrong' else 'failed'} on {row.case}: {row.reason}")
+    sys.stdout.flush()
+    return broken.empty
+
+
+def init(folder: Path) -> list[Path]:
+    """Copies the packaged notebooks and params, unless that would replace a file."""
+    sources = [*PACKAGED.glob("notebooks/*.ipynb"), *PACKAGED.glob("params/*/*")]
+    targets = {folder / source.relative_to(PACKAGED): source for source in sources}
+    if taken := [target for target in sorted(targets) if target.exists()]:
+        raise ValueError(f"{taken[0]} exists already, so nothing was copied; choose another folder")
+    for target, source in targets.items():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
+    return list(targets)

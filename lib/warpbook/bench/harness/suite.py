@@ -1,0 +1,291 @@
+"""A suite: cases × implementations, each checked and then timed, into one table."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from time import monotonic
+from typing import Any
+
+import pandas as pd
+
+from warpbook.bench.harness import arrays, implementation, limits, machine, records, session
+from warpbook.bench.harness.cases import Case, Work, Wrong, call_by_name, label, missing
+from warpbook.bench.harness.implementation import Implementation, Trial, one_line, verdict
+from warpbook.bench.harness.timing import Series
+from warpbook.bench.report import plots
+
+Row = dict[str, Any]
+KEPT_OUTPUT_BYTES = 1 << 28  # a larger output is freed once checked
+SAVE_EVERY_S = 5  # what a killed kernel loses at most
+
+
+class Suite:
+    """One operation on a list of cases. docs/benchmarking.md describes every argument.
+
+    `inputs` returns a dict, whose values each implementation is called with, in order. All other
+    callbacks name what they want: a parameter of the case, an input, `case`, `output` or `expected`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        cases: Iterable[Case],
+        *,
+        inputs: Callable[..., Mapping[str, Any]],
+        check: Callable[..., Any],
+        work: Callable[..., Work],
+        oracle: Callable[..., Any] | None = None,
+        memory: Callable[..., float] | None = None,
+        writes: Sequence[str] = (),
+        warmups: int = 1,
+        samples: int | None = None,
+        batch: int = 1,
+        keep_samples: bool = False,
+        headline: bool = True,
+        extensible: bool = True,
+        profile: bool = True,
+    ) -> None:
+        self.name = name
+        self._run = session.current(name)
+        self._cases = {label(name, case): dict(case) for case in cases}
+        self._case_columns = list(dict.fromkeys(key for case in self._cases.values() for key in case))
+        if clash := set(self._case_columns) & {*records.COLUMNS, *records.TRAILING}:
+            raise ValueError(f"a case's parameter may not be called {clash.pop()!r}: every table has that column")
+        self._inputs, self._check, self._work, self._oracle, self._memory = inputs, check, work, oracle, memory
+        self._writes = [writes] if isinstance(writes, str) else list(writes)
+        self._warmups, self._samples, self._batch, self._keep_samples = warmups, samples, batch, keep_samples
+        self._headline, self._profile = headline, profile and self._run.settings.profile
+        self._implementations: dict[str, Implementation] = {}
+        self._from_command_line = self._run.settings.impl if extensible else []
+        self._measured: set[str] = set()
+        self._rows: dict[str, dict[str, Row]] = {}  # by case and implementation
+        self._plots: dict[str, Callable[[], None]] = {}
+
+    def add(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        *,
+        peer: bool = False,
+        exact: bool = True,
+        setup: Callable[..., Any] | None = None,
+        reset: Callable[..., Any] | None = None,
+        result: Callable[..., Any] | None = None,
+        columns: Callable[..., Mapping[str, Any]] | Mapping[str, Any] | None = None,
+        when: Callable[..., bool] | None = None,
+        work: Callable[..., Work] | None = None,
+        arrays: str | None = None,
+        cpu: bool = False,
+        transfers: bool = False,
+        samples: int | None = None,
+    ) -> None:
+        """Enters an implementation, or replaces the one of that name. Only `function` is timed."""
+        if arrays not in (None, "numpy", "torch"):
+            raise ValueError(f"arrays is {arrays!r}; it must be 'numpy', 'torch' or None")
+        self._implementations[name] = Implementation(
+            name, function, peer, exact, setup, reset, result, columns, when, work, arrays, cpu, transfers, samples
+        )
+        self._measured.discard(name)
+
+    def run(self) -> pd.DataFrame:
+        """Measures what was added since the last call (else everything), saves the table and redraws the plots."""
+        for impl in map(implementation.load, self._from_command_line):
+            if self._implementations.setdefault(impl.name, impl) is not impl:
+                raise ValueError(f"--impl: the name {impl.name!r} is taken; rename the function")
+        everyone = list(self._implementations.values())
+        entrants = [impl for impl in everyone if impl.name not in self._measured] or everyone
+        chosen = [name for name in self._cases if re.search(self._run.settings.filter, name)]
+        saved_at = monotonic()
+        try:
+            for number, name in enumerate(chosen):
+                self._run.limits  # noqa: B018 - measured before any inputs take the memory
+                self._run.show_progress(f"{number + 1}/{len(chosen)} {name}")
+                rows = self._rows.setdefault(name, {})
+                rows.update({row["impl"]: row for row in self._run_case(name, entrants)})
+                records.add_speedups(rows.values())
+                if monotonic() - saved_at > SAVE_EVERY_S:
+                    self._save()
+                    saved_at = monotonic()
+        finally:
+            self._run.show_progress("")
+            self._save()
+        self._measured.update(impl.name for impl in entrants)
+        for draw in self._plots.values():
+            draw()
+        return self.table
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """One row per case and implementation."""
+        table = records.table_of(self._all_rows())
+        return table if len(table) else table.reindex(columns=[*table.columns, *self._case_columns])
+
+    @property
+    def samples(self) -> pd.DataFrame:
+        """With `keep_samples`, one row per sample."""
+        samples = [
+            (row["case"], row["impl"], number, *times)
+            for row in self._all_rows()
+            for number, times in enumerate(zip(*row.get("_samples", {}).values(), strict=True))
+        ]
+        return pd.DataFrame(samples, columns=["case", "impl", "sample", "time_us", "host_time_us"])
+
+    def summary(self, *columns: str) -> None:
+        """Shows the table as people read it: a line per case, a column of `columns` per implementation."""
+        plots.show_summary(self.table, self._case_columns, columns or ("time_us",), self._run.label)
+
+    def plot(
+        self,
+        x: str | Sequence[str],
+        y: str = "time_us",
+        *,
+        title: str,
+        caption: str = "",
+        panels: str | None = None,
+        where: Mapping[str, Any] | Callable[[pd.DataFrame], Any] | None = None,
+        kind: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> None:
+        """Shows and saves `y` against `x` as "lines", "points" or "bars", with the limit where `y` has one."""
+        chart = plots.Chart([x] if isinstance(x, str) else list(x), y, panels, where, kind, labels or {})
+        self._plots[title] = partial(self._draw, chart, title, caption)
+        self._plots[title]()
+
+    def _draw(self, chart: plots.Chart, title: str, caption: str) -> None:
+        if (figure := chart.draw(self.table)) is not None:
+            plots.show(figure, title=title, caption=caption)
+
+    def _save(self) -> None:
+        self._run.record_rows(self.name, self._all_rows(), headline=self._headline, axes=self._case_columns)
+
+    def _all_rows(self) -> list[Row]:
+        return [row for rows in self._rows.values() for row in rows.values()]
+
+    def _run_case(self, name: str, entrants: list[Implementation]) -> list[Row]:
+        case = self._cases[name]
+        values = {"case": case, **case}
+        trials = [
+            Trial(impl, self._blank_row(name, impl))
+            for impl in entrants
+            if impl.when is None or call_by_name(impl.when, values)
+        ]
+        if not trials:
+            return []
+        try:
+            self._require_memory(values)
+            inputs = call_by_name(self._inputs, values)
+            if not isinstance(inputs, Mapping):
+                raise TypeError(f"inputs returned a {type(inputs).__name__}; it must return a dict of named inputs")
+            values |= inputs
+            work = call_by_name(self._work, values)
+            if self._oracle is not None:
+                values["expected"] = call_by_name(self._oracle, values)
+        except Exception as error:
+            outcome = verdict(error, excusable=True)
+            return [trial.row | outcome for trial in trials]
+        self._check_all(trials, case, inputs, values)
+        if self._run.on_gpu:
+            machine.wait_for_idle_threads()
+        for on_cpu in (False, True):  # apart, since a CPU library's idle threads spin and would slow our launches
+            self._time_all([trial for trial in trials if trial.ok and trial.impl.cpu == on_cpu], work, values)
+        return [trial.row for trial in trials]
+
+    def _blank_row(self, name: str, impl: Implementation) -> Row:
+        device = "cpu" if impl.cpu else self._run.device
+        traits = {"suite": self.name, "role": impl.role, "exact": impl.exact, "transfers": impl.transfers}
+        return {"case": name, "impl": impl.name, "device": device, "status": "ok", **self._cases[name], **traits}
+
+    def _require_memory(self, values: Mapping[str, Any]) -> None:
+        if self._memory is not None:
+            needed = call_by_name(self._memory, values)
+        else:
+            needed = 0 if missing(self._work, values) else call_by_name(self._work, values).bytes
+        machine.release_cached_memory(self._run.xp)
+        if needed > 1e8 and needed > (free := machine.free_bytes(self._run.xp)):
+            raise MemoryError(f"needs {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
+
+    def _check_all(self, trials: list[Trial], case: Case, inputs: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+        xp = self._run.xp
+        originals = {name: inputs[name].copy() for name in self._writes}
+        written = "out" if "out" in inputs else next(iter(self._writes), None)
+        outputs = []  # kept, so that no allocator hands a right answer to the next `empty`
+        for trial in trials:
+            with trial.guarded():
+                for name, original in originals.items():
+                    inputs[name][...] = original
+                if "out" in inputs and "out" not in originals:
+                    arrays.poison(inputs["out"])
+                trial.set_up(case, inputs)
+                with arrays.poisoned_allocations(xp):
+                    output = trial.answer(written, xp.__name__)
+                    self._run.timer.drain()
+                self._judge(trial, {**values, "output": output})
+                if getattr(output, "nbytes", 0) < KEPT_OUTPUT_BYTES:
+                    outputs.append(output)
+                del output
+
+    def _judge(self, trial: Trial, values: Mapping[str, Any]) -> None:
+        try:
+            if values["output"] is None:
+                raise Wrong("returned nothing")
+            outcome = call_by_name(self._check, values)
+            if isinstance(outcome, Mapping):
+                trial.row.update(_plain(outcome))
+            elif outcome is not None and not outcome:
+                raise Wrong("failed the check")
+        except AssertionError as error:
+            trial.row.update(_plain(getattr(error, "columns", {})), reason=one_line(error) or "failed the check")
+            if trial.impl.exact or values["output"] is None:
+                trial.row["status"] = "wrong"
+
+    def _time_all(self, trials: list[Trial], work: Work, values: Mapping[str, Any]) -> None:
+        run = self._run
+        series = {trial: self._series(trial) for trial in trials}
+        for trial in trials:
+            with trial.guarded():
+                series[trial].warm_up(self._warmups)
+        while unfinished := [trial for trial in trials if trial.ok and not series[trial].done]:
+            for trial in unfinished:
+                with trial.guarded():
+                    series[trial].take_turn()
+        for trial in trials:
+            if trial.ok:
+                own_work = call_by_name(trial.impl.work, values) if trial.impl.work else work
+                self._fill_row(trial.row, series[trial], own_work)
+            if trial.ok and self._profile:
+                with trial.guarded():
+                    call = trial.prepare()
+                    with run.timer.profiled(f"{trial.row['case']}/{trial.impl.name}"):
+                        call()
+
+    def _series(self, trial: Trial) -> Series:
+        impl = trial.impl
+        return Series(
+            self._run.timer,
+            trial.prepare,
+            self._run.monitor.disturbances,
+            repeatable=impl.reset is None,
+            on_device=self._run.on_gpu and not impl.cpu and not impl.transfers,
+            peer=impl.peer,
+            fixed=self._run.settings.trials or impl.samples or self._samples,
+            batch=1 if impl.reset else self._batch,
+            paired=self._keep_samples,
+        )
+
+    def _fill_row(self, row: Row, series: Series, work: Work) -> None:
+        row.update(series.columns())
+        row.update(work.throughputs(row["time_us"]))
+        if limit_us := limits.limit_us(work, self._run.limits):
+            row.update(limit_us=limit_us, percent_of_limit=100 * limit_us / row["time_us"])
+        if row["device"] != "cpu":
+            row["disturbed"] = " ".join(sorted(series.disturbances))
+        if self._keep_samples:
+            kept = {"samples_us": series.times, "host_samples_us": series.host_times or series.times}
+            row["_samples"] = {name: [round(time, 2) for time in times] for name, times in kept.items()}
+
+
+def _plain(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Python numbers in place of the 0-d arrays that reductions return."""
+    return {name: value.item() if getattr(value, "ndim", None) == 0 else value for name, value in columns.items()}

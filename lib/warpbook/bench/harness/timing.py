@@ -1,0 +1,183 @@
+"""Times calls: cold between events on a GPU, else on the host's clock, until the noise is low."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from warpbook.runtime.devices import Card
+from warpbook.runtime.kernels import kernel
+
+QUIET = 0.01  # noise at which more samples would not move a median by anything that matters
+SAMPLES_PER_TURN = 5  # implementations take turns, so that a drifting clock treats them alike
+SLOW_US = 200_000  # a peer this slow is sampled once: it is far from the lead, and never judged
+LONGEST_HOLD_US = 2000
+HOST_WINDOW_S = 0.5  # a host's speed wanders, so that samples taken close together agree too well
+
+
+class HostTimer:
+    """The host's clock, with nothing left running before or after."""
+
+    host_counted = False  # whether the GPU could have been waiting for the host during the last cold sample
+
+    def drain(self) -> None:
+        """Waits for all queued work."""
+
+    def wall_us(self, call: Callable[[], Any], count: int = 1) -> tuple[float, float]:
+        """Per call, back to back: the time until the work is done, and until the call returns."""
+        self.drain()
+        start = perf_counter()
+        for _ in range(count):
+            call()
+        queued = perf_counter()
+        self.drain()
+        return (perf_counter() - start) / count * 1e6, (queued - start) / count * 1e6
+
+    def cold_us(self, call: Callable[[], Any], count: int, enqueue_us: float) -> float:
+        return self.wall_us(call, count)[0]
+
+    @contextlib.contextmanager
+    def profiled(self, name: str) -> Iterator[None]:
+        yield
+
+
+class DeviceTimer(HostTimer):
+    """CUDA events around a call that starts with a flushed L2 and is already queued."""
+
+    def __init__(self, cupy: Any, card: Card) -> None:
+        self._cuda = cupy.cuda
+        self._device = cupy.cuda.Device()
+        self._flush = cupy.empty(2 * card.l2_bytes, np.uint8)
+        self._hold = kernel(card, Path(__file__).parent / "kernels/timing.cu", "hold")
+        self._start, self._stop = cupy.cuda.Event(), cupy.cuda.Event()
+
+    def drain(self) -> None:
+        self._device.synchronize()
+
+    def hold(self, microseconds: float) -> None:
+        self._hold(1, int(microseconds * 1000))
+
+    def cold_us(self, call: Callable[[], Any], count: int, enqueue_us: float) -> float:
+        stream = self._cuda.get_current_stream()
+        self._flush.data.memset_async(0, self._flush.nbytes, stream)
+        self.hold(min(2 * count * enqueue_us + 30, LONGEST_HOLD_US))
+        self._start.record(stream)
+        for _ in range(count):
+            call()
+        self._stop.record(stream)
+        self.host_counted = self._start.done
+        self.drain()
+        return float(self._cuda.get_elapsed_time(self._start, self._stop)) * 1000 / count
+
+    @contextlib.contextmanager
+    def profiled(self, name: str) -> Iterator[None]:
+        self.drain()
+        self._cuda.runtime.profilerStart()
+        self._cuda.nvtx.RangePush(name)
+        try:
+            yield
+            self.drain()
+        finally:
+            self._cuda.nvtx.RangePop()
+            self._cuda.runtime.profilerStop()
+
+
+def noise_of(samples: list[float]) -> float:
+    """The interquartile range over the median."""
+    if len(samples) < 2:
+        return 0.0
+    low, median, high = statistics.quantiles(samples, method="inclusive")
+    return (high - low) / median if median else 0.0
+
+
+@dataclass
+class Series:
+    """The samples of one implementation on one case."""
+
+    timer: HostTimer
+    prepare: Callable[[], Callable[[], Any]]  # untimed; returns the call to time
+    watch: Callable[[], set[str]] = set  # what disturbs the device now
+    repeatable: bool = True  # False if every call needs its own `prepare`
+    on_device: bool = True
+    peer: bool = False
+    fixed: int | None = None
+    batch: int = 1
+    paired: bool = False  # take a host-clock sample beside each device sample
+    times: list[float] = field(default_factory=list)
+    host_times: list[float] = field(default_factory=list)
+    disturbances: set[str] = field(default_factory=set)
+    enqueue_us: float = 0.0
+    spent_s: float = 0.0
+    _host_counted: int = 0  # samples
+    _burst_us: float = 0.0
+
+    def warm_up(self, calls: int) -> None:
+        for _ in range(calls - 1):
+            self.prepare()()
+        wall, self.enqueue_us = self.timer.wall_us(self.prepare())
+        self._burst_us = wall
+        if self.peer and wall > SLOW_US and self.fixed is None:
+            self.times, self.fixed = [wall], 1
+        elif self.on_device and self.repeatable and wall < 1000:
+            count = min(20, int(2000 / max(wall, 1)))
+            bursts = [self.timer.wall_us(self.prepare(), count) for _ in range(3)]
+            self._burst_us = statistics.median(done for done, _ in bursts)
+            self.enqueue_us = statistics.median(queued for _, queued in bursts)
+        elif self.on_device and wall < 20_000:  # a first warm call may still be growing the pool
+            self._burst_us, self.enqueue_us = self.timer.wall_us(self.prepare())
+
+    @property
+    def done(self) -> bool:
+        count = len(self.times)
+        if self.fixed is not None:
+            return count >= self.fixed
+        least = 3 if self.peer else 5
+        if self._host_counted > count / 2:
+            return count >= least and self.spent_s > HOST_WINDOW_S
+        if count < 10:
+            return count >= least and self.spent_s > (0.03 if self.peer else 0.15)
+        noise = noise_of(self.times)
+        # `compare` judges all but peers, so a noisy median of theirs is worth more time.
+        budget_s = 0.1 if noise > 3 * QUIET and not self.peer else 0.03
+        return count >= 200 or self.spent_s > budget_s or noise < QUIET
+
+    def take_turn(self) -> None:
+        start = perf_counter()
+        for _ in range(SAMPLES_PER_TURN):
+            if self.done:
+                break
+            if self.on_device:
+                self.times.append(self.timer.cold_us(self.prepare(), self.batch, self.enqueue_us))
+                self._host_counted += self.timer.host_counted
+                if self.paired:
+                    self.host_times.append(self.timer.wall_us(self.prepare(), self.batch)[0])
+            else:
+                self.times.append(self.timer.wall_us(self.prepare(), self.batch)[0])
+            self.spent_s += (now := perf_counter()) - start
+            start = now
+        self.disturbances |= self.watch()
+
+    def columns(self) -> dict[str, float]:
+        median = statistics.median(self.times)
+        host = {"host_time_us": self._burst_us, "enqueue_us": self.enqueue_us}
+        return {
+            "time_us": median,
+            "noise": noise_of(self.times),
+            "samples": len(self.times),
+            **(host if self.on_device else {"host_time_us": median}),
+        }
+
+
+def median_us(timer: HostTimer, call: Callable[[], Any]) -> float:
+    series = Series(timer, lambda: call)
+    series.warm_up(2)
+    while not series.done:
+        series.take_turn()
+    return statistics.median(series.times)

@@ -1,0 +1,184 @@
+"""For the ivfpq notebook: the peers behind one interface, and float64 oracles that read an index's contents."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from warpbook.bench.harness.arrays import convert, to_numpy
+from warpbook.bench.harness.cases import Skip
+from warpbook.index import IVFPQIndex
+from warpbook.index.files import faiss_file
+from warpbook.runtime.arrays import Array
+
+ITERATIONS = 10  # of the coarse k-means, for everyone
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What any implementation's index holds, on the host. Rows are in the order of their lists."""
+
+    centres: Array
+    codebooks: Array
+    inner_product: bool
+    labels: Array
+    words: Array  # (rows, m): each sub-vector's codeword
+    ids: Array
+
+    @classmethod
+    def of_faiss_file(cls, data: Array) -> Contents:
+        file, lists = faiss_file.read(data, "the index")
+        nothing = np.empty(0, np.int32), np.empty((0, file.code_size), np.uint8), np.empty(0, np.int64)
+        labels, words, ids = next(faiss_file.batches(lists, 2**62), nothing)
+        if file.nbits < 8:
+            bits = np.unpackbits(words, axis=1, count=file.m * file.nbits, bitorder="little")
+            words = np.packbits(bits.reshape(len(ids), file.m, file.nbits), axis=2, bitorder="little")[..., 0]
+        return cls(file.centres, file.codebooks, file.inner_product, labels, words, ids)
+
+    def decode(self, ids: Array) -> Array:
+        rows = np.flatnonzero(np.isin(self.ids, ids))
+        assert np.array_equal(np.sort(self.ids[rows]), ids), "an id is missing or repeated"
+        rows = rows[self.ids[rows].argsort()]
+        residuals = self.codebooks[np.arange(len(self.codebooks)), self.words[rows]].reshape(len(rows), -1)
+        return self.centres[self.labels[rows]].astype(np.float64) + residuals
+
+    def nearest_lists(self, x: Array, count: int) -> Array:
+        origin = 0 if self.inner_product else self.centres[0]
+        centres = self.centres.astype(np.float64) - origin
+        costs = (0 if self.inner_product else np.square(centres).sum(axis=1) / 2) - (x - origin) @ centres.T
+        return costs.argmin(axis=1)[:, None] if count == 1 else costs.argsort(kind="stable")[:, :count]
+
+    def least_errors(self, x: Array) -> Array:
+        """Each row's squared error with its nearest centre and its nearest codewords."""
+        residuals = x - self.centres[self.nearest_lists(x, 1)[:, 0]]
+        parts = residuals.reshape(len(x), len(self.codebooks), 1, -1)
+        return np.array([np.square(row - self.codebooks).sum(axis=2).min(axis=1).sum() for row in parts])
+
+    def candidates(self, queries: Array, nprobe: int) -> list[tuple[Array, Array]]:
+        """For each query, the distance and id of every row in its `nprobe` nearest lists."""
+        books, found = self.codebooks.astype(np.float64), []
+        starts, (m, words, _) = self.labels.searchsorted(np.arange(len(self.centres) + 1)), books.shape
+        norms = np.square(books).sum(axis=2)
+        for query, lists in zip(queries, self.nearest_lists(queries, nprobe), strict=True):
+            distances = []
+            for label in lists:
+                centre, entries = self.centres[label], self.words[starts[label] : starts[label + 1]]
+                target = query if self.inner_product else query - centre
+                products = (books @ target.reshape(m, -1, 1))[..., 0]
+                base, table = (
+                    (query @ centre, products) if self.inner_product else (target @ target, norms - 2 * products)
+                )
+                distances.append(base + table.take(entries + words * np.arange(m)).sum(axis=1))
+            ids = [self.ids[starts[label] : starts[label + 1]] for label in lists]
+            found.append((np.concatenate(distances), np.concatenate(ids)))
+        return found
+
+
+def file_bytes(index: IVFPQIndex) -> Array:
+    with TemporaryDirectory() as folder:
+        index.save(path := Path(folder, "index"))
+        return np.fromfile(path, np.uint8)
+
+
+def contents(index: IVFPQIndex | Faiss | FlashLib) -> Contents:
+    return Contents.of_faiss_file(file_bytes(index)) if isinstance(index, IVFPQIndex) else index.contents()
+
+
+def empty_copies(trained: IVFPQIndex, library: str, id_storage: str) -> Callable[[], IVFPQIndex | Faiss]:
+    """Makes empty indexes of any library with the centres and codebooks of `trained`, by way of its file."""
+    data = file_bytes(trained)
+
+    def make() -> IVFPQIndex | Faiss:
+        if library.startswith("faiss"):
+            faiss = import_module("faiss")
+
+            return Faiss(faiss.deserialize_index(data), trained.metric, library == "faiss gpu", id_storage)
+        with TemporaryDirectory() as folder:
+            data.tofile(path := Path(folder, "index"))
+            device = "cpu" if library == "warpbook cpu" else trained.device
+            return IVFPQIndex.load(path, metric=trained.metric, id_storage=id_storage, device=device)
+
+    return make
+
+
+class Faiss:
+    """A Faiss index with the calls of ours."""
+
+    def __init__(self, index: Any, metric: str, on_gpu: bool, id_storage: str = "int64") -> None:
+        faiss = import_module("faiss")
+
+        self.index, self.metric, self.on_gpu = index, metric, on_gpu
+        if on_gpu:
+            if not hasattr(faiss, "StandardGpuResources"):
+                raise Skip("this build of Faiss has no GPU support")
+            import cupy as cp
+
+            import_module("faiss.contrib.torch_utils")  # lets it take GPU tensors
+
+            options = faiss.GpuClonerOptions()
+            storages = {"int64": faiss.INDICES_64_BIT, "int32": faiss.INDICES_32_BIT, "host": faiss.INDICES_CPU}
+            options.indicesOptions = storages[id_storage]
+            options.useFloat16 = index.pq.M > 48  # wider tables fit in shared memory only as float16
+            self.resources = faiss.StandardGpuResources()
+            self.resources.setDefaultNullStreamAllDevices()
+            self.index = faiss.index_cpu_to_gpu(self.resources, cp.cuda.Device().id, index, options)
+
+    @classmethod
+    def untrained(cls, dim: int, nlist: int, m: int, nbits: int, metric: str, on_gpu: bool) -> Faiss:
+        faiss = import_module("faiss")
+
+        code = faiss.METRIC_L2 if metric == "l2" else faiss.METRIC_INNER_PRODUCT
+        index = faiss.index_factory(dim, f"IVF{nlist},PQ{m}x{nbits}np", code)
+        index.cp.min_points_per_centroid = index.pq.cp.min_points_per_centroid = 1  # no warnings
+        return cls(index, metric, on_gpu)
+
+    def _rows(self, x: Array) -> Any:
+        x = x / np.maximum((x * x).sum(axis=1, keepdims=True) ** 0.5, 1e-30) if self.metric == "cosine" else x
+        return x if isinstance(x, np.ndarray) else convert(x, "torch").contiguous()
+
+    def train(self, x: Array) -> None:
+        self.index.train(self._rows(x))
+
+    def reserve(self, rows: int) -> None:
+        if self.on_gpu:
+            self.index.reserveMemory(rows)
+
+    def add(self, x: Array) -> None:
+        self.index.add(self._rows(x))
+
+    def search(self, queries: Array, k: int, nprobe: int) -> Any:
+        self.index.nprobe = nprobe
+        return self.index.search(self._rows(queries), k)
+
+    def contents(self) -> Contents:
+        faiss = import_module("faiss")
+
+        index = faiss.index_gpu_to_cpu(self.index) if self.on_gpu else self.index
+        return Contents.of_faiss_file(faiss.serialize_index(index))
+
+
+class FlashLib:
+    """FlashLib trains and fills an index in one call, and cannot add to it."""
+
+    def __init__(self, x: Array, nlist: int, m: int, nbits: int, metric: str, train_rows: int) -> None:
+        if metric != "l2" or nbits != 8:
+            raise Skip("FlashLib has only L2 and 8-bit codes")
+        from flashlib.primitives import ivf_pq
+
+        self._search = ivf_pq.flash_ivf_pq_search
+        self.index = ivf_pq.flash_ivf_pq_build(convert(x, "torch"), nlist, m=m, niter=ITERATIONS, train_size=train_rows)
+
+    def search(self, queries: Array, k: int, nprobe: int) -> Any:
+        return self._search(self.index, convert(queries, "torch"), k, nprobe=nprobe)
+
+    def contents(self) -> Contents:
+        index = self.index
+        centres, books, words, ids = to_numpy((index.centroids, index.pq_codebooks, index.codes, index.ids))
+        labels = np.repeat(np.arange(index.nlist), to_numpy(index.list_lengths()))
+        return Contents(centres, books, False, labels, words, ids)

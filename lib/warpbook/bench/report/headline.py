@@ -1,0 +1,150 @@
+"""The report's first chart: how `warpbook` stands against its best peer and the limit, per primitive."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from warpbook.bench.harness.records import Results, device_label, is_broken
+from warpbook.bench.report import plots
+from warpbook.bench.report.style import INK, LOSS, MUTED, OURS, STYLE, number, png_of
+
+WIDEST_SHARE = 130
+TIE = 0.99  # one and the same call, timed twice, differs by about this much
+_RUN_COLOURS = (OURS, "#0f8b8d", "#8e5bd0", "#7d8791", "#d9a400")
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One notebook of one run."""
+
+    rows: pd.DataFrame  # those that the chart counts
+    compared: pd.DataFrame  # of those, the ones with a peer
+    contested: pd.DataFrame  # the rows with a peer in any suite
+    broken: bool
+
+    @classmethod
+    def of(cls, run: Results, notebook: str) -> Standing:
+        table = run.tables[notebook]
+        # A user's own notebook has no `warpbook`, so its first implementation stands in.
+        own = list(table.loc[table["role"] != "peer", "impl"].unique())
+        subject = "warpbook" if "warpbook" in own else next(iter(own), "")
+        rows = table[(table["impl"] == subject) & (table["status"] == "ok")]
+        peers = table.set_index(["case", "impl"]).reindex(pd.MultiIndex.from_frame(rows[["case", "best_peer"]]))
+        rows = rows.assign(
+            same_device=peers["device"].to_numpy() == rows["device"], inexact=peers["reason"].to_numpy() != ""
+        )
+        contested = rows.dropna(subset="speedup")
+        if contested["same_device"].any():  # beating a CPU counts only where no GPU peer ran
+            contested = contested[contested["same_device"]]
+        suites = run.info["notebooks"][notebook].get("suites", {})
+        shown = [name for name, suite in suites.items() if suite["headline"]]
+        broken = bool(is_broken(table).any()) or notebook in run.failures
+        return cls(rows[rows["suite"].isin(shown)], contested[contested["suite"].isin(shown)], contested, broken)
+
+    @property
+    def peers(self) -> str:
+        inexact = self.compared.groupby("best_peer")["inexact"].any()
+        names = self.compared["best_peer"].value_counts().index
+        return ", ".join(f"{name} (inexact)" if inexact[name] else name for name in names)
+
+    @property
+    def speedup(self) -> float:
+        """The geometric mean."""
+        return float(np.exp(np.log(self.compared["speedup"]).mean())) if len(self.compared) else np.nan
+
+    @property
+    def share(self) -> float:
+        """The limits' sum over the times' sum, so that tiny cases, which only time a launch, weigh little."""
+        rows = self.rows.dropna(subset="limit_us")
+        return float(100 * rows["limit_us"].sum() / rows["time_us"].sum()) if len(rows) else np.nan
+
+    @property
+    def losses(self) -> pd.DataFrame:
+        return self.contested[self.contested["speedup"] < TIE]
+
+
+def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str], Standing]) -> bytes:
+    """`standings` is keyed by notebook and run."""
+    notebooks = list(dict.fromkeys(notebook for notebook, _ in standings))
+    colours = {name: _RUN_COLOURS[number % len(_RUN_COLOURS)] for number, name in enumerate(runs)}
+    with rc_context(STYLE):
+        height = 0.95 + 0.2 * len(runs) + len(notebooks) * (0.2 + 0.42 * len(runs))
+        figure, (left, right) = plots.subplots(
+            1, 2, height=height, sharey=True, width_ratios=(3, 2), gridspec_kw={"wspace": 0.07}
+        )
+        for (notebook, run), standing in standings.items():
+            y = notebooks.index(notebook) + 0.12 + (list(runs).index(run) - (len(runs) - 1) / 2) * 0.85 / len(runs)
+            _strip(left, y, standing.compared["speedup"], standing.speedup, "×", colours[run], 0.09 / len(runs))
+            _strip(right, y, standing.rows["percent_of_limit"], standing.share, "%", colours[run], 0.09 / len(runs))
+            if standing.broken:
+                left.text(0.01, y - 0.14, "FAILED", transform=left.get_yaxis_transform(), weight="bold", color=LOSS)
+        left.set_yticks(range(len(notebooks)), notebooks, weight="bold", size=11, va="bottom")
+        for y, notebook in enumerate(notebooks):
+            peers = [name for key, own in standings.items() if key[0] == notebook for name in own.compared["best_peer"]]
+            note = f"against {', '.join(name for name, _ in Counter(peers).most_common(2))}" if peers else "no peer ran"
+            place: Any = {"xycoords": left.get_yaxis_transform(), "textcoords": "offset points", "ha": "right"}
+            left.annotate(
+                textwrap.fill(note, 22, break_on_hyphens=False),
+                (0, y),
+                (-4, -1),
+                **place,
+                va="top",
+                size=8,
+                color=MUTED,
+            )
+        left.set(xscale="log", ylim=(len(notebooks) - 0.5, -0.55), xlabel="speed-up over the best peer")
+        speedups = pd.concat([pd.Series([1.0]), *(standing.compared["speedup"] for standing in standings.values())])
+        left.set_xlim(min(0.6, speedups.min() / 1.4), max(3, speedups.max() * 1.5))
+        left.axvspan(left.get_xlim()[0], 1, color=LOSS, alpha=0.06, linewidth=0)
+        left.axvline(1, color=INK, linewidth=1, zorder=1)
+        plots.label_log_axis(left.xaxis, lambda value, _: f"{value:g}×")
+        right.axvline(100, color=INK, linewidth=1, linestyle=(0, (4, 2)), zorder=1)
+        right.set(xlim=(-3, np.clip(right.get_xlim()[1], 108, WIDEST_SHARE)), xlabel="share of the hardware's limit")
+        right.set_xticks(range(0, 101, 25))
+        right.xaxis.set_major_formatter("{x:g}%")
+        for axes in (left, right):
+            axes.grid(axis="y", visible=False)
+            axes.tick_params(axis="y", length=0)
+            axes.spines["left"].set_visible(False)
+        dot: Any = {"linestyle": "none", "marker": "o"}
+        keys = {
+            f"{name}: {device_label(run.info)}": Line2D([], [], **dot, color=colours[name])
+            for name, run in runs.items()
+            if len(runs) > 1
+        } or {
+            "one case": Line2D([], [], **dot, color=OURS, alpha=0.4, markersize=4),
+            "a case that we lose": Line2D([], [], **dot, color=LOSS, markersize=4),
+            "geometric mean (left), by total time (right)": Line2D([], [], linestyle="none", marker="D", color=OURS),
+        }
+        figure.legend(keys.values(), keys, loc="outside lower center", ncols=3 if len(runs) == 1 else 1)
+        devices = " and ".join(dict.fromkeys(device_label(run.info) for run in runs.values()))
+        if "CPU run" in devices:
+            devices += ": on a CPU, this is the plain NumPy path and not the kernels"
+        plots.add_heading(figure, "warpbook against the best peer and the hardware's limit", devices)
+    return png_of(figure)
+
+
+def _strip(
+    axes: Axes, y: float, values: pd.Series[float], overall: float, unit: str, colour: str, reach: float
+) -> None:
+    edge = WIDEST_SHARE - 3 if unit == "%" else np.inf  # a share beyond the axis is drawn at its end
+    values, place = values.clip(upper=edge), min(overall, edge)
+    jitter = np.random.default_rng(0).uniform(-reach, reach, len(values))
+    lost = (values < TIE) & (unit == "×")
+    for chosen, shade, alpha in ((~lost, colour, 0.35), (lost, LOSS, 0.7)):
+        axes.plot(values[chosen], y + jitter[chosen], "o", color=shade, alpha=alpha, markersize=4, markeredgewidth=0)
+    if not np.isnan(overall):
+        axes.plot(place, y, "D", color=colour, markersize=9, markeredgecolor="white", zorder=5)
+        text = number(float(f"{overall:.2g}")) + unit
+        backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.8, "alpha": 0.8}
+        axes.annotate(text, (place, y), (0, 9), textcoords="offset points", ha="center", weight="bold", bbox=backing)

@@ -1,0 +1,234 @@
+"""report.html, README.md and headline.png, from the folders of one or more runs."""
+
+from __future__ import annotations
+
+import base64
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+import pandas as pd
+
+from warpbook.bench.harness import records, session
+from warpbook.bench.harness.records import Results
+from warpbook.bench.report import headline, plots
+from warpbook.bench.report.style import cell_text, column_title
+
+_MEASURED = ["time_us", "noise", "host_time_us", "samples", "percent_of_limit", "speedup"]
+_LIMITS = {"gb_per_s": "GB/s", "tflop_per_s": "TFLOP/s"}
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells as text. The page sorts by reading the numbers back."""
+
+    titles: list[str]
+    numeric: list[bool]
+    rows: list[list[str]]
+
+    @classmethod
+    def of(cls, frame: pd.DataFrame, exact: Sequence[str] = ()) -> Table:
+        columns = {name: [cell_text(value, exactly=name in exact) for value in frame[name]] for name in frame}
+        kept = [name for name, cells in columns.items() if any(cells)]
+        numeric = [frame[name].infer_objects().dtype.kind in "iuf" for name in kept]
+        rows = [list(row) for row in zip(*(columns[name] for name in kept), strict=True)]
+        return cls([column_title(str(name)) for name in kept], numeric, rows)
+
+
+class Report:
+    def __init__(self, folders: Sequence[str | Path]) -> None:
+        self.runs: dict[str, Results] = {}
+        for folder in folders:
+            path = Path(folder).expanduser()
+            name = next(p.name for p in records.numbered(path.resolve()) if p.name not in self.runs)
+            self.runs[name] = Results.read(path)
+        self.notebooks = list(dict.fromkeys(name for run in self.runs.values() for name in _shown(run)))
+        self.standings = {
+            (notebook, name): headline.Standing.of(run, notebook)
+            for notebook in self.notebooks
+            for name, run in self.runs.items()
+            if notebook in run.tables
+        }
+        self.chart = headline.draw(self.runs, self.standings) if self.standings else None
+
+    @classmethod
+    def from_notebook(cls) -> Report:
+        """Of the run in progress; else of the notebook's parameter `runs`; else of the newest run under results/."""
+        if in_progress := session.runner_settings().out:
+            return cls([in_progress])
+        found = sorted(records.results_folder().glob("*/run.json"), key=lambda path: path.stat().st_mtime)
+        return cls(session.check_parameters().get("runs") or [path.parent for path in found[-1:]])
+
+    def show(self, frame: pd.DataFrame | None = None) -> None:
+        """In a notebook: one of the report's tables, or by default its first chart."""
+        if frame is not None and len(frame):
+            plots.display({"text/html": str(_template("table.html").module.table(self._table(frame)))})  # type: ignore[attr-defined]
+        elif frame is None and self.chart:
+            plots.display_png(self.chart, "headline")
+
+    def summary(self) -> pd.DataFrame:
+        return pd.DataFrame(
+            {
+                "primitive": notebook,
+                "run": run,
+                "speedup": standing.speedup,
+                "percent_of_limit": standing.share,
+                "cases": len(standing.rows),
+                "best_peer": standing.peers,
+                "checks": "FAILED" if standing.broken else "passed",
+            }
+            for (notebook, run), standing in self.standings.items()
+        )
+
+    def losses(self) -> pd.DataFrame:
+        """Each case of any suite on which the best peer is faster, the worst first."""
+        rows = [
+            {"primitive": notebook, "run": run}
+            | {name: row[name] for name in ("speedup", "time_us", "best_peer")}
+            | {"peer_time_us": row["time_us"] * row["speedup"], "case": row["case"]}
+            for (notebook, run), standing in self.standings.items()
+            for row in standing.losses.to_dict("records")
+        ]
+        return pd.DataFrame(sorted(rows, key=lambda row: row["speedup"]))
+
+    def problems(self) -> pd.DataFrame:
+        """Notebooks that stopped, then rows without a time. Rows with one reason share a line."""
+        lines: list[dict[Any, Any]] = []
+        for name, run in self.runs.items():
+            for notebook, failure in run.failures.items():
+                lines.append({"run": name, "primitive": notebook, "impl": "", "status": "failed", "reason": failure})
+            rows = run.rows[run.rows["status"] != "ok"]
+            rows = rows.assign(fine=~records.is_broken(rows))
+            for _, group in rows.groupby(["fine", "status", "notebook", "impl", "reason"]):
+                first = group.iloc[0]
+                lines.append(
+                    {"run": name, "primitive": first["notebook"], **first[["impl", "status", "reason"]].to_dict()}
+                    | {"cases": first["case"] + (f" and {len(group) - 1} more" if len(group) > 1 else "")}
+                )
+        return pd.DataFrame(lines)
+
+    def machines(self) -> pd.DataFrame:
+        facts = {}
+        for name, run in self.runs.items():
+            info = run.info
+            described = {key: info.get(key) for key in ("date", "preset")} | info.get("options", {})
+            described |= info.get("hardware", {})
+            for key, rate in info.get("limits", {}).items():
+                what, _, unit = key.partition("_")
+                described[f"measured {what} rate"] = f"{cell_text(rate)} {_LIMITS[unit]}"
+            described |= info.get("versions", {}) | {key: info.get(key) for key in ("commit", "source_hash")}
+            facts[name] = {key.replace("_", " "): str(value) for key, value in described.items() if value is not None}
+        return pd.DataFrame(facts).reset_index(names="")
+
+    def write(self, out: str | Path | None = None) -> Path:
+        """Writes into `out`; by default into the run's folder or, for several runs, a new one under results/."""
+        if out is None and len(self.runs) == 1:
+            (out,) = (run.folder for run in self.runs.values())
+        elif out is None:
+            out = next(path for path in records.numbered(records.results_folder() / "report") if not path.exists())
+        folder = Path(out).expanduser()
+        if (folder / "README.md").exists() and not (folder / "report.html").exists():
+            raise ValueError(f"{folder / 'README.md'} is not a report's, so it is left alone; choose another folder")
+        folder.mkdir(parents=True, exist_ok=True)
+        if self.chart:
+            (folder / "headline.png").write_bytes(self.chart)
+        rows = pd.concat([run.rows for run in self.runs.values()])
+        page = {
+            "devices": list(dict.fromkeys(records.device_label(run.info) for run in self.runs.values())),
+            "runs": self.runs,
+            "chart": self.chart and folder / "headline.png",
+            "timed": int((rows["status"] == "ok").sum()),
+            "disturbed": int((rows["disturbed"] != "").sum()),
+            "contested": sum(len(standing.contested) for standing in self.standings.values()),
+            "broken": int(records.is_broken(rows).sum()),
+            "stopped": sum(len(run.failures) for run in self.runs.values()),
+            "sections": [(name, self._figures(name), self._suites(name)) for name in self.notebooks],
+            **{part: self._table(getattr(self, part)()) for part in ("summary", "losses", "problems", "machines")},
+            "embed": lambda path: "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode(),
+            "link": lambda path: quote(Path(os.path.relpath(path, folder)).as_posix()),
+        }
+        for name in ("report.html", "README.md"):
+            records.write_text(folder / name, _template(name).render(page))
+        return folder / "report.html"
+
+    def _table(self, frame: pd.DataFrame) -> Table:
+        return Table.of(frame.drop(columns="run") if len(self.runs) == 1 and "primitive" in frame else frame)
+
+    def _figures(self, notebook: str) -> list[dict[str, Any]]:
+        """Plots of one title, from each run, go together."""
+        figures: dict[str, dict[str, Any]] = {}
+        for name, run in self.runs.items():
+            for plot in run.info["notebooks"].get(notebook, {}).get("plots", []):
+                path = run.folder / "plots" / Path(plot["file"]).name
+                if path.is_file():
+                    figures.setdefault(plot["title"], {**plot, "files": {}})["files"][name] = path
+        return list(figures.values())
+
+    def _suites(self, notebook: str) -> dict[str, Table]:
+        parts: dict[str, dict[str, pd.DataFrame]] = {}
+        axes: dict[str, list[str]] = {}
+        for name, run in self.runs.items():
+            for suite, described in run.info["notebooks"].get(notebook, {}).get("suites", {}).items():
+                if notebook in run.tables and len(rows := run.tables[notebook].query("suite == @suite")):
+                    parts.setdefault(suite, {})[name] = rows
+                    axes[suite] = list(dict.fromkeys([*axes.get(suite, []), *described["axes"]]))
+        return {suite: Table.of(_columns(parts[suite], axes[suite], len(self.runs)), axes[suite]) for suite in parts}
+
+
+def _shown(run: Results) -> list[str]:
+    """The notebooks that have something to say, which after `--filter` not all have."""
+    return [name for name, table in run.tables.items() if len(table) or name in run.failures]
+
+
+def _columns(parts: dict[str, pd.DataFrame], axes: list[str], runs: int) -> pd.DataFrame:
+    """One run's rows in full, or several runs' times side by side."""
+    if runs == 1:
+        (rows,) = parts.values()
+        extra = [name for name in rows if name not in (*records.COLUMNS, *records.TRAILING, *axes)]
+        return rows.assign(notes=_notes(rows))[[*axes, "impl", *_MEASURED, *extra, "notes"]]
+    indexed = {name: rows.set_index(["case", "impl"], drop=False) for name, rows in parts.items()}
+    frame = pd.concat(indexed.values()).drop_duplicates(["case", "impl"])[[*axes, "impl"]]
+    for column in ("time_us", "percent_of_limit", "speedup", "notes"):
+        for name, rows in indexed.items():
+            frame[f"{name}: {column_title(column)}"] = _notes(rows) if column == "notes" else rows[column]
+    return frame
+
+
+def _notes(rows: pd.DataFrame) -> pd.Series[str]:
+    def note(row: pd.Series[Any]) -> str:
+        if row["status"] != "ok":
+            return str(row["status"])
+        marks = {
+            "inexact": row["reason"],
+            "with transfers": row["transfers"],
+            "on the CPU": row["device"] == "cpu" and (rows["device"] != "cpu").any(),
+        }
+        return ", ".join([*(mark for mark, applies in marks.items() if applies), *row["disturbed"].split()])
+
+    return rows.apply(note, axis=1)
+
+
+def _markdown(value: object) -> str:
+    """Text that GitHub shows as it is: no table cell ends, and no tag, link, emphasis or formula starts."""
+    text = " ".join(str(value).split())
+    text = re.sub(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text.replace("&", "&amp;"))
+    return text.replace("<", "&lt;").replace(">", "&gt;")
+
+
+def _template(name: str) -> jinja2.Template:
+    markdown = name.endswith(".md")
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("warpbook.bench.report"),
+        autoescape=not markdown,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["text"] = _markdown
+    return environment.get_template(f"{name}.jinja")

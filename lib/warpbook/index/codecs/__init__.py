@@ -1,0 +1,1 @@
+"""The ways in which an inverted list stores a vector."""

@@ -1,0 +1,1 @@
+"""Indexes in Faiss's file formats, both ways."""

@@ -1,0 +1,101 @@
+"""What CuPy and PyTorch each do for a caller who holds their GPU arrays: give memory, and name the stream."""
+
+import sys
+from collections.abc import Hashable, Sequence
+from functools import cache
+from typing import Any, Protocol
+
+from warpbook.runtime.arrays import ArrayLike, is_cupy, is_torch
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.memory import refuse_capture
+
+ALIGNMENT = 32  # bytes: no kernel asks more of an operand's address
+
+
+class Owner(Protocol):
+    def describe(self, operands: Sequence[ArrayLike]) -> tuple[tuple[Hashable, ...], list[int]]:
+        """All that checks and plans may look at in each operand, and its address. None lies at 0."""
+
+    def stream(self, gpu: int) -> int: ...
+
+    def empty(self, like: ArrayLike, shape: tuple[int, ...], dtype: Any) -> tuple[ArrayLike, int]:
+        """A new array on the device of `like`, and its address. `dtype` is this library's own."""
+
+    def scratch(self, like: ArrayLike, nbytes: int) -> tuple[object, int]:
+        """Memory and its address. Once dropped, it is reused only by later work on the current stream."""
+
+    def mark_changed(self, array: ArrayLike) -> None: ...
+
+
+class _CuPy:
+    def describe(self, operands: Sequence[ArrayLike]) -> tuple[tuple[Hashable, ...], list[int]]:
+        layouts: list[Hashable] = []
+        addresses = []
+        for x in operands:
+            if x is None:
+                layouts.append(None)
+                addresses.append(0)
+            else:
+                memory = x.data
+                addresses.append(start := memory.ptr)
+                layouts.append((x.shape, x.strides, x.dtype, memory.device_id, start % ALIGNMENT))
+        return tuple(layouts), addresses
+
+    def stream(self, gpu: int) -> int:
+        return cp.cuda.get_current_stream().ptr  # type: ignore[no-any-return]
+
+    def empty(self, like: ArrayLike, shape: tuple[int, ...], dtype: Any) -> tuple[ArrayLike, int]:
+        array = cp.ndarray(shape, dtype)
+        return array, array.data.ptr
+
+    def scratch(self, like: ArrayLike, nbytes: int) -> tuple[object, int]:
+        refuse_capture("this call")
+        memory = cp.cuda.alloc(nbytes)
+        return memory, memory.ptr
+
+    def mark_changed(self, array: ArrayLike) -> None:
+        """CuPy keeps no record of changes."""
+
+
+class _Torch:
+    def __init__(self) -> None:
+        torch = sys.modules["torch"]
+        self._uint8, self._mark_changed = torch.uint8, torch.autograd.graph.increment_version
+        self._stream = torch._C._cuda_getCurrentRawStream  # as Triton does: `current_stream` takes 20 times as long
+
+    def describe(self, operands: Sequence[ArrayLike]) -> tuple[tuple[Hashable, ...], list[int]]:
+        layouts: list[Hashable] = []
+        addresses = []
+        for x in operands:
+            if x is None:
+                layouts.append(None)
+                addresses.append(0)
+            else:
+                addresses.append(start := x.data_ptr())
+                flags = x.requires_grad, x.is_neg(), x.is_conj()
+                layouts.append((x.shape, x.stride(), x.dtype, x.get_device(), start % ALIGNMENT, flags))
+        return tuple(layouts), addresses
+
+    def stream(self, gpu: int) -> int:
+        return self._stream(gpu)  # type: ignore[no-any-return]
+
+    def empty(self, like: ArrayLike, shape: tuple[int, ...], dtype: Any) -> tuple[ArrayLike, int]:
+        tensor = like.new_empty(shape, dtype=dtype)
+        return tensor, tensor.data_ptr()
+
+    def scratch(self, like: ArrayLike, nbytes: int) -> tuple[object, int]:
+        return self.empty(like, (nbytes,), self._uint8)
+
+    def mark_changed(self, array: ArrayLike) -> None:
+        self._mark_changed(array)
+
+
+CUPY: Owner = _CuPy()
+_torch = cache(_Torch)
+
+
+def owner_of(value: ArrayLike) -> Owner | None:
+    """The library whose GPU array `value` is, if it is CuPy's or PyTorch's."""
+    if is_cupy(value):
+        return CUPY
+    return _torch() if is_torch(value) and value.is_cuda else None

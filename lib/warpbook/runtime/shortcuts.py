@@ -1,0 +1,121 @@
+"""The fast path from a caller's GPU arrays to a launch.
+
+A small call takes the card less time than its checks take Python. So a call that came down to launches on the
+caller's own arrays leaves its `Launcher` here, and a later one with the same options and layouts goes straight to it:
+
+    options, operands = (bits, device, held_arch()), (x, out)       # the inputs, and last the output or None
+    if (result := _shortcuts.take(options, operands)) is not None:
+        return result
+    with Call(device, x, out) as call:
+        ...                                                         # check everything, and plan
+        launcher.launch(x_array, out_array)
+        result = call.result(out_array, out)
+        _shortcuts.learn(options, operands, launcher, (x_array, out_array), result)
+        return result
+
+The key holds no address and no value, only what the checks and the plan looked at. A shortcut raises no errors of its
+own: whatever it is unsure of, it leaves to the full call.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from warpbook.runtime.arrays import Array, ArrayLike, is_cupy
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.overlap import extent
+from warpbook.runtime.owners import CUPY, Owner, owner_of
+
+MOST_SHORTCUTS = 1024  # a program whose shapes never repeat must not grow without end
+
+_owners: dict[type, Owner] = {}
+
+
+class Launcher(NamedTuple):
+    """All of a call's launches, planned from layouts alone. It holds none of the operands, and never waits.
+
+    `run` takes the stream, the address of each operand (0 for None), that of the scratch, and then any scalars.
+    """
+
+    run: Callable[..., None]
+    scratch_bytes: int = 0
+
+    def launch(self, *arrays: Array | None, scalars: Sequence[Any] = ()) -> None:
+        """Runs it on CuPy arrays and the current stream."""
+        _held, scratch = CUPY.scratch(None, self.scratch_bytes) if self.scratch_bytes else (None, 0)
+        self.run(cp.cuda.get_current_stream().ptr, *(0 if x is None else x.data.ptr for x in arrays), scratch, *scalars)
+
+
+class _Shortcut(NamedTuple):
+    run: Callable[..., None]
+    scratch_bytes: int
+    shape: tuple[int, ...]  # of the result
+    dtype: Any
+    too_close: tuple[
+        tuple[int, int, int], ...
+    ]  # an input's place, and between what distances from it `out` may overlap
+
+
+class Shortcuts:
+    """What one public function, or one prepared object, has learnt."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, _Shortcut] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts afresh, since launchers belong to this process."""
+        return Shortcuts, ()
+
+    def take(self, options: Hashable, operands: Sequence[ArrayLike], *scalars: Any) -> Any:
+        """The result, if such a call has been learnt. Else None, and nothing has happened."""
+        first, out = operands[0], operands[-1]
+        if (owner := _owners.get(first.__class__)) is None or not self._known:
+            return None
+        try:
+            layouts, addresses = owner.describe(operands)
+            gpu = cp.cuda.runtime.getDevice()
+            run, scratch_bytes, shape, dtype, too_close = self._known[options, layouts, gpu]
+        except (KeyError, AttributeError, TypeError, RuntimeError, ValueError):  # also other arrays, and odd options
+            return None
+        if out is None:
+            out, addresses[-1] = owner.empty(first, shape, dtype)
+        else:
+            written = addresses[-1]
+            for place, below, above in too_close:
+                if below < written - addresses[place] < above:
+                    return None
+            owner.mark_changed(out)
+        _held, scratch = owner.scratch(first, scratch_bytes) if scratch_bytes else (None, 0)
+        run(owner.stream(gpu), *addresses, scratch, *scalars)
+        return out
+
+    def learn(
+        self,
+        options: Hashable,
+        operands: Sequence[ArrayLike],
+        launcher: Launcher,
+        arrays: Sequence[Array | None],
+        result: ArrayLike,
+    ) -> None:
+        """`launcher` has just given `result` from `arrays`. It is kept if those are the operands' own memory."""
+        owner, given = owner_of(operands[0]), (*operands[:-1], result)
+        if owner is None or any(x is not None and owner_of(x) is not owner for x in given):
+            return
+        if not all(x is None or is_cupy(x) for x in arrays):
+            return
+        if owner.describe(given)[1] != [0 if x is None else x.data.ptr for x in arrays]:
+            return
+        *inputs, written = arrays
+        assert written is not None
+        if operands[-1] is None and not written.flags.c_contiguous:
+            return
+        first, end = extent(written.shape, written.strides, written.itemsize)
+        extents = {place: extent(x.shape, x.strides, x.itemsize) for place, x in enumerate(inputs) if x is not None}
+        too_close = tuple((place, low - end, high - first) for place, (low, high) in extents.items())
+        if len(self._known) >= MOST_SHORTCUTS:
+            self._known.clear()
+        _owners[operands[0].__class__] = owner
+        key = options, owner.describe(operands)[0], written.data.device_id
+        try:
+            self._known[key] = _Shortcut(*launcher, tuple(result.shape), result.dtype, too_close)
+        except TypeError:  # an option that cannot be hashed, such as a 0-d array
+            return
