@@ -1,16 +1,90 @@
-// What a float16 product says about a distance, where a similarity counts as a negative distance.
+// Bounds in low precision: what a product of rounded vectors says about the product of the true ones.
 //
-// With q and x the packed vectors, and the row's two biases, the tensor cores' scores enclose the true value:
-//
-//     q . x + low bias - slack  <=  half_square - distance * factor  <=  q . x + high bias + slack
-//
-// docs/knn.md derives the terms. A vector that float16 cannot hold gets infinite ones, which are true of any distance,
-// so a poor centre or scale costs time but never changes an answer.
+// Packing a vector through `Rounding` finds its length and how far rounding moved it. From two of those,
+// `product_slack` bounds the error of a tensor-core product, so that a scan can rule rows out for certain. Whatever it
+// cannot rule out is measured by exact.cuh. A poor centre or scale therefore costs time, but never changes an answer.
 #pragma once
+#include "tiles.cuh"
 
-struct QueryTerms {
-  double half_square, slack, factor;
+// The two types that tiles hold.
+template <class Stored> struct Precision;
+
+template <>
+struct Precision<__half> {
+  using Product = float;
+  static constexpr int CHUNK = CHUNK_VALUES, TILE = TILE_K;  // values to a chunk, and along a tile
+  static constexpr float LARGEST = 65504;
+  __device__ static float nearest(float value) { return __half2float(__float2half_rn(value)); }
+};
+
+template <>
+struct Precision<i8> {
+  using Product = int;
+  static constexpr int CHUNK = 2 * CHUNK_VALUES, TILE = 2 * TILE_K;
+  static constexpr float LARGEST = 127;
+  __device__ static float nearest(float value) { return __fadd_rn(__fadd_rn(value, 0x1.8p23f), -0x1.8p23f); }
 };
 
 // Relative. Tensor cores may lose 1.5 units in the last place per product; the rest covers our own float32 sums.
 __device__ inline float summing_error(int dim) { return (dim + 64) * 0x1p-22f; }
+
+// Upper bounds on a scaled vector's length, and on its distance from what was stored. NaN if it held NaN.
+struct alignas(8) Sizes {
+  float length, error;
+};
+
+// Rounds a vector a chunk at a time, once it is centred and scaled. Values beyond the type's range are clipped,
+// which counts as error like any other.
+template <class Stored>
+struct Rounding {
+  using P = Precision<Stored>;
+  float square = 0, error_square = 0;
+
+  // Gives the bytes to store at a chunk_offset.
+  __device__ __forceinline__ uint4 pack(const float (&values)[P::CHUNK]) {
+    float clipped[P::CHUNK];
+#pragma unroll
+    for (int i = 0; i < P::CHUNK; ++i) {
+      clipped[i] = fminf(fmaxf(values[i], -P::LARGEST), P::LARGEST);
+      const float error = values[i] - P::nearest(clipped[i]);
+      square += values[i] * values[i], error_square += error * error;
+    }
+    return pack_chunk(clipped);
+  }
+
+  // Joins the sums of the LANES lanes that shared the vector. The whole warp calls it.
+  template <int LANES = ROW_CHUNKS>
+  __device__ __forceinline__ void join() {
+    square = warp_reduce<LANES>(square, Sum());
+    error_square = warp_reduce<LANES>(error_square, Sum());
+  }
+
+  // The margins are for the float32 sums, for two roundings in centring and scaling, and for squares that underflow.
+  __device__ Sizes sizes(int dim) const {
+    const float margin = 1 + summing_error(dim), length = sqrtf(square) * margin + 1e-15f;
+    return {length, sqrtf(error_square) * margin + 0x1p-22f * length + 1e-15f};
+  }
+};
+
+// How far the tensor cores' product of the stored vectors can lie from the true product. If rounding moved a by e and
+// b by f, the product moves by a . f + e . (b + f). Either `Sizes` may be the largest over many vectors.
+template <class Stored>
+__device__ inline float product_slack(Sizes a, Sizes b, int dim) {
+  const float summing = sizeof(Stored) == 1 ? 0x1p-22f : summing_error(dim);  // int32 sums are exact, until converted
+  const float stored_a = a.length + a.error, stored_b = b.length + b.error;
+  return (a.length * b.error + a.error * stored_b + summing * stored_a * stored_b) * (1 + 0x1p-20f);
+}
+
+// One vector's share of a slack that a scan can add as a bias: product_slack(a, b) <= own_slack(a) + own_slack(b).
+// That holds for any `balance` that both use, since xy <= (balance x^2 + y^2 / balance) / 2, and is tightest where
+// `balance` is the usual error / length. It must not exceed 1.
+template <class Stored>
+__device__ inline float own_slack(Sizes v, float balance, int dim) {
+  const float summing = sizeof(Stored) == 1 ? 0x1p-22f : summing_error(dim), stored = v.length + v.error;
+  const float rounding = balance * v.length * v.length + (1 / balance + 1) * v.error * v.error;
+  return (rounding + summing * stored * stored) * (0.5f + 0x1p-20f);
+}
+
+struct QueryTerms {
+  double half_square, slack, factor;
+};

@@ -1,16 +1,20 @@
-"""The public calls `knn` and `rerank`: they validate once and pick the device."""
+"""The public calls, which validate once and pick the device."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from warpbook.ops.knn import cpu, reranking
-from warpbook.ops.knn.results import Results
+from warpbook.ops.knn import reranking
+from warpbook.ops.knn.filters import as_row_filter
+from warpbook.ops.knn.ranges import as_radius
+from warpbook.ops.knn.results import Results, outputs
+from warpbook.ops.knn.stored import StoredRows
 from warpbook.ops.knn.vectors import (
     METRICS,
     Found,
     NotFiniteError,
+    Segment,
     as_vectors,
     distance_type,
     naming_bad_rows,
@@ -28,6 +32,8 @@ def knn(
     k: int,
     *,
     metric: str = "l2",
+    allow: Any = None,
+    deny: Any = None,
     return_distances: bool = True,
     out: ArrayLike | None = None,
     device: str | None = None,
@@ -37,27 +43,116 @@ def knn(
     """The k rows of `database` nearest to each row of `queries`, as (distances, ids) or as ids alone.
 
     `metric` is "l2" (squared), "inner_product" or "cosine". Each distance is summed in float64 and rounded once, and
-    ties go to the lower id. Missing neighbours have id -1. `out` is what would be returned: a pair, or the ids.
-    A database on the host streams through the GPU within `max_memory` bytes.
+    ties go to the lower id, which is a row's number. Missing neighbours have id -1.
+
+    Only rows in `allow` and not in `deny` are found. Each is an array of row numbers, a boolean mask of the rows, an
+    `IdSet`, or a list with an `IdSet` for each query. `out` is what would be returned: a pair, or the ids. `device` is
+    "cpu", "cuda" or "cuda:N". A database on the host streams through the GPU within `max_memory` bytes, with a bar if
+    `progress`.
+
+    >>> database = np.float32([[0, 0], [3, 4], [1, 0]])
+    >>> distances, ids = wb.knn(np.float32([[0, 0]]), database, 2, deny=[0])
+    >>> distances.tolist(), ids.tolist()
+    ([[1.0, 25.0]], [[2, 1]])
     """
     k, metric = whole_number(k, "k", at_least=1), one_of(metric, "metric", METRICS)
-    with Call(device, queries, database) as call:
+    with Call(device, queries, database, allow, deny, *outputs(out)) as call:
         check_options(call, "knn", max_memory)
-        database = reachable(call, as_vectors(database, "database"))
-        queries = reachable(call, as_vectors(queries, "queries", database.shape[1]))
+        database = call.reach(as_vectors(database, "database"))
+        queries = call.reach(as_vectors(queries, "queries", database.shape[1]))
+        permitted = as_row_filter(call, allow, deny, len(queries), len(database))
         dtype = distance_type(queries.dtype, database.dtype)
         results = Results(call, (queries, database), k, metric, dtype, return_distances, out)
-        k = min(k, len(database))
-        if not (k and len(queries)):
+        if not (len(database) and len(queries)):
             require_finite(queries, "queries")
             require_finite(database, "database")
             return results.collect([])
         with naming_bad_rows(queries=queries, database=database):
-            if call.card is None:
-                return results.collect(cpu.search(queries, [database], k, metric, max_memory, progress))
-            from warpbook.ops.knn import gpu
+            return results.collect(
+                _in_place(call, database, metric).nearest(queries, k, permitted, max_memory, progress)
+            )
 
-            return results.collect(gpu.search(call.card, queries, database, k, metric, max_memory, progress))
+
+def range_search(
+    queries: ArrayLike,
+    database: ArrayLike,
+    radius: float,
+    metric: str = "l2",
+    *,
+    allow: Any = None,
+    deny: Any = None,
+    max_results: int | None = None,
+    device: str | None = None,
+    max_memory: int | None = None,
+    progress: bool = False,
+) -> tuple[Any, Any, Any]:
+    """Every row of `database` within `radius` of each row of `queries`, as flat (offsets, distances, ids).
+
+    Query i owns offsets[i]:offsets[i + 1], nearest first. "l2" keeps squared distances below the radius, and the other
+    metrics keep scores above it. More than `max_results` in all is a ValueError, and more than memory holds is a
+    MemoryError; both give the count. The distances, ties and other arguments are as in `knn`.
+
+    >>> database = np.float32([[0], [1], [2], [9]])
+    >>> offsets, distances, ids = wb.range_search(np.float32([[0], [8]]), database, 4)
+    >>> offsets.tolist(), distances.tolist(), ids.tolist()
+    ([0, 2, 3], [0.0, 1.0, 1.0], [0, 1, 3])
+    """
+    radius, metric = as_radius(radius), one_of(metric, "metric", METRICS)
+    with Call(device, queries, database, allow, deny) as call:
+        check_options(call, "range_search", max_memory)
+        database = call.reach(as_vectors(database, "database"))
+        queries = call.reach(as_vectors(queries, "queries", database.shape[1]))
+        permitted = as_row_filter(call, allow, deny, len(queries), len(database))
+        if not len(queries):
+            require_finite(database, "database")
+        with naming_bad_rows(queries=queries, database=database):
+            rows = _in_place(call, database, metric)
+            return rows.within(queries, radius, permitted, max_results, max_memory, progress).result(call)
+
+
+def knn_graph(
+    x: ArrayLike,
+    k: int,
+    metric: str = "l2",
+    *,
+    return_distances: bool = True,
+    out: ArrayLike | None = None,
+    device: str | None = None,
+    max_memory: int | None = None,
+    progress: bool = False,
+) -> Any:
+    """The k other rows of `x` nearest to each of its rows, as (distances, ids) or as ids alone.
+
+    A row is never its own neighbour, but its duplicates are. The other arguments are as in `knn`.
+
+    >>> wb.knn_graph(np.float32([[0], [0], [5]]), 1)[1].tolist()
+    [[1], [0], [0]]
+    """
+    k, metric = whole_number(k, "k", at_least=1), one_of(metric, "metric", METRICS)
+    with Call(device, x, *outputs(out)) as call:
+        check_options(call, "knn_graph", max_memory)
+        x = call.reach(as_vectors(x, "x"))
+        results = Results(call, (x,), k, metric, distance_type(x.dtype), return_distances, out)
+        if len(x) < 2:
+            require_finite(x, "x")
+            return results.collect([])
+        with naming_bad_rows(x=x):
+            blocks = _in_place(call, x, metric).nearest(x, k + 1, max_memory=max_memory, progress=progress)
+            return results.collect((rows, _without_self(found, rows.start or 0)) for rows, found in blocks)
+
+
+def _in_place(call: Call, database: Array, metric: str) -> StoredRows:
+    """For one search, with nothing copied or packed ahead."""
+    return StoredRows(call.card, database.shape[1], metric, (Segment(database),))
+
+
+def _without_self(found: Found, first_row: int) -> Found:
+    """Drops each row's own entry, or else its last: duplicates, or longer rows by inner product, may push it out."""
+    distances, ids = found
+    xp = array_module(ids)
+    own = xp.arange(first_row, first_row + len(ids))[:, None]
+    passed = (ids[:, :-1] == own).cumsum(axis=1) > 0
+    return xp.where(passed, distances[:, 1:], distances[:, :-1]), xp.where(passed, ids[:, 1:], ids[:, :-1])
 
 
 def rerank(
@@ -76,13 +171,17 @@ def rerank(
     """`knn`, with each query held to the row numbers in its row of `candidate_rows`.
 
     -1 is ignored, and a row that is listed twice counts once. No other rows of the database are read.
+    The other arguments, and the result, are as in `knn`.
+
+    >>> wb.rerank(np.float32([[0]]), np.float32([[0], [1], [2]]), [[2, -1, 1, 2]], 3)[1].tolist()
+    [[1, 2, -1]]
     """
     k, metric = whole_number(k, "k", at_least=1), one_of(metric, "metric", METRICS)
-    with Call(device, queries, database, candidate_rows) as call:
+    with Call(device, queries, database, candidate_rows, *outputs(out)) as call:
         check_options(call, "rerank", max_memory)
-        database = reachable(call, as_vectors(database, "database"))
-        queries = reachable(call, as_vectors(queries, "queries", database.shape[1]))
-        candidates = reachable(call, _as_candidates(candidate_rows, len(queries)))
+        database = call.reach(as_vectors(database, "database"))
+        queries = call.reach(as_vectors(queries, "queries", database.shape[1]))
+        candidates = call.reach(_as_candidates(candidate_rows, len(queries)))
         dtype = distance_type(queries.dtype, database.dtype)
         results = Results(call, (queries, database, candidates), k, metric, dtype, return_distances, out)
         empty = not (candidates.size and len(database))

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from warpbook.ops.knn.vectors import Blocks, Found, NotFiniteError, distance_type, padding, prepare
+from warpbook.ops.knn.filters import RowFilter
+from warpbook.ops.knn.ranges import RangeCollector
+from warpbook.ops.knn.vectors import Blocks, Found, NotFiniteError, Segment, distance_type, padding, prepare
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.memory import scratch_budget
 from warpbook.runtime.streaming import chunk_slices
@@ -103,3 +105,49 @@ def search(
                 best = merge([best, found], k, metric) if best else found
             start += len(segment)
         yield block, best
+
+
+def pack(rows: Array, metric: str) -> tuple[Array, ...] | None:
+    """What `StoredRows` keeps beside a segment's rows, to search them sooner."""
+    return None
+
+
+def nearest(
+    queries: Array,
+    segments: list[Segment],
+    k: int,
+    metric: str,
+    permitted: RowFilter,
+    max_memory: int | None,
+    progress: bool,
+) -> Blocks:
+    """The nearest k permitted rows of the `segments`, numbered in turn. There are at least k rows, and a query."""
+    chunks = [segment.rows for segment in segments]
+    if not permitted:
+        return search(queries, chunks, k, metric, max_memory, progress)
+    rows, dtype = np.concatenate(chunks), distance_type(queries.dtype, *(chunk.dtype for chunk in chunks))
+    values, ids = np.full((len(queries), k), padding(metric, dtype), dtype), np.full((len(queries), k), -1)
+    for members, shared in permitted.filter.groups(len(queries)):
+        mask = RowFilter(shared, permitted.ids, permitted.live).mask(len(rows), np)
+        if len(numbers := np.flatnonzero(mask)):
+            width = min(k, len(numbers))
+            for block, found in search(queries[members], [rows[numbers]], width, metric, max_memory, False):
+                values[members[block], :width], ids[members[block], :width] = found[0], numbers[found[1]]
+    return [(slice(0, len(queries)), (values, ids))]
+
+
+def within(
+    queries: Array,
+    segments: list[Segment],
+    limit: float,
+    metric: str,
+    permitted: RowFilter,
+    hits: RangeCollector,
+    max_memory: int | None,
+    progress: bool,
+) -> None:
+    """Gives `hits` each permitted row whose rounded distance is `limit` or nearer."""
+    rows = sum(len(segment.rows) for segment in segments)
+    for block, (values, ids) in nearest(queries, segments, rows, metric, permitted, max_memory, progress):
+        inside = (ids >= 0) & (values <= limit if metric == "l2" else values >= limit)
+        hits.add(np.nonzero(inside)[0] + block.start, values[inside], ids[inside])

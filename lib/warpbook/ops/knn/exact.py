@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import cupy as cp
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -15,6 +14,7 @@ from warpbook.ops.knn.vectors import Found, NotFiniteError, distance_type, paddi
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import c_type, ceil_div, kernel, launch, record, round_up
+from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import chunk_slices
 
 SOURCE = Path(__file__).parent / "kernels/exact.cu"

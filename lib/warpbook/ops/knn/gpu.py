@@ -8,9 +8,12 @@ import numpy as np
 from warpbook.ops.knn import exact, plan
 from warpbook.ops.knn import nominating as filtered
 from warpbook.ops.knn.exact import Scratch
-from warpbook.ops.knn.vectors import PREPARING_BYTES, Blocks, Found, distance_type, needs_preparing, prepare
+from warpbook.ops.knn.filters import RowFilter
+from warpbook.ops.knn.ranges import RangeCollector
+from warpbook.ops.knn.vectors import PREPARING_BYTES, Blocks, Found, distance_type, needs_preparing, padding, prepare
 from warpbook.runtime.arrays import Array, is_cupy
 from warpbook.runtime.devices import Card
+from warpbook.runtime.lazy import cp
 from warpbook.runtime.memory import scratch_budget
 from warpbook.runtime.streaming import chunk_slices, upload, upload_chunks
 
@@ -122,3 +125,53 @@ def _filter_or_fall_back(
         found = exact.search(card, queries[again], packed.rows, k, metric, budget - for_copies, scratch)
         distances[again], ids[again] = found
     return distances, ids
+
+
+def pack(card: Card, rows: Array, metric: str) -> filtered.Packed | None:
+    if len(rows) < plan.MIN_FILTERED_ROWS or rows.shape[1] > plan.MAX_FILTERED_DIM:
+        return None
+    return filtered.pack(card, prepare(rows, metric), metric, distance_type(rows.dtype), Scratch())
+
+
+def nearest(
+    card: Card,
+    queries: Array,
+    segments: list[Any],
+    k: int,
+    metric: str,
+    permitted: RowFilter,
+    max_memory: int | None,
+    progress: bool,
+) -> Blocks:
+    if not permitted and len(segments) == 1 and segments[0].packed is None:
+        return search(card, queries, segments[0].rows, k, metric, max_memory, progress)
+    if not permitted:
+        ready = [(prepare(rows, metric), packed) for rows, packed in segments]
+        return search_segments(card, queries, ready, k, metric, max_memory, progress)
+    rows = cp.concatenate([cp.asarray(segment.rows) for segment in segments])
+    dtype = distance_type(queries.dtype, rows.dtype)
+    values, ids = cp.full((len(queries), k), padding(metric, dtype), dtype), cp.full((len(queries), k), -1)
+    for members, shared in permitted.filter.groups(len(queries)):
+        mask = RowFilter(shared, permitted.ids, permitted.live).mask(len(rows), cp)
+        if len(numbers := cp.flatnonzero(mask)):
+            width = min(k, len(numbers))
+            for block, found in search(card, queries[members], rows[numbers], width, metric, max_memory, False):
+                values[members[block], :width], ids[members[block], :width] = found[0], numbers[found[1]]
+    return [(slice(0, len(queries)), (values, ids))]
+
+
+def within(
+    card: Card,
+    queries: Array,
+    segments: list[Any],
+    limit: float,
+    metric: str,
+    permitted: RowFilter,
+    hits: RangeCollector,
+    max_memory: int | None,
+    progress: bool,
+) -> None:
+    rows = sum(len(segment.rows) for segment in segments)
+    for block, (values, ids) in nearest(card, queries, segments, rows, metric, permitted, max_memory, progress):
+        inside = (ids >= 0) & (values <= limit if metric == "l2" else values >= limit)
+        hits.add(cp.nonzero(inside)[0] + (block.start or 0), values[inside], ids[inside])

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cupy as cp
 import numpy as np
 
 from warpbook.ops.knn import exact, plan
@@ -13,6 +12,7 @@ from warpbook.ops.knn.vectors import Found, NotFiniteError, distance_type, paddi
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import TILE_K, TILE_ROWS, Kernel, c_type, ceil_div, kernel, launch, record, round_up
+from warpbook.runtime.lazy import cp
 
 PACK, SCAN, REFINE = (Path(__file__).parent / f"kernels/{name}.cu" for name in ("pack", "scan", "refine"))
 PACKED_PER_BLOCK = 32

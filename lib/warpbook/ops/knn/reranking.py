@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from warpbook.ops.knn import cpu
+from warpbook.ops.knn import cpu, exact
 from warpbook.ops.knn.vectors import PREPARING_BYTES, Blocks, Found, needs_preparing, prepare
 from warpbook.runtime.arrays import Array, array_module, is_cupy, to_host
 from warpbook.runtime.call import Call
@@ -51,8 +51,6 @@ def _fetches(call: Call, database: Array, metric: str) -> bool:
 def merge(call: Call, found: list[Found], k: int, metric: str) -> Found:
     if call.card is None:
         return cpu.merge(found, k, metric)
-    from warpbook.ops.knn import exact
-
     return exact.merge(call.card, found, k, metric)
 
 
@@ -66,8 +64,6 @@ def _distinct(candidates: Array) -> Array:
 def _search_in_place(call: Call, queries: Array, database: Array, rows: Array, k: int, metric: str) -> Found:
     if call.card is None:
         return cpu.rerank(queries, database, rows, k, metric)
-    from warpbook.ops.knn import exact
-
     return exact.rerank(call.card, queries, database, rows, k, metric)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from warpbook.ops.knn.vectors import Blocks, padding
-from warpbook.runtime.arrays import Array, ArrayLike, array_module, is_cupy, to_host
+from warpbook.runtime.arrays import Array, ArrayLike, as_output, is_cupy, to_host
 from warpbook.runtime.call import Call
 
 SMALL_RESULT = 1 << 22  # neighbours; so few surely fit, and a search that finds them in one block needs no copy
@@ -27,20 +27,22 @@ class Results:
         if out is not None and return_distances and not (isinstance(out, tuple | list) and len(out) == 2):
             raise TypeError(f"out is a {type(out).__name__}; it must be a pair of arrays, (distances, ids)")
         self._call, self._shape, self._on_host = call, (len(inputs[0]), k), not is_cupy(inputs[0])
-        self._metric, self._dtypes = metric, (dtype, np.int64)
+        self._inputs, self._metric, self._dtypes = inputs, metric, (dtype, np.int64)
         outs = (None, None) if out is None else out if return_distances else (None, out)
         self._outs = {part: outs[part] for part in ((0, 1) if return_distances else (1,))}
         self._arrays: dict[int, Array] = {}
         if out is not None or len(inputs[0]) * k > SMALL_RESULT:
             self._allocate()
-        if out is not None:
-            _require_apart([*self._arrays.values()], inputs)
 
     def _allocate(self) -> None:
-        self._arrays = self._arrays or {
-            part: self._call.output(given, self._shape, self._dtypes[part], host=self._on_host)
-            for part, given in self._outs.items()
-        }
+        if self._arrays:
+            return
+        others = dict(zip(("queries", "database", "candidate_rows"), self._inputs, strict=False))
+        for part, given in self._outs.items():
+            dtype = self._dtypes[part]
+            self._arrays[part] = self._call.output(given, self._shape, dtype, apart_from=others, host=self._on_host)
+            if given is not None:
+                others["its own distances"] = as_output(given, "out")
 
     def collect(self, blocks: Blocks) -> Any:
         """Blocks may have fewer than k columns, and there may be none."""
@@ -61,8 +63,6 @@ class Results:
         return tuple(results) if len(results) == 2 else results[0]
 
 
-def _require_apart(outputs: list[Array], inputs: tuple[Array, ...]) -> None:
-    for number, output in enumerate(outputs):
-        for other in (*inputs, *outputs[:number]):
-            if is_cupy(output) == is_cupy(other) and array_module(output).may_share_memory(output, other):
-                raise ValueError("out overlaps another argument; each array in it must have its own memory")
+def outputs(out: ArrayLike | None) -> tuple[ArrayLike, ...]:
+    """The arrays in a search's `out`, for its `Call`."""
+    return tuple(out) if isinstance(out, tuple | list) else (out,)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,13 @@ CHECKED_VALUES = 1 << 20  # at a time, when looking for NaN
 
 Found: TypeAlias = tuple[Array, Array]  # distances and ids, each with a row per query
 Blocks: TypeAlias = Iterable[tuple[slice, Found]]  # for one block of queries after another
+
+
+class Segment(NamedTuple):
+    """Consecutive rows of a database, as they were given, and what their device's `pack` made of them, if anything."""
+
+    rows: Array
+    packed: Any = None
 
 
 class NotFiniteError(ValueError):

@@ -1,0 +1,26 @@
+// Whether `allow=` and `deny=` let a query have an id. ops/knn/filters.py fills these.
+#pragma once
+#include "common.cuh"
+
+// An IdSet on the card.
+struct IdSet {
+  const i64* ids;  // ascending
+  i64 count;
+
+  __device__ bool holds(i64 id) const {
+    i64 first = 0;
+    for (i64 left = count; left > 1; left -= left / 2)
+      if (ids[first + left / 2] <= id) first += left / 2;
+    return count > 0 && ids[first] == id;
+  }
+};
+
+struct Filter {
+  const IdSet* allow;  // null where the caller gave none
+  const IdSet* deny;
+  i64 allow_step, deny_step;  // 1 for a set to each query, or 0 for one that they share
+
+  __device__ bool permits(i64 query, i64 id) const {
+    return (!allow || allow[query * allow_step].holds(id)) && !(deny && deny[query * deny_step].holds(id));
+  }
+};

@@ -1,0 +1,228 @@
+"""`IdSet`, and what `allow=` and `deny=` mean to every search."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, gpu_of, to_host
+from warpbook.runtime.call import Call
+from warpbook.runtime.compiler import SHARED_HEADERS
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.structs import Pointer, Struct, i64
+
+
+def as_ids(value: ArrayLike, name: str) -> Array:
+    """A 1-D int64 array, where `value` lies. uint64 keeps its bits. -1, which marks a missing result, is refused."""
+    if isinstance(value, set | frozenset):
+        value = list(value)
+    ids = as_array(value, name) if not _beyond_int64(value) else np.array([int(id) % 2**64 for id in value], np.uint64)
+    if ids.size and ids.dtype.kind not in "iu":
+        raise TypeError(f"{name} holds {ids.dtype}; ids must be integers")
+    if ids.ndim != 1:
+        raise ValueError(f"{name} has shape {ids.shape}; it must be 1-D")
+    ids = ids.astype(np.int64, copy=False)
+    if (ids == -1).any():
+        raise ValueError(f"{name} holds -1 (2**64 - 1 as uint64), which marks a missing result; any other id will do")
+    return ids
+
+
+def _beyond_int64(value: ArrayLike) -> bool:
+    """NumPy would make floats of a list that has both small integers and ones from 2**63 on."""
+    if not (isinstance(value, list | tuple) and value and all(isinstance(id, int | np.integer) for id in value)):
+        return False
+    return bool(min(value) >= -(2**63) and 2**63 <= max(value) < 2**64)
+
+
+class IdSet:
+    """A set of ids for `allow=` or `deny=`, sorted and copied to the GPU once for any number of searches.
+
+    `ids` is a 1-D array, list or set of integers: any int64 but -1, or uint64, which is taken as the same bits.
+    Repeats count once. The set cannot be changed.
+
+    >>> shop = wb.IdSet([7, 3, 7])
+    >>> len(shop), 3 in shop, shop.ids.tolist()
+    (2, True, [3, 7])
+    >>> wb.knn([[0.0]], np.arange(10.0)[:, None], 2, allow=shop)[1].tolist()
+    [[3, 7]]
+    """
+
+    def __init__(self, ids: ArrayLike) -> None:
+        self._hold(ids, "ids")
+
+    def _hold(self, value: ArrayLike, name: str) -> "IdSet":
+        gpu = gpu_of(value)
+        with Call("cpu" if gpu is None else None, value):
+            ids = as_ids(value, name)
+            ids = array_module(ids).sort(ids)
+            ids = array_module(ids).concatenate([ids[:1], ids[1:][ids[1:] != ids[:-1]]])
+            if gpu is not None:
+                cp.cuda.get_current_stream().synchronize()  # a search may come on another stream
+        self._count, self._copies = len(ids), {gpu: ids}
+        return self
+
+    @property
+    def ids(self) -> Array:
+        """The ids in ascending order, as a read-only NumPy array of int64."""
+        ids = ids_on(self, None).view()
+        ids.flags.writeable = False
+        return ids
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __contains__(self, id: int) -> bool:
+        fits = isinstance(id, int | np.integer) and -(2**63) <= id < 2**64
+        return bool(fits and _holds(self, np.array([int(id) % 2**64], np.uint64).view(np.int64))[0])
+
+    def __repr__(self) -> str:
+        return f"<IdSet of {len(self):,} ids>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IdSet, (self.ids,)
+
+
+def ids_on(id_set: IdSet, gpu: int | None) -> Array:
+    """The ascending ids, on the host or on the current GPU, which has that number."""
+    if gpu is None and None not in id_set._copies:
+        id_set._copies[None] = to_host(next(iter(id_set._copies.values())))
+    elif gpu is not None:
+        _upload([id_set], gpu)
+    return id_set._copies[gpu]
+
+
+def _upload(sets: Sequence[IdSet], gpu: int) -> None:
+    """In one copy, since a search may bring thousands of small sets."""
+    missing = [id_set for id_set in dict.fromkeys(sets) if gpu not in id_set._copies]
+    if not missing:
+        return
+    joined, start = cp.asarray(np.concatenate([ids_on(id_set, None) for id_set in missing])), 0
+    cp.cuda.get_current_stream().synchronize()
+    for id_set in missing:
+        id_set._copies.setdefault(gpu, joined[start : start + len(id_set)])
+        start += len(id_set)
+
+
+def _holds(id_set: IdSet, ids: Array) -> Array:
+    xp, own = array_module(ids), ids_on(id_set, gpu_of(ids))
+    return own[xp.searchsorted(own[:-1], ids)] == ids if len(own) else xp.zeros(ids.shape, bool)
+
+
+Sets: TypeAlias = IdSet | tuple[IdSet, ...] | None  # one for all queries, one for each, or none
+
+
+class DeviceFilter(Struct, source=SHARED_HEADERS / "filter.cuh", name="Filter"):
+    allow: Pointer
+    deny: Pointer
+    allow_step: i64
+    deny_step: i64
+
+
+@dataclass(frozen=True)
+class Filter:
+    """A query may have the ids that are in `allow`, if there is one, and not in `deny`. False if it has neither."""
+
+    allow: Sets = None
+    deny: Sets = None
+
+    def __bool__(self) -> bool:
+        return self.allow is not None or self.deny is not None
+
+    @property
+    def shared(self) -> "Filter":
+        """The part that holds for every query."""
+        return Filter(*(sets if isinstance(sets, IdSet) else None for sets in (self.allow, self.deny)))
+
+    @property
+    def per_query(self) -> "Filter":
+        """The rest."""
+        return Filter(*(sets if isinstance(sets, tuple) else None for sets in (self.allow, self.deny)))
+
+    def of(self, queries: int | slice | Sequence[int]) -> "Filter":
+        """For some of the queries. That of a single one is all `shared`."""
+
+        def pick(sets: Sets) -> Sets:
+            if not isinstance(sets, tuple):
+                return sets
+            return sets[queries] if isinstance(queries, int | slice | np.integer) else tuple(sets[i] for i in queries)
+
+        return Filter(pick(self.allow), pick(self.deny))
+
+    def groups(self, queries: int) -> Iterator[tuple[list[int], "Filter"]]:
+        """The numbers of the queries that have the same sets, with the `shared` filter that those make."""
+        numbers: dict[Filter, list[int]] = {}
+        for query in range(queries):
+            numbers.setdefault(self.of(query), []).append(query)
+        return ((members, shared) for shared, members in numbers.items())
+
+    def mask(self, ids: Array) -> Array:
+        """Which of these int64 ids the `shared` part permits, as booleans on their device."""
+        mask = _holds(self.allow, ids) if isinstance(self.allow, IdSet) else array_module(ids).ones(ids.shape, bool)
+        return mask & ~_holds(self.deny, ids) if isinstance(self.deny, IdSet) else mask
+
+    def on_card(self, gpu: int) -> DeviceFilter:
+        """For `permits` in cuda/filter.cuh, on the current GPU. This filter must outlive the launch."""
+        allow_step, deny_step = (int(isinstance(sets, tuple)) for sets in (self.allow, self.deny))
+        allow, deny = _table(self.allow, gpu), _table(self.deny, gpu)
+        return DeviceFilter(allow=allow, deny=deny, allow_step=allow_step, deny_step=deny_step)
+
+
+def _table(sets: Sets, gpu: int) -> Array | None:
+    """The address and count of each set."""
+    if sets is None:
+        return None
+    listed = sets if isinstance(sets, tuple) else (sets,)
+    _upload(listed, gpu)
+    return cp.asarray(np.array([(id_set._copies[gpu].data.ptr, len(id_set)) for id_set in listed], np.int64))
+
+
+def as_filter(allow: Any, deny: Any, queries: int) -> Filter:
+    """Each is None, an array of ids, an IdSet, or a list with an IdSet for each query."""
+    return Filter(_as_sets(allow, "allow", queries), _as_sets(deny, "deny", queries))
+
+
+def _as_sets(value: Any, name: str, queries: int) -> Sets:
+    if value is None or isinstance(value, IdSet):
+        return value
+    if not (isinstance(value, list | tuple) and any(isinstance(item, IdSet) for item in value)):
+        return IdSet.__new__(IdSet)._hold(value, name)
+    for item in value:
+        if not isinstance(item, IdSet):
+            raise TypeError(f"{name} holds both IdSets and a {type(item).__name__}; each query's must be an IdSet")
+    if len(value) != queries:
+        raise ValueError(f"{name} has {len(value)} IdSets; it must have {queries}, one for each query")
+    return tuple(value)
+
+
+@dataclass(frozen=True)
+class RowFilter:
+    """A filter as an exact search takes it. Its arrays have an entry for each row, and lie on the search's device."""
+
+    filter: Filter = Filter()
+    ids: Array | None = None  # int64; without them, a row's id is its number
+    live: Array | None = None  # booleans; no query may have a row that is not
+
+    def __bool__(self) -> bool:
+        return bool(self.filter) or self.live is not None
+
+    def mask(self, rows: int, xp: Any) -> Array | None:
+        """The rows that the `shared` part permits, or None for all."""
+        if not self.filter.shared:
+            return self.live
+        mask = self.filter.mask(xp.arange(rows) if self.ids is None else self.ids)
+        return mask if self.live is None else mask & self.live
+
+
+def as_row_filter(call: Call, allow: Any, deny: Any, queries: int, rows: int) -> RowFilter:
+    """Where ids are row numbers, so that a boolean mask serves too."""
+    given, live = {"allow": allow, "deny": deny}, None
+    for name, value in given.items():
+        if hasattr(value, "dtype") or (isinstance(value, list) and value and isinstance(value[0], bool | np.bool_)):
+            if (mask := as_array(value, name)).dtype != bool:
+                continue
+            if mask.shape != (rows,):
+                raise ValueError(f"{name} is a mask of shape {mask.shape}; it must be ({rows},), an entry for each row")
+            mask = call.place(mask) if name == "allow" else ~call.place(mask)
+            given[name], live = None, mask if live is None else live & mask
+    return RowFilter(as_filter(given["allow"], given["deny"], queries), live=live)

@@ -1,0 +1,120 @@
+"""Rows that are checked and packed once, for any number of exact searches on either device."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from warpbook.ops.knn import cpu, gpu, plan
+from warpbook.ops.knn.filters import RowFilter
+from warpbook.ops.knn.ranges import RangeCollector, Ranges, farthest_within
+from warpbook.ops.knn.vectors import Blocks, Segment, distance_type, require_finite
+from warpbook.runtime.arrays import Array, array_module
+from warpbook.runtime.devices import Card
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.streaming import chunk_slices
+
+JOINED_BYTES = 256 << 20  # each segment costs a search its own launches, so small ones are joined up to this size
+UNFILTERED = RowFilter()
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """Numbered from 0 in the order given. It never changes, so searches may run while another thread appends.
+
+    Call its methods inside a `Call` on its device. To pickle it, keep `chunks`, and append them again.
+    """
+
+    card: Card | None
+    dim: int
+    metric: str
+    segments: tuple[Segment, ...] = ()
+
+    def __len__(self) -> int:
+        return sum(len(segment.rows) for segment in self.segments)
+
+    @property
+    def chunks(self) -> list[Array]:
+        """The rows in order, in arrays that may differ in type and must not be changed."""
+        return [segment.rows for segment in self.segments]
+
+    @property
+    def nbytes(self) -> int:
+        arrays = {id(x): x for rows, packed in self.segments for x in (rows, *(packed or ()))}
+        return sum(array.nbytes for array in arrays.values())
+
+    def distance_type(self, queries: Array) -> np.dtype[Any]:
+        return distance_type(queries.dtype, *{segment.rows.dtype for segment in self.segments})
+
+    def appended(self, x: Array, *, copy: bool = True) -> "StoredRows":
+        """With the rows of `x` too, which are finite and lie on the device. Without `copy` it may keep `x` itself."""
+        segments, xp = list(self.segments), array_module(x)
+        for span in chunk_slices(len(x), plan.MAX_TILE_ROWS):
+            rows = x[span].copy(order="C") if copy or not x.flags.c_contiguous else x[span]
+            # Joining only segments of like size packs a row a logarithmic number of times.
+            while segments and _joinable(segments[-1].rows, rows):
+                rows = xp.concatenate([segments.pop().rows, rows])
+            packed = cpu.pack(rows, self.metric) if self.card is None else gpu.pack(self.card, rows, self.metric)
+            segments.append(Segment(rows, packed))
+        if self.card is not None:
+            cp.cuda.get_current_stream().synchronize()  # a search may come on another stream
+        return replace(self, segments=tuple(segments))
+
+    def take(self, numbers: Array) -> Array:
+        """The rows with these numbers, which lie on the device, in a type that holds them all."""
+        xp, chunks = array_module(numbers), self.chunks
+        if len(chunks) == 1:
+            return chunks[0][numbers]
+        dtype = np.result_type(*(rows.dtype for rows in chunks)) if chunks else np.float32
+        taken, start = xp.empty((len(numbers), self.dim), dtype), 0
+        for rows in chunks:
+            here = xp.flatnonzero((numbers >= start) & (numbers < start + len(rows)))
+            taken[here] = rows[numbers[here] - start]
+            start += len(rows)
+        return taken
+
+    def nearest(
+        self,
+        queries: Array,
+        k: int,
+        permitted: RowFilter = UNFILTERED,
+        max_memory: int | None = None,
+        progress: bool = False,
+    ) -> Blocks:
+        """Distances and row numbers, for `Results.collect`. Needs a query and a row. Raises NotFiniteError."""
+        search = self._widened(queries), list(self.segments), min(k, len(self)), self.metric, permitted
+        if self.card is None:
+            return cpu.nearest(*search, max_memory, progress)
+        return gpu.nearest(self.card, *search, max_memory, progress)
+
+    def within(
+        self,
+        queries: Array,
+        radius: float,
+        permitted: RowFilter = UNFILTERED,
+        max_results: int | None = None,
+        max_memory: int | None = None,
+        progress: bool = False,
+    ) -> Ranges:
+        """The row numbers within a radius from `as_radius`, on the device. Raises NotFiniteError."""
+        dtype = self.distance_type(queries)
+        hits = RangeCollector(cp if self.card else np, len(queries), self.metric, dtype, max_results)
+        limit = farthest_within(radius, self.metric, dtype)
+        search = self._widened(queries), list(self.segments), limit, self.metric, permitted, hits
+        if not (len(self) and len(queries)):
+            require_finite(queries, "queries")
+        elif self.card is None:
+            cpu.within(*search, max_memory, progress)
+        else:
+            gpu.within(self.card, *search, max_memory, progress)
+        return hits.finish()
+
+    def _widened(self, queries: Array) -> Array:
+        """If only some batches were float64, all distances must be."""
+        mixed = len({distance_type(queries.dtype, segment.rows.dtype) for segment in self.segments}) > 1
+        return queries.astype(np.float64) if mixed else queries
+
+
+def _joinable(earlier: Array, later: Array) -> bool:
+    small = earlier.nbytes + later.nbytes <= JOINED_BYTES and len(earlier) + len(later) <= plan.MAX_TILE_ROWS
+    return bool(small and earlier.dtype == later.dtype and len(earlier) <= 2 * len(later))
