@@ -8,11 +8,29 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from warpbook.runtime import streaming
-from warpbook.runtime.arrays import Array, ArrayLike, address, as_output, gpu_of, is_cupy, is_torch
+from warpbook.runtime import streaming, tensors
+from warpbook.runtime.arrays import (
+    Array,
+    ArrayLike,
+    address,
+    as_output,
+    bfloat16_type,
+    gpu_of,
+    is_bfloat16,
+    is_cupy,
+    is_foreign,
+    is_torch,
+)
 from warpbook.runtime.devices import Card, choose_card
-from warpbook.runtime.memory import refuse_capture, require_host_memory
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.leftovers import Leftovers
+from warpbook.runtime.memory import require_host_memory, require_scratch, uses_torch_memory
 from warpbook.runtime.overlap import overlap, require_apart
+
+_cupy_leftovers = Leftovers(
+    idle_bytes=lambda: cp.get_default_memory_pool().free_bytes(),
+    release=lambda: cp.get_default_memory_pool().free_all_blocks(),
+)
 
 
 class Call:
@@ -23,53 +41,79 @@ class Call:
             found = cpu.search(queries) if call.card is None else gpu.search(call.card, queries)
             return call.result(found)
 
-    The operands are the caller's own objects, and results take after the first.
+    The operands are the caller's own objects, `out` among them, and results take after the first. For tensors, CuPy
+    works on PyTorch's stream and allocates from PyTorch's memory until the block ends.
     An index passes its `card or "cpu"` as the device.
     """
 
-    __slots__ = ("_first", "_operands", "_switches", "card")
+    __slots__ = ("_first", "_operands", "_pool_bytes", "_undo", "card")
 
     def __init__(self, device: Card | str | None, *operands: ArrayLike) -> None:
-        self._operands = operands
         self._first = operands[0] if operands else None
-        self._switches: ExitStack | None = None
+        self._operands = [(x, gpu) for x in operands if (gpu := gpu_of(x)) is not None]  # those on a GPU
+        self._undo: ExitStack | None = None
         if isinstance(device, Card):
             self.card: Card | None = device
-            return
-        input_gpu = None
-        for operand in operands:
-            if (input_gpu := gpu_of(operand)) is not None:
-                break
-        self.card = choose_card(device, input_gpu)
+        else:
+            self.card = choose_card(device, self._operands[0][1] if self._operands else None)
 
     def __enter__(self) -> Self:
-        if self.card is not None:
-            cuda = sys.modules["cupy"].cuda
-            if cuda.runtime.getDevice() != self.card.index:
-                self._switch_to(cuda.Device(self.card.index))
-        if "torch" in sys.modules:
-            for operand in self._operands:
-                if is_torch(operand) and operand.is_cuda:
-                    self._follow_torch(operand.device)
+        try:
+            if self.card is not None:
+                if cp.cuda.runtime.getDevice() != self.card.index:
+                    self._afterwards().enter_context(cp.cuda.Device(self.card.index))
+                self._pool_bytes = cp.get_default_memory_pool().total_bytes()
+            for operand, _ in self._operands:
+                if not is_cupy(operand):
+                    self._meet_other_libraries()
                     break
+        except BaseException:
+            self._afterwards().close()
+            raise
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._switches is not None:
-            self._switches.close()
+        try:
+            if self.card is not None and exception[0] is None:
+                if growth := cp.get_default_memory_pool().total_bytes() - self._pool_bytes:
+                    _cupy_leftovers.note(cp.cuda.get_current_stream().ptr, growth)
+                (tensors.leftovers if uses_torch_memory() else _cupy_leftovers).tidy()
+        finally:
+            if self._undo is not None:
+                self._undo.close()
 
-    def _switch_to(self, context: Any) -> None:
-        self._switches = self._switches or ExitStack()
-        self._switches.enter_context(context)
+    def _afterwards(self) -> ExitStack:
+        self._undo = self._undo or ExitStack()
+        return self._undo
 
-    def _follow_torch(self, device: Any) -> None:
-        import cupy as cp
+    def _meet_other_libraries(self) -> None:
+        """The first CuPy array or tensor on the card gives the stream. The other's is ordered around the call."""
+        own = self.card.index if self.card else None
+        for gpu in {gpu for x, gpu in self._operands if gpu != own and is_torch(x)}:
+            # The tensor is about to be read or written from elsewhere, on a stream that is not PyTorch's.
+            sys.modules["torch"].cuda.current_stream(gpu).synchronize()
+        if own is None:
+            return
+        here = [x for x, gpu in self._operands if gpu == own and (is_torch(x) or is_cupy(x))]
+        if any(map(is_torch, here)):
+            ours, theirs = cp.cuda.get_current_stream(), tensors.current_stream(own)
+            capturing = theirs.ptr and theirs.is_capturing()  # then no other stream may be waited for
+            if is_torch(here[0]) or capturing:
+                ours, theirs = theirs, ours
+                self._work_for_torch(ours, theirs)
+            if ours.ptr != theirs.ptr and any(map(is_cupy, here)) and not capturing:
+                ours.wait_event(theirs.record())
+                self._afterwards().callback(lambda: theirs.wait_event(ours.record()))
+        if any(is_foreign(x) for x, _ in self._operands):
+            # Their library knows nothing of our stream, and could reuse their memory or read `out` too early.
+            self._afterwards().callback(cp.cuda.get_current_stream().synchronize)
 
-        stream = sys.modules["torch"].cuda.current_stream(device)
-        if self.card is None or self.card.index != device.index:
-            stream.synchronize()  # the tensor is about to leave its device, on a stream that is not PyTorch's
-        elif stream.cuda_stream != cp.cuda.get_current_stream().ptr:
-            self._switch_to(cp.cuda.Stream.from_external(_ForeignStream(stream.cuda_stream)))
+    def _work_for_torch(self, stream: Any, cupys_stream: Any) -> None:
+        undo = self._afterwards()
+        if stream.ptr != cupys_stream.ptr:
+            undo.callback(cupys_stream.use)  # leaving a `with` block forgets a stream that was set by `use`
+            undo.enter_context(stream)
+        undo.enter_context(cp.cuda.using_allocator(tensors.allocate))
 
     def holds(self, array: Array) -> bool:
         """Whether `array` already lies on this call's device."""
@@ -98,46 +142,47 @@ class Call:
 
         It is `out` itself where that will do, and otherwise `result` copies it there. An `out` that overlaps an input
         in `apart_from` is refused, while one that overlaps an input in `may_replace` is only written at the end.
+        The `dtype` "bfloat16" gives uint16, for its bits.
         """
-        on_host = host or self.card is None
+        on_host, bfloat16 = host or self.card is None, isinstance(dtype, str) and dtype == "bfloat16"
+        dtype = np.uint16 if bfloat16 else dtype
         if out is not None:
-            view = as_output(out, "out")
-            if view.shape != shape or view.dtype != dtype:
-                raise ValueError(f"out is {view.dtype} {view.shape}; it must be {np.dtype(dtype)} {shape}")
+            view = as_output(out, "out", bfloat16_bits=True)
+            held = "bfloat16" if is_bfloat16(out) else view.dtype
+            if view.shape != shape or view.dtype != dtype or is_bfloat16(out) != bfloat16:
+                raise ValueError(
+                    f"out is {held} {view.shape}; it must be {'bfloat16' if bfloat16 else np.dtype(dtype)} {shape}"
+                )
             require_apart("out", view, **apart_from)
             in_place = (strided or view.flags.c_contiguous) and (not is_cupy(view) if on_host else self.holds(view))
             if in_place and not any(overlap(view, array) for array in may_replace):
                 return view
             if self.card is not None:
-                refuse_capture("a call that cannot write out in place")
+                require_scratch("a call that cannot write out in place")
         if not on_host:
-            return sys.modules["cupy"].empty(shape, dtype)
+            return cp.empty(shape, dtype)
         require_host_memory(shape, dtype, "the result")
         return np.empty(shape, dtype)
 
-    def result(self, array: Array, out: ArrayLike | None = None) -> Any:
-        """`array` as the first operand's kind of array, on its device; or written into `out`, which is returned."""
+    def result(self, array: Array, out: ArrayLike | None = None, *, bfloat16: bool = False) -> Any:
+        """`array` as the first operand's kind of array, on its device; or written into `out`, which is returned.
+
+        With `bfloat16`, `array` holds the bits of that type as uint16. Other libraries' GPU arrays give NumPy.
+        """
         if out is None:
-            array = _move(array, gpu_of(self._first))
-            if is_torch(self._first):
-                torch = sys.modules["torch"]
-                return torch.from_dlpack(array) if is_cupy(array) else torch.from_numpy(np.asarray(array))
-            return array
+            first = self._first
+            array = _move(array, gpu_of(first) if is_cupy(first) or is_torch(first) else None)
+            if is_torch(first):
+                tensor = tensors.as_tensor(array if is_cupy(array) else np.asarray(array))
+                return tensor.view(sys.modules["torch"].bfloat16) if bfloat16 else tensor
+            return array.view(bfloat16_type()) if bfloat16 else array
         if array is not out:
-            view = as_output(out, "out")
+            view = as_output(out, "out", bfloat16_bits=bfloat16)
             if (address(view), view.strides) != (address(array), array.strides):
                 view[...] = _move(array, gpu_of(view))
+                if is_cupy(view) and not self.holds(view):  # it was written on a stream that its library does not know
+                    cp.cuda.Device(gpu_of(view)).synchronize()
         return out
-
-
-class _ForeignStream:
-    """A stream handle in the CUDA stream protocol, which older PyTorch does not speak."""
-
-    def __init__(self, handle: int) -> None:
-        self.handle = handle
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.handle
 
 
 def _move(array: Array, gpu: int | None) -> Array:
@@ -149,7 +194,5 @@ def _move(array: Array, gpu: int | None) -> Array:
             array = array.get(order="A")
     if gpu is None:
         return array
-    import cupy as cp
-
     with cp.cuda.Device(gpu):
         return streaming.upload(array)

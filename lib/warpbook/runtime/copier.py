@@ -6,7 +6,6 @@ waking the threads instead, so there they do nothing but fill.
 """
 
 import os
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -19,6 +18,7 @@ import numpy as np
 
 from warpbook.runtime.arrays import Array, address
 from warpbook.runtime.kernels import ceil_div
+from warpbook.runtime.lazy import cp
 
 PIECE_BYTES = 4 << 20  # with less, the threads queue for the GIL; more is no faster
 BYTES_PER_THREAD = 2_500_000  # a smaller share is copied before a thread has woken
@@ -34,7 +34,6 @@ def is_short(host: Array) -> bool:
 @contextmanager
 def short_upload(host: Array) -> Iterator[Array]:
     """A C-contiguous copy, for use on the current stream. The end of the block waits for that stream."""
-    import cupy as cp
     import cupyx
 
     runtime, stream = cp.cuda.runtime, cp.cuda.get_current_stream()
@@ -64,8 +63,6 @@ class Copier:
     """
 
     def __init__(self, *, upward: bool) -> None:
-        import cupy as cp
-
         self._runtime, self._compute, self._upward = cp.cuda.runtime, cp.cuda.get_current_stream(), upward
         self._gpu = self._runtime.getDevice()
         self._stream = _stream(self._gpu, upward)
@@ -117,7 +114,7 @@ class Copier:
                     memory, done = self._buffers.popleft()
                     done.synchronize()
                 else:
-                    memory = sys.modules["cupy"].cuda.alloc_pinned_memory(buffer_bytes)  # from CuPy's pool
+                    memory = cp.cuda.alloc_pinned_memory(buffer_bytes)  # from CuPy's pool
                 pinned = np.ndarray(part.shape, dtype, memory)
                 if self._upward:
                     pinned[...] = part  # NumPy releases the GIL here
@@ -135,7 +132,7 @@ class Copier:
 
 def _is_pinned(host: Array) -> bool:
     """Whether the bus can reach it as it lies."""
-    runtime, start = sys.modules["cupy"].cuda.runtime, address(host)
+    runtime, start = cp.cuda.runtime, address(host)
     ends = (start, start + host.nbytes - 1)
     return host.flags.c_contiguous and all(runtime.pointerGetAttributes(x).type == runtime.memoryTypeHost for x in ends)
 
@@ -147,10 +144,10 @@ def _count_threads(array: Array) -> int:
 @cache
 def _threads(process: int, gpu: int) -> ThreadPoolExecutor:
     """One pool per process, since a forked child inherits the pool without its threads."""
-    return ThreadPoolExecutor(THREADS, "warpbook-copy", sys.modules["cupy"].cuda.runtime.setDevice, (gpu,))
+    return ThreadPoolExecutor(THREADS, "warpbook-copy", cp.cuda.runtime.setDevice, (gpu,))
 
 
 @cache
 def _stream(gpu: int, upward: bool) -> Any:
     """The bus carries both directions at once."""
-    return sys.modules["cupy"].cuda.Stream(non_blocking=True)
+    return cp.cuda.Stream(non_blocking=True)

@@ -1,9 +1,11 @@
 """Loads a kernel on first use and launches it on the current stream."""
 
+import os
 import struct
 import threading
 from array import array
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -45,7 +47,7 @@ class Kernel:
         self.name, driver = name, cp.cuda.driver
         self._launch, self._stream = driver.launchKernel, cp.cuda.get_current_stream
         self._arguments = _Arguments()
-        cubin, symbol = compiler.cached_kernel(card, source, name)
+        cubin, symbol = _binary(card, source, name).result()
         self._module = cp.cuda.Module()
         self._module.load(cubin)
         self._function = self._module.get_function(symbol)
@@ -78,6 +80,23 @@ class Kernel:
 def kernel(card: Card, source: Path, name: str) -> Kernel:
     """The kernel `name`, such as "scan<float, 4>", of the .cu file `source`. Call it with `card` current."""
     return Kernel(card, source, name)
+
+
+def compile_ahead(card: Card, *wanted: tuple[Path, str]) -> None:
+    """Starts on kernels that a call will soon ask for, so that they compile side by side and not one after another."""
+    for source, name in wanted:
+        _binary(card, source, name)
+
+
+@cache
+def _binary(card: Card, source: Path, name: str) -> Future[tuple[bytes, str]]:
+    return _compilers(os.getpid()).submit(compiler.cached_kernel, card, source, name)
+
+
+@cache
+def _compilers(process: int) -> ThreadPoolExecutor:
+    """One pool per process, since a forked child inherits the pool without its threads. NVRTC releases the GIL."""
+    return ThreadPoolExecutor(os.cpu_count(), "warpbook-compile")
 
 
 def launch(card: Card, source: Path, name: str, threads: int, *arguments: object) -> None:

@@ -1,4 +1,4 @@
-"""How much memory a call may use. Running out on the GPU raises CuPy's MemoryError, which states the size."""
+"""How much memory a call may use. Running out on the GPU raises a MemoryError that states the size."""
 
 import math
 import sys
@@ -7,11 +7,13 @@ from functools import cache
 import numpy as np
 from numpy.typing import DTypeLike
 
+from warpbook.runtime import tensors
 from warpbook.runtime.checks import whole_number
 from warpbook.runtime.devices import Card
+from warpbook.runtime.lazy import cp
 
 DEFAULT_SCRATCH_BYTES = 1_000_000_000
-POOL_ROUNDING = 512  # the most that CuPy's pool adds to an array
+POOL_ROUNDING = 512  # the most that a pool adds to an array
 
 
 def scratch_budget(card: Card | None, max_memory: int | None) -> int:
@@ -20,11 +22,23 @@ def scratch_budget(card: Card | None, max_memory: int | None) -> int:
         return whole_number(max_memory, "max_memory", at_least=1)
     if card is None:
         return DEFAULT_SCRATCH_BYTES
-    cp = sys.modules["cupy"]
+    enough = 2 * DEFAULT_SCRATCH_BYTES
     free = int(cp.get_default_memory_pool().free_bytes())
-    if free < 2 * DEFAULT_SCRATCH_BYTES:  # asking the driver is slow, so only when the pool cannot tell
+    if free < enough:  # asking the driver is slow, so only when the pool cannot tell
         free += cp.cuda.runtime.memGetInfo()[0]
+    if free < enough and (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        if uses_torch_memory():
+            free += idle
+        elif idle > free:  # CuPy cannot allocate what PyTorch has cached
+            torch.cuda.empty_cache()
+            free = cp.get_default_memory_pool().free_bytes() + cp.cuda.runtime.memGetInfo()[0]
     return min(DEFAULT_SCRATCH_BYTES, free // 2)
+
+
+def uses_torch_memory() -> bool:
+    """Whether CuPy is allocating for a PyTorch caller."""
+    return cp.cuda.get_allocator() is tensors.allocate
 
 
 class BudgetError(MemoryError, ValueError):
@@ -45,9 +59,14 @@ def rows_that_fit(card: Card | None, max_memory: int | None, row_bytes: int, fix
     return max(1, rows)
 
 
+def require_scratch(what: str) -> None:
+    """A CUDA graph keeps the address of scratch memory. PyTorch then sets it aside, but CuPy would reuse it."""
+    if not uses_torch_memory():
+        refuse_capture(what)
+
+
 def refuse_capture(what: str) -> None:
-    """A CUDA graph would keep the address of scratch memory that is reused once the call returns."""
-    stream = sys.modules["cupy"].cuda.get_current_stream()
+    stream = cp.cuda.get_current_stream()
     if stream.ptr and stream.is_capturing():
         raise ValueError(f"{what} needs scratch memory or waits for the host, so a CUDA graph cannot capture it")
 

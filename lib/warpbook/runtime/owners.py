@@ -5,9 +5,10 @@ from collections.abc import Hashable, Sequence
 from functools import cache
 from typing import Any, Protocol
 
+from warpbook.runtime import tensors
 from warpbook.runtime.arrays import ArrayLike, is_cupy, is_torch
 from warpbook.runtime.lazy import cp
-from warpbook.runtime.memory import refuse_capture
+from warpbook.runtime.memory import require_scratch
 
 ALIGNMENT = 32  # bytes: no kernel asks more of an operand's address
 
@@ -18,10 +19,10 @@ class Owner(Protocol):
 
     def stream(self, gpu: int) -> int: ...
 
-    def empty(self, like: ArrayLike, shape: tuple[int, ...], dtype: Any) -> tuple[ArrayLike, int]:
-        """A new array on the device of `like`, and its address. `dtype` is this library's own."""
+    def empty(self, gpu: int, shape: tuple[int, ...], dtype: Any) -> tuple[ArrayLike, int]:
+        """A new array on the current GPU, and its address. `dtype` is this library's own."""
 
-    def scratch(self, like: ArrayLike, nbytes: int) -> tuple[object, int]:
+    def scratch(self, gpu: int, nbytes: int) -> tuple[object, int]:
         """Memory and its address. Once dropped, it is reused only by later work on the current stream."""
 
     def mark_changed(self, array: ArrayLike) -> None: ...
@@ -44,12 +45,12 @@ class _CuPy:
     def stream(self, gpu: int) -> int:
         return cp.cuda.get_current_stream().ptr  # type: ignore[no-any-return]
 
-    def empty(self, like: ArrayLike, shape: tuple[int, ...], dtype: Any) -> tuple[ArrayLike, int]:
+    def empty(self, gpu: int, shape: tuple[int, ...], dtype: Any) -> tuple[ArrayLike, int]:
         array = cp.ndarray(shape, dtype)
         return array, array.data.ptr
 
-    def scratch(self, like: ArrayLike, nbytes: int) -> tuple[object, int]:
-        refuse_capture("this call")
+    def scratch(self, gpu: int, nbytes: int) -> tuple[object, int]:
+        require_scratch("this call")
         memory = cp.cuda.alloc(nbytes)
         return memory, memory.ptr
 
@@ -61,7 +62,7 @@ class _Torch:
     def __init__(self) -> None:
         torch = sys.modules["torch"]
         self._uint8, self._mark_changed = torch.uint8, torch.autograd.graph.increment_version
-        self._stream = torch._C._cuda_getCurrentRawStream  # as Triton does: `current_stream` takes 20 times as long
+        self._tracks_gradients, self.stream = torch.is_grad_enabled, tensors.raw_stream
 
     def describe(self, operands: Sequence[ArrayLike]) -> tuple[tuple[Hashable, ...], list[int]]:
         layouts: list[Hashable] = []
@@ -72,19 +73,16 @@ class _Torch:
                 addresses.append(0)
             else:
                 addresses.append(start := x.data_ptr())
-                flags = x.requires_grad, x.is_neg(), x.is_conj()
+                flags = x.requires_grad and self._tracks_gradients(), x.is_neg(), x.is_conj()
                 layouts.append((x.shape, x.stride(), x.dtype, x.get_device(), start % ALIGNMENT, flags))
         return tuple(layouts), addresses
 
-    def stream(self, gpu: int) -> int:
-        return self._stream(gpu)  # type: ignore[no-any-return]
-
-    def empty(self, like: ArrayLike, shape: tuple[int, ...], dtype: Any) -> tuple[ArrayLike, int]:
-        tensor = like.new_empty(shape, dtype=dtype)
+    def empty(self, gpu: int, shape: tuple[int, ...], dtype: Any) -> tuple[ArrayLike, int]:
+        tensor = tensors.new_tensor(shape, dtype, gpu)
         return tensor, tensor.data_ptr()
 
-    def scratch(self, like: ArrayLike, nbytes: int) -> tuple[object, int]:
-        return self.empty(like, (nbytes,), self._uint8)
+    def scratch(self, gpu: int, nbytes: int) -> tuple[object, int]:
+        return self.empty(gpu, (nbytes,), self._uint8)
 
     def mark_changed(self, array: ArrayLike) -> None:
         self._mark_changed(array)

@@ -41,7 +41,9 @@ class Launcher(NamedTuple):
 
     def launch(self, *arrays: Array | None, scalars: Sequence[Any] = ()) -> None:
         """Runs it on CuPy arrays and the current stream."""
-        _held, scratch = CUPY.scratch(None, self.scratch_bytes) if self.scratch_bytes else (None, 0)
+        _held, scratch = (
+            CUPY.scratch(cp.cuda.runtime.getDevice(), self.scratch_bytes) if self.scratch_bytes else (None, 0)
+        )
         self.run(cp.cuda.get_current_stream().ptr, *(0 if x is None else x.data.ptr for x in arrays), scratch, *scalars)
 
 
@@ -77,14 +79,14 @@ class Shortcuts:
         except (KeyError, AttributeError, TypeError, RuntimeError, ValueError):  # also other arrays, and odd options
             return None
         if out is None:
-            out, addresses[-1] = owner.empty(first, shape, dtype)
+            out, addresses[-1] = owner.empty(gpu, shape, dtype)
         else:
             written = addresses[-1]
             for place, below, above in too_close:
                 if below < written - addresses[place] < above:
                     return None
             owner.mark_changed(out)
-        _held, scratch = owner.scratch(first, scratch_bytes) if scratch_bytes else (None, 0)
+        _held, scratch = owner.scratch(gpu, scratch_bytes) if scratch_bytes else (None, 0)
         run(owner.stream(gpu), *addresses, scratch, *scalars)
         return out
 
