@@ -6,7 +6,7 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11
-  - cupy>=14
+  - cupy>=14.2
   - cuda-bindings
   - cuda-cudart-dev
   - dask-core>=2025.1

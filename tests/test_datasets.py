@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 from warpbook import iter_vectors, read_vectors
-from warpbook.datasets import blobs, containers, matrix_names, stored, stored_metric, text
+from warpbook.datasets import blobs, matrix_names, parquet, stored, stored_metric, text
 
 VALUES = np.random.default_rng(0).integers(3, 100, (23, 5))
 
@@ -71,7 +71,7 @@ FORMATS = {
 def small_blocks(monkeypatch):
     monkeypatch.setattr(stored, "BLOCK_VALUES", 20)
     monkeypatch.setattr(text, "BLOCK_VALUES", 20)
-    monkeypatch.setattr(containers, "PARQUET_BLOCK_ROWS", 4)
+    monkeypatch.setattr(parquet, "BLOCK_ROWS", 4)
 
 
 def sample(folder, format_name, values=VALUES):

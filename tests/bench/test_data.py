@@ -56,6 +56,18 @@ def test_a_name_picks_a_matrix_even_if_both_parts_hold_colons():
         bench.read_data("a:b.npz")
 
 
+def test_options_after_the_name_settle_an_ambiguous_table():
+    Path("a:b.csv").write_text("0;1;2\n5;6,125;7\n")
+    with pytest.raises(ValueError, match="FILE:OPTION=VALUE"):
+        bench.read_data("a:b.csv")
+    assert bench.read_data("a:b.csv:header=yes:decimal=,").tolist() == [[5, 6.125, 7]]
+    assert bench.read_data("a:b.csv:columns=1..2:header=False:decimal='.'").tolist() == [[1, 2], [6125, 7]]
+    assert bench.read_data("a:b.csv:2:header=true:decimal=,").tolist() == [[7]]
+    for options, message in [("header=maybe", "true or false"), ("header=1:header=0", "twice"), ("decimal=;", "';'")]:
+        with pytest.raises(ValueError, match=message):
+            bench.read_data(f"a:b.csv:{options}")
+
+
 def test_data_goes_to_the_notebooks_that_take_vectors_and_is_read_before_they_start():
     np.save("x.npy", ROWS)
     assert [job.name for job in runner.plan([], "smoke", {"data": "x.npy"})] == ["knn", "ivfpq", "quantize"]

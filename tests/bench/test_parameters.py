@@ -90,6 +90,54 @@ def test_a_file_that_is_not_params_is_refused_by_name(text):
         parameters.read_file(Path("p.yaml"))
 
 
+def from_file(text):
+    Path("p.yaml").write_text(text)
+    return parameters.validate(parameters.read_file(Path("p.yaml")), DECLARED)
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("rows: 0100", {"rows": 100}),
+        ("k: [0100, 8]", {"k": [100, 8]}),
+        ("label: 007", {"label": "007"}),
+        ("label: 1:30", {"label": "1:30"}),
+        ("rows: 0x10\nshare: 0.5", {"rows": 16, "share": 0.5}),
+        ("rows: 1,000,000", {"rows": 10**6}),
+        ("k: 64,128", {"k": [64, 128]}),
+        ("k: 12, 500", {"k": [12, 500]}),
+        ("k: [12,500]", {"k": [12, 500]}),
+        ("sweeps: {<<: {k: 1, dim: 2}, k: 3}", {"sweeps": {"k": [3], "dim": [2]}}),
+    ],
+)
+def test_a_params_file_means_what_it_says(text, meant):
+    assert from_file(text) == meant
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("k: 12,500", r"p\.yaml: line 1: 12,500 may be one number or a list; write 12_500 or \[12, 500\]"),
+        ("sweeps:\n  k: 1,250,500", "line 2: 1,250,500 may be"),
+        ("k: [1,024]", "024 looks like part of a number"),
+        ("k: 1,000, 2,500", "000 looks like part of a number"),
+        ("rows: 1:30", "integer"),
+        ("rows: 1\nk: 2\nrows: 3", r"p\.yaml: 'rows' is given twice, on lines 1 and 3"),
+        ("sweeps: {k: 1, k: 2}", "'k' is given twice"),
+    ],
+)
+def test_an_ambiguous_params_file_is_refused(text, message):
+    with pytest.raises(ValueError, match=message):
+        from_file(text)
+
+
+def test_on_the_command_line_commas_make_a_list_unless_they_may_count_rows():
+    declared = {"rows": list[int], "dim": list[int]}
+    assert parameters.validate({"dim": "384,768", "rows": "[0100]"}, declared) == {"dim": [384, 768], "rows": [100]}
+    with pytest.raises(ValueError, match="write 12_500"):
+        parameters.validate({"rows": "12,500"}, declared)
+
+
 def test_a_kernel_finds_the_parameters_cell_however_the_cells_were_run():
     passed = "# Parameters\nrowz = 5\n"
     assert parameters.in_history([IMPORTS, CELL, passed]) == (DECLARED, ["rowz"])

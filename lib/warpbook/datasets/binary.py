@@ -1,8 +1,10 @@
 """Formats that are a short header and then raw values: TEXMEX's vecs, big-ann-benchmarks' bin, and NumPy's."""
 
+import re
 import struct
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -10,47 +12,93 @@ from typing import IO, Any
 
 import numpy as np
 
-from warpbook.datasets.stored import Stored, map_array, row_blocks
+from warpbook.datasets.stored import Region, Stored, region, row_blocks, warn
 from warpbook.runtime.arrays import Array
 
 VECS_TYPES = {".fvecs": "<f4", ".bvecs": "u1", ".ivecs": "<i4"}
-BIN_TYPES = {".fbin": "<f4", ".u8bin": "u1", ".i8bin": "i1", ".ibin": "<i4"}
+BIN_TYPES = {".fbin": "<f4", ".f16bin": "<f2", ".u8bin": "u1", ".i8bin": "i1", ".ibin": "<i4"}
+CROPPED = re.compile(r"\.crop_nb_(\d+)$", re.IGNORECASE)  # how big-ann-benchmarks names a file's first rows
 ZIP_HEADER = struct.Struct("<26xHH")  # ends in the lengths of the name and the extra field that follow it
+
+
+def extension_of(path: Path) -> str:
+    return Path(CROPPED.sub("", path.name)).suffix.lower()
 
 
 def open_vecs(path: Path) -> dict[str, Stored]:
     """Each row is its length as an int32, then its values."""
-    dtype, size = np.dtype(VECS_TYPES[path.suffix.lower()]), path.stat().st_size
-    dim = int(map_array(path, "<i4", (1,), 0)[0])
-    row_bytes = 4 + dim * dtype.itemsize
+    dtype, size = np.dtype(VECS_TYPES[extension_of(path)]), path.stat().st_size
+    dim = int(region(path, "<i4", (1,), 0).whole()[0])
+    row_bytes, length_columns = 4 + dim * dtype.itemsize, 4 // dtype.itemsize
     if dim <= 0 or row_bytes > size:
         raise ValueError(f"it is cut off or in another format: row 0 claims {dim:,} values, in {size:,} bytes")
-    rows = map_array(path, np.uint8, (size // row_bytes, row_bytes), 0)
-    lengths = rows[:, :4].view("<i4")[:, 0]
-    for block in row_blocks(lengths.shape):
-        if (wrong := block.start + np.flatnonzero(lengths[block] != dim)).size:
-            raise ValueError(f"it is ragged: row {wrong[0]} has {lengths[wrong[0]]} values, and row 0 has {dim}")
+    rows, start = region(path, dtype, (size // row_bytes, length_columns + dim), 0), 0
+    for block in rows.blocks():
+        lengths = block[:, :length_columns].view("<i4")[:, 0]
+        if (wrong := np.flatnonzero(lengths != dim)).size:
+            row = wrong[0]
+            raise ValueError(f"it is ragged: row {start + row} has {lengths[row]} values, and row 0 has {dim}")
+        start += len(block)
     if size % row_bytes:
-        raise ValueError(f"it is cut off or ragged: row {len(rows)} has {size % row_bytes} of its {row_bytes} bytes")
-    return {"vectors": _mapped(rows[:, 4:].view(dtype))}
+        raise ValueError(f"it is cut off or ragged: row {start} has {size % row_bytes} of its {row_bytes} bytes")
+    return {"vectors": _stored(replace(rows, skipped_columns=length_columns))}
 
 
 def open_bin(path: Path) -> dict[str, Stored]:
-    """The number of rows and of columns as uint32, then the values."""
-    shape = tuple(map_array(path, "<u4", (2,), 0).tolist())
-    values = map_array(path, BIN_TYPES[path.suffix.lower()], shape, 8)
-    spare = path.stat().st_size - 8 - values.nbytes
-    if spare == values.nbytes and values.dtype == "<i4":  # ground truth: the neighbours, then their distances
-        return {"neighbors": _mapped(values), "distances": _mapped(map_array(path, "<f4", shape, 8 + spare))}
+    """The number of rows and of columns, then the values."""
+    values, spare = _bin_values(path, BIN_TYPES[extension_of(path)])
+    if spare == values.end - values.offset and values.dtype == "<i4":
+        return _ground_truth(values)
     if spare:
-        raise ValueError(f"it has {spare:,} bytes more than the {values.dtype} {shape} that its header claims")
-    return {"vectors": _mapped(values)}
+        raise ValueError(f"it has {spare:,} bytes more than the {values.dtype} {values.shape} that its header claims")
+    return {"vectors": _stored(values)}
+
+
+def open_untyped_bin(path: Path) -> dict[str, Stored]:
+    """Many things are called .bin. Only ground truth can be recognised: each row's distances are in order."""
+    refusal = ValueError(
+        "a .bin file is read only as big-ann ground truth, and this is none or is cut off; "
+        f"if it is a matrix, give it the extension of its type: {', '.join(BIN_TYPES)}"
+    )
+    try:
+        neighbours, spare = _bin_values(path, "<i4")
+    except ValueError:
+        raise refusal from None
+    if spare != neighbours.end - neighbours.offset:
+        raise refusal
+    steps = np.diff(next(_distances(neighbours).blocks()))
+    if next(neighbours.blocks()).min() < -1 or ((steps < 0).any() and (steps > 0).any()):
+        raise refusal
+    return _ground_truth(neighbours)
+
+
+def _bin_values(path: Path, dtype: str) -> tuple[Region, int]:
+    """The matrix that the header claims, and the bytes after it."""
+    size, header = path.stat().st_size, region(path, "<u4", (2,), 0)
+    if header.whole()[1] == 0 and size > 16:  # no columns, so this is the high half of a uint64
+        header = region(path, "<u8", (2,), 0)
+    rows, dim = header.whole().tolist()
+    if cropped := CROPPED.search(path.name):  # the header may still be that of the whole file
+        rows = min(rows, int(cropped[1]))
+    values = region(path, dtype, (rows, dim), header.end)
+    return values, size - values.end
+
+
+def _distances(neighbours: Region) -> Region:
+    return region(neighbours.path, "<f4", neighbours.shape, neighbours.end)
+
+
+def _ground_truth(neighbours: Region) -> dict[str, Stored]:
+    return {"neighbors": _stored(neighbours), "distances": _stored(_distances(neighbours))}
 
 
 def open_npy(path: Path) -> dict[str, Stored]:
     with path.open("rb") as stream:
         shape, fortran, dtype = _npy_header(stream)
-        return {"vectors": _mapped(map_array(path, dtype, shape, stream.tell(), fortran=fortran))}
+        values = region(path, dtype, shape, stream.tell(), fortran=fortran)
+    if spare := path.stat().st_size - values.end:
+        warn(path, f"{spare:,} spare bytes follow its {dtype} {shape} and are not read; several arrays need np.savez")
+    return {"vectors": _stored(values)}
 
 
 def open_npz(path: Path) -> dict[str, Stored]:
@@ -65,19 +113,22 @@ def open_npz(path: Path) -> dict[str, Stored]:
     return arrays
 
 
-def _npz_blocks(path: Path, member: zipfile.ZipInfo) -> Iterator[Array]:
+def _npz_blocks(path: Path, member: zipfile.ZipInfo) -> Iterator[Array | Region]:
     with zipfile.ZipFile(path) as archive, archive.open(member) as stream:
         shape, fortran, dtype = _npy_header(stream)
         if dtype.hasobject:
             raise ValueError(f"{member.filename} holds Python objects, which are never unpickled")
-        if prod(shape) * dtype.itemsize > member.file_size:
+        spare = member.file_size - stream.tell() - prod(shape) * dtype.itemsize
+        if spare < 0:
             raise ValueError(f"it is cut off: {member.filename} claims {dtype} {shape} in {member.file_size:,} bytes")
+        if spare:
+            warn(path, f"{spare:,} spare bytes follow the {dtype} {shape} in {member.filename} and are not read")
         if member.compress_type == zipfile.ZIP_STORED:
-            lengths = ZIP_HEADER.unpack(map_array(path, np.uint8, (ZIP_HEADER.size,), member.header_offset))
+            lengths = ZIP_HEADER.unpack(region(path, np.uint8, (ZIP_HEADER.size,), member.header_offset).whole())
             start = member.header_offset + ZIP_HEADER.size + sum(lengths) + stream.tell()
-            yield map_array(path, dtype, shape, start, fortran=fortran)
+            yield region(path, dtype, shape, start, fortran=fortran)
         elif fortran or not shape:  # no row is complete before the last column
-            yield np.frombuffer(stream.read(), dtype).reshape(shape, order="F")
+            yield np.frombuffer(stream.read(), dtype, prod(shape)).reshape(shape, order="F")
         else:
             for block in row_blocks(shape):
                 block_shape = (block.stop - block.start, *shape[1:])
@@ -90,5 +141,5 @@ def _npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]
     return np.lib.format.read_array_header_2_0(stream)
 
 
-def _mapped(array: Array) -> Stored:
-    return Stored(lambda: [array], array.ndim == 2, *array.shape[:1])
+def _stored(values: Region) -> Stored:
+    return Stored(lambda: [values], len(values.shape) == 2, *values.shape[:1])

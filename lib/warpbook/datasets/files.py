@@ -1,15 +1,17 @@
 """Picks a file's reader and one of its arrays, and hands that over whole or in batches."""
 
+import errno
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from warpbook.datasets import binary, containers, text
-from warpbook.datasets.stored import Stored
+from warpbook.datasets import binary, containers, parquet, text, words
+from warpbook.datasets.stored import Options, Region, Stored, listed
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.checks import whole_number
 from warpbook.runtime.memory import require_host_memory
@@ -19,32 +21,55 @@ FilePath = str | os.PathLike[str]
 READERS: dict[str, Callable[[Path], dict[str, Stored]]] = {
     **dict.fromkeys(binary.VECS_TYPES, binary.open_vecs),
     **dict.fromkeys(binary.BIN_TYPES, binary.open_bin),
+    ".bin": binary.open_untyped_bin,
     ".npy": binary.open_npy,
     ".npz": binary.open_npz,
     ".h5": containers.open_hdf5,
     ".hdf5": containers.open_hdf5,
     ".safetensors": containers.open_safetensors,
-    ".parquet": containers.open_parquet,
 }
-TEXT_EXTENSIONS = (".csv", ".tsv")
+WORD_EXTENSIONS = (".txt", ".vec")
+TABLE_READERS: dict[str, Callable[[Path, Options], dict[str, Stored]]] = {
+    ".parquet": parquet.open_parquet,
+    **dict.fromkeys((".csv", ".tsv", *WORD_EXTENSIONS), text.open_table),
+}
 PICKLE_EXTENSIONS = (".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 METRICS = {"euclidean": "l2", "angular": "cosine", "cosine": "cosine", "dot": "inner_product", "ip": "inner_product"}
 
 
-def read_vectors(path: FilePath, *, name: str | None = None, header: bool | None = None) -> Array:
+def read_vectors(
+    path: FilePath,
+    *,
+    name: str | None = None,
+    header: bool | None = None,
+    columns: str | Sequence[str] | None = None,
+    decimal: str | None = None,
+) -> Array:
     """A file's vectors as a 2-D NumPy array, memory-mapped and read-only where the format allows.
 
-    `name` picks one of several matrices, or a single column, which comes as n × 1 in its own type.
-    `header` says whether the first row of a CSV or TSV file holds names, for when that cannot be told.
+    `path` is a .npy, .npz, .fvecs, .fbin, .hdf5, .safetensors, .parquet, .csv, .txt or .vec file or one of their kin,
+    or a folder of Parquet files. The other arguments are for a file that is ambiguous, whose error asks for them:
+
+    - `name` picks one of several matrices, or a single column, which comes as n × 1 in its own type.
+    - `header` says whether the first row of a text table holds names.
+    - `columns` names the columns of a table that make the vectors: a list or "a,b", with "a..z" for a range.
+    - `decimal` is a text table's decimal mark, "." or ",". The other mark may then group thousands.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "items.csv")
+    ...     _ = path.write_text("id,x,y\\n7,0.5,1.5\\n9,2.5,3.5\\n")
+    ...     wb.read_vectors(path).tolist(), wb.read_vectors(path, name="id").tolist()
+    ([[0.5, 1.5], [2.5, 3.5]], [[7], [9]])
     """
+    options = _options(header, columns, decimal)
     with _reading(path) as file:
-        stored = _choose(_open(file, header), name)
-        blocks = _blocks(stored)
+        stored = _choose(_open(file, options), name)
+        blocks = _blocks(stored, whole=True)
         first = next(blocks)
-        if len(first) == stored.rows:
-            return first
-        if stored.rows is None or first.dtype.kind in "OU":
-            return np.concatenate([first, *blocks])
+        if len(first) == stored.rows or stored.rows is None or first.dtype.kind in "OU":
+            rest = list(blocks)
+            return np.concatenate([first, *rest]) if rest else first
         shape = (stored.rows, first.shape[1])
         require_host_memory(shape, first.dtype, f"{file}, which iter_vectors can read in batches,")
         vectors, start = np.empty(shape, first.dtype), 0
@@ -55,19 +80,41 @@ def read_vectors(path: FilePath, *, name: str | None = None, header: bool | None
 
 
 def iter_vectors(
-    path: FilePath, *, name: str | None = None, header: bool | None = None, batch_size: int = 100_000
+    path: FilePath,
+    *,
+    name: str | None = None,
+    header: bool | None = None,
+    batch_size: int = 100_000,
+    columns: str | Sequence[str] | None = None,
+    decimal: str | None = None,
 ) -> Iterator[Array]:
-    """The rows of `read_vectors`, `batch_size` at a time, in memory that does not grow with the file."""
-    batch_size = whole_number(batch_size, "batch_size", at_least=1)
+    """The rows of `read_vectors`, `batch_size` at a time, in memory that does not grow with the file.
+
+    The other arguments are those of `read_vectors`. Each batch is a NumPy array of its own; the last may be shorter.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     np.save(path := pathlib.Path(folder, "items.npy"), np.ones((250, 8)))
+    ...     [batch.shape for batch in wb.iter_vectors(path, batch_size=100)]
+    [(100, 8), (100, 8), (50, 8)]
+    """
+    batch_size, options = whole_number(batch_size, "batch_size", at_least=1), _options(header, columns, decimal)
     with _reading(path) as file:
-        stored = _choose(_open(file, header), name)
+        stored = _choose(_open(file, options), name)
     return _batches(file, stored, batch_size)
 
 
-def matrix_names(path: FilePath, *, header: bool | None = None) -> list[str]:
+def matrix_names(
+    path: FilePath,
+    *,
+    header: bool | None = None,
+    columns: str | Sequence[str] | None = None,
+    decimal: str | None = None,
+) -> list[str]:
     """The names of a file's matrices."""
+    options = _options(header, columns, decimal)
     with _reading(path) as file:
-        return [name for name, stored in _open(file, header).items() if stored.is_matrix]
+        return [name for name, stored in _open(file, options).items() if stored.is_matrix]
 
 
 def stored_metric(path: FilePath) -> str | None:
@@ -81,35 +128,53 @@ def stored_metric(path: FilePath) -> str | None:
         return distance and METRICS[distance]
 
 
+def _options(header: bool | None, columns: str | Sequence[str] | None, decimal: str | None) -> Options:
+    if header not in (None, True, False):
+        raise ValueError(f"header is {header!r}; it must be True, False or None")
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"decimal is {decimal!r}; it must be '.', ',' or None")
+    return Options(None if header is None else bool(header), columns, decimal)
+
+
 @contextmanager
 def _reading(path: FilePath) -> Iterator[Path]:
     """Each format's library has its own exceptions for a damaged file. Callers get a ValueError that names it."""
     file = Path(path).expanduser()
     try:
         yield file
-    except (MemoryError, ImportError, FileNotFoundError, PermissionError):
+    except (MemoryError, ImportError, FileNotFoundError, PermissionError, Warning):
         raise
+    except UnicodeDecodeError as error:
+        raise ValueError(f"Cannot read {file}: it is not UTF-8 text ({error}); save it as UTF-8") from None
     except Exception as error:
-        cause = error if type(error) is ValueError else f"it is cut off, damaged or in another format ({error})"
-        raise ValueError(f"Cannot read {file}: {cause}") from error
+        if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+            problem = f"its {file.stat().st_size:,} bytes exceed the memory that this process may map"
+            raise MemoryError(f"Cannot read {file} whole: {problem}; iter_vectors reads it in batches") from None
+        cause = error if type(error) is ValueError else f"it is cut off, damaged or in another format ({error!s:.80})"
+        hint = " (on a command line: FILE:OPTION=VALUE)" if re.search(r"(header|columns|decimal)=", str(cause)) else ""
+        raise ValueError(f"Cannot read {file}: {cause}{hint}") from error
 
 
-def _open(file: Path, header: bool | None) -> dict[str, Stored]:
+def _open(file: Path, options: Options) -> dict[str, Stored]:
     if file.is_dir():
-        return containers.open_parquet(file)
+        return parquet.open_parquet(file, options)
     with file.open("rb") as stream:
         start = stream.read(64)
-    extension = file.suffix.lower()
+    extension = binary.extension_of(file)
     if not start:
         raise ValueError("it is empty")
     if start.startswith(b"version https://git-lfs"):
         raise ValueError("it is a Git LFS pointer, not the data; run `git lfs pull`")
     if extension in PICKLE_EXTENSIONS:
         raise ValueError("it is a pickle, which can run code and is never opened; save the table as safetensors")
-    if extension in TEXT_EXTENSIONS:
-        return text.open_table(file, header)
+    if extension in WORD_EXTENSIONS and options == Options() and (arrays := words.open_words(file)):
+        return arrays
+    if extension in TABLE_READERS:
+        return TABLE_READERS[extension](file, options)
     if extension not in READERS:
-        raise ValueError(f"its extension must be one of {', '.join([*READERS, *TEXT_EXTENSIONS])}")
+        raise ValueError(f"its extension must be one of {', '.join([*READERS, *TABLE_READERS])}")
+    if options.columns is not None:
+        raise ValueError("columns= is for text and Parquet tables, and this file has no named columns")
     return READERS[extension](file)
 
 
@@ -118,18 +183,26 @@ def _choose(arrays: dict[str, Stored], name: str | None) -> Stored:
         raise ValueError("it is empty")
     if name is not None:
         if name not in arrays:
-            raise ValueError(f"it has no {name!r}; it holds {', '.join(map(repr, arrays))}")
+            raise ValueError(f"it has no {name!r}; it holds {listed(arrays)}")
         return arrays[name]
     choices = [name for name, stored in arrays.items() if stored.is_matrix] or list(arrays)
     if len(choices) > 1:
-        raise ValueError(f"it holds {', '.join(map(repr, choices))}; pick one with name= or --data FILE:NAME")
+        raise ValueError(f"it holds {listed(choices)}; pick one with name=, or FILE:NAME on the command line")
     return arrays[choices[0]]
 
 
-def _blocks(stored: Stored) -> Iterator[Array]:
+def _arrays(stored: Stored, *, whole: bool) -> Iterator[Array]:
+    for block in stored.blocks():
+        if isinstance(block, Region):
+            yield from [block.whole()] if whole else block.blocks()
+        else:
+            yield block
+
+
+def _blocks(stored: Stored, *, whole: bool) -> Iterator[Array]:
     """The blocks as matrices of one width, of which there is at least one."""
     width, rows = None, 0
-    for block in stored.blocks():
+    for block in _arrays(stored, whole=whole):
         if block.ndim not in (1, 2) or block.dtype.kind not in ("biufc" if stored.is_matrix else "biufcOSUM"):
             raise ValueError(f"it holds {block.dtype} {block.shape}; it must be a matrix of numbers, or one column")
         if block.size:
@@ -137,6 +210,8 @@ def _blocks(stored: Stored) -> Iterator[Array]:
             if (width := width or block.shape[1]) != block.shape[1]:
                 raise ValueError(f"it is ragged: row {rows} has {block.shape[1]} values, and row 0 has {width}")
             rows += len(block)
+            if stored.rows is not None and rows > stored.rows:
+                raise ValueError(f"it holds more than the {stored.rows:,} rows that it claims")
             yield block
     if not rows:
         raise ValueError("it is empty")
@@ -148,7 +223,7 @@ def _batches(file: Path, stored: Stored, batch_size: int) -> Iterator[Array]:
     parts: list[Array] = []
     missing = batch_size
     with _reading(file):
-        for block in _blocks(stored):
+        for block in _blocks(stored, whole=False):
             while len(block):
                 parts.append(block[:missing])
                 block, missing = block[missing:], missing - len(parts[-1])

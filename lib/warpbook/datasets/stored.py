@@ -1,9 +1,11 @@
-"""What the reader of each file format returns."""
+"""What the reader of each file format takes and returns."""
 
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,14 +13,60 @@ from numpy.typing import DTypeLike
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.streaming import chunk_slices
 
-BLOCK_VALUES = 1 << 22
+BLOCK_VALUES = 1 << 22  # tens of megabytes: enough to hide the cost of a call to any of the parsers
+QUOTED_CHARACTERS = 60  # a cell can hold a whole vector, and a message should fit on a few lines
+LISTED_NAMES = 12
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments that settle what a table leaves open."""
+
+    header: bool | None = None
+    columns: str | Sequence[str] | None = None
+    decimal: str | None = None
+
+
+@dataclass(frozen=True)
+class Region:
+    """Raw values at a known place in a file, which can be mapped whole or a block at a time."""
+
+    path: Path
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    offset: int
+    fortran: bool = False
+    skipped_columns: int = 0  # at the start of each row, and no part of the vector
+
+    @property
+    def end(self) -> int:
+        return self.offset + prod(self.shape) * self.dtype.itemsize
+
+    def whole(self) -> Array:
+        values = np.memmap(self.path, self.dtype, "r", self.offset, self.shape, "F" if self.fortran else "C")
+        return values[:, self.skipped_columns :] if self.skipped_columns else values
+
+    def blocks(self) -> Iterator[Array]:
+        """Each is a map of its own, so a file may be larger than the address space."""
+        if not self.shape or (self.fortran and len(self.shape) != 2):
+            yield self.whole()
+            return
+        size, width = self.dtype.itemsize, prod(self.shape[1:])
+        for block in row_blocks(self.shape):
+            rows = block.stop - block.start
+            if self.fortran:
+                starts = (self.offset + (column * self.shape[0] + block.start) * size for column in range(width))
+                yield np.stack([np.fromfile(self.path, self.dtype, rows, offset=start) for start in starts], axis=1)
+            else:
+                start, shape = self.offset + block.start * width * size, (rows, *self.shape[1:])
+                yield Region(self.path, self.dtype, shape, start, skipped_columns=self.skipped_columns).whole()
 
 
 @dataclass(frozen=True)
 class Stored:
     """One array of a file, not yet read."""
 
-    blocks: Callable[[], Iterable[Array]]  # its rows in order: one memory map, or pieces of bounded size
+    blocks: Callable[[], Iterable[Array | Region]]  # its rows in order: one region, or pieces of bounded size
     is_matrix: bool  # anything else, such as a column of ids, is read only when it is named or alone
     rows: int | None = None  # if known without reading
 
@@ -27,13 +75,27 @@ def row_blocks(shape: tuple[int, ...]) -> Iterator[slice]:
     return chunk_slices(shape[0], max(1, BLOCK_VALUES // max(1, prod(shape[1:]))))
 
 
-def map_array(path: Path, dtype: DTypeLike, shape: tuple[int, ...], offset: int, *, fortran: bool = False) -> Array:
-    """A read-only memory map, once the file is known to hold what its header claims."""
+def region(path: Path, dtype: DTypeLike, shape: tuple[int, ...], offset: int, *, fortran: bool = False) -> Region:
+    """A region, once the file is known to hold what its header claims."""
     needed, held = prod(shape) * np.dtype(dtype).itemsize, path.stat().st_size - offset
-    if needed > held:
-        raise ValueError(f"it is cut off: {np.dtype(dtype)} {shape} takes {needed:,} bytes, and {held:,} are there")
     if np.dtype(dtype).hasobject:
         raise ValueError("it holds Python objects, which are never unpickled; save an array of numbers")
+    if needed > held:
+        raise ValueError(f"it is cut off: {np.dtype(dtype)} {shape} takes {needed:,} bytes, and {held:,} are there")
     if min(shape, default=1) <= 0:
         raise ValueError(f"it is empty: its shape is {shape}")
-    return np.memmap(path, dtype, "r", offset, shape, "F" if fortran else "C")
+    return Region(path, np.dtype(dtype), shape, offset, fortran)
+
+
+def quoted(cell: str) -> str:
+    return repr(cell if len(cell) <= QUOTED_CHARACTERS else f"{cell[:QUOTED_CHARACTERS]}…")
+
+
+def listed(names: Iterable[str]) -> str:
+    """The first few of what may be thousands of names, and the last."""
+    shown = [quoted(name) for name in names]
+    return ", ".join(shown if len(shown) <= LISTED_NAMES else [*shown[: LISTED_NAMES - 1], "…", shown[-1]])
+
+
+def warn(path: Path, message: str) -> None:
+    warnings.warn(f"{path}: {message}", stacklevel=2)

@@ -1,8 +1,8 @@
-"""The user's own data, as `--data FILE[:NAME]` names it."""
+"""The user's own data, as `--data` names it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import AfterValidator
 
 from warpbook import datasets
+from warpbook.datasets import Source
 from warpbook.runtime.arrays import Array
 
 
@@ -25,27 +26,22 @@ class Vectors:
 
 
 def locate(data: str) -> tuple[Path, str | None]:
-    """Splits FILE[:NAME]. Both parts may hold colons, so the longest path that exists wins."""
-    file = data
-    while file:
-        path = Path(file).expanduser()
-        if path.exists():
-            return path, data[len(file) + 1 :] or None
-        file = file.rpartition(":")[0]
-    raise ValueError(f"there is no file {data!r}")
+    """The file and the name in FILE[:NAME][:OPTION=VALUE]."""
+    source = Source.parse(data)
+    return source.path, source.name
 
 
 def read_data(data: str) -> Array:
-    """The matrix that FILE[:NAME] names; of an ann-benchmarks file, its `train` rows."""
-    return _read(*locate(data))[0]
+    """The matrix that FILE[:NAME][:OPTION=VALUE] names; of an ann-benchmarks file, its `train` rows."""
+    return _read(Source.parse(data))[0]
 
 
 def load_vectors(data: str, *, queries: int = 1000, rows: int | None = None) -> Vectors:
     """At most `rows` rows and `queries` queries: the file's own, else rows held out of it."""
-    path, name = locate(data)
-    label = f"{path.name}:{name}" if name else path.name
-    database, name = _read(path, name)
-    own_queries, neighbours = _published(path, name)
+    source = Source.parse(data)
+    label = f"{source.path.name}:{source.name}" if source.name else source.path.name
+    database, source = _read(source)
+    own_queries, neighbours = _published(source)
     if own_queries is None:
         if len(database) < 2:
             raise ValueError(f"{label} has {len(database)} row; holding out a query needs two")
@@ -60,36 +56,39 @@ def load_vectors(data: str, *, queries: int = 1000, rows: int | None = None) -> 
         database=database[:rows],
         queries=own_queries[:queries],
         neighbours=np.asarray(neighbours[:queries]) if whole and neighbours is not None else None,
-        metric=datasets.stored_metric(path),
+        metric=datasets.stored_metric(source.path),
     )
 
 
-def _read(path: Path, name: str | None) -> tuple[Array, str | None]:
-    """The matrix, and the name that it was read by. Only a file that needs a name is opened again."""
+def _read(source: Source) -> tuple[Array, Source]:
+    """The matrix, and the source with the name that it was read by. Only a file that needs a name is opened again."""
     try:
-        return datasets.read_vectors(path, name=name), name
+        return source.read(), source
     except ValueError:
-        if name is not None or not _has_own_queries(path):
+        if source.name is not None or not _has_own_queries(source):
             raise
-    return datasets.read_vectors(path, name="train"), "train"
+    train = replace(source, name="train")
+    return train.read(), train
 
 
-def _has_own_queries(path: Path) -> bool:
-    return {"train", "test"} <= set(datasets.matrix_names(path))
+def _has_own_queries(source: Source) -> bool:
+    return {"train", "test"} <= set(source.matrix_names())
 
 
-def _published(path: Path, name: str | None) -> tuple[Array | None, Array | None]:
+def _published(source: Source) -> tuple[Array | None, Array | None]:
     """Queries and neighbours: inside an ann-benchmarks file, or beside a TEXMEX `*_base` file."""
-    if name == "train" and _has_own_queries(path):
-        known = "neighbors" in datasets.matrix_names(path)
-        neighbours = datasets.read_vectors(path, name="neighbors") if known else None
-        return datasets.read_vectors(path, name="test"), neighbours
+    if source.name == "train" and _has_own_queries(source):
+        neighbours = replace(source, name="neighbors").read() if "neighbors" in source.matrix_names() else None
+        return replace(source, name="test").read(), neighbours
+    path = source.path
     prefix = path.stem.removesuffix("_base")
-    queries = path.with_name(f"{prefix}_query{path.suffix}")
-    if prefix == path.stem or not queries.exists():
+    queries = replace(source, path=path.with_name(f"{prefix}_query{path.suffix}"))
+    if prefix == path.stem or not queries.path.exists():
         return None, None
+    if queries.name not in queries.matrix_names():
+        queries = replace(queries, name=None)
     truth = path.with_name(f"{prefix}_groundtruth.ivecs")
-    return datasets.read_vectors(queries), datasets.read_vectors(truth) if truth.exists() else None
+    return queries.read(), datasets.read_vectors(truth) if truth.exists() else None
 
 
 def _readable(data: str) -> str:

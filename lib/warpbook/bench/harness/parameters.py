@@ -8,7 +8,7 @@ import difflib
 import re
 import types
 import typing
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -20,7 +20,9 @@ from warpbook.bench.harness.data import VectorFile
 
 COMMON: dict[str, Any] = {"device": str | None, "out": str | None, "trials": pydantic.PositiveInt | None}
 INJECTED = "# Parameters\n"  # how papermill starts the cell that it adds
-_THOUSANDS = re.compile(r"\d{1,3}(,\d{3})*,0\d\d(,\d{3})*")
+_THOUSANDS = re.compile(r"\d{1,3}(,\d{3})*,0\d\d(,\d{3})*")  # no list has an item such as 000
+_PERHAPS_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
+_COUNTS_ROWS = re.compile(r"n|.*(rows|queries|needles|keys)")
 
 
 class _TypeNames(dict[str, Any]):
@@ -98,9 +100,43 @@ def in_history(cells: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     return {}, []
 
 
+class _Loader(yaml.SafeLoader):
+    """YAML without its silent readings: 0100 as octal, 1:30 in base 60, and the last of a repeated key."""
+
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        if re.match(r"[+-]?0[\d_]+$|.*:", node.value):
+            return node.value  # the parameter's type says what it means
+        return self.construct_yaml_int(node) if node.tag.endswith(":int") else self.construct_yaml_float(node)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        lines: dict[str, int] = {}
+        for key, value in node.value:
+            name, line = str(key.value), key.start_mark.line + 1
+            if name in lines:
+                raise ValueError(f"{name!r:.60} is given twice, on lines {lines[name]} and {line}")
+            if isinstance(value, yaml.ScalarNode):
+                _refuse_number_or_list(value.value, f"line {line}: ")
+            lines[name] = line
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+
+
+def _refuse_number_or_list(text: str, place: str = "") -> None:
+    """12,500 may be either. Powers of two or ten, such as 64,128 and 10,100, are plainly a list."""
+    if _PERHAPS_THOUSANDS.fullmatch(text) and not _THOUSANDS.fullmatch(text):
+        items = [int(item) for item in text.split(",")]
+        if not all(item.bit_count() == 1 or item in (10, 100) for item in items):
+            raise ValueError(f"{place}{text} may be one number or a list; write {text.replace(',', '_')} or {items}")
+
+
 def read_file(path: Path) -> dict[str, Any]:
     try:
-        values = yaml.safe_load(path.read_bytes())
+        values = yaml.load(path.read_bytes(), _Loader)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if values is not None and not isinstance(values, dict):
@@ -124,9 +160,11 @@ def validate(values: Mapping[str, Any], declared: Mapping[str, Any]) -> dict[str
     checked = {}
     for name, value in values.items():
         try:
+            if isinstance(value, str) and _COUNTS_ROWS.fullmatch(name):
+                _refuse_number_or_list(value.strip())
             checked[name] = _convert(value, declared[name])
         except ValueError as error:
-            raise ValueError(f"parameter {name} = {value!r:.200}: {error}") from None
+            raise ValueError(f"parameter {name} = {value!r:.80}: {error}") from None
     return checked
 
 
@@ -151,6 +189,8 @@ def _as_meant(value: Any, kind: Any) -> Any:
         return next((choice for choice in arguments if str(choice).casefold() == spelt), value)
     if origin in (list, tuple):
         items = _items(value)
+        if split := [item for item in items[1:] if isinstance(item, str) and re.fullmatch(r"0\d\d", item)]:
+            raise ValueError(f"its item {split[0]} looks like part of a number; write thousands as in 1_000")
         if origin is list and arguments and get_origin(arguments[0]) is tuple and _is_flat(items):
             items = [items]  # one shape, where a list of them was expected
         positional = origin is tuple and len(arguments) == len(items) and ... not in arguments
@@ -200,7 +240,7 @@ def _is_flat(items: list[Any]) -> bool:
 
 def _parse(text: str) -> Any:
     try:
-        return yaml.safe_load(text)
+        return yaml.load(text, _Loader)
     except yaml.YAMLError:
         raise ValueError("should read like [1, 2] or {name: 1}") from None
 

@@ -1,0 +1,193 @@
+"""How a text table is laid out. Its first lines tell the separator, the header and the decimal mark."""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, islice, pairwise
+from pathlib import Path
+from typing import Literal
+
+from warpbook.datasets.cells import GROUPED, LABEL, LIST_START, MISSING, NUMBER, WHOLE, is_label
+from warpbook.datasets.columns import DOUBTFUL_ID_NAME, ID_NAME
+from warpbook.datasets.stored import Options, listed, quoted
+
+ENCODING = "utf-8-sig"
+SAMPLE_LINES = 200
+LONGEST_CELL = 1 << 30  # the csv module's own limit is below the length of a printed vector
+LONG_COUNT = 8  # no real vector starts with so many of 0, 1, 2…
+LABEL_NAME = re.compile(r"(word|token|term|text|name|label|class|target|title|file|filename|path)s?", re.IGNORECASE)
+YEARS = range(1800, 2201)
+
+Quoting = Literal[0, 3]  # csv.QUOTE_MINIMAL or csv.QUOTE_NONE
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    separator: str
+    quoting: Quoting
+    decimal: str
+    grouped: bool  # whether the other mark may group thousands
+    skipped_lines: int  # titles, comments and the header
+    has_header: bool
+    names: list[str]
+    cells_per_line: int  # with the empty ones that a spreadsheet leaves at the end
+    sample: list[tuple[str, ...]]  # the first cells of each column
+
+
+def lay_out(path: Path, options: Options) -> Table:
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
+    with path.open(encoding=ENCODING) as file:
+        lines = list(islice(file, SAMPLE_LINES))
+        separator = _separator(lines, options.decimal)
+        quoting = _quoting(chain(lines, file), separator)
+        file.seek(0)
+        numbered = _first_rows(file, separator, quoting)
+    rows = [_trimmed(cells) for cells in numbered.values()]
+    width = max(len(row) for row in rows[:2])
+    names = [str(column) for column in range(width)]
+    has_header = _starts_with_header(rows) if options.header is None else options.header
+    if has_header:
+        names = rows.pop(0)
+        names = [""] * (width == len(names) + 1) + names  # R leaves out the name of its index column
+    if not rows:
+        raise ValueError("it is empty but for a header")
+    sample = list(zip(*(row[: len(names)] + [""] * (len(names) - len(row)) for row in rows), strict=True))
+    return Table(
+        path=path,
+        separator=separator,
+        quoting=quoting,
+        decimal=options.decimal or _decimal_mark(sample),
+        grouped=options.decimal is not None,
+        skipped_lines=list(numbered)[has_header],
+        has_header=has_header,
+        names=names,
+        cells_per_line=max(len(names), *map(len, numbered.values())),
+        sample=sample,
+    )
+
+
+def _separator(lines: list[str], decimal: str | None) -> str:
+    text = re.sub(r'"[^"]*"', "text", "".join(lines)).split("\n")
+    filled = [line.strip() for line in text if line.strip() and not line.startswith("#")] or [""]
+    # Commas come late, since they may be decimal marks. A title cannot outvote the rows.
+    found = next((mark for mark in "\t;,| " if 2 * sum(mark in line for line in filled) > len(filled)), None)
+    if found == "," == decimal and not any('"' in line for line in lines):
+        return " "
+    return found or ","
+
+
+def _quoting(lines: Iterator[str], separator: str) -> Quoting:
+    """Quotes enclose cells, unless one that is left open would swallow rows. That can happen on any line."""
+    swallowed = False
+
+    def numbers(line: str) -> list[bool]:
+        return [bool(NUMBER.fullmatch(cell.strip())) for cell in line.rstrip().split(separator)]
+
+    def lines_inside_quote(first: str) -> Iterator[str]:
+        nonlocal swallowed
+        pattern = numbers(first)
+        for line in lines:
+            found = numbers(line)
+            if any(pattern) and len(found) == len(pattern) and all(map(bool.__ge__, found, pattern)):
+                swallowed = True
+                return
+            yield line
+        swallowed = separator != "," and any(pattern)  # among commas, a quote that never closes was cut off
+
+    for line in lines:
+        if "\0" in line:  # pandas would end the cell there
+            raise ValueError("it holds zero bytes, so it is damaged or is not UTF-8 text")
+        if '"' in line:
+            next(csv.reader(chain([line], lines_inside_quote(line)), delimiter=separator, skipinitialspace=True))
+            if swallowed:
+                return csv.QUOTE_NONE
+    return csv.QUOTE_MINIMAL
+
+
+def _first_rows(lines: Iterator[str], separator: str, quoting: Quoting) -> dict[int, list[str]]:
+    """The first rows by the number of rows before them, without the titles and comments above the table."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, quoting=quoting)
+    stripped = ([cell.strip() for cell in cells] for cells in islice(reader, SAMPLE_LINES))
+    rows = {number: cells for number, cells in enumerate(stripped) if any(cells)}
+    has_columns = any(any(cells[1:]) for cells in rows.values())
+    for number, cells in list(rows.items()):
+        is_title = has_columns and not any(cells[1:]) and not NUMBER.fullmatch(cells[0])
+        is_comment = cells[0].startswith("# ") or (separator == " " and cells[0] == "#")
+        if not is_title and not is_comment:
+            return rows
+        del rows[number]
+    raise ValueError("it is empty: it holds no row of numbers")
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    return cells[: next(end for end in range(len(cells), 0, -1) if cells[end - 1])]
+
+
+def _starts_with_header(rows: list[list[str]]) -> bool:
+    """Names, or names and then column numbers. A row with other numbers is data, even if a typo is among them."""
+    first, below = rows[0], rows[1:]
+    is_number = [bool(NUMBER.fullmatch(cell)) for cell in first]
+    numbers = [cell for cell, number in zip(first, is_number, strict=True) if number]
+    texts = {column: cell for column, cell in enumerate(first) if not is_number[column]}
+    second = below[0] if below else []
+    over_numbers = [cell for column, cell in texts.items() if column < len(second) and NUMBER.fullmatch(second[column])]
+    if any(LIST_START.match(cell) for cell in texts.values()):
+        return False
+    if not numbers:
+        if not over_numbers or not all(_is_flawed_number(cell) for cell in over_numbers):
+            return True
+    elif not all(WHOLE.fullmatch(cell) for cell in numbers):
+        return False
+    else:
+        values = (cell for row in below for cell, number in zip(row, is_number, strict=False) if number)
+        decimals_below = bool(below) and not any(WHOLE.fullmatch(cell) for cell in values)
+        named = any(not cell or is_label(cell) for cell in over_numbers) or any(map(_names_labels, texts.values()))
+        if texts and (numbers == ["0"] or counts_up(numbers)):
+            if named or len(numbers) >= LONG_COUNT or (numbers[0] == "0" and decimals_below):
+                return True
+        elif not _may_be_names([int(cell) for cell in numbers], below, named=named, decimals_below=decimals_below):
+            return False
+    raise ValueError(f"its first row, {listed(first[:4])}…, may be names or a vector; pass header=True or header=False")
+
+
+def _is_flawed_number(cell: str) -> bool:
+    """A missing value, or a number with a stray sign or letter. 2020-01 and 1st are names."""
+    return bool(MISSING.fullmatch(cell) or GROUPED.fullmatch(cell) or re.fullmatch(r"−.*\d|\W?\d+\.\d+\D?", cell))
+
+
+def _names_labels(cell: str) -> bool:
+    return any(pattern.fullmatch(cell) for pattern in (ID_NAME, DOUBTFUL_ID_NAME, LABEL_NAME))
+
+
+def _may_be_names(numbers: list[int], below: list[list[str]], *, named: bool, decimals_below: bool) -> bool:
+    """Whether whole numbers look like column numbers, years or wavelengths rather than like the rows below."""
+    if numbers == list(range(len(numbers))):
+        return True
+    steps = {later - earlier for earlier, later in pairwise(numbers)}
+    if steps and min(steps) <= 0 <= max(steps):
+        return False
+    if all(number in YEARS for number in numbers):
+        return not all(WHOLE.fullmatch(row[-1]) and int(row[-1]) in YEARS for row in below)
+    if len(numbers) >= LONG_COUNT and steps == {1} and numbers[0] == 1:
+        return True
+    return (named and len(numbers) > 1) or (decimals_below and len(numbers) > 2)
+
+
+def counts_up(cells: list[str] | tuple[str, ...]) -> bool:
+    """0, 1… or 1, 2, 3…"""
+    return any(
+        len(cells) > 1 + first and all(cell == str(number) for number, cell in enumerate(cells, first))
+        for first in (0, 1)
+    )
+
+
+def _decimal_mark(sample: list[tuple[str, ...]]) -> str:
+    cells = [cell for column in sample for cell in column if "," in cell and not LABEL.match(cell)]
+    with_comma = [cell for cell in cells if NUMBER.fullmatch(cell)]
+    if with_comma and all(GROUPED.fullmatch(cell) for cell in with_comma):
+        raise ValueError(
+            f"the comma in {quoted(with_comma[0])} may mark decimals or thousands; pass decimal=',' or decimal='.'"
+        )
+    return "," if with_comma else "."

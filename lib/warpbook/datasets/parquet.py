@@ -1,0 +1,199 @@
+"""Parquet files, and folders of them. A vector is a list, a tensor, Spark's struct or a row of numeric columns."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from warpbook.datasets.columns import ID_NAME, VECTOR_NAME, chosen_columns, left_out
+from warpbook.datasets.stored import BLOCK_VALUES, Options, Stored, listed, quoted, warn
+from warpbook.runtime.arrays import Array
+
+BLOCK_ROWS = 8192  # a list's length is unknown before it is read; at 1,536 float32 values this is 50 MB
+BUFFER_BYTES = 1 << 20  # without a buffer, Arrow reads a whole row group at once
+ONE_OF_SEVERAL = re.compile(r"(.*?)(\d+)(-of-(\d+)).*")  # train-00002-of-00004.parquet
+NUMBERED_PART = re.compile(r"part[-._](\d+)\.parquet")  # Dask's part.2.parquet
+SPARK_FIELDS = ["type", "size", "indices", "values"]
+
+
+def open_parquet(path: Path, options: Options) -> dict[str, Stored]:
+    """A folder's parts follow in the order of the numbers in their names."""
+    import pyarrow.parquet as pq
+
+    parts = _parts(path) if path.is_dir() else [path]
+    footers = []
+    for part in parts:
+        with _opened(part) as stream:
+            footers.append(pq.read_metadata(stream))
+    filled = [(part, footer) for part, footer in zip(parts, footers, strict=True) if footer.num_rows]
+    if not filled:
+        raise ValueError("it is empty")
+    parts, schema = [part for part, _ in filled], filled[0][1].schema.to_arrow_schema()
+    for part, footer in filled:
+        if footer.schema.to_arrow_schema() != schema:
+            raise ValueError(f"{part.name} and {parts[0].name} have different columns or types")
+    rows = sum(footer.num_rows for footer in footers)
+
+    if options.columns is not None:
+        names, dropped = [schema.names[place] for place in chosen_columns(options.columns, schema.names)], list[str]()
+    else:
+        names, dropped = _value_columns(schema)
+    arrays = {}
+    for field in schema:
+        is_matrix = _holds_vectors(field.type) and options.columns is None
+        arrays[field.name] = Stored(partial(_column, parts, field.name), is_matrix, rows)
+    if names:
+        arrays["vectors"] = Stored(partial(_side_by_side, path, parts, names, dropped), True, rows)
+    return arrays
+
+
+def _parts(folder: Path) -> list[Path]:
+    parts = []
+    for part in folder.rglob("*"):
+        hidden = any(name.startswith((".", "_")) for name in part.relative_to(folder).parts)
+        if part.suffix.lower() == ".parquet" and not part.is_dir() and not hidden:
+            parts.append(part)
+    if not parts:
+        raise ValueError("it is a folder without .parquet files")
+    _require_every_part(parts)
+    numbers = {int(match[1]) for part in parts if (match := NUMBERED_PART.fullmatch(part.name))}
+    if gaps := sorted(number + 1 for number in numbers if number + 1 not in numbers)[:-1]:
+        warn(folder, f"it has no part {gaps[0]}, though it has later ones")
+    return sorted(parts, key=_natural_order)
+
+
+def _require_every_part(parts: list[Path]) -> None:
+    series = defaultdict(list)
+    for part in parts:
+        if match := ONE_OF_SEVERAL.fullmatch(part.name):
+            series[part.parent, match[1], match[3], int(match[4])].append(match[2])
+    for (_, prefix, suffix, total), spelt in series.items():
+        numbers = set(map(int, spelt))
+        if len(numbers) < total:
+            first = 1 if total in numbers else 0
+            absent = next(number for number in range(first, first + total) if number not in numbers)
+            name = f"{prefix}{absent:0{min(map(len, spelt))}}{suffix}.parquet"
+            raise ValueError(f"it has {len(numbers)} of {total} parts: {name} is missing")
+
+
+def _natural_order(path: Path) -> list[int | str]:
+    return [int(piece) if place % 2 else piece for place, piece in enumerate(re.split(r"([0-9]+)", str(path)))]
+
+
+@contextmanager
+def _opened(part: Path) -> Iterator[Any]:
+    """Arrow's errors do not say which of a folder's files they are about."""
+    import pyarrow as pa
+
+    with part.open("rb") as stream:
+        try:
+            yield stream
+        except (pa.ArrowInvalid, OSError) as error:
+            stream.seek(0)
+            if stream.read(64).startswith(b"version https://git-lfs"):
+                raise ValueError(f"{part.name} is a Git LFS pointer, not the data; run `git lfs pull`") from None
+            raise ValueError(f"{part.name} is cut off, damaged or in another format ({error})") from None
+
+
+def _is_list(kind: Any) -> bool:
+    import pyarrow as pa
+
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _is_spark_vector(kind: Any) -> bool:
+    import pyarrow as pa
+
+    return pa.types.is_struct(kind) and [field.name for field in kind] == SPARK_FIELDS
+
+
+def _is_number(kind: Any) -> bool:
+    import pyarrow as pa
+
+    return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind))
+
+
+def _holds_vectors(kind: Any) -> bool:
+    kind = getattr(kind, "storage_type", kind)  # a tensor is stored as a list
+    if _is_list(kind):
+        return _is_number(kind.value_type) or _holds_vectors(kind.value_type)
+    return _is_spark_vector(kind)
+
+
+def _value_columns(schema: Any) -> tuple[list[str], list[str]]:
+    """In a table with a column for each dimension: those columns, and the other numbers that are not plainly ids."""
+    import pyarrow as pa
+
+    if any(_holds_vectors(field.type) or VECTOR_NAME.fullmatch(field.name) for field in schema):
+        return [], []
+    numeric = [field for field in schema if _is_number(field.type) or pa.types.is_decimal(field.type)]
+    floats = [field for field in numeric if pa.types.is_floating(field.type)]
+    kept = [field.name for field in floats or numeric if not ID_NAME.fullmatch(field.name)]
+    if len(kept) < 2 or (not floats and len({schema.field(name).type for name in kept}) > 1):
+        return [], []
+    doubtful = (field for field in numeric if pa.types.is_floating(field.type) or not ID_NAME.fullmatch(field.name))
+    return kept, sorted({field.name for field in doubtful} - set(kept))
+
+
+def _batches(parts: list[Path], names: list[str]) -> Iterator[tuple[int, Any]]:
+    """Arrow's batches, each with the number of its first row."""
+    import pyarrow.parquet as pq
+
+    start, rows = 0, min(BLOCK_ROWS, max(1, BLOCK_VALUES // len(names)))
+    for part in parts:
+        with _opened(part) as stream:
+            file = pq.ParquetFile(stream, buffer_size=BUFFER_BYTES // len(names) + 4096, pre_buffer=False)
+            for batch in file.iter_batches(rows, columns=names):
+                yield start, batch
+                start += len(batch)
+
+
+def _column(parts: list[Path], name: str) -> Iterator[Array]:
+    for start, batch in _batches(parts, [name]):
+        yield _rows(batch.column(name), name, start)
+
+
+def _side_by_side(path: Path, parts: list[Path], names: list[str], dropped: list[str]) -> Iterator[Array]:
+    if dropped:
+        warn(path, left_out(dropped))
+    for start, batch in _batches(parts, names):
+        columns = {name: _rows(batch.column(name), name, start) for name in names}
+        if other := [name for name, values in columns.items() if values.dtype.kind not in "biuf"]:
+            raise ValueError(f"{listed(other)} must hold numbers to be part of the vectors; columns= picks others")
+        vectors = np.column_stack([columns[name] for name in names])
+        for name, values in columns.items():
+            if values.dtype.kind in "iu" and (values.astype(vectors.dtype).astype(values.dtype) != values).any():
+                raise ValueError(f"{vectors.dtype} cannot hold every digit of {quoted(name)}; name= reads it alone")
+        yield vectors
+
+
+def _rows(column: Any, name: str, start: int) -> Array:
+    import pyarrow as pa
+
+    if column.null_count:
+        raise ValueError(f"row {start + column.is_null().index(True).as_py()} is null in column {quoted(name)}")
+    if isinstance(column, pa.ExtensionArray):
+        if sum(length > 1 for length in getattr(column.type, "shape", [])) > 1:
+            raise ValueError(f"each row of {quoted(name)} is a tensor of shape {column.type.shape}, not a vector")
+        column = column.storage
+    if _is_spark_vector(column.type):
+        if (sparse := np.flatnonzero(column.field("type").to_numpy() != 1)).size:
+            raise ValueError(f"row {start + sparse[0]} of {quoted(name)} is sparse; save it with vector_to_array")
+        return _rows(column.field("values"), name, start)
+    values = column.flatten() if _is_list(column.type) else column
+    if pa.types.is_nested(values.type):
+        raise ValueError(f"{quoted(name)} holds {quoted(str(column.type))}, which is neither a vector nor one value")
+    if not _is_list(column.type):
+        return values.to_numpy(zero_copy_only=False)
+    lengths = column.value_lengths().to_numpy()
+    if (wrong := np.flatnonzero(lengths != lengths[0])).size:
+        row = wrong[0]
+        raise ValueError(f"it is ragged: row {start + row} has {lengths[row]} values, and row {start} has {lengths[0]}")
+    if values.null_count:
+        raise ValueError(f"row {start + values.is_null().index(True).as_py() // lengths[0]} holds a null")
+    return values.to_numpy(zero_copy_only=False).reshape(len(column), lengths[0])
