@@ -179,6 +179,8 @@ def test_what_is_plain_needs_no_argument(content, rows):
         ('e\n"[1, 2]"\n"[1, 2, 3]"\n', "line 3 has 3 values"),
         ('e\n"[0.1 0.2 ... 0.8 0.9]"\n', "shortened"),
         ('e\n"[1, 2]"\n"[1, 2', "cut off"),
+        ("x,y\n5,(3)\n7,(4)\n", "line 2 has '.3.' in column 'y', which is not a plain number"),
+        ("a,b,c,d,e,f,g,h,i,tags\n" + "0.5," * 9 + '"[3, 4]"\n', "'tags', 'vectors'; pick one"),
         ('x,y\n"1,234.5",7\n', "decimal="),
     ],
 )

@@ -10,9 +10,8 @@ MISSING = re.compile(r"|n/?a|n\.a\.|<na>|null|none|nil|missing|\\n|#[a-z/0]+[!?]
 TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 
 # A vector as JSON, Python, NumPy, PyTorch or PostgreSQL print it: [1, 2], (1, 2), [1 2], tensor([1., 2.]), {1,2}.
-LIST_START = re.compile(
-    r"([\w.]+\()?[\[({]+\s*(np\.\w+\(|['\"])?([+-]?(\.?\d|nan|inf)[^\s,]*[\s,]|[+-]?[\d.e-]+[])}]$)"
-)
+# It has a second item or a square bracket, since (3) is how accountants write -3.
+LIST_START = re.compile(r"([\w.]+\()?[\[({]+\s*(np\.\w+\()?([+-]?(\.?\d|nan|inf)[^\s,]*[\s,]|[+-]?[\d.e-]+\)?\]+\)?$)")
 _LIST = re.compile(r"[\w.]+\(\[+([^][]*)\]+(?:,\s*\w+=.*)?\)|\[+([^][]*)\]+|\(([^()]*)\)|\{([^{}]*)\}", re.DOTALL)
 _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")
 

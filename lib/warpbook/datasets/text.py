@@ -16,6 +16,7 @@ from warpbook.runtime.arrays import Array
 
 BASE64 = re.compile(r"[\w+/-]{8,}={0,2}", re.ASCII)
 SUMMARY = re.compile(r"(grand )?totals?:?|sum|average|mean", re.IGNORECASE)
+MOST_NOTES = 8  # more numeric columns than this, and than a list beside them has values, may be the vectors
 BYTES_PER_VALUE = 20  # of a float64 in print, to tell how many values a cell with a list holds
 
 
@@ -29,12 +30,12 @@ def open_table(path: Path, options: Options) -> dict[str, Stored]:
         chosen = chosen_columns(options.columns, table.names)
         blocks = partial(_lists, table, *chosen) if len(chosen) == 1 and chosen[0] in lists else None
         return arrays | {"vectors": Stored(blocks or partial(_matrix, table, chosen), True)}
-    if lists:
-        return arrays
 
     labels = [column for column, cells in enumerate(table.sample) if _holds_labels(cells, column)]
     ids = [column for column, name in enumerate(table.names) if _is_id(table, name)]
-    numeric = sorted(set(range(len(table.names))).difference(labels, ids))
+    numeric = sorted(set(range(len(table.names))).difference(labels, ids, lists))
+    if lists and len(numeric) <= max(MOST_NOTES, *(table.sample[column][0].count(",") for column in lists)):
+        return arrays
     if not numeric and len(table.names) == 1:
         cell = quoted(table.sample[0][0])
         raise ValueError(f"line {table.skipped_lines + 1} holds {cell}, which is not a row of numbers")
@@ -52,7 +53,7 @@ def _holds_lists(cells: Sequence[str]) -> bool:
     if not LIST_START.match(cell):
         return False
     items = list_items(cell)
-    return items is not None and any(NUMBER.fullmatch(item.strip(" '\"")) for item in items[-2:])
+    return items is not None and any(NUMBER.fullmatch(item.strip()) for item in items[-2:])
 
 
 def _holds_labels(cells: Sequence[str], column: int) -> bool:

@@ -35,7 +35,8 @@ def hint() -> str:
     """What to install. A driver also runs older CUDAs, so it decides only if nothing installed has decided yet."""
     wheels, torch_cuda = _cupy_wheels(), _torch_cuda()
     if not wheels and _version("cupy"):  # conda's name for it
-        return f'run `conda install -c conda-forge "cupy>={OLDEST_CUPY}" "cuda-core>={OLDEST_CUDA_CORE}"`'
+        cupy, cuda_core = f'"cupy>={OLDEST_CUPY}" cuda-bindings', f'"cuda-core=={OLDEST_CUDA_CORE}.*"'
+        return f"run `conda install -c conda-forge {cupy} && pip install {cuda_core}`"
     major = torch_cuda or min(wheels, default=None)
     if major is None:
         return "install warpbook's extra `cu12` or `cu13`, whichever matches the CUDA version that nvidia-smi shows"
