@@ -1,117 +1,292 @@
 """`FlatIndex`: a database that is checked and packed once, for any number of exact searches."""
 
-import threading
-from typing import Any
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
-from warpbook.ops.knn import cpu, plan
-from warpbook.ops.knn.api import check_options, reachable
+from warpbook.index.base import Index
+from warpbook.index.files.contents import FlatContents, Floats, rows_per_run
+from warpbook.ops.knn.api import check_options
+from warpbook.ops.knn.filters import RowFilter, as_filter
+from warpbook.ops.knn.ranges import as_radius
 from warpbook.ops.knn.results import Results
-from warpbook.ops.knn.vectors import METRICS, as_vectors, distance_type, naming_bad_rows, prepare, require_finite
-from warpbook.runtime.arrays import Array, ArrayLike, array_module
+from warpbook.ops.knn.stored import StoredRows
+from warpbook.ops.knn.vectors import Blocks, as_vectors, distance_type, naming_bad_rows, prepare, require_finite
+from warpbook.runtime.arrays import Array, ArrayLike, array_module, to_host
 from warpbook.runtime.call import Call
-from warpbook.runtime.checks import one_of, whole_number
-from warpbook.runtime.devices import choose_card
-from warpbook.runtime.memory import refuse_capture, require_host_memory
+from warpbook.runtime.checks import whole_number
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.memory import require_host_memory
 from warpbook.runtime.streaming import chunk_slices
 
-JOINED_BYTES = 256 << 20  # each segment costs a search its own launches, so small ones are joined up to this size
-_ADDING = threading.Lock()  # shared, since an index with a lock of its own could not be copied or pickled
+MOST_DEAD = 0.2  # of the rows, so that removed ones add at most a quarter to the memory and to a search
+ADDED_BYTES = 4 << 30  # at a time: few enough segments for a search, and a progress bar that moves
 
 
-class FlatIndex:
-    """Keeps its own copy of the vectors added. A vector's id is its position among them."""
+@dataclass(frozen=True)
+class FlatStore:
+    """Rows in the order added. A removal only marks its rows, until so many are marked that the rest are repacked."""
 
-    def __init__(self, dim: int, *, metric: str = "l2", device: str | None = None) -> None:
-        self._dim, self._metric = whole_number(dim, "dim", at_least=1), one_of(metric, "metric", METRICS)
-        self._card = choose_card(device)
-        self._segments: list[tuple[Array, Any]] = []  # rows and, on a GPU, their tiles; replaced, never changed
+    rows: StoredRows
+    count: int = 0  # of live rows
+    # Each row's id and then -1, so that the missing row -1 has the missing id. None while ids are row numbers.
+    row_ids: Array | None = None
+    live: Array | None = None  # a boolean for each row, once one has been removed
 
-    @property
-    def dim(self) -> int:
-        return self._dim
-
-    @property
-    def metric(self) -> str:
-        return self._metric
+    def __len__(self) -> int:
+        return self.count
 
     @property
     def nbytes(self) -> int:
-        """The memory that the index holds on its device."""
-        return sum(array.nbytes for rows, packed in self._segments for array in packed or [rows])
+        return self.rows.nbytes + sum(array.nbytes for array in (self.row_ids, self.live) if array is not None)
 
-    def __len__(self) -> int:
-        return sum(len(rows) for rows, _ in self._segments)
+    @property
+    def xp(self) -> Any:
+        return np if self.rows.card is None else cp
+
+    def ids(self) -> Array:
+        return self._all_ids() if self.live is None else self._all_ids()[self.live]
+
+    def ids_of(self, numbers: Array) -> Array:
+        return numbers if self.row_ids is None else self.row_ids[numbers]
+
+    def permitted(self, allow: Any, deny: Any, queries: int) -> RowFilter:
+        given = as_filter(allow, deny, queries)
+        return RowFilter(given, self.row_ids[:-1] if given and self.row_ids is not None else None, self.live)
+
+    def added(self, call: Call, x: Array, ids: Array, max_memory: int | None, progress: bool) -> Self:
+        check_options(call, "add", max_memory)
+        if call.card is None:
+            require_host_memory(x.shape, x.dtype, "a copy of x")
+        rows = self.rows
+        for span in chunk_slices(len(x), max(1, ADDED_BYTES // (x.shape[1] * x.itemsize)), progress=progress):
+            given = x[span]
+            placed = call.place(given)
+            try:
+                require_finite(placed, "x")
+            except ValueError:
+                require_finite(x, "x")  # for the row's number in all of x
+                raise
+            prepared = prepare(placed, rows.metric)
+            rows = rows.appended(prepared, copy=prepared is given)
+        return self.with_ids(call, ids, rows)
+
+    def with_ids(self, call: Call, ids: Array, rows: StoredRows) -> Self:
+        """`rows` are this store's, and one more for each of `ids`."""
+        xp, row_ids, live = self.xp, self.row_ids, self.live
+        if row_ids is not None or (ids != array_module(ids).arange(len(self.rows), len(rows))).any():
+            row_ids = xp.concatenate([self._all_ids(), call.place(ids), xp.full(1, -1, np.int64)])
+        if live is not None:
+            live = xp.concatenate([live, xp.ones(len(ids), bool)])
+        return replace(self, rows=rows, count=self.count + len(ids), row_ids=row_ids, live=live)
+
+    def without(self, call: Call, ids: Array) -> Self:
+        doomed = self._holding(call, ids)
+        if not (removed := int(self.xp.count_nonzero(doomed))):
+            return self
+        marked = replace(self, count=self.count - removed, live=~doomed if self.live is None else self.live ^ doomed)
+        if marked.count >= (1 - MOST_DEAD) * len(self.rows):
+            return marked
+        try:
+            return marked._repacked(call)
+        except MemoryError:  # a full card must not stand in the way of removing things
+            return marked
+
+    def _repacked(self, call: Call) -> Self:
+        empty, numbers = self.emptied(), self.xp.flatnonzero(self.live)
+        kept = prepare(self.rows.take(numbers), self.rows.metric)
+        return empty.with_ids(call, self.ids_of(numbers), empty.rows.appended(kept, copy=False))
+
+    def emptied(self) -> Self:
+        return type(self)(StoredRows(self.rows.card, self.rows.dim, self.rows.metric))
+
+    def vectors(self, call: Call, ids: Array) -> tuple[Array, Array]:
+        numbers, wanted = self.xp.flatnonzero(self._holding(call, ids)), to_host(ids)
+        held, first = np.unique(to_host(self.ids_of(numbers)), return_index=True)
+        places = held[:-1].searchsorted(wanted)
+        known = held[places] == wanted if len(held) else np.zeros(len(wanted), bool)
+        if not known.all():
+            return None, known
+        return self._as_stored(self.rows.take(numbers[call.place(first[places])])), known
+
+    def chunks(self) -> Iterator[Array]:
+        """The live rows in order, in the types that they came in, a run at a time."""
+        start = 0
+        for chunk in self.rows.chunks:
+            live = None if self.live is None else self.live[start : start + len(chunk)]
+            for span in chunk_slices(len(chunk), rows_per_run(8 * self.rows.dim)):
+                yield chunk[span] if live is None else chunk[span][live[span]]
+            start += len(chunk)
+
+    def runs(self) -> Iterator[Floats]:
+        """The same as float32 on the host, which is all that a file holds."""
+        rounded = False
+        for chunk in self.chunks():
+            rows = to_host(self._as_stored(chunk))
+            with np.errstate(over="ignore"):
+                narrow = rows.astype(np.float32, copy=False)
+            if narrow is not rows and self.rows.metric != "cosine":
+                if not np.isfinite(narrow).all():
+                    raise ValueError("the index holds a value beyond float32, which a file cannot; pickle it instead")
+                rounded = rounded or bool((narrow != rows).any())
+            yield narrow
+        if rounded:
+            warnings.warn("The file rounds the index's float64 rows to float32. A pickle keeps them.", stacklevel=6)
+
+    def _as_stored(self, rows: Array) -> Array:
+        dtype = distance_type(rows.dtype)
+        if self.rows.metric != "cosine":
+            return rows.astype(dtype, copy=False)
+        wide = rows.astype(np.float64)
+        lengths = self.xp.sqrt(self.xp.square(wide).sum(axis=1, keepdims=True))
+        return (wide / (lengths + (lengths == 0))).astype(dtype)
+
+    def _all_ids(self) -> Array:
+        return self.xp.arange(len(self.rows), dtype=np.int64) if self.row_ids is None else self.row_ids[:-1]
+
+    def _holding(self, call: Call, ids: Array) -> Array:
+        """Which rows are live and have one of these ids."""
+        xp, held = self.xp, self._all_ids()
+        if len(ids) == 0:
+            found = xp.zeros(len(held), bool)
+        elif len(ids) == 1:
+            found = held == ids[0]
+        else:
+            wanted = call.place(array_module(ids).sort(ids))
+            found = wanted[xp.searchsorted(wanted[:-1], held)] == held
+        return found if self.live is None else found & self.live
+
+
+class FlatIndex(Index[FlatStore]):
+    """Exact search among vectors that are checked and packed once. It keeps its own copy, in the type given.
+
+    `dim` is the number of values in a vector, `metric` is "l2" (squared), "inner_product" or "cosine", and `device` is
+    "cpu", "cuda" or "cuda:N". Without ids of your own, a vector's id is its position among those added.
+
+    >>> index = wb.FlatIndex(2)
+    >>> ids = index.add([[0, 0], [3, 4]], ids=[10, 20])
+    >>> [part.tolist() for part in index.search([[3, 3]], 2)]
+    [[[1.0, 18.0]], [[20, 10]]]
+    """
+
+    def __init__(self, dim: int, *, metric: str = "l2", device: str | None = None) -> None:
+        super().__init__(dim, metric, device)
+        self._store = FlatStore(StoredRows(self._card, self.dim, self.metric))
 
     def __repr__(self) -> str:
         return f"<FlatIndex of {len(self):,} vectors, dim={self.dim}, metric={self.metric!r}>"
-
-    def add(self, x: ArrayLike) -> None:
-        """Appends the rows of `x`. If that fails, the index is as it was."""
-        with Call(self._card or "cpu", x) as call, _ADDING:
-            if call.card is not None:
-                refuse_capture("FlatIndex.add")
-            x = as_vectors(x, "x", self.dim)
-            if call.card is None:
-                require_host_memory(x.shape, x.dtype, "a copy of x")
-            placed = call.place(x)
-            require_finite(placed, "x")
-            segments = list(self._segments)
-            for span in chunk_slices(len(x), plan.MAX_TILE_ROWS):
-                rows = prepare(placed[span], self.metric)
-                rows = rows.copy(order="C") if placed is x or not rows.flags.c_contiguous else rows
-                # Joining only segments of like size packs a row a logarithmic number of times.
-                while segments and _joinable(segments[-1][0], rows):
-                    rows = array_module(rows).concatenate([segments.pop()[0], rows])
-                segments.append((rows, self._pack(rows)))
-            if call.card is not None:
-                array_module(placed).cuda.get_current_stream().synchronize()  # a search may come on another stream
-            self._segments = segments
-
-    def _pack(self, rows: Array) -> Any:
-        if self._card is None or len(rows) < plan.MIN_FILTERED_ROWS or self.dim > plan.MAX_FILTERED_DIM:
-            return None
-        from warpbook.ops.knn import exact
-        from warpbook.ops.knn import nominating as filtered
-
-        return filtered.pack(self._card, rows, self.metric, distance_type(rows.dtype), exact.Scratch())
 
     def search(
         self,
         queries: ArrayLike,
         k: int,
         *,
+        allow: Any = None,
+        deny: Any = None,
         return_distances: bool = True,
         out: ArrayLike | None = None,
         max_memory: int | None = None,
         progress: bool = False,
     ) -> Any:
-        """What `knn` returns for the vectors added so far."""
-        k, segments, metric = whole_number(k, "k", at_least=1), self._segments, self.metric
-        with Call(self._card or "cpu", queries) as call:
+        """The distances and ids of each query's nearest `k` vectors, as `knn` gives them, with its options.
+
+        Ties go to the vector added first. `allow` and `deny` are ids, an `IdSet`, or a list with one for each query.
+
+        >>> index = wb.FlatIndex(1)
+        >>> ids = index.add([[0], [1], [2]])
+        >>> index.search([[0]], 3, deny=[0])[1].tolist()
+        [[1, 2, -1]]
+        """
+        k, store = whole_number(k, "k", at_least=1), self._store
+        with self._call("search", queries) as call:
             check_options(call, "FlatIndex.search", max_memory)
-            queries = reachable(call, as_vectors(queries, "queries", self.dim))
-            types = {distance_type(queries.dtype, rows.dtype) for rows, _ in segments}
-            dtype = distance_type(queries.dtype, *types)
-            results = Results(call, (queries,), k, metric, dtype, return_distances, out)
-            k = min(k, sum(len(rows) for rows, _ in segments))
-            if not (k and len(queries)):
+            queries = call.reach(as_vectors(queries, "queries", self._dim))
+            permitted, dtype = store.permitted(allow, deny, len(queries)), store.rows.distance_type(queries)
+            results = Results(call, (queries,), k, self._metric, dtype, return_distances, out)
+            if not (store.count and len(queries)):
                 require_finite(queries, "queries")
                 return results.collect([])
-            if len(types) > 1:  # only some batches were float64, but all distances must be
-                queries = queries.astype(np.float64)
             with naming_bad_rows(queries=queries):
-                if call.card is None:
-                    rows = [rows for rows, _ in segments]
-                    return results.collect(cpu.search(queries, rows, k, metric, max_memory, progress))
-                from warpbook.ops.knn import gpu
+                blocks = store.rows.nearest(queries, k, permitted, max_memory, progress)
+                return results.collect(blocks if store.row_ids is None else _named(call, store, blocks))
 
-                return results.collect(
-                    gpu.search_segments(call.card, queries, segments, k, metric, max_memory, progress)
-                )
+    def range_search(
+        self,
+        queries: ArrayLike,
+        radius: float,
+        *,
+        allow: Any = None,
+        deny: Any = None,
+        max_results: int | None = None,
+        max_memory: int | None = None,
+        progress: bool = False,
+    ) -> tuple[Any, Any, Any]:
+        """Every vector within `radius`, as (offsets, distances, ids): query i owns offsets[i]:offsets[i + 1].
+
+        L2 keeps squared distances below the radius and the others keep scores above it, nearest first. More than
+        `max_results` in all is a ValueError that gives the count. The other options are those of `search`.
+
+        >>> index = wb.FlatIndex(1)
+        >>> ids = index.add([[0], [1], [2]])
+        >>> [part.tolist() for part in index.range_search([[2], [9]], 1.5)]
+        [[0, 2, 2], [0.0, 1.0], [2, 1]]
+        """
+        radius, store = as_radius(radius), self._store
+        with self._call("range_search", queries) as call:
+            check_options(call, "FlatIndex.range_search", max_memory)
+            queries = call.reach(as_vectors(queries, "queries", self._dim))
+            permitted = store.permitted(allow, deny, len(queries))
+            with naming_bad_rows(queries=queries):
+                ranges = store.rows.within(queries, radius, permitted, max_results, max_memory, progress)
+            return ranges._replace(ids=store.ids_of(ranges.ids)).result(call)
+
+    def _tuned(self, call: Call, recall: float, k: int, queries: Array, x: Array, ids: Array) -> float:
+        return 1.0
+
+    def _contents(self, store: FlatStore) -> FlatContents:
+        return FlatContents(self.dim, self.metric, to_host(store.ids()), store.runs)
+
+    @classmethod
+    def _from_contents(cls, contents: FlatContents, id_storage: str, device: str | None) -> Self:
+        index = cls(contents.dim, metric=contents.metric, device=device)
+        with index._call("load") as call:
+            if call.card is None:
+                require_host_memory((len(contents.ids), contents.dim), np.float32, "the index")
+            rows, start = index._store.xp.empty((len(contents.ids), contents.dim), np.float32), 0
+            for run in contents.runs():
+                rows[start : start + len(run)] = call.place(run)
+                start += len(run)
+            packed = index._store.rows.appended(rows, copy=False)
+            index._commit(call, index._store.with_ids(call, np.array(contents.ids, np.int64), packed))
+        return index
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The rows themselves, since a file would make them float32."""
+        with self._writing, self._call("pickling"):
+            store, state = self._store, {"dim": self.dim, "metric": self.metric, "next_id": self._next_id}
+            if store.live is None:
+                chunks = [to_host(chunk) for chunk in store.rows.chunks]
+            else:
+                chunks = [to_host(store.rows.take(store.xp.flatnonzero(store.live)))]
+            return {**state, "chunks": chunks, "ids": to_host(store.ids())}
+
+    def __setstate__(self, state: dict[str, Any], device: str | None = None) -> None:
+        if "_segments" in state:  # the first release pickled its attributes, and stayed on its device
+            chunks = [rows for rows, _ in state["_segments"]]
+            count, device = sum(map(len, chunks)), "cpu" if state["_card"] is None else f"cuda:{state['_card'].index}"
+            state = {"dim": state["_dim"], "metric": state["_metric"], "next_id": count}
+            state |= {"chunks": chunks, "ids": np.arange(count)}
+        FlatIndex.__init__(self, state["dim"], metric=state["metric"], device=device)
+        with self._call("unpickling") as call:
+            rows = self._store.rows
+            for chunk in state["chunks"]:
+                rows = rows.appended(prepare(call.place(chunk), self.metric), copy=False)
+            self._commit(call, self._store.with_ids(call, state["ids"], rows), state["next_id"] - 1)
 
 
-def _joinable(earlier: Array, later: Array) -> bool:
-    small = earlier.nbytes + later.nbytes <= JOINED_BYTES and len(earlier) + len(later) <= plan.MAX_TILE_ROWS
-    return bool(small and earlier.dtype == later.dtype and len(earlier) <= 2 * len(later))
+def _named(call: Call, store: FlatStore, blocks: Blocks) -> Blocks:
+    for queries, (distances, numbers) in blocks:
+        yield queries, (distances, store.ids_of(call.place(numbers)))

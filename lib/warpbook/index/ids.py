@@ -1,0 +1,81 @@
+"""Checks the ids that an index is given, and numbers the rows that come without."""
+
+import numpy as np
+
+from warpbook.ops.knn import filters
+from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, is_cupy, to_host
+from warpbook.runtime.call import Call
+from warpbook.runtime.memory import require_host_memory
+
+
+def as_ids(call: Call, value: ArrayLike) -> Array:
+    """One id, a row of them or the column that `read_vectors` gives, as int64 on the host or the call's GPU.
+
+    uint64 keeps its bits. -1 passes, so that the padding of a search can be handed to `remove`.
+    """
+    if isinstance(value, filters.IdSet):
+        return value.ids
+    if isinstance(value, set | frozenset):
+        value = sorted(value)
+    ids = as_array(value, "ids")
+    if ids.dtype.kind == "f" and isinstance(value, list | tuple):
+        return filters.as_ids(value, "ids")  # NumPy makes floats of small integers beside ones from 2**63 on
+    if ids.dtype.kind not in "iu" and ids.size:
+        raise TypeError(f"ids holds {ids.dtype}; it must hold whole numbers that fit in 64 bits")
+    if ids.ndim > 1 and ids.shape[1:] != (1,):
+        raise ValueError(f"ids has shape {ids.shape}; it must be one-dimensional")
+    return call.reach(ids).reshape(-1).astype(np.int64)
+
+
+def as_given(value: ArrayLike, place: int, id: int) -> int:
+    """An id as the caller wrote it, for a message: one that came as uint64 is not negative."""
+    if isinstance(value, filters.IdSet | set | frozenset):
+        return id
+    return id % 2**64 if as_array(value, "ids").reshape(-1)[place] >= 0 else id
+
+
+def given_ids(call: Call, value: ArrayLike, rows: int, id_storage: str) -> tuple[Array, int]:
+    """A fresh array of the caller's ids for that many rows, and the highest of them."""
+    ids = as_ids(call, value)
+    if len(ids) != rows:
+        raise ValueError(f"ids has {len(ids)} values and x has {rows} rows; each row needs one id")
+    if not rows:
+        return ids, -1
+    lowest, highest = int(ids.min()), int(ids.max())
+    if lowest < 0:
+        filters.as_ids(ids, "ids")  # refuses -1
+    require_ids_fit("ids", lowest, highest, id_storage)
+    return ids, highest
+
+
+def automatic_ids(call: Call, x: Array, first: int, id_storage: str) -> tuple[Array, int]:
+    """The ids from `first` on, beside the rows `x`, and the highest of them."""
+    highest, xp = first + len(x) - 1, array_module(x) if call.holds(x) else np
+    require_ids_fit("the run of automatic ids", 0, highest, id_storage)
+    if xp is np:
+        require_host_memory((len(x),), np.int64, "the ids")
+    return xp.arange(first, highest + 1, dtype=np.int64) if len(x) else xp.empty(0, np.int64), highest
+
+
+def require_ids_fit(what: str, lowest: int, highest: int, id_storage: str) -> None:
+    most = 2**31 - 1 if id_storage == "int32" else 2**63 - 1
+    least = -most - 1
+    if lowest < least or highest > most:
+        culprit = lowest if lowest < least else highest
+        raise ValueError(
+            f"{what} holds the id {culprit}; with id_storage={id_storage!r} ids fit from {least} to {most}"
+        )
+
+
+def last_of_each(x: Array, ids: Array) -> tuple[Array, Array]:
+    """The rows and their ids, less any row whose id comes again later."""
+    if len(ids) < 2:
+        return x, ids
+    xp = array_module(ids)
+    order = xp.argsort(ids, kind="stable")
+    superseded = order[:-1][ids[order[:-1]] == ids[order[1:]]]
+    if not len(superseded):
+        return x, ids
+    kept = xp.ones(len(ids), bool)
+    kept[superseded] = False
+    return x[array_module(x).asarray(kept) if is_cupy(x) else to_host(kept)], ids[kept]
