@@ -44,7 +44,8 @@ __device__ __forceinline__ void raise_registers() {
   if constexpr (ARCH == 90) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(REGISTERS));
 }
 
-template <int STAGE_BYTES, int STAGES, int CONSUMERS>
+// With GATHERS the whole loading warpgroup takes part on Hopper too, and may add cp.async copies of its own to a fill.
+template <int STAGE_BYTES, int STAGES, int CONSUMERS, bool GATHERS = false>
 class Pipeline {
   static_assert(STAGES >= 1 && STAGES <= MAX_STAGES, "the ring must fit into shared memory");
 
@@ -56,7 +57,7 @@ class Pipeline {
   __device__ explicit Pipeline(char* memory) : stages(shared_address(memory)) {
     if constexpr (ARCH >= 80) {
       if (threadIdx.x < STAGES) {
-        asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(full(threadIdx.x)), "n"(LOADERS));
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(full(threadIdx.x)), "n"(LOADERS + (ARCH == 90 && GATHERS)));
         asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(empty(threadIdx.x)), "n"(CONSUMERS));
         publish_tiles();
       }
@@ -70,16 +71,19 @@ class Pipeline {
   __device__ u32 begin_fill(int bytes) {
     if constexpr (ARCH >= 80) wait(empty(next.stage), next.lap ^ 1);
     else if (STAGES == 1) sync_threads(RING_BARRIER, THREADS);
-    if constexpr (ARCH == 90)
-      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(full(next.stage)), "r"(bytes) : "memory");
+    if constexpr (ARCH == 90) {
+      if (starts_bulk_copies())
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(full(next.stage)), "r"(bytes) : "memory");
+    }
     return stages + next.stage * STAGE_BYTES;
   }
 
   // Addresses and size are multiples of 16 bytes.
   __device__ void copy(u32 to, const void* from, int bytes) const {
     if constexpr (ARCH == 90) {
-      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                   :: "r"(to), "l"(from), "r"(bytes), "r"(full(next.stage)) : "memory");
+      if (starts_bulk_copies())
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                     :: "r"(to), "l"(from), "r"(bytes), "r"(full(next.stage)) : "memory");
     } else {
 #pragma unroll 8
       for (int chunk = threadIdx.x - CONSUMERS; chunk < bytes / CHUNK_BYTES; chunk += LOADERS) {
@@ -93,7 +97,7 @@ class Pipeline {
   }
 
   __device__ void end_fill() {
-    if constexpr (ARCH == 80)
+    if constexpr (ARCH == 80 || (ARCH == 90 && GATHERS))
       asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(full(next.stage)) : "memory");
     if constexpr (ARCH == 75) sync_threads(RING_BARRIER, THREADS);
     next.advance();
@@ -123,7 +127,9 @@ class Pipeline {
   __device__ static T* pointer(u32 address) { return static_cast<T*>(__cvta_shared_to_generic(address)); }
 
  private:
-  static constexpr u32 LOADERS = ARCH == 90 ? 1 : WARPGROUP;
+  static constexpr u32 LOADERS = ARCH == 90 && !GATHERS ? 1 : WARPGROUP;
+
+  __device__ static bool starts_bulk_copies() { return !GATHERS || threadIdx.x == CONSUMERS; }
 
   struct Position {
     int stage = 0;
