@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from warpbook.ops.quantize import gpu
+from warpbook.ops.quantize import plan
 
 FORMATS = [(2, "float16"), (4, "float16"), (8, "float16"), (8, "float32")]
 
@@ -26,5 +26,5 @@ def xp(device):
 @pytest.fixture
 def full_tiles(monkeypatch):
     """Gives a small table the tiles of a large one, instead of spreading it thinly over the card."""
-    plan = gpu.plan
-    monkeypatch.setattr(gpu, "plan", lambda card, rows, *rest: plan(card, 10**9, *rest))
+    tiles = plan.tiles
+    monkeypatch.setattr(plan, "tiles", lambda card, rows, *rest: tiles(card, 10**9, *rest))

@@ -89,13 +89,23 @@ def test_rows_wider_than_a_tile(columns, format, device, rng):
     assert_matches_fbgemm(x, format, device)
 
 
+def test_many_rows_of_two_spans(gpu_path, rng):
+    import cupy as cp
+
+    rows = cp.cuda.Device().attributes["MultiProcessorCount"]
+    for columns in (20_001, 60_001):  # two spans on the smallest card, and on the largest
+        assert_matches_fbgemm(
+            rng.standard_normal((rows, columns), np.float32), {"bits": 8, "scale_dtype": None}, gpu_path
+        )
+
+
 def test_millions_of_columns(device, rng):
     x = rng.standard_normal((1, 3_000_001), np.float32)
     assert_matches_fbgemm(x, {"bits": 4, "scale_dtype": "float16"}, device)
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("rows", "columns"), [(35, 129), (3, 3001), (2, 90_001)])
+@pytest.mark.parametrize(("rows", "columns"), [(35, 129), (3, 3001), (2, 12_001), (2, 90_001)])
 @pytest.mark.usefixtures("full_tiles")
 def test_every_kernel_on_every_path(rows, columns, path, rng):
     x = rng.standard_normal((rows, columns), np.float32)

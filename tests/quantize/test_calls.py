@@ -7,7 +7,6 @@ import pytest
 
 import warpbook as wb
 from warpbook.ops.quantize import gpu
-from warpbook.ops.quantize.format import FORMATS
 
 LAYOUTS = {
     "transposed": lambda xp, shape, dtype: xp.zeros(shape[::-1], dtype).T,
@@ -29,7 +28,7 @@ def assert_equal(actual, expected):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("shape", [(70, 64), (37, 13), (3, 5, 8), (2, 20_000)], ids=str)
+@pytest.mark.parametrize("shape", [(70, 64), (37, 13), (3, 5, 8), (2, 20_000), (2, 70_001)], ids=str)
 @pytest.mark.usefixtures("full_tiles")
 def test_any_layout_in_and_out(layout, shape, device, xp, rng):
     def laid_out(array):
@@ -140,6 +139,50 @@ def test_nan_is_found_anywhere(columns, column, path):
         wb.quantize_rowwise(x, 4, device=path)
 
 
+@pytest.mark.parametrize("read_as", [(2, "float16"), (4, "float16"), (8, "float16"), (8, "float32")], ids=str)
+def test_another_format_is_noticed_by_its_scale_and_bias(format, read_as, device, xp, rng):
+    packed = xp.asarray(wb.quantize_rowwise(rng.standard_normal((40, 32)), **format, device="cpu"))
+    bits, scale_dtype = read_as
+    for rows in (None, np.arange(40)[::-1]):
+        wb.dequantize_rowwise(packed, bits, scale_dtype=scale_dtype, rows=rows, check=False, device=device)
+        if scale_dtype == format["scale_dtype"]:  # such rows are valid at any number of bits
+            wb.dequantize_rowwise(packed, bits, scale_dtype=scale_dtype, rows=rows, device=device)
+            continue
+        with pytest.raises(ValueError, match=rf"row \d+ of packed ends in the scale .* bits={bits}, .* never stores"):
+            wb.dequantize_rowwise(packed, bits, scale_dtype=scale_dtype, rows=rows, device=device)
+
+
+@pytest.mark.parametrize("trailer", [(np.inf, 0), (1, np.nan), (-1, 1), (3e38, 0)], ids=str)
+def test_only_the_rows_that_are_read_must_be_sound(trailer, device, xp):
+    packed = np.zeros((5, 12), np.uint8)
+    packed[3, 4:] = np.float32(trailer).view(np.uint8)
+    for table in (packed, xp.asarray(packed)):
+        assert not wb.dequantize_rowwise(table, 8, rows=[0, 4], device=device).any()
+        for rows in (None, [0, 3], 3):
+            with pytest.raises(ValueError, match="row 3 of packed"):
+                wb.dequantize_rowwise(table, 8, rows=rows, device=device)
+
+
+def test_bfloat16_results_are_rounded_as_pytorch_rounds(device, rng):
+    torch = pytest.importorskip("torch")
+    packed = wb.quantize_rowwise(torch.tensor(rng.standard_normal((50, 37))), 8, device="cpu")
+    found = wb.dequantize_rowwise(packed, 8, dtype=torch.bfloat16, device=device)
+    assert torch.equal(found, wb.dequantize_rowwise(packed, 8, device="cpu").bfloat16())
+
+
+def test_threads_change_nothing(monkeypatch, rng):
+    x = rng.standard_normal((2000, 50), np.float32)
+    packed = wb.quantize_rowwise(x, 4, device="cpu")
+    decoded = wb.dequantize_rowwise(packed, 4, device="cpu")
+    monkeypatch.setattr("warpbook.ops.quantize.chunks.CACHED_BYTES", 20_000)
+    monkeypatch.setattr("warpbook.runtime.cores.core_count", lambda: 3)
+    assert_equal(wb.quantize_rowwise(x, 4, device="cpu"), packed)
+    assert_equal(wb.dequantize_rowwise(packed, 4, device="cpu"), decoded)
+    x[1234, 5] = np.inf
+    with pytest.raises(ValueError, match="row 1234 of x"):
+        wb.quantize_rowwise(x, 4, device="cpu")
+
+
 X, PACKED = np.ones((2, 4), np.float32), np.zeros((2, 12), np.uint8)
 
 
@@ -149,6 +192,7 @@ X, PACKED = np.ones((2, 4), np.float32), np.zeros((2, 12), np.uint8)
         (lambda: wb.quantize_rowwise(X, 3), ValueError, "bits is 3; it must be one of 2, 4, 8"),
         (lambda: wb.quantize_rowwise(X, 4, scale_dtype="float32"), ValueError, "only 8 bits"),
         (lambda: wb.quantize_rowwise(X, scale_dtype="wide"), ValueError, "scale_dtype is 'wide'"),
+        (lambda: wb.quantize_rowwise(X, clip=True), ValueError, "clip is True; it must be one of 'none', 'best'"),
         (lambda: wb.quantize_rowwise(X * 1j), TypeError, "x holds complex64"),
         (lambda: wb.quantize_rowwise(1.0), ValueError, "at least one column"),
         (lambda: wb.quantize_rowwise(X[:, :0]), ValueError, "at least one column"),
@@ -197,20 +241,6 @@ def test_chunks_change_nothing(device, rng, capsys):
         wb.quantize_rowwise(x, 4, device=device, max_memory=50_000)
 
 
-@pytest.mark.parametrize("itemsize", [1, 2, 4, 8])
-def test_plans_fit_every_card(itemsize, card):
-    for format in FORMATS:
-        for columns in {int(width) + offset for width in np.geomspace(2, 1e9, 200) for offset in (-1, 0, 1)}:
-            for plan in (
-                gpu.plan(card, 10**6, columns, itemsize, format),
-                gpu.plan_wide(card, columns, itemsize, format),
-            ):
-                assert gpu.THREADS % plan.rows == 0
-                assert plan.shared + gpu.RESERVED <= card.max_shared
-                assert (plan.spans - 1) * plan.span < columns <= plan.spans * plan.span
-                assert plan.spans == 1 or (plan.rows == 1 and plan.span % 4 == 0)
-
-
 @pytest.fixture
 def pool():
     """A fresh memory pool, which counts what is allocated from now on."""
@@ -227,7 +257,7 @@ def test_streaming_keeps_to_its_budget(pool, tmp_path, rng):
     x = np.load(tmp_path / "table.npy", mmap_mode="r")
     assert_equal(wb.quantize_rowwise(x, device="cuda", max_memory=1e6), wb.quantize_rowwise(x, device="cpu"))
     assert 0 < pool.total_bytes() <= 1e6
-    with pytest.raises(ValueError, match="max_memory is 100; rows this wide need at least"):
+    with pytest.raises(ValueError, match="max_memory is 100 bytes; this call needs at least"):
         wb.quantize_rowwise(x, device="cuda", max_memory=100)
 
 
@@ -242,7 +272,7 @@ def test_host_table_streams_into_gpu_memory_and_back(rng):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("columns", [64, 20_000])
+@pytest.mark.parametrize("columns", [64, 20_000, 70_000])
 def test_unchecked_calls_allocate_nothing_and_replay_in_a_graph(columns, pool, rng):
     import cupy as cp
 
@@ -287,6 +317,26 @@ def test_repeated_calls_see_every_change_of_their_arguments(rng):
         wb.quantize_rowwise(square, out=values.view(np.uint8)[:128].reshape(8, 16), check=False)
     with pytest.raises(ValueError, match=r"it must be uint8 \(8, 8\)"):
         wb.quantize_rowwise(square, 4, out=out, check=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_a_repeated_unchecked_call_is_not_planned_again(library, monkeypatch, rng):
+    module = pytest.importorskip(library)
+    if library == "torch" and not module.cuda.is_available():
+        pytest.skip("needs PyTorch built for CUDA")
+
+    def round_trip(x, rows, **options):
+        packed = wb.quantize_rowwise(x, 4, check=False, **options)
+        whole = wb.dequantize_rowwise(packed, 4, check=False, **options)
+        return whole.tolist(), wb.dequantize_rowwise(packed[0], 4, rows=rows, check=False, **options).tolist()
+
+    give = module.asarray if library == "cupy" else lambda array: module.tensor(array).cuda()
+    for _ in range(2):
+        x, rows = rng.standard_normal((2, 9, 12), np.float32), rng.integers(0, 9, (2, 3))
+        assert round_trip(give(x), give(rows)) == round_trip(x, rows, device="cpu")
+        monkeypatch.setattr(gpu, "quantizer", None)
+        monkeypatch.setattr(gpu, "dequantizer", None)
 
 
 @pytest.mark.gpu

@@ -1,74 +1,91 @@
-"""Row-wise quantization in NumPy, which defines the result: FBGEMM's float32 arithmetic, step by step."""
+"""Row-wise quantization in NumPy, which defines the result. encoding.py has the arithmetic, and this the bytes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
+from warpbook.ops.quantize.clipping import best_encoding
+from warpbook.ops.quantize.encoding import SPAN, full_range_encoding, is_plausible, row_ranges, spans, widen
 from warpbook.ops.quantize.format import FLOAT32, Format
 from warpbook.runtime.arrays import Array
-from warpbook.runtime.streaming import chunk_slices
 
-BLOCK_VALUES = 1 << 16  # few enough for the temporaries to stay in cache; a multiple of 4, so codes fill whole bytes
-SCRATCH_PER_VALUE = 64  # bytes, at most, in all those temporaries
+
+class Converter(NamedTuple):
+    convert: Callable[[Array, Array], bool]  # fills a chunk of the output, and says whether it met a bad row
+    scratch_per_value: int  # bytes, at most, in all of its temporaries
+
+
+def quantizer(format: Format, bfloat16: bool, search: bool) -> Converter:
+    return Converter(lambda x, out: quantize(x, out, format, bfloat16, search), 32 if search else 12)
+
+
+def dequantizer(format: Format, table: Array | None) -> Converter:
+    """Of packed rows, or of a column of row numbers in `table`."""
+
+    def convert(source: Array, out: Array) -> bool:
+        return dequantize(source if table is None else gather(table, source[:, 0], format), out, format)
+
+    return Converter(convert, 64 if format.scale_dtype == FLOAT32 else 16)
 
 
 @np.errstate(all="ignore")  # NaN and overflow are found in the scale
-def quantize(x: Array, out: Array, format: Format, bfloat16: bool) -> bool:
-    """Packs a block of rows into `out`, and says whether it met a row that the format cannot hold."""
+def quantize(x: Array, out: Array, format: Format, bfloat16: bool, search: bool) -> bool:
+    """Packs rows into `out`, and says whether it met one that the format cannot hold."""
+    if x.shape[1] <= SPAN:  # then once serves every pass
+        x, bfloat16 = widen(x, bfloat16), False
     low, high = row_ranges(x, bfloat16)
-    scale, bias, inverse = encoding(low, high, format)
-    fits = np.isfinite(scale)
-    for span in chunk_slices(x.shape[1], BLOCK_VALUES):
-        codes = np.rint((_widen(x[:, span], bfloat16) - bias) * inverse).clip(0, 2**format.bits - 1)
-        codes[~fits[:, 0]] = 0
+    encoding = full_range_encoding(low, high, format)
+    unfit = ~np.isfinite(encoding.scale[:, 0])
+    if search:
+        encoding = best_encoding(x, bfloat16, low, high, encoding, format)
+
+    ends = np.concatenate([encoding.steps(low), encoding.steps(high)])
+    needs_clipping = not 0 <= ends.min() <= ends.max() <= format.top_code
+    for span in spans(x):
+        values = widen(x[:, span], bfloat16)
+        codes = encoding.codes(values, format) if needs_clipping else encoding.steps(values)
         out[:, _bytes_of(span, format)] = _pack(codes.astype(np.uint8), format.bits)
-    out[:, -format.trailer_bytes :] = np.where(fits, np.hstack([scale, bias]).view(np.uint8), nan_trailer(format))
-    return not fits.all()
+    trailers = np.concatenate([encoding.scale, encoding.bias], axis=1).astype(format.scale_dtype, copy=False)
+    out[:, -format.trailer_bytes :] = trailers.view(np.uint8)
+    if refused := bool(unfit.any()):
+        out[unfit] = 0
+        out[unfit, -format.trailer_bytes :] = nan_trailer(format)
+    return refused
 
 
-@np.errstate(all="ignore")
-def row_ranges(x: Array, bfloat16: bool) -> tuple[Array, Array]:
-    """Each row's least and greatest value, as columns. As on a GPU, −0 is less than +0."""
-    low = np.full((len(x), 1), np.inf, np.float32)
-    high, negative = -low, np.zeros(low.shape, bool)
-    for span in chunk_slices(x.shape[1], BLOCK_VALUES):
-        values = _widen(x[:, span], bfloat16)
-        low = np.minimum(low, values.min(axis=1, keepdims=True))
-        high = np.maximum(high, values.max(axis=1, keepdims=True))
-        negative |= np.signbit(values).any(axis=1, keepdims=True)
-    return np.where(negative, -abs(low), low), high
-
-
-@np.errstate(all="ignore")
-def encoding(low: Array, high: Array, format: Format) -> tuple[Array, Array, Array]:
-    """The scale and bias to store, and the factor that turns value − bias into a code.
-
-    The scale is finite exactly when the format can hold the row.
-    """
-    top_code = np.float32(2**format.bits - 1)
-    bias = low.astype(format.scale_dtype)
-    extent = high - bias + np.float32(0)  # a row of zeros has the extent +0, whatever their signs
-    scale = (extent / top_code).astype(format.scale_dtype)
-    if format.scale_dtype == FLOAT32:
-        return scale, bias, top_code / (extent + np.float32(1e-8))
-    scale[scale == 0] = 1
-    return scale, bias, 1 / scale.astype(np.float32)
-
-
-@np.errstate(all="ignore")  # any bytes may be decoded, and float16 may overflow
-def dequantize(packed: Array, out: Array, format: Format) -> None:
-    """Decodes a block of rows into `out`."""
-    trailer = np.ascontiguousarray(packed[:, -format.trailer_bytes :]).view(format.scale_dtype).astype(np.float32)
-    scale, bias = trailer[:, :1], trailer[:, 1:]
-    for span in chunk_slices(out.shape[1], BLOCK_VALUES):
-        codes = _unpack(packed[:, _bytes_of(span, format)], format.bits)[:, : span.stop - span.start]
+@np.errstate(all="ignore")  # any bytes may be decoded
+def dequantize(packed: Array, out: Array, format: Format) -> bool:
+    """Decodes rows into `out`, and says whether it met one of another format."""
+    scale, bias = read_trailers(packed, format)
+    for span in spans(out):
+        codes = unpack(packed[:, _bytes_of(span, format)], format.bits)[:, : span.stop - span.start]
         # A code times a float16 is exact in float32, so there the plain sum is already rounded only once.
-        out[:, span] = (
-            _fused_multiply_add(codes, scale, bias) if format.scale_dtype == FLOAT32 else codes * scale + bias
-        )
+        exact = format.scale_dtype != FLOAT32
+        narrow(codes * scale + bias if exact else _fused_multiply_add(codes, scale, bias), out[:, span])
+    return not is_plausible(scale, bias, format).all()
+
+
+def read_trailers(packed: Array, format: Format) -> tuple[Array, Array]:
+    """The scales and the biases, as float32 columns."""
+    trailers = np.ascontiguousarray(packed[..., -format.trailer_bytes :]).view(format.scale_dtype).astype(np.float32)
+    return trailers[..., :1], trailers[..., 1:]
+
+
+@np.errstate(all="ignore")  # float16 may overflow
+def narrow(values: Array, out: Array) -> None:
+    """Rounds float32 values into `out`, where uint16 stands for bfloat16."""
+    if out.dtype == np.uint16:
+        bits = values.view(np.uint32)
+        values = np.where(np.isnan(values), 0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)  # ties go to even
+    out[...] = values
 
 
 def gather(table: Array, rows: Array, format: Format) -> Array:
     """The chosen packed rows. Where the table has no such row, one that decodes to NaN."""
     missing = (rows < 0) | (rows >= len(table))
+    if not missing.any():
+        return table[rows]
     chosen = np.zeros((*rows.shape, table.shape[1]), np.uint8)
     chosen[~missing] = table[rows[~missing]]
     chosen[missing, -format.trailer_bytes :] = nan_trailer(format)
@@ -79,26 +96,33 @@ def nan_trailer(format: Format) -> Array:
     return np.full(2, np.nan, format.scale_dtype).view(np.uint8)
 
 
-def _widen(values: Array, bfloat16: bool) -> Array:
-    return (values.astype(np.uint32) << 16).view(np.float32) if bfloat16 else values.astype(np.float32, copy=False)
-
-
 def _bytes_of(span: slice, format: Format) -> slice:
     return slice(format.code_bytes(span.start), format.code_bytes(span.stop))
 
 
 def _pack(codes: Array, bits: int) -> Array:
+    """Reads the codes of each byte as one little-endian word, and one product lines them up in its top byte."""
     per_byte = 8 // bits
-    packed = codes[:, ::per_byte].copy()
-    for place in range(1, per_byte):
-        later = codes[:, place::per_byte]
-        packed[:, : later.shape[1]] |= later << place * bits
-    return packed
+    if per_byte == 1:
+        return codes
+    if codes.shape[1] % per_byte:
+        codes = np.pad(codes, [(0, 0), (0, -codes.shape[1] % per_byte)])
+    words, top = codes.view(f"<u{per_byte}"), 8 * (per_byte - 1)
+    words *= sum(1 << top - (8 - bits) * place for place in range(per_byte))
+    words >>= top
+    return words.astype(np.uint8)
 
 
-def _unpack(packed: Array, bits: int) -> Array:
-    places = [packed >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
-    return np.stack(places, axis=-1).reshape(len(packed), -1)
+def unpack(packed: Array, bits: int) -> Array:
+    """The reverse: shifted copies of each byte put each of its codes at the bottom of its own byte in a word."""
+    per_byte = 8 // bits
+    if per_byte == 1:
+        return packed
+    words = packed.astype(f"<u{per_byte}", order="C")
+    if per_byte == 4:
+        words |= words << 12
+    words |= words << 8 - bits
+    return words.view(np.uint8) & (1 << bits) - 1
 
 
 def _fused_multiply_add(codes: Array, scale: Array, bias: Array) -> Array:

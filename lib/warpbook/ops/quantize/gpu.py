@@ -1,97 +1,120 @@
-"""Plans and launches quantize.cu and dequantize.cu."""
+"""Turns plans into launchers of quantize.cu, split.cu and dequantize.cu."""
 
-from collections.abc import Callable
-from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
+from warpbook.ops.quantize import plan
 from warpbook.ops.quantize.format import Format
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import c_type, ceil_div, kernel, record
+from warpbook.runtime.kernels import c_type, ceil_div, kernel
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.matrix import Matrix, matrix
+from warpbook.runtime.memory import refuse_capture
+from warpbook.runtime.shortcuts import Launcher
+from warpbook.runtime.structs import Pointer, Struct, i64
 
-QUANTIZE, DEQUANTIZE = Path(__file__).parent / "kernels/quantize.cu", Path(__file__).parent / "kernels/dequantize.cu"
-
-THREADS, WIDE_THREADS = 128, 512
-TILE_BYTES = 44 << 10  # values and codes together: five blocks share a multiprocessor, so some are always loading
-BLOCKS_PER_SM = 3  # a small table gets smaller tiles, until there are this many
-PIECE_BYTES = 12 << 10  # the codes that a wide row's block gathers before it stores them
-PADDING = 64  # each of a block's two buffers may waste 32 bytes on alignment
-RESERVED = 512  # shared memory that the kernels declare themselves
-
-Quantizer = Callable[[Array, Array, Array | None], None]
+KERNELS = Path(__file__).parent / "kernels"
+QUANTIZE, SPLIT, DEQUANTIZE = KERNELS / "quantize.cu", KERNELS / "split.cu", KERNELS / "dequantize.cu"
 
 
-class Plan(NamedTuple):
-    """A tile is `rows` rows by `span` columns, in `shared` bytes of shared memory. `spans` of them cover a row."""
-
-    rows: int
-    span: int
-    spans: int
-    shared: int
-
-
-@lru_cache(1024)
-def plan(card: Card, rows: int, columns: int, itemsize: int, format: Format) -> Plan:
-    """Narrow rows share a tile, and a wide one is cut into equal spans."""
-    spans = ceil_div(columns * itemsize + format.row_bytes(columns), TILE_BYTES)
-    span = columns if spans == 1 else 16 * ceil_div(columns, 16 * spans)
-    row_bytes = span * itemsize + format.row_bytes(span)
-    most_rows = min(THREADS, TILE_BYTES // row_bytes, rows // (BLOCKS_PER_SM * card.sm_count))
-    tile_rows = 1 << most_rows.bit_length() - 1 if most_rows and spans == 1 else 1
-    return Plan(tile_rows, span, ceil_div(columns, span), tile_rows * row_bytes + PADDING)
+class Job(Struct, source=KERNELS / "tile.cuh", name="Job<float>"):
+    values: Matrix
+    packed: Matrix
+    log_lanes: i64
+    span: i64
+    spans: i64
+    refused: Pointer
 
 
-def plan_wide(card: Card, columns: int, itemsize: int, format: Format) -> Plan:
-    """Quantizing needs a row's range before its first code, so one block keeps as much of the row as it can."""
-    overhead = PIECE_BYTES + format.trailer_bytes + PADDING
-    span = min(columns, (card.max_shared - RESERVED - overhead) // itemsize // 16 * 16)
-    return Plan(1, span, ceil_div(columns, span), span * itemsize + overhead)
+class Lookup(Struct, source=DEQUANTIZE, name="Lookup<float, i64>"):
+    job: Job
+    rows: Pointer
+    rows_stride: i64
 
 
-def quantizer(card: Card, x: Array, out: Array, format: Format, bfloat16: bool) -> Quantizer:
-    """A function that packs any matrix laid out as `x` into one laid out as `out`.
+class Flag:
+    """Where a kernel can report a bad row, if that is wanted. Asking whether it did waits for the GPU."""
 
-    Its third argument is None, or a flag to set on meeting a row that the format cannot hold.
-    """
+    def __init__(self, wanted: bool) -> None:
+        if wanted:
+            refuse_capture("check=True")
+        self._raised = cp.zeros((), bool) if wanted else False
+        self.address: int = self._raised.data.ptr if wanted else 0  # type: ignore[union-attr]
+
+    def __bool__(self) -> bool:
+        return bool(self._raised)
+
+
+def is_capturing() -> bool:
+    stream = cp.cuda.get_current_stream()
+    return bool(stream.ptr and stream.is_capturing())
+
+
+def quantizer(card: Card, x: Array, out: Array, format: Format, bfloat16: bool, search: bool) -> Launcher:
+    """Packs any matrix laid out as `x` into one laid out as `out`. Its scalar, if any, is the address of a `Flag`."""
     rows, columns = x.shape
-    tile = plan(card, rows, columns, x.itemsize, format)
-    arguments = _template_arguments("__nv_bfloat16" if bfloat16 else c_type(x.dtype), x, out, format)
-    name = f"quantize<{arguments}, {THREADS}>"
-    if tile.spans > 1:
-        tile = plan_wide(card, columns, x.itemsize, format)
-        name = f"quantize_wide<{arguments}, {WIDE_THREADS}, {PIECE_BYTES * 8 // format.bits}>"
-    launch, grid, job = kernel(card, QUANTIZE, name), ceil_div(rows, tile.rows), _job(tile, x, out)
-    return lambda x, out, refused: launch(grid, job, x, out, refused, shared=tile.shared)
+    way, tile = plan.quantizing(card, rows, columns, x.itemsize, format, search)
+    value_type = "__nv_bfloat16" if bfloat16 else c_type(x.dtype)
+    types, aligned = f"{value_type}, {_format_arguments(format)}", _is_aligned(x, out, format)
+    if way == "tiles":
+        name = f"quantize<{types}, {aligned}, {str(search).lower()}>"
+        steps = [(kernel(card, QUANTIZE, name), ceil_div(rows, tile.rows), tile.shared)]
+    elif way == "wide":
+        steps = [(kernel(card, QUANTIZE, f"quantize_wide<{types}, {aligned}>"), rows, tile.shared)]
+    else:
+        steps = [
+            (kernel(card, SPLIT, f"measure_spans<{types}, {aligned}>"), rows * tile.spans, tile.shared),
+            (kernel(card, SPLIT, f"choose_encodings<{types}, {str(search).lower()}>"), rows, 0),
+            (kernel(card, SPLIT, f"encode_spans<{types}, {aligned}>"), rows * tile.spans, tile.shared),
+        ]
+    fill = _job(tile, x, out).filler("values.data", "packed.data", "refused")
+
+    def run(stream: int, x: int, out: int, scratch: int, refused: int = 0) -> None:
+        job = fill(x, out, refused)
+        for function, blocks, shared in steps:
+            function.enqueue(stream, blocks, job, shared)
+
+    return Launcher(run)
 
 
-def dequantize(
-    card: Card, table: Array, chosen: Array | None, out: Array, format: Format, refused: Array | None
-) -> None:
-    """Decodes a table, or the rows of it that the column `chosen` names. Sets `refused` if one of those is missing."""
-    rows, columns = out.shape
-    tile = plan(card, rows, columns, out.itemsize, format)
-    index_type, stride = ("i64", 0) if chosen is None else (c_type(chosen.dtype), chosen.strides[0] // chosen.itemsize)
-    arguments = _template_arguments(c_type(out.dtype), out, table, format)
-    launch = kernel(card, DEQUANTIZE, f"dequantize<{arguments}, {THREADS}, {index_type}>")
-    grid = ceil_div(rows, tile.rows) * tile.spans
-    launch(grid, _job(tile, out, table), table, len(table), chosen, stride, out, refused, shared=tile.shared)
+def dequantizer(card: Card, table: Array, rows: Array | None, out: Array, format: Format) -> Launcher:
+    """Decodes a table, or the rows of it that the column `rows` names. Its scalar is as for `quantizer`."""
+    tile = plan.tiles(card, len(out), out.shape[1], out.itemsize, format)
+    value_type = "__nv_bfloat16" if out.dtype == np.uint16 else c_type(out.dtype)
+    index_type, stride = ("i64", 0) if rows is None else (c_type(rows.dtype), rows.strides[0] // rows.itemsize)
+    name = f"dequantize<{value_type}, {_format_arguments(format)}, {_is_aligned(out, table, format)}, {index_type}>"
+    enqueue, blocks = kernel(card, DEQUANTIZE, name).enqueue, ceil_div(len(out), tile.rows) * tile.spans
+    lookup = Lookup(job=_job(tile, out, table), rows=None, rows_stride=stride)
+    fill = lookup.filler("job.packed.data", "rows", "job.values.data", "job.refused")
+
+    def run(stream: int, table: int, rows: int, out: int, scratch: int, refused: int = 0) -> None:
+        enqueue(stream, blocks, fill(table, rows, out, refused), tile.shared)
+
+    return Launcher(run)
 
 
-def _template_arguments(value_type: str, values: Array, packed: Array, format: Format) -> str:
-    """The last says whether every four columns, and their codes, start at a multiple of their own size."""
+def _format_arguments(format: Format) -> str:
+    return f"{format.bits}, {c_type(format.scale_dtype)}"
+
+
+def _is_aligned(values: Array, packed: Array, format: Format) -> str:
+    """Whether every four columns, and their codes, start at a multiple of their own size."""
     misaligned = (
         values.shape[1] % 4
         or (values.data.ptr | values.strides[0]) % (4 * values.itemsize)
         or (packed.data.ptr | packed.strides[0]) % (format.bits // 2)
     )
-    return f"{value_type}, {format.bits}, {c_type(format.scale_dtype)}, {'false' if misaligned else 'true'}"
+    return "false" if misaligned else "true"
 
 
-def _job(tile: Plan, values: Array, packed: Array) -> np.void:
-    """`Job` in tile.cuh."""
-    log_lanes = (THREADS // tile.rows).bit_length() - 1
-    value_strides = (stride // values.itemsize for stride in values.strides)
-    return record(*values.shape, log_lanes, tile.span, tile.spans, *value_strides, *packed.strides)
+def _job(tile: plan.Plan, values: Array, packed: Array) -> Job:
+    return Job(
+        values=matrix(values),
+        packed=matrix(packed),
+        log_lanes=tile.log_lanes,
+        span=tile.span,
+        spans=tile.spans,
+        refused=None,
+    )

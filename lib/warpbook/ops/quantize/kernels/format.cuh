@@ -1,5 +1,7 @@
 // The packed row: its codes, filling each byte from the low bits up, then its scale and its bias, unaligned.
 #pragma once
+#include <cuda_bf16.h>
+
 #include "common.cuh"
 
 template <int BITS>
@@ -18,13 +20,28 @@ struct Trailer {
     else return {__ushort_as_half(0x7e00), __ushort_as_half(0x7e00)};
   }
 
-  static __device__ Trailer read(const u8* from, i64 stride) {
-    Trailer trailer;
-#pragma unroll
-    for (int i = 0; i < sizeof trailer; i++) reinterpret_cast<u8*>(&trailer)[i] = from[i * stride];
-    return trailer;
+  // Whether quantizing can store this pair: see `is_plausible` in encoding.py.
+  __device__ bool is_plausible(int bits) const {
+    const float least = sizeof(Scale) == 4 ? 0 : -(fabsf(float(bias)) * 0x1p-10f + 0x1p-24f);
+    const float middle = __fmul_rn(float(scale), (1 << bits - 1) - 1) + float(bias);
+    return (isfinite(middle) && float(scale) >= least) || (isnan(float(scale)) && isnan(float(bias)));
   }
 };
+
+// Reads anything out of a packed row, whose bytes have no alignment and lie `stride` apart.
+template <class T>
+__device__ T read_bytes(const u8* from, i64 stride) {
+  T value;
+#pragma unroll
+  for (int i = 0; i < sizeof value; i++) reinterpret_cast<u8*>(&value)[i] = from[i * stride];
+  return value;
+}
+
+template <class T>
+__device__ void write_bytes(u8* to, i64 stride, T value) {
+#pragma unroll
+  for (int i = 0; i < sizeof value; i++) to[i * stride] = reinterpret_cast<const u8*>(&value)[i];
+}
 
 // The codes of four columns take BITS / 2 bytes, which one instruction can move only if they are aligned.
 template <int BITS, bool ALIGNED>

@@ -3,8 +3,10 @@
 // Packed rows have odd lengths, so few of them start on a 16-byte boundary. Consecutive rows are still one run
 // of bytes, which a block can move at the speed of a copy. All the awkward access then happens in shared memory.
 #pragma once
-#include "common.cuh"
 #include "copy.cuh"
+#include "matrix.cuh"
+
+constexpr int THREADS = 128, WIDE_THREADS = 512;  // plan.py gives the reasons
 
 // The threads that work on one row of a tile: a power of two of them, from one to the whole block.
 struct Team {
@@ -14,10 +16,42 @@ struct Team {
     : log_lanes(log_lanes), lanes(1 << log_lanes), row(threadIdx.x >> log_lanes), lane(threadIdx.x & (lanes - 1)) {}
 };
 
+// Gives each run of `lanes` threads in a warp what `include` makes of all their parts.
+template <class Part>
+__device__ Part across_lanes(Part part, int lanes) {
+#pragma unroll 1
+  for (int distance = 1; distance < lanes; distance *= 2) {
+    u32 words[sizeof part / 4];
+    memcpy(words, &part, sizeof part);
+    for (u32& word : words) word = __shfl_xor_sync(ALL_LANES, word, distance);
+    Part other;
+    memcpy(&other, words, sizeof other);
+    part.include(other);
+  }
+  return part;
+}
+
+template <class Part>
+using OfWarps = Part[WIDE_THREADS / WARP];
+
+// The same for each team. The whole block must call it.
+template <class Part>
+__device__ Part across_team(Part part, Team team) {
+  part = across_lanes(part, min(team.lanes, WARP));
+  if (team.lanes <= WARP) return part;
+  __shared__ OfWarps<Part> of_warp;
+  if (team.lane % WARP == 0) of_warp[threadIdx.x / WARP] = part;
+  __syncthreads();
+  const int warps = team.lanes / WARP;
+  part = of_warp[team.row * warps + (team.lane & (warps - 1))];
+  __syncthreads();  // before a later call writes there again
+  return across_lanes(part, warps);
+}
+
 // Four neighbouring columns, the fewest whose codes fill whole bytes at every bit rate.
 // Its alignment tells the compiler whether one instruction may move all four.
 template <class T, bool ALIGNED>
-struct alignas(!ALIGNED ? sizeof(T) : sizeof(T) < 4 ? 4 * sizeof(T) : 16) Quad {
+struct alignas(!ALIGNED ? sizeof(T) : sizeof(T) < 4 ? 4 * sizeof(T) : 16) Four {
   T at[4];
 };
 
@@ -37,60 +71,76 @@ __device__ void for_each_quad(Team team, int width, Visit visit) {
   }
 }
 
-// A matrix in global memory, in any layout.
-template <class T>
-struct Matrix {
-  T* data;
-  i64 row_stride, column_stride;
+// A team's row of values in shared memory.
+template <class T, bool ALIGNED>
+struct Row {
+  Team team;
+  const T* values;
+  int width;
 
-  __device__ Matrix from(i64 row, i64 column) const {
-    return {data + row * row_stride + column * column_stride, row_stride, column_stride};
+  // Calls visit(value) for this thread's share.
+  template <class Visit>
+  __device__ void for_each(Visit visit) const {
+    for_each_quad(team, width, [&](int quad) {
+      const auto four = reinterpret_cast<const Four<T, ALIGNED>*>(values)[quad];
+      for (T value : four.at) visit(float(value));
+    });
+    if (!ALIGNED && team.lane == 0)
+      for (int column = width / 4 * 4; column < width; column++) visit(float(values[column]));
   }
 };
 
-// What gpu.py tells a kernel: the size of the table of values, how its tiles are cut, and the strides of both sides.
+// What gpu.py tells a kernel: both sides of the conversion, and how they are cut into tiles.
+template <class T>
 struct Job {
-  i64 rows, columns;
+  Matrix<T> values;
+  Matrix<u8> packed;
   i64 log_lanes, span, spans;  // A tile is THREADS >> log_lanes rows by `span` columns; `spans` lie side by side.
-  i64 value_strides[2], packed_strides[2];
-
-  template <class T>
-  __device__ Matrix<T> values(T* data) const { return {data, value_strides[0], value_strides[1]}; }
-  __device__ Matrix<u8> packed(u8* data) const { return {data, packed_strides[0], packed_strides[1]}; }
+  bool* refused;               // If not null, it is set on meeting a bad row.
 };
 
-// The top left corner of a matrix, with a dense copy of it in shared memory.
-template <class T, int THREADS>
+// A matrix view is for reading. A kernel's output is the one that it may write.
+template <class T>
+__device__ T* element(const Matrix<T>& matrix, i64 row, i64 column) {
+  return const_cast<T*>(matrix.row(row)) + column * matrix.column_stride;
+}
+
+// The 16-byte vectors in a buffer, whose content may start and end anywhere within one.
+__host__ __device__ constexpr u32 buffer_vectors(u32 content_bytes) { return content_bytes / 16 + 2; }
+
+// A rectangle of a matrix, with a dense copy of it in shared memory.
+template <class T, int BLOCK = THREADS>
 struct Tile {
-  Matrix<T> global;
+  T* global;
+  i64 row_stride, column_stride;
   uint4* buffer;
   T* shared;
   int height, width;
 
   // The copy starts up to 15 bytes into the buffer, so that both sides reach a 16-byte boundary together.
-  __device__ Tile(uint4* buffer, Matrix<T> global, int height, int width)
-    : global(global), buffer(buffer), shared(reinterpret_cast<T*>(buffer) + u64(global.data) % 16 / sizeof(T)),
-    height(height), width(width) {}
+  __device__ Tile(uint4* buffer, const Matrix<T>& matrix, i64 row, i64 column, int height, int width)
+    : global(element(matrix, row, column)), row_stride(matrix.row_stride), column_stride(matrix.column_stride),
+      buffer(buffer), shared(reinterpret_cast<T*>(buffer) + u64(global) % 16 / sizeof(T)), height(height), width(width) {}
 
   __device__ T* row(Team team) const { return shared + team.row * width; }
 
   // Where the next tile's buffer may start.
-  __device__ uint4* end() const { return buffer + u32(height * width * sizeof(T)) / 16 + 2; }
+  __device__ uint4* end() const { return buffer + buffer_vectors(height * width * sizeof(T)); }
 
   __device__ void load(Team team) const {
     if (is_one_run())
-      copy_run(shared, global.data, copy_in<THREADS>);
+      copy_run(shared, global, copy_in<BLOCK>);
     else if (team.row < height)
-      copy_row(team, row(team), 1, global.from(team.row, 0).data, global.column_stride);
+      copy_row(team, row(team), 1, global + team.row * row_stride, column_stride);
     finish_copy_in();
   }
 
   __device__ void store(Team team) const {
     prepare_copy_out();
     if (is_one_run())
-      copy_run(global.data, shared, copy_out<THREADS>);
+      copy_run(global, shared, copy_out<BLOCK>);
     else if (team.row < height)
-      copy_row(team, global.from(team.row, 0).data, global.column_stride, row(team), 1);
+      copy_row(team, global + team.row * row_stride, column_stride, row(team), 1);
   }
 
   __device__ void copy_row(Team team, T* __restrict__ to, i64 to_stride, const T* __restrict__ from,
@@ -102,17 +152,17 @@ struct Tile {
   }
 
  private:
-  __device__ bool is_one_run() const { return global.column_stride == 1 && (height == 1 || global.row_stride == width); }
+  __device__ bool is_one_run() const { return column_stride == 1 && (height == 1 || row_stride == width); }
 
   // Moves whole vectors, then the few elements before the first and after the last. Those go to the block's last
   // threads, since its first may be waiting for the vectors.
   template <class Copy>
   __device__ void copy_run(T* to, const T* from, Copy copy_vectors) const {
     constexpr int VECTOR = 16 / sizeof(T);
-    const u32 size = height * width, head = min(size, u32(-u64(global.data) % 16 / sizeof(T)));
+    const u32 size = height * width, head = min(size, u32(-u64(global) % 16 / sizeof(T)));
     const u32 vectors = (size - head) / VECTOR;
     copy_vectors(reinterpret_cast<uint4*>(to + head), reinterpret_cast<const uint4*>(from + head), vectors);
-    const u32 thread = THREADS - 1 - threadIdx.x, edge = thread < head ? thread : thread + vectors * VECTOR;
+    const u32 thread = BLOCK - 1 - threadIdx.x, edge = thread < head ? thread : thread + vectors * VECTOR;
     if (edge < size) to[edge] = from[edge];
   }
 };

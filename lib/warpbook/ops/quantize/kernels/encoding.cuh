@@ -1,0 +1,73 @@
+// How a row's values turn into codes. The arithmetic is that of encoding.py, operation for operation.
+#pragma once
+#include "format.cuh"
+#include "tile.cuh"
+
+// The least and greatest of some values. A NaN among them, which fmaxf would drop, stays in `high`.
+struct Range {
+  float low, high;
+
+  static __device__ Range empty() { return {infinity(), -infinity()}; }
+
+  __device__ void include(float value) { include({value, value}); }
+
+  __device__ void include(Range other) {
+    low = fminf(low, other.low);
+#if ARCH >= 80
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(high) : "f"(other.high));
+#else
+    high = other.high > high || isnan(other.high) ? other.high : high;
+#endif
+  }
+};
+
+template <int BITS, class Scale>
+struct Encoding {
+  static constexpr u32 TOP_CODE = (1 << BITS) - 1;
+  Trailer<Scale> trailer;
+  float bias, inverse;
+
+  // Spreads the codes over the whole range. A row that the format cannot hold gets zero codes and decodes to NaN.
+  static __device__ Encoding of_full_range(Range range) {
+    const Scale bias = Scale(range.low);
+    const float extent = range.high - float(bias);
+    Scale scale = Scale(extent / TOP_CODE);
+    if (sizeof(Scale) == 2 && float(scale) == 0) scale = Scale(1.0f);
+    if (!isfinite(float(scale))) return {Trailer<Scale>::not_a_number(), 0, 0};  // A bad bias spoils the scale too.
+    return {{scale, bias}, float(bias), sizeof(Scale) == 4 ? TOP_CODE / (extent + 1e-8f) : 1 / float(scale)};
+  }
+
+  // The conversion rounds to even, and takes negative numbers and NaN to 0.
+  __device__ u32 operator()(float value) const { return min(__float2uint_rn((value - bias) * inverse), TOP_CODE); }
+
+  __device__ void end_row(u8* after_codes, bool* refused) const {
+    memcpy(after_codes, &trailer, sizeof trailer);
+    if (refused && isnan(float(trailer.scale))) *refused = true;
+  }
+};
+
+// Of this thread's share.
+template <class T, bool ALIGNED>
+__device__ Range range_of(Row<T, ALIGNED> row) {
+  Range range = Range::empty();
+  row.for_each([&](float value) { range.include(value); });
+  return range;
+}
+
+template <bool ALIGNED, class T, int BITS, class Scale>
+__device__ void encode_row(Row<T, ALIGNED> row, Encoding<BITS, Scale> encode, u8* packed) {
+  const Team team = row.team;
+  const T* values = row.values;
+  const int width = row.width;
+  for_each_quad(team, width, [&](int quad) {
+    const auto four = reinterpret_cast<const Four<T, ALIGNED>*>(values)[quad];
+    u32 codes = 0;
+    for (int i = 0; i < 4; i++) codes += encode(float(four.at[i])) << i * BITS;
+    write_codes<BITS, ALIGNED>(packed + quad * (BITS / 2), codes);
+  });
+  if (!ALIGNED && width % 4 && team.lane == 0) {
+    u32 codes = 0;
+    for (int i = 0; i < width % 4; i++) codes += encode(float(values[width / 4 * 4 + i])) << i * BITS;
+    write_codes<BITS, false>(packed + width / 4 * (BITS / 2), codes);  // The trailer overwrites any excess.
+  }
+}

@@ -1,0 +1,47 @@
+"""A kernel only raises a flag. These find the row that it meant, and say what is wrong with it."""
+
+from typing import NoReturn
+
+import numpy as np
+
+from warpbook.ops.quantize import cpu
+from warpbook.ops.quantize.encoding import full_range_encoding, is_plausible, row_ranges
+from warpbook.ops.quantize.format import FORMATS, Format
+from warpbook.runtime.arrays import Array, array_module, to_host
+
+
+def explain_unfit_row(x: Array, bfloat16: bool, packed: Array, format: Format) -> NoReturn:
+    marker = array_module(packed).asarray(cpu.nan_trailer(format))
+    index = _first((packed[..., -format.trailer_bytes :] == marker).all(axis=-1))
+    low, high = row_ranges(to_host(x[index])[None], bfloat16)
+    name = f"row {_spelt(index)} of x"
+    if not np.isfinite([low, high]).all():
+        held = "NaN" if np.isnan(high) else "infinity, or a value beyond float32"
+        raise ValueError(f"{name} holds {held}; no format can store that")
+    fault = "scale" if np.isfinite(full_range_encoding(low, high, format).bias) else "bias"
+    roomier = (other for other in FORMATS if np.isfinite(full_range_encoding(low, high, other).scale))
+    advice = next((f"{other} would hold it" for other in roomier), "no format can hold it")
+    raise ValueError(
+        f"{name} runs from {low.item():g} to {high.item():g}, so its {fault} is beyond {format.scale_dtype}; {advice}"
+    )
+
+
+def require_format(packed: Array, rows: Array | None, format: Format, name: str) -> None:
+    """Raises if one of these rows, or of all, ends in a scale and bias that quantizing to `format` never stores."""
+    trailers = packed[..., -format.trailer_bytes :]
+    scale, bias = cpu.read_trailers(to_host(trailers if rows is None else trailers[rows]), format)
+    if not (plausible := is_plausible(scale, bias, format)[..., 0]).all():
+        index = _first(~plausible)
+        row = _spelt(index) if rows is None else int(rows[index])
+        raise ValueError(
+            f"row {row} of {name} ends in the scale {scale[index].item():g} and the bias {bias[index].item():g}, "
+            f"which {format} never stores; give the bits and scale_dtype that it was packed with"
+        )
+
+
+def _first(marked: Array) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(int(marked.argmax()), marked.shape)))
+
+
+def _spelt(index: tuple[int, ...]) -> object:
+    return index if len(index) > 1 else sum(index)
