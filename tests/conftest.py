@@ -27,9 +27,16 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="fail, rather than skip, when there is no GPU")
+    parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: takes minutes; skipped unless --slow is given")
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("takes minutes: run it with --slow")
     if any(item.get_closest_marker(mark) for mark in ("gpu", "large")) and (problem := gpu_problem()):
         (pytest.fail if item.config.getoption("--gpu") else pytest.skip)(f"needs a GPU: {problem}")
 

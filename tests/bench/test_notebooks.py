@@ -1,4 +1,4 @@
-"""The six notebooks, run through papermill from an installed wheel in an empty folder."""
+"""The notebooks, run through papermill from an installed wheel in an empty folder."""
 
 import os
 import subprocess
@@ -12,7 +12,11 @@ import pytest
 from warpbook.bench.harness import records
 
 ROOT = Path(__file__).parents[2]
-PRIMITIVES = ["knn", "ivfpq", "quantize", "lower_bound", "gemm"]
+PRIMITIVES = [
+    name
+    for name in ("knn", "search", "ivfpq", "quantize", "bags", "lower_bound", "gemm", "models")
+    if (ROOT / "notebooks" / f"{name}.ipynb").exists()
+]
 
 
 @pytest.mark.parametrize("name", [*PRIMITIVES, "report"])
@@ -33,7 +37,7 @@ def test_the_wheel_runs_the_smoke_preset_in_an_empty_folder(command, tmp_path_fa
     for path in sources.rglob("*"):
         if path.suffix in (".py", ".cu", ".cuh", ".jinja", ".typed"):
             assert (site / path.relative_to(sources)).exists()
-    where = "from warpbook.bench import runner; print(runner.PACKAGED)"
+    where = "from warpbook.bench.harness import runner; print(runner.PACKAGED)"
     found = subprocess.check_output(
         [sys.executable, "-c", where], env=os.environ | {"PYTHONPATH": str(site)}, text=True
     )

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from warpbook.runtime import devices
+from warpbook.runtime import devices, install
 from warpbook.runtime.arrays import as_array, as_output
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import whole_number
@@ -31,7 +31,7 @@ def test_the_environment_chooses_when_the_call_does_not(monkeypatch):
 
 def test_a_gpu_without_cupy_is_an_error_if_asked_for_and_else_one_warning(monkeypatch):
     monkeypatch.delenv("WARPBOOK_DEVICE", raising=False)
-    monkeypatch.setattr(devices, "gpu_problem", lambda: f"CuPy cannot be imported: {devices.INSTALL_HINT}")
+    monkeypatch.setattr(devices, "gpu_problem", lambda: f"CuPy cannot be imported: {install.hint()}")
     monkeypatch.setattr(devices.shutil, "which", lambda name: name)
     devices._warn_of_unused_gpu.cache_clear()
     with pytest.raises(ValueError, match="cu13"):

@@ -6,11 +6,13 @@ import shutil
 import warnings
 from dataclasses import dataclass
 from functools import cache, cached_property
-from importlib.util import find_spec
+from importlib import import_module
+
+from warpbook.runtime.lazy import cp
 
 OLDEST_CAPABILITY = 75
+NO_GPU = "CUDA finds no GPU"
 LARGE_CHIPS = (80, 90, 100)  # A100, H100, B200 and their kin
-INSTALL_HINT = "install warpbook's extra `cu12` or `cu13`, whichever matches the CUDA version that nvidia-smi shows"
 
 # What WARPBOOK_ARCH can imitate: the instructions, and a block's shared memory. 86 stands for GeForce, L4 and L40.
 IMITATED = {"75": (75, 64 << 10), "80": (80, 163 << 10), "86": (80, 99 << 10)}
@@ -45,17 +47,21 @@ class Card:
 @cache
 def gpu_problem() -> str | None:
     """Why no GPU can be used, or None if one can."""
+    from warpbook.runtime import install  # here, since importlib.metadata would slow `import warpbook` by a tenth
+
     try:
-        import cupy as cp
+        version = import_module("cupy").__version__
     except ImportError:
-        return f"CuPy cannot be imported: {INSTALL_HINT}"
-    if find_spec("cuda") is None or find_spec("cuda.core") is None:
-        return f"cuda-core is not installed: {INSTALL_HINT}"
+        return f"CuPy cannot be imported: {install.hint()}"
+    if problem := install.outdated(version):
+        return problem
     try:
         count = cp.cuda.runtime.getDeviceCount()
     except RuntimeError as error:
-        return f"CUDA finds no GPU ({error}): check the NVIDIA driver, and {INSTALL_HINT}"
-    return None if count else "CUDA finds no GPU"
+        return f"CUDA finds no GPU ({error}): check the NVIDIA driver, and {install.hint()}"
+    if count and (mismatch := install.mismatch()):
+        warnings.warn(mismatch, stacklevel=5)
+    return None if count else NO_GPU
 
 
 def choose_card(device: str | None, input_gpu: int | None = None) -> Card | None:
@@ -77,8 +83,6 @@ def choose_card(device: str | None, input_gpu: int | None = None) -> Card | None
         elif match[1]:
             index = int(match[1])
     if index is None:
-        import cupy as cp
-
         index = cp.cuda.runtime.getDevice()
     return _describe(index, held_arch())
 
@@ -90,14 +94,13 @@ def held_arch() -> str | None:
 
 @cache
 def _warn_of_unused_gpu() -> None:
-    if shutil.which("nvidia-smi") and INSTALL_HINT in (problem := gpu_problem() or ""):
+    """A GPU that the user has hidden from CUDA is no reason to warn."""
+    if shutil.which("nvidia-smi") and (problem := gpu_problem()) != NO_GPU:
         warnings.warn(f"This machine has an NVIDIA driver, but warpbook runs on the CPU. {problem}", stacklevel=5)
 
 
 @cache
 def _describe(index: int, held: str | None) -> Card:
-    import cupy as cp
-
     if problem := gpu_problem():
         raise ValueError(f"an input is on a GPU, but {problem}")
     if index >= (count := cp.cuda.runtime.getDeviceCount()):

@@ -42,7 +42,11 @@ def convert(value: Any, library: str) -> Any:
 
 
 def to_numpy(value: Any) -> Any:
-    """A CuPy array or PyTorch tensor, or a tuple of them, on the host."""
+    """A CuPy array or PyTorch tensor, or a tuple of them, on the host.
+
+    >>> wb.bench.to_numpy((np.arange(2), 5))
+    (array([0, 1]), 5)
+    """
     return convert(value, "numpy")
 
 

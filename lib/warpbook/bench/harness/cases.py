@@ -12,11 +12,20 @@ Case = Mapping[str, Any]
 
 
 class Skip(Exception):
-    """Raised to leave a case or an implementation out. The row keeps the reason."""
+    """Raised to leave a case or an implementation out. The row keeps the reason.
+
+    >>> raise wb.bench.Skip("needs a GPU")
+    Traceback (most recent call last):
+    warpbook.bench.Skip: needs a GPU
+    """
 
 
 class Wrong(AssertionError):
-    """Raised by a check. Keyword arguments, such as `recall=0.9`, become columns of the row."""
+    """Raised by a check. Keyword arguments, such as `recall=0.9`, become columns of the row.
+
+    >>> wb.bench.Wrong("misses neighbours", recall=0.9).columns
+    {'recall': 0.9}
+    """
 
     def __init__(self, reason: str, **columns: Any) -> None:
         super().__init__(reason)
@@ -25,7 +34,14 @@ class Wrong(AssertionError):
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
-    """What one call must do at least. The slowest of these at the measured rates is its limit."""
+    """What one call must do at least. The slowest of these at the measured rates is its limit.
+
+    `bytes` move through device memory, `flops` take `passes` operations each on `unit`, and `transferred` bytes cross
+    the bus. `floor_us` is a limit measured some other way, and `rates` names further amounts to show per second.
+
+    >>> wb.bench.Work(bytes=2e9).throughputs(time_us=1000)
+    {'gb_per_s': 2000.0}
+    """
 
     bytes: float = 0  # read and written in device memory
     flops: float = 0
@@ -40,12 +56,17 @@ class Work:
             raise ValueError(f"unit must be float16, float32 or float64, got {self.unit!r}")
 
     def throughputs(self, time_us: float) -> dict[str, float]:
+        """Each amount per second, by column, for a call that took `time_us`."""
         amounts = {"gb_per_s": self.bytes / 1e9, "tflop_per_s": self.flops / 1e12, **self.rates}
         return {name: amount / time_us * 1e6 for name, amount in amounts.items() if amount}
 
 
 def grid(**axes: Any) -> list[dict[str, Any]]:
-    """Every combination of the axes. An axis that is not a list stays fixed."""
+    """Every combination of the axes, as a list of cases. An axis that is not a list stays fixed.
+
+    >>> wb.bench.grid(rows=[10, 100], dim=8)
+    [{'rows': 10, 'dim': 8}, {'rows': 100, 'dim': 8}]
+    """
     values = [axis if isinstance(axis, list | range) else [axis] for axis in axes.values()]
     return [dict(zip(axes, point, strict=True)) for point in itertools.product(*values)]
 

@@ -167,7 +167,13 @@ def check_parameters() -> dict[str, Any]:
 
 
 def start(name: str, *, device: str | None = None, out: str | os.PathLike[str] | None = None) -> Run:
-    """Call it in the cell after the parameters: it checks them, picks the device and makes the folder."""
+    """Call it in the cell after the parameters: it checks them, picks the device and makes the folder.
+
+    Results are saved under `name` in the folder `out`. Returns the run, which has `xp`, `device` and `finish`.
+
+    >>> wb.bench.start("mine", device="cpu", out="results").device
+    'cpu'
+    """
     global _current
     values = check_parameters()
     chosen = {key: values[key] for key in parameters.COMMON if values.get(key)}

@@ -26,6 +26,19 @@ class Suite:
 
     `inputs` returns a dict, whose values each implementation is called with, in order. All other
     callbacks name what they want: a parameter of the case, an input, `case`, `output` or `expected`.
+
+    >>> run = wb.bench.start("sums", device="cpu", out="results")
+    >>> suite = wb.bench.Suite(
+    ...     "sum",
+    ...     wb.bench.grid(size=[10, 1000]),
+    ...     inputs=lambda size: {"x": np.ones(size)},
+    ...     check=lambda output, size: output == size,
+    ...     work=lambda size: wb.bench.Work(bytes=8 * size),
+    ...     samples=3,
+    ... )
+    >>> suite.add("mine", np.sum)
+    >>> suite.run()["status"].tolist()
+    ['ok', 'ok']
     """
 
     def __init__(

@@ -41,7 +41,12 @@ _LIMIT_LINE: Any = {"color": INK, "linestyle": (0, (4, 2)), "linewidth": 1.1, "l
 
 
 def subplots(rows: int = 1, columns: int = 1, *, height: float = 3.8, **options: Any) -> tuple[Figure, Any]:
-    """A figure in the house style, for a plot that `Suite.plot` cannot draw. Pass it to `show`."""
+    """A figure in the house style, for a plot that `Suite.plot` cannot draw. Pass it to `show`.
+
+    Returns the figure and its axes. `height` is in inches, and `options` go to Matplotlib's `subplots`.
+
+    >>> figure, (left, right) = wb.bench.subplots(1, 2)
+    """
     with rc_context(STYLE):
         figure = Figure((WIDTH, height + HEADING), layout="constrained")
         return figure, figure.subplots(rows, columns, **options)
@@ -58,7 +63,13 @@ def add_heading(figure: Figure, title: str, subtitle: str) -> None:
 
 
 def show(figure: Figure, *, title: str, caption: str = "") -> None:
-    """Titles a figure, names the device on it, shows it, and saves it for the report."""
+    """Titles a figure, names the device on it, shows it, and saves it for the report.
+
+    >>> run = wb.bench.start("squares", device="cpu", out="results")
+    >>> figure, axes = wb.bench.subplots()
+    >>> lines = axes.plot([1, 4, 9])
+    >>> wb.bench.show(figure, title="Squares", caption="They grow.")
+    """
     run = session.current("plots")
     for axes in figure.axes:
         for axis in (axes.xaxis, axes.yaxis):

@@ -70,7 +70,11 @@ _TITLES = {
 
 
 def colour(impl: str) -> str:
-    """The colour of an implementation in every plot. Variants are shades of their first word's."""
+    """The colour of an implementation in every plot. Variants are shades of their first word's.
+
+    >>> wb.bench.colour("faiss-cpu") == wb.bench.colour("Faiss CPU")
+    True
+    """
     name = " ".join(re.findall(r"[^\W_]+", impl.lower()))  # "faiss-cpu" is "Faiss CPU"
     family = name.partition(" ")[0]
     if name in _FAMILIES:
