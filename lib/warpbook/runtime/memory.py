@@ -66,9 +66,14 @@ def require_scratch(what: str) -> None:
 
 
 def refuse_capture(what: str) -> None:
-    stream = cp.cuda.get_current_stream()
-    if stream.ptr and stream.is_capturing():
+    if is_capturing():
         raise ValueError(f"{what} needs scratch memory or waits for the host, so a CUDA graph cannot capture it")
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is capturing the current stream. The default stream never is, and must not be asked."""
+    stream = cp.cuda.get_current_stream()
+    return bool(stream.ptr and stream.is_capturing())
 
 
 def require_host_memory(shape: tuple[int, ...], dtype: DTypeLike, what: str) -> None:
