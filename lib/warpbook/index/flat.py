@@ -104,13 +104,21 @@ class FlatStore:
         return type(self)(StoredRows(self.rows.card, self.rows.dim, self.rows.metric))
 
     def vectors(self, call: Call, ids: Array) -> tuple[Array, Array]:
-        numbers, wanted = self.xp.flatnonzero(self._holding(call, ids)), to_host(ids)
-        held, first = np.unique(to_host(self.ids_of(numbers)), return_index=True)
-        places = held[:-1].searchsorted(wanted)
-        known = held[places] == wanted if len(held) else np.zeros(len(wanted), bool)
-        if not known.all():
+        numbers = self._first_rows(call, to_host(ids))
+        if not (known := numbers >= 0).all():
             return None, known
-        return self._as_stored(self.rows.take(numbers[call.place(first[places])])), known
+        return self._as_stored(self.rows.take(call.place(numbers))), known
+
+    def _first_rows(self, call: Call, ids: Array) -> Array:
+        """The first live row with each id, or -1. Both arrays are on the host."""
+        if not self.count or (self.row_ids is None and self.live is None):
+            return np.where((ids >= 0) & (ids < self.count), ids, -1)
+        numbers = self.xp.flatnonzero(self._holding(call, ids))
+        held, first = np.unique(to_host(self.ids_of(numbers)), return_index=True)
+        if not len(held):
+            return np.full(len(ids), -1)
+        places = held[:-1].searchsorted(ids)
+        return np.where(held[places] == ids, to_host(numbers)[first[places]], -1)
 
     def chunks(self) -> Iterator[Array]:
         """The live rows in order, in the types that they came in, a run at a time."""

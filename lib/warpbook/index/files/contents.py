@@ -86,6 +86,7 @@ class IVFContents:
     rotation: Floats | None = None  # (dim, dim) and orthonormal, once trained: x becomes x @ rotation.T
     refine: float = 0  # Faiss's k_factor, at least 1; or 0 if no vectors are kept
     id_range: tuple[int, int] = (0, -1)  # the lowest and highest id. Reading fills it in, and writing needs none.
+    direct_map: int = 0  # the kind of table from ids to places that Faiss keeps; our indexes need none
 
 
 Contents: TypeAlias = FlatContents | IVFContents

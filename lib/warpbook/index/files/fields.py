@@ -13,6 +13,7 @@ HEADER = "<iqqq?i"  # dim, total, two that Faiss skips, trained, metric
 UNUSED = 2**20
 COSINE_MARK = int.from_bytes(b"cosine\0\0", "little")  # in place of the first that Faiss skips
 INNER_PRODUCT, L2 = 0, 1
+NO_MAP, ARRAY_MAP, HASHED_MAP = 0, 1, 2  # the kinds of direct map
 SCALAR_TYPES = {"int8": 0, "float16": 4}
 CHECKED_VALUES = 1 << 20  # at a time, so that looking for NaN allocates little
 TAGS = {

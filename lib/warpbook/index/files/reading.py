@@ -21,7 +21,7 @@ from warpbook.index.files.contents import (
     ScalarCoding,
     rows_per_run,
 )
-from warpbook.index.files.fields import SCALAR_TYPES, Header, Reader
+from warpbook.index.files.fields import HASHED_MAP, SCALAR_TYPES, Header, Reader
 from warpbook.runtime.checks import one_of
 from warpbook.runtime.streaming import chunk_slices
 
@@ -43,7 +43,7 @@ def read(origin: Origin, name: str | None = None, metric: str | None = None, kin
 
     `metric` chooses between inner product and cosine, which other programs' files do not tell apart.
     """
-    file = Reader(_bytes_of(origin), name or name_of(origin))
+    file = Reader(bytes_of(origin), name or name_of(origin))
     contents = _read_index(file, MOST_WRAPPERS)
     file.require(not len(file.rest), f"{len(file.rest):,} bytes follow the end of the index")
     if kind not in (None, kind_of(contents)):
@@ -64,7 +64,7 @@ def kind_of(contents: Contents) -> str:
     return "IVFPQIndex" if isinstance(contents.coding, ProductCoding) else "IVFIndex"
 
 
-def _bytes_of(origin: Any) -> NDArray[np.uint8]:
+def bytes_of(origin: Any) -> NDArray[np.uint8]:
     if isinstance(origin, str | os.PathLike):
         with Path(origin).expanduser().open("rb") as file:
             if os.fstat(file.fileno()).st_size:
@@ -84,7 +84,7 @@ def _read_index(file: Reader, wrappers_left: int) -> Contents:
         ids = np.arange(len(rows))
         return FlatContents(header.dim, header.metric, ids, lambda: _flat_runs(rows))
     if tag in IVF:
-        return _read_ivf(file, tag, header)
+        return read_ivf(file, tag, header)
 
     def read_inner() -> Contents:
         inner = _read_index(file, wrappers_left - 1)
@@ -101,7 +101,7 @@ def _flat_runs(rows: Floats) -> Iterator[Floats]:
     return (np.array(rows[span], np.float32) for span in chunk_slices(len(rows), rows_per_run(4 * rows.shape[1])))
 
 
-def _read_ivf(file: Reader, tag: bytes, header: Header) -> IVFContents:
+def read_ivf(file: Reader, tag: bytes, header: Header) -> IVFContents:
     dim, total, trained, metric = header
     nlist, nprobe = file.fields("<QQ", "the header")
     file.require(1 <= nlist <= MAX_SIZE, f"it claims {nlist:,} lists")
@@ -113,9 +113,9 @@ def _read_ivf(file: Reader, tag: bytes, header: Header) -> IVFContents:
     centres = file.floats((coarse.total, dim), "the centres")
 
     (direct_map,) = file.fields("B", "the direct map")
-    file.require(direct_map <= 2, f"the direct map is of unknown kind {direct_map}")
+    file.require(direct_map <= HASHED_MAP, f"the direct map is of unknown kind {direct_map}")
     file.vector("<i8", "the direct map")
-    if direct_map == 2:
+    if direct_map == HASHED_MAP:
         file.vector("V16", "the direct map")
 
     coding: ScalarCoding | ProductCoding = ScalarCoding("float32")
@@ -146,6 +146,7 @@ def _read_ivf(file: Reader, tag: bytes, header: Header) -> IVFContents:
         sizes=sizes,
         runs=lambda: _list_runs(lists, rows_per_run(4 * dim)),
         id_range=(lowest, highest),
+        direct_map=direct_map,
     )
 
 

@@ -7,7 +7,7 @@ from typing import BinaryIO
 import numpy as np
 
 from warpbook.index.files.contents import Contents, FlatContents, Floats, Ids, IVFContents, ProductCoding, Run
-from warpbook.index.files.fields import SCALAR_TYPES, Header, Writer
+from warpbook.index.files.fields import ARRAY_MAP, NO_MAP, SCALAR_TYPES, Header, Writer
 from warpbook.runtime.memory import require_host_memory
 
 
@@ -19,7 +19,7 @@ def write(binary: BinaryIO, contents: Contents) -> None:
     elif contents.refine:
         _write_refined(file, contents)
     elif isinstance(contents.coding, ProductCoding) and not contents.rotate:
-        _write_ivf(file, contents, contents.metric)  # Faiss programs expect a bare IndexIVFPQ, so cosine is only marked
+        write_ivf(file, contents, contents.metric)  # Faiss programs expect a bare IndexIVFPQ, so cosine is only marked
     else:
         _open_unit_length(file, _header(contents), contents.metric)
         _write_rotated(file, contents)
@@ -38,7 +38,7 @@ def _write_flat_index(file: Writer, contents: FlatContents) -> None:
     if mapped:
         file.header(b"IxM2", header)
     _open_unit_length(file, header, contents.metric)
-    _write_flat(file, header, contents.runs())
+    write_flat(file, header, contents.runs())
     if mapped:
         file.vector(contents.ids, "<i8")
 
@@ -61,7 +61,7 @@ def _write_refined(file: Writer, contents: IVFContents) -> None:
     _open_unit_length(file, header, contents.metric)
     file.header(b"IxRF", header)
     _write_rotated(file, replace(contents, runs=lambda: runs))
-    _write_flat(file, header._replace(trained=True), kept)
+    write_flat(file, header._replace(trained=True), kept)
     file.fields("<f", contents.refine)
     if mapped:
         file.vector(ids, "<i8")
@@ -85,26 +85,26 @@ def _write_rotated(file: Writer, contents: IVFContents) -> None:
         file.vector(contents.rotation, "<f4")
         file.vector(None, "<f4")
         file.fields("<ii?", header.dim, header.dim, header.trained)
-    _write_ivf(file, contents, header.metric)
+    write_ivf(file, contents, header.metric)
 
 
-def _write_flat(file: Writer, header: Header, runs: Iterable[Floats]) -> None:
+def write_flat(file: Writer, header: Header, runs: Iterable[Floats]) -> None:
     file.header(b"IxF2" if header.metric == "l2" else b"IxFI", header)
     file.fields("<Q", header.total * header.dim)
     for rows in runs:
         file.array(rows, "<f4")
 
 
-def _write_ivf(file: Writer, contents: IVFContents, metric: str) -> None:
+def write_ivf(file: Writer, contents: IVFContents, metric: str) -> None:
     dim, coding, code_size = contents.dim, contents.coding, contents.coding.code_size(contents.dim)
     tag = b"IwPQ" if isinstance(coding, ProductCoding) else b"IwFl" if coding.storage == "float32" else b"IwSq"
     file.header(tag, _header(contents)._replace(metric=metric))
     file.fields("<QQ", contents.nlist, contents.nprobe)
     centres = np.empty((0, dim), np.float32) if contents.centres is None else contents.centres
-    _write_flat(
+    write_flat(
         file, Header(dim, len(centres), True, "inner_product" if contents.centres_inner_product else "l2"), [centres]
     )
-    file.fields("<BQ", 0, 0)  # no direct map
+    _write_direct_map(file, contents)
 
     if isinstance(coding, ProductCoding):
         file.fields("<?QQQQ", contents.by_residual, code_size, dim, coding.m, coding.nbits)
@@ -120,6 +120,22 @@ def _write_ivf(file: Writer, contents: IVFContents, metric: str) -> None:
     file.vector(contents.sizes if dense else np.column_stack([filled, contents.sizes[filled]]), "<u8")
     for run in contents.runs():
         _write_lists(file, run)
+
+
+def _write_direct_map(file: Writer, contents: IVFContents) -> None:
+    """A place is a list's number in the high 32 bits, and the row within that list in the low."""
+    file.fields("B", contents.direct_map)
+    if contents.direct_map == NO_MAP:
+        return file.vector(None, "<i8")
+    sizes, ids = contents.sizes, np.concatenate([np.empty(0, np.int64), *(run.ids for run in contents.runs())])
+    places = np.repeat((np.arange(len(sizes)) << 32) - (sizes.cumsum() - sizes), sizes) + np.arange(len(ids))
+    if contents.direct_map == ARRAY_MAP:
+        if not _are_row_numbers(np.sort(ids)):
+            raise ValueError("a direct map of the array kind needs the ids 0, 1, 2…; make it a hash table")
+        return file.vector(places[np.argsort(ids)], "<i8")
+    file.vector(None, "<i8")
+    file.fields("<Q", len(ids))
+    file.array(np.column_stack([ids, places]), "<i8")
 
 
 def _write_lists(file: Writer, run: Run) -> None:
