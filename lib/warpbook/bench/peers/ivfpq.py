@@ -14,7 +14,7 @@ import numpy as np
 from warpbook.bench.harness.arrays import convert, to_numpy
 from warpbook.bench.harness.cases import Skip
 from warpbook.index import IVFPQIndex
-from warpbook.index.files import faiss_file
+from warpbook.index.files import reading
 from warpbook.runtime.arrays import Array
 
 ITERATIONS = 10  # of the coarse k-means, for everyone
@@ -33,13 +33,14 @@ class Contents:
 
     @classmethod
     def of_faiss_file(cls, data: Array) -> Contents:
-        file, lists = faiss_file.read(data, "the index")
-        nothing = np.empty(0, np.int32), np.empty((0, file.code_size), np.uint8), np.empty(0, np.int64)
-        labels, words, ids = next(faiss_file.batches(lists, 2**62), nothing)
-        if file.nbits < 8:
-            bits = np.unpackbits(words, axis=1, count=file.m * file.nbits, bitorder="little")
-            words = np.packbits(bits.reshape(len(ids), file.m, file.nbits), axis=2, bitorder="little")[..., 0]
-        return cls(file.centres, file.codebooks, file.inner_product, labels, words, ids)
+        file = reading.read(data.data)
+        m, nbits = file.coding.m, file.coding.nbits
+        nothing = np.empty(0, np.int32), np.empty((0, file.coding.code_size(file.dim)), np.uint8), np.empty(0, np.int64)
+        labels, words, ids = map(np.concatenate, zip(nothing, *(run[:3] for run in file.runs()), strict=True))
+        if nbits < 8:
+            bits = np.unpackbits(words, axis=1, count=m * nbits, bitorder="little")
+            words = np.packbits(bits.reshape(len(ids), m, nbits), axis=2, bitorder="little")[..., 0]
+        return cls(file.centres, file.coding.codebooks, file.metric != "l2", labels, words, ids)
 
     def decode(self, ids: Array) -> Array:
         rows = np.flatnonzero(np.isin(self.ids, ids))
