@@ -52,8 +52,8 @@ struct alignas(16) Slab {
 };
 
 // Each lane's distances from its own `row` to QUERIES consecutive queries. The whole warp calls it, with valid rows.
-template <Metric METRIC, Layout LAYOUT, int QUERIES, class Q, class X>
-__device__ __forceinline__ void exact_distances(Distance<Q, X> (&distances)[QUERIES], const Matrix<Q>& queries,
+template <Metric METRIC, Layout LAYOUT, int QUERIES, class Q, class X, class D>
+__device__ __forceinline__ void exact_distances(D (&distances)[QUERIES], const Matrix<Q>& queries,
                                                 i64 first_query, const Matrix<X>& database, i64 row,
                                                 Slab<X, QUERIES>& slab) {
   double sums[QUERIES] = {}, row_square = 0, query_square = 0;  // lane i sums the squares of query i
