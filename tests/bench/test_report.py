@@ -2,6 +2,7 @@
 
 import csv
 import re
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -30,7 +31,7 @@ def saved(start, doubling, monkeypatch):
                 last["time_us"] = own[len(x) - 1]
                 return x if last["time_us"] is None else 2 * x
 
-            suite.add(name, call, peer=name == "cupy", transfers=name.endswith("host"))
+            suite.add(name, call, peer=name.startswith(("cupy", "peer")), transfers=name.endswith("host"))
         monkeypatch.setattr(timing.HostTimer, "wall_us", lambda _, call, count=1: (call(), (last["time_us"], 0))[1])
         monkeypatch.setattr(timing, "noise_of", lambda _: noise)
         suite.run()
@@ -99,6 +100,46 @@ def test_several_runs_stand_side_by_side_in_a_folder_of_their_own(saved):
     text = Path("results/report/README.md").read_text("utf-8")
     assert "Tesla T4 and NVIDIA H100" in text and "|1|warpbook|11|21|" in text
     assert not Path("a/run/report.html").exists()
+
+
+def test_by_hand_the_report_has_the_latest_run_of_each_notebook_and_never_the_reference(start, doubling):
+    def by_hand(name, n):
+        run = start(name, out=None)
+        (suite := doubling([n], name)).add("warpbook", lambda x, out: 2 * x)
+        suite.run()
+        suite.plot("n", title="Time")
+        run.finish()
+
+    shutil.copytree(Path(__file__).parents[1] / "released/6a0575e/lab/result", "results/h100")
+    assert not Report.from_notebook().runs
+    for name, n in (("knn", 1), ("knn", 2), ("ivfpq", 3)):
+        by_hand(name, n)
+    for _ in range(2):
+        (run,) = Report.from_notebook().runs.values()
+        assert list(run.rows["case"]) == ["knn/n:2", "ivfpq/n:3"]
+        assert len(list(run.folder.glob("plots/*.png"))) == 2
+    assert Path("results/cpu-notebooks/knn.csv").exists()
+
+
+def test_the_headline_counts_only_cases_with_the_strongest_peer(saved):
+    times = {"warpbook": [10, 10, 10], "cupy": [200, 200, 200], "peer of one case": [20, None, None]}
+    saved("run", times)
+    (line,) = Report(["run"]).summary().itertuples()
+    assert (line.speedup, line.cases_compared, line.cases) == (pytest.approx(2), 1, 3)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "counts"), [(None, 0.995, True), (1.0, 0.98, False), (0.9, 0.895, True), (0.9, 0.85, False)]
+)
+def test_an_inexact_peer_counts_at_nearly_our_recall(ours, theirs, counts):
+    row = {"status": "ok", "device": "cuda", "transfers": False, "role": "peer"}
+    rows = [
+        row | {"impl": "warpbook", "role": "ours", "time_us": 1, "recall": ours},
+        row | {"impl": "inexact", "time_us": 2, "recall": theirs, "reason": "misses some"},
+        row | {"impl": "exact", "time_us": 9},
+    ]
+    records.add_speedups(rows)
+    assert rows[0]["best_peer"] == ("inexact" if counts else "exact")
 
 
 def test_a_report_never_replaces_somebody_elses_readme(saved):

@@ -56,14 +56,15 @@ def test_the_manuals_notebook_is_picked_up_with_the_users_functions(write_notebo
     cells = [re.sub(r'suite.add\("torch".*\n', "", cell) for cell in cells]  # importing it takes seconds
     write_notebook("running_sum", *cells, params="rows: [10, 2e1, 30]\ndtype: FLOAT64", tagged=1)
     Path("k.py").write_text("def right(x, out): return x.cumsum(1)\ndef idle(x, out): pass\ndef crash(x, out): 1 / 0")
-    impls = [f"--impl=k.py:{name}" for name in ("right", "idle", "crash", "rihgt")]
+    misspelt = command("run", "--impl=k.py:rihgt")
+    assert misspelt.returncode == 2 and "did you mean 'right'" in misspelt.stderr and not Path("results").exists()
+    impls = [f"--impl=k.py:{name}" for name in ("right", "idle", "crash")]
     done = command("run", *impls, "--filter", "rows:[12]0", "--trials", "4", "--profile", MPLBACKEND="pdf")
 
     assert done.returncode == 1 and "idle is wrong on running_sum/rows:10/dtype:float64" in done.stdout
     (folder,) = Path("results").iterdir()
     table = pd.read_csv(folder / "running_sum.csv")
-    assert list(table["status"]) == ["ok", "ok", "wrong", "failed", "failed"] * 2
-    assert "did you mean 'right'" in table["reason"][4]
+    assert list(table["status"]) == ["ok", "ok", "wrong", "failed"] * 2
     assert set(table["rows"]) == {10, 20} and set(table["samples"].dropna()) == {4}
     assert "image/png" in (folder / "running_sum.ipynb").read_text("utf-8")
     page = (folder / "report.html").read_text("utf-8")
@@ -180,4 +181,8 @@ def test_init_copies_the_notebooks_once_and_run_prefers_the_copies(monkeypatch):
     assert "nothing was copied" in CliRunner().invoke(app, ["init", "lab"]).output
     monkeypatch.chdir("lab")
     paths = [job.path for job in runner.plan([], "smoke", {})]
-    assert paths == [Path("notebooks", f"{name}.ipynb") for name in ("knn", "ivfpq", "quantize", "lower_bound")]
+    assert paths == [
+        Path("notebooks", f"{name}.ipynb")
+        for name in runner._ORDER
+        if name != "gemm" and Path("notebooks", f"{name}.ipynb").exists()
+    ]

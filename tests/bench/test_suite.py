@@ -19,6 +19,30 @@ def statuses(table):
     return dict(zip(table["impl"], table["status"], strict=True))
 
 
+def test_a_function_that_changes_its_inputs_is_wrong_and_spoils_no_other_row(start, doubling, device):
+    start(device=device)
+    suite = doubling(check=lambda output, x: (output == x + x).all() and x.any())
+    suite.add("zeroing", lambda x, out: (x.fill(0), out.fill(0), out)[-1])
+    suite.add("mine", double)
+    table = suite.run()
+    assert statuses(table) == {"zeroing": "wrong", "mine": "ok"}
+    assert table["reason"][0] == "changed its inputs: x"
+
+
+def test_a_wrong_function_can_be_withdrawn_or_corrected(start, doubling):
+    run, suite = start(), doubling([1, 2])
+    for name in ("first", "second"):
+        suite.add(name, lambda x, out: x)
+    suite.run()
+    suite.remove("first")
+    suite.add("second", double, when=lambda n: n == 2)
+    suite.run()
+    run.finish()
+    assert records.read_csv(run.folder / "double.csv")[["impl", "status"]].to_numpy().tolist() == [["second", "ok"]]
+    with pytest.raises(ValueError, match="first"):
+        suite.remove("first")
+
+
 def test_wrong_nan_writing_and_idle_implementations_are_caught(start, doubling, device):
     run = start(device=device)
     suite = doubling()

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+
+from warpbook.bench.harness.cases import Wrong
 
 
 def library_of(value: Any) -> str | None:
@@ -55,6 +57,24 @@ def poison(value: Any) -> None:
     for array in value if isinstance(value, tuple | list) else [value]:
         kind = array.dtype.kind
         array.fill(np.nan if kind in "fc" else True if kind == "b" else np.iinfo(array.dtype).max - 2)
+
+
+@contextlib.contextmanager
+def kept_whole(inputs: Mapping[str, Any]) -> Iterator[None]:
+    """Puts back any of these arrays that the block changes, which would spoil later rows, and then objects to it."""
+    copies = {name: value.copy() for name, value in inputs.items() if library_of(value) in ("numpy", "cupy")}
+    try:
+        yield
+    finally:
+        changed = [name for name, copy in copies.items() if not _same(inputs[name], copy)]
+        for name in changed:
+            inputs[name][...] = copies[name]
+    if changed:
+        raise Wrong(f"changed its inputs: {', '.join(changed)}")
+
+
+def _same(a: Any, b: Any) -> bool:
+    return bool(((a == b) | ((a != a) & (b != b))).all())
 
 
 @contextlib.contextmanager

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import inspect
+import symtable
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from warpbook.bench.harness import arrays
-from warpbook.bench.harness.cases import Skip, Work, call_by_name
+from warpbook.bench.harness.cases import Skip, Work, Wrong, call_by_name
 from warpbook.bench.harness.machine import without_paths
 from warpbook.bench.harness.parameters import unknown
 
@@ -105,6 +107,8 @@ def verdict(error: Exception, *, excusable: bool) -> dict[str, str]:
     """The status and reason of a row that raised. A missing package or a lack of memory may be excusable."""
     if isinstance(error, Skip):
         return {"status": "skipped", "reason": one_line(error)}
+    if isinstance(error, Wrong):
+        return {"status": "wrong", "reason": one_line(error)}
     if excusable and isinstance(error, ModuleNotFoundError) and error.name:
         return {"status": "skipped", "reason": f"{error.name} is not installed"}
     if excusable and (isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"):
@@ -118,6 +122,11 @@ def locate(spec: str) -> tuple[Path, str]:
         raise ValueError(f"--impl is {spec!r}; it must read FILE.py:FUNCTION")
     if not (path := Path(file).expanduser()).is_file():
         raise ValueError(f"--impl: there is no file {file!r}")
+    with contextlib.suppress(SyntaxError):  # loading it gives that error its rows
+        tree = ast.parse(path.read_bytes())
+        names = symtable.symtable(ast.unparse(tree), file, "exec").get_identifiers()
+        if name not in names and not any(isinstance(node, ast.alias) and node.name == "*" for node in ast.walk(tree)):
+            raise unknown("function", name, (node.name for node in tree.body if isinstance(node, ast.FunctionDef)))
     return path, name
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import pandas as pd
 from warpbook.runtime.files import replacing
 
 FORMAT = 1
+RECALL_MARGIN = 0.01  # two trainings of one index differ by about this much
 COLUMNS = (
     *("case", "impl", "device", "status", "reason"),
     *("time_us", "noise", "host_time_us", "samples", "percent_of_limit"),
@@ -38,18 +40,29 @@ def table_of(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
 def add_speedups(rows: Iterable[dict[str, Any]]) -> None:
     """Holds each row against the fastest peer that passed the check, on the same device and side of the bus.
 
-    Failing that, against an inexact one; failing that, against one on the CPU.
+    An inexact peer counts as having passed if its recall is high enough. Failing that, a row is held against any
+    inexact peer; failing that, against one on the CPU.
     """
     timed = [row for row in rows if row["status"] == "ok"]
     for row in timed:
         rivals = [
-            (peer["device"] != row["device"], "reason" in peer, peer["time_us"], peer["impl"])
+            (peer["device"] != row["device"], not is_as_good(peer, row), peer["time_us"], peer["impl"])
             for peer in timed
             if peer["role"] == "peer" and (peer["transfers"] == row["transfers"] or peer["device"] == "cpu")
         ]
+        for stale in ("speedup", "best_peer"):  # a peer may have been withdrawn
+            row.pop(stale, None)
         if rivals:
             *_, time_us, name = min(rivals)
             row.update(speedup=time_us / row["time_us"], best_peer=name)
+
+
+def is_as_good(peer: Mapping[Any, Any], row: Mapping[Any, Any]) -> bool:
+    """Whether a peer's answer may stand beside a row's: it is right, or finds nearly as many neighbours."""
+    if pd.isna(recall := peer.get("recall")):
+        return not peer.get("reason")
+    own = row.get("recall")
+    return bool(recall >= (1 if pd.isna(own) else own) - RECALL_MARGIN)
 
 
 def is_broken(table: pd.DataFrame) -> pd.Series[bool]:
@@ -152,6 +165,28 @@ def results_folder() -> Path:
     """`results/` here, or beside `notebooks/` for a kernel that JupyterLab started in there."""
     in_notebooks = Path.cwd().name == "notebooks" and Path("../params").is_dir()
     return Path("../results" if in_notebooks else "results")
+
+
+def gather(folders: Sequence[Path], into: Path) -> Path:
+    """One run from several on the same hardware, with each notebook's results from the folder that has its latest."""
+    tables = [folder / f"{name}.csv" for folder in folders for name in read_info(folder)["notebooks"]]
+    tables = sorted((table for table in tables if table.exists()), key=lambda table: table.stat().st_mtime_ns)
+    newest = read_info(tables[-1].parent)
+    latest = {
+        table.stem: table.parent for table in tables if device_label(read_info(table.parent)) == device_label(newest)
+    }
+    if set(latest.values()) == {tables[-1].parent}:
+        return tables[-1].parent
+    into = next(path for path in numbered(into) if not path.exists())
+    (into / "plots").mkdir(parents=True)
+    entries = {name: read_info(folder)["notebooks"][name] for name, folder in latest.items()}
+    for name, folder in latest.items():
+        plots = [f"plots/{Path(plot['file']).name}" for plot in entries[name].get("plots", [])]
+        for file in (f"{name}.csv", f"{name}.json", *plots):
+            if (folder / file).exists():
+                shutil.copy2(folder / file, into / file)  # with its time, so that it never counts as newer
+    update_info(into, **newest | {"notebooks": entries})
+    return into
 
 
 def slug(text: str) -> str:

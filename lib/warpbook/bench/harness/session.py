@@ -182,6 +182,8 @@ def start(name: str, *, device: str | None = None, out: str | os.PathLike[str] |
     if shell() is not None:  # calls on host arrays follow, until the cell is run again with another device
         os.environ["WARPBOOK_DEVICE"] = settings.device or _INHERITED_DEVICE
     _current = Run(settings.notebook or name, settings, values)
+    if shell() is not None and not settings.notebook:  # the runner names the folder itself
+        print(f"Results go to {_current.folder.parent.name}/{_current.folder.name}")
     return _current
 
 

@@ -13,6 +13,7 @@ import pandas as pd
 from warpbook.bench.harness import arrays, implementation, limits, machine, records, session
 from warpbook.bench.harness.cases import Case, Work, Wrong, call_by_name, label, missing
 from warpbook.bench.harness.implementation import Implementation, Trial, one_line, verdict
+from warpbook.bench.harness.parameters import unknown
 from warpbook.bench.harness.timing import Series
 from warpbook.bench.report import plots
 
@@ -97,10 +98,31 @@ class Suite:
         """Enters an implementation, or replaces the one of that name. Only `function` is timed."""
         if arrays not in (None, "numpy", "torch"):
             raise ValueError(f"arrays is {arrays!r}; it must be 'numpy', 'torch' or None")
+        if name in self._implementations:
+            self._forget(name)
         self._implementations[name] = Implementation(
             name, function, peer, exact, setup, reset, result, columns, when, work, arrays, cpu, transfers, samples
         )
+
+    def remove(self, name: str) -> None:
+        """Withdraws an implementation, with its rows and its part in the saved plots."""
+        if name not in self._implementations:
+            raise unknown("implementation", name, self._implementations)
+        del self._implementations[name]
+        self._forget(name)
+        self._redraw()
+
+    def _forget(self, name: str) -> None:
         self._measured.discard(name)
+        for rows in self._rows.values():
+            rows.pop(name, None)
+            records.add_speedups(rows.values())
+        if self._rows:
+            self._save()
+
+    def _redraw(self) -> None:
+        for draw in self._plots.values():
+            draw()
 
     def run(self) -> pd.DataFrame:
         """Measures what was added since the last call (else everything), saves the table and redraws the plots."""
@@ -125,8 +147,7 @@ class Suite:
             self._run.show_progress("")
             self._save()
         self._measured.update(impl.name for impl in entrants)
-        for draw in self._plots.values():
-            draw()
+        self._redraw()
         return self.table
 
     @property
@@ -224,8 +245,10 @@ class Suite:
         originals = {name: inputs[name].copy() for name in self._writes}
         written = "out" if "out" in inputs else next(iter(self._writes), None)
         outputs = []  # kept, so that no allocator hands a right answer to the next `empty`
+        read_only = {name: value for name, value in inputs.items() if name != "out" and name not in originals}
         for trial in trials:
-            with trial.guarded():
+            # Only a newcomer's function is watched, since a copy of the largest inputs would not fit.
+            with trial.guarded(), arrays.kept_whole(read_only if trial.impl.role == "user" else {}):
                 for name, original in originals.items():
                     inputs[name][...] = original
                 if "out" in inputs and "out" not in originals:

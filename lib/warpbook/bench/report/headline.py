@@ -14,7 +14,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from warpbook.bench.harness.records import Results, device_label, is_broken
+from warpbook.bench.harness.records import Results, device_label, is_as_good, is_broken
 from warpbook.bench.report import plots
 from warpbook.bench.report.style import INK, LOSS, MUTED, OURS, STYLE, number, png_of
 
@@ -28,7 +28,7 @@ class Standing:
     """One notebook of one run."""
 
     rows: pd.DataFrame  # those that the chart counts
-    compared: pd.DataFrame  # of those, the ones with a peer
+    compared: pd.DataFrame  # of those, the ones on which the strongest peer ran too
     contested: pd.DataFrame  # the rows with a peer in any suite
     broken: bool
 
@@ -41,7 +41,9 @@ class Standing:
         rows = table[(table["impl"] == subject) & (table["status"] == "ok")]
         peers = table.set_index(["case", "impl"]).reindex(pd.MultiIndex.from_frame(rows[["case", "best_peer"]]))
         rows = rows.assign(
-            same_device=peers["device"].to_numpy() == rows["device"], inexact=peers["reason"].to_numpy() != ""
+            same_device=peers["device"].to_numpy() == rows["device"],
+            inexact=peers["reason"].to_numpy() != "",
+            as_good=list(map(is_as_good, peers.to_dict("records"), rows.to_dict("records"))),
         )
         contested = rows.dropna(subset="speedup")
         if contested["same_device"].any():  # beating a CPU counts only where no GPU peer ran
@@ -49,7 +51,9 @@ class Standing:
         suites = run.info["notebooks"][notebook].get("suites", {})
         shown = [name for name, suite in suites.items() if suite["headline"]]
         broken = bool(is_broken(table).any()) or notebook in run.failures
-        return cls(rows[rows["suite"].isin(shown)], contested[contested["suite"].isin(shown)], contested, broken)
+        fair = contested[contested["suite"].isin(shown) & contested["as_good"].astype(bool)]
+        counted = _with_strongest_peer(fair, table)
+        return cls(rows[rows["suite"].isin(shown)], fair[fair["case"].isin(counted)], contested, broken)
 
     @property
     def peers(self) -> str:
@@ -73,17 +77,30 @@ class Standing:
         return self.contested[self.contested["speedup"] < TIE]
 
 
+def _with_strongest_peer(ours: pd.DataFrame, table: pd.DataFrame) -> list[str]:
+    """The cases on which the strongest peer ran: the one that, where it had rivals, was most often the best."""
+    peers = table[(table["role"] == "peer") & (table["status"] == "ok") & table["case"].isin(ours["case"])]
+    rivals = peers[peers.duplicated("case", keep=False)]
+    if rivals.empty:
+        return list(ours["case"])
+    won = rivals["impl"] == rivals["case"].map(ours.set_index("case")["best_peer"])
+    strongest = won.groupby(rivals["impl"]).mean().idxmax()
+    return list(peers.loc[peers["impl"] == strongest, "case"])
+
+
 def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str], Standing]) -> bytes:
     """`standings` is keyed by notebook and run."""
     notebooks = list(dict.fromkeys(notebook for notebook, _ in standings))
     colours = {name: _RUN_COLOURS[number % len(_RUN_COLOURS)] for number, name in enumerate(runs)}
     with rc_context(STYLE):
-        height = 0.95 + 0.2 * len(runs) + len(notebooks) * (0.2 + 0.42 * len(runs))
+        height = 1.15 + 0.2 * len(runs) + len(notebooks) * (0.2 + 0.42 * len(runs))
         figure, (left, right) = plots.subplots(
             1, 2, height=height, sharey=True, width_ratios=(3, 2), gridspec_kw={"wspace": 0.07}
         )
         for (notebook, run), standing in standings.items():
             y = notebooks.index(notebook) + 0.12 + (list(runs).index(run) - (len(runs) - 1) / 2) * 0.85 / len(runs)
+            others = standing.contested.drop(standing.compared.index)["speedup"]
+            _strip(left, y + 0.22 / len(runs), others, np.nan, "×", MUTED, 0.04 / len(runs))
             _strip(left, y, standing.compared["speedup"], standing.speedup, "×", colours[run], 0.09 / len(runs))
             _strip(right, y, standing.rows["percent_of_limit"], standing.share, "%", colours[run], 0.09 / len(runs))
             if standing.broken:
@@ -91,7 +108,8 @@ def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str], Standi
         left.set_yticks(range(len(notebooks)), notebooks, weight="bold", size=11, va="bottom")
         for y, notebook in enumerate(notebooks):
             peers = [name for key, own in standings.items() if key[0] == notebook for name in own.compared["best_peer"]]
-            note = f"against {', '.join(name for name, _ in Counter(peers).most_common(2))}" if peers else "no peer ran"
+            note = f"against {', '.join(name for name, _ in Counter(peers).most_common(2))}"
+            note = f"{len(peers)} case{'s' * (len(peers) > 1)} {note}" if peers else "no peer to count"
             place: Any = {"xycoords": left.get_yaxis_transform(), "textcoords": "offset points", "ha": "right"}
             left.annotate(
                 textwrap.fill(note, 22, break_on_hyphens=False),
@@ -103,7 +121,7 @@ def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str], Standi
                 color=MUTED,
             )
         left.set(xscale="log", ylim=(len(notebooks) - 0.5, -0.55), xlabel="speed-up over the best peer")
-        speedups = pd.concat([pd.Series([1.0]), *(standing.compared["speedup"] for standing in standings.values())])
+        speedups = pd.concat([pd.Series([1.0]), *(standing.contested["speedup"] for standing in standings.values())])
         left.set_xlim(min(0.6, speedups.min() / 1.4), max(3, speedups.max() * 1.5))
         left.axvspan(left.get_xlim()[0], 1, color=LOSS, alpha=0.06, linewidth=0)
         left.axvline(1, color=INK, linewidth=1, zorder=1)
@@ -123,10 +141,11 @@ def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str], Standi
             if len(runs) > 1
         } or {
             "one case": Line2D([], [], **dot, color=OURS, alpha=0.4, markersize=4),
+            "side study, not in the mean": Line2D([], [], **dot, color=MUTED, alpha=0.4, markersize=4),
             "a case that we lose": Line2D([], [], **dot, color=LOSS, markersize=4),
             "geometric mean (left), by total time (right)": Line2D([], [], linestyle="none", marker="D", color=OURS),
         }
-        figure.legend(keys.values(), keys, loc="outside lower center", ncols=3 if len(runs) == 1 else 1)
+        figure.legend(keys.values(), keys, loc="outside lower center", ncols=2 if len(runs) == 1 else 1)
         devices = " and ".join(dict.fromkeys(device_label(run.info) for run in runs.values()))
         if "CPU run" in devices:
             devices += ": on a CPU, this is the plain NumPy path and not the kernels"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from warpbook.bench.harness.records import Results
 from warpbook.bench.report import headline, plots
 from warpbook.bench.report.style import cell_text, column_title
 
+REFERENCE_RUN = "h100"  # it comes with the repository, and is not the user's to report on unasked
 _MEASURED = ["time_us", "noise", "host_time_us", "samples", "percent_of_limit", "speedup"]
 _LIMITS = {"gb_per_s": "GB/s", "tflop_per_s": "TFLOP/s"}
 
@@ -30,14 +31,27 @@ class Table:
     titles: list[str]
     numeric: list[bool]
     rows: list[list[str]]
+    roles: list[str]  # of each column: "axis", "main" (which a phone shows too), "detail" (shown on request) or ""
+    labels: list[str]  # of each row's case, for the filter; may be empty
+    shared: str  # the parameters that all rows have in common, and that so get no column
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, exact: Sequence[str] = ()) -> Table:
-        columns = {name: [cell_text(value, exactly=name in exact) for value in frame[name]] for name in frame}
-        kept = [name for name, cells in columns.items() if any(cells)]
+    def of(cls, frame: pd.DataFrame, axes: Sequence[str] = (), labels: Iterable[str] = ()) -> Table:
+        columns = {name: [cell_text(value, exactly=name in axes) for value in frame[name]] for name in frame}
+        constant = [name for name in axes if len(set(columns[name])) == 1]
+        kept = [name for name, cells in columns.items() if any(cells) and name not in constant]
         numeric = [frame[name].infer_objects().dtype.kind in "iuf" for name in kept]
         rows = [list(row) for row in zip(*(columns[name] for name in kept), strict=True)]
-        return cls([column_title(str(name)) for name in kept], numeric, rows)
+        titles = [column_title(str(name)) for name in kept]
+        roles = ["axis" if name in axes else _role(str(name)) for name in kept]
+        shared = ", ".join(f"{name} {columns[name][0]}" for name in constant if columns[name][0])
+        return cls(titles, numeric, rows, roles, list(labels), shared)
+
+
+def _role(column: str) -> str:
+    if column in ("impl", "time_us", "notes") or column.endswith((f": {column_title('time_us')}", ": notes")):
+        return "main"
+    return "" if column in ("percent_of_limit", "speedup", "recall") or ": " in column else "detail"
 
 
 class Report:
@@ -58,11 +72,15 @@ class Report:
 
     @classmethod
     def from_notebook(cls) -> Report:
-        """Of the run in progress; else of the notebook's parameter `runs`; else of the newest run under results/."""
+        """Of the run in progress; else of the notebook's parameter `runs`; else of each notebook's latest run."""
         if in_progress := session.runner_settings().out:
             return cls([in_progress])
-        found = sorted(records.results_folder().glob("*/run.json"), key=lambda path: path.stat().st_mtime)
-        return cls(session.check_parameters().get("runs") or [path.parent for path in found[-1:]])
+        if chosen := session.check_parameters().get("runs"):
+            return cls(chosen)
+        results = records.results_folder()
+        own = [path.parent for path in sorted(results.glob("*/run.json")) if path.parent.name != REFERENCE_RUN]
+        own = [folder for folder in own if any(folder.glob("*.csv"))]
+        return cls([records.gather(own, results / "latest")] if own else [])
 
     def show(self, frame: pd.DataFrame | None = None) -> None:
         """In a notebook: one of the report's tables, or by default its first chart."""
@@ -78,7 +96,9 @@ class Report:
                 "run": run,
                 "speedup": standing.speedup,
                 "percent_of_limit": standing.share,
+                "cases_compared": len(standing.compared),
                 "cases": len(standing.rows),
+                "cases_lost": len(standing.losses),
                 "best_peer": standing.peers,
                 "checks": "FAILED" if standing.broken else "passed",
             }
@@ -177,7 +197,10 @@ class Report:
                 if notebook in run.tables and len(rows := run.tables[notebook].query("suite == @suite")):
                     parts.setdefault(suite, {})[name] = rows
                     axes[suite] = list(dict.fromkeys([*axes.get(suite, []), *described["axes"]]))
-        return {suite: Table.of(_columns(parts[suite], axes[suite], len(self.runs)), axes[suite]) for suite in parts}
+        frames = {suite: _columns(parts[suite], axes[suite], len(self.runs)) for suite in parts}
+        return {
+            suite: Table.of(frame.drop(columns="case"), axes[suite], frame["case"]) for suite, frame in frames.items()
+        }
 
 
 def _shown(run: Results) -> list[str]:
@@ -190,9 +213,9 @@ def _columns(parts: dict[str, pd.DataFrame], axes: list[str], runs: int) -> pd.D
     if runs == 1:
         (rows,) = parts.values()
         extra = [name for name in rows if name not in (*records.COLUMNS, *records.TRAILING, *axes)]
-        return rows.assign(notes=_notes(rows))[[*axes, "impl", *_MEASURED, *extra, "notes"]]
+        return rows.assign(notes=_notes(rows))[["case", *axes, "impl", *_MEASURED, *extra, "notes"]]
     indexed = {name: rows.set_index(["case", "impl"], drop=False) for name, rows in parts.items()}
-    frame = pd.concat(indexed.values()).drop_duplicates(["case", "impl"])[[*axes, "impl"]]
+    frame = pd.concat(indexed.values()).drop_duplicates(["case", "impl"])[["case", *axes, "impl"]]
     for column in ("time_us", "percent_of_limit", "speedup", "notes"):
         for name, rows in indexed.items():
             frame[f"{name}: {column_title(column)}"] = _notes(rows) if column == "notes" else rows[column]
@@ -202,7 +225,7 @@ def _columns(parts: dict[str, pd.DataFrame], axes: list[str], runs: int) -> pd.D
 def _notes(rows: pd.DataFrame) -> pd.Series[str]:
     def note(row: pd.Series[Any]) -> str:
         if row["status"] != "ok":
-            return str(row["status"])
+            return f"{row['status']}: {row['reason']}"
         marks = {
             "inexact": row["reason"],
             "with transfers": row["transfers"],
