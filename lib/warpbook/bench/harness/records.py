@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -59,9 +60,9 @@ def add_speedups(rows: Iterable[dict[str, Any]]) -> None:
 
 def is_as_good(peer: Mapping[Any, Any], row: Mapping[Any, Any]) -> bool:
     """Whether a peer's answer may stand beside a row's: it is right, or finds nearly as many neighbours."""
-    if pd.isna(recall := peer.get("recall")):
+    if pd.isna(recall := peer.get("recall", math.nan)):
         return not peer.get("reason")
-    own = row.get("recall")
+    own = row.get("recall", math.nan)
     return bool(recall >= (1 if pd.isna(own) else own) - RECALL_MARGIN)
 
 
