@@ -1,0 +1,62 @@
+// What gpu.py tells the kernel.
+#pragma once
+#include "common.cuh"
+
+struct Table {
+  const u8* data;
+  i64 rows, row_stride;
+  i64 columns, first_column;  // The second says where they go in the output.
+  i64 code_bytes;
+  i32 bits, scale_bytes;
+  i32 log_lanes;  // A team of this many lanes takes one span of a row,
+  u32 spans;      // and this many spans cover it.
+};
+
+// Tables differ in the warps that 32 bags take. A strip is one such warp of one table, for every 32 bags.
+struct Strip {
+  u32 table, number;
+};
+
+struct Bags {
+  const void* ids;
+  const void* offsets;   // If null, every bag has `length` ids.
+  const float* weights;  // or null
+  i64 id_count, offset_count, length;
+  i64 per_table, count;  // of bags
+  i64 padding_id;
+  bool has_padding, wide_ids, wide_offsets, mean;
+
+  __device__ i64 id(i64 position) const { return whole_number(ids, wide_ids, position); }
+
+  // Where a bag begins, as the caller gave it. It ends where the next would begin.
+  __device__ i64 offset(i64 bag) const {
+    if (!offsets) return bag * length;
+    return bag < offset_count ? whole_number(offsets, wide_offsets, bag) : id_count;
+  }
+
+  static __device__ i64 whole_number(const void* array, bool wide, i64 index) {
+    return wide ? __ldg(static_cast<const i64*>(array) + index) : __ldg(static_cast<const i32*>(array) + index);
+  }
+};
+
+// A long bag is cut into pieces, each with a warp of its own. There is a slot for every 2^log_size ids and every span.
+struct Pieces {
+  u32* arrivals;    // a counter for each slot, all zero
+  float* partials;  // `partial_size` for each slot
+  u32 slots, most_spans, partial_size;
+  i32 log_size;
+};
+
+template <class Out>
+struct Job {
+  Table table;          // the only one, or else
+  const Table* tables;  // several,
+  const Strip* strips;  // with the strips of them all
+  Bags bags;
+  Pieces pieces;
+  Out* out;
+  i64 out_row_stride, out_column_stride;
+  bool* refused;  // If not null, it is set on meeting a bad id, offset or row.
+  u32 bag_warps, warps_per_strip;
+  i32 log_teams;  // A bag has this many teams, or as many as fit in a warp.
+};

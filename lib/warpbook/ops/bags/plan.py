@@ -1,0 +1,77 @@
+"""From the tables' widths, the number of ids and the card to the warps of a launch. kernels/rows.cuh has the terms."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from warpbook.runtime.devices import Card
+from warpbook.runtime.kernels import WARP, ceil_div, round_up
+
+THREADS, VALUES, LOG_WARP = 64, 16, 5  # as in the kernels
+IDS_PER_TEAM = 4  # in a bag of the mean length: with fewer, joining the teams would cost more than reading their rows
+FEW_IDS = 1024  # even in one bag, these take the card less time than making room for pieces takes the host
+# A piece of under 64 ids is mostly overhead, and a warp with over 256 keeps the card waiting at the end.
+LEAST_LOG_PIECE, MOST_LOG_PIECE = 6, 8
+PIECES_PER_SM = 64  # twice the warps that are resident
+MOST_SCRATCH_BYTES = 64 << 20
+NO_PIECES = 30  # the logarithm of a size that no bag reaches
+
+
+class Cut(NamedTuple):
+    """How a table's rows are shared out: in `spans` spans, each read by a team of lanes."""
+
+    log_lanes: int
+    spans: int
+
+    def warps_per_32_bags(self, log_teams: int) -> int:
+        return self.spans << min(self.log_lanes + log_teams, LOG_WARP)
+
+
+class Plan(NamedTuple):
+    log_teams: int
+    bag_warps: int
+    log_piece: int
+    slots: int  # for pieces, in each span
+    most_spans: int
+    partial_size: int  # floats in a slot
+
+    @property
+    def arrivals_bytes(self) -> int:
+        return round_up(4 * self.slots * self.most_spans, 16)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.arrivals_bytes + 4 * self.slots * self.most_spans * self.partial_size
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.slots * self.most_spans + self.bag_warps, THREADS // WARP)
+
+
+def cut(columns: int) -> Cut:
+    log_lanes = min(_log_above(ceil_div(columns, VALUES)), LOG_WARP)
+    return Cut(log_lanes, ceil_div(columns, VALUES << log_lanes))
+
+
+def strips(cuts: Sequence[Cut], log_teams: int) -> list[tuple[int, int]]:
+    """Each table's number, with each of the warps that it needs for 32 bags."""
+    return [(table, number) for table, one in enumerate(cuts) for number in range(one.warps_per_32_bags(log_teams))]
+
+
+def plan(card: Card, cuts: Sequence[Cut], bags: int, id_count: int, length: int | None) -> Plan:
+    """For `bags` bags in each table. `length` is that of every bag, or None if they are ragged."""
+    mean_length = ceil_div(id_count, bags * len(cuts))
+    log_teams = min(_log_above(ceil_div(mean_length, IDS_PER_TEAM)), LOG_WARP)
+    warps = sum(one.warps_per_32_bags(log_teams) for one in cuts)
+    bag_warps = ceil_div(bags * warps, WARP) if len(cuts) == 1 else ceil_div(bags, WARP) * warps
+
+    most_spans, partial_size = max(one.spans for one in cuts), (VALUES + 1) << max(one.log_lanes for one in cuts)
+    fills_card = _log_above(id_count * most_spans // (PIECES_PER_SM * card.sm_count))
+    fits_scratch = _log_above(ceil_div(id_count * most_spans * 4 * (partial_size + 1), MOST_SCRATCH_BYTES))
+    log_piece = max(min(fills_card, MOST_LOG_PIECE), LEAST_LOG_PIECE, fits_scratch)
+    if id_count <= FEW_IDS or (id_count if length is None else length) <= 1 << log_piece:
+        return Plan(log_teams, bag_warps, NO_PIECES, 0, most_spans, partial_size)
+    return Plan(log_teams, bag_warps, log_piece, ceil_div(id_count, 1 << log_piece), most_spans, partial_size)
+
+
+def _log_above(count: int) -> int:
+    return max(count - 1, 0).bit_length()

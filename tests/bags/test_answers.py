@@ -1,0 +1,134 @@
+"""The pooled values, on every device, for every shape of table and bag."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import warpbook as wb
+
+
+def bounds_of(lengths):
+    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+
+
+@pytest.mark.parametrize("columns", [1, 5, 16, 17, 32, 50, 96, 128, 129, 256, 512, 513, 1100])
+def test_every_width(columns, format, device, make_table, assert_pooled, rng):
+    table = make_table(40, columns, *format)
+    for lengths in ([1, 0, 1, 2, 1] * 7, [0, 3, 70, 9, 33, 0], [100, 190]):  # from one team for each bag to a warp
+        bounds = bounds_of(lengths)
+        ids = rng.integers(0, 40, bounds[-1])
+        found = wb.embedding_bag(table.packed, table.bits, ids, bounds[:-1], **table.options, device=device)
+        assert_pooled(found, table.values, ids, bounds)
+
+
+@pytest.mark.parametrize("padding_id", [None, -1, 0, 7])
+@pytest.mark.parametrize("mode", ["sum", "weights", "mean", "max"])
+def test_modes_and_padding(mode, padding_id, device, make_table, assert_pooled, rng):
+    table, bounds = make_table(9, 24), bounds_of([3, 0, 1, 2, 1500, 40, 0])
+    ids = rng.integers(-1 if padding_id == -1 else 0, 9, bounds[-1])
+    ids[:3] = padding_id or 0  # a bag of nothing else
+    weights = rng.standard_normal(len(ids), np.float32) if mode == "weights" else None
+    options = (weights, mode.replace("weights", "sum"), padding_id)
+    found = wb.embedding_bag(table.packed, 4, ids, bounds, *options, include_last_offset=True, device=device)
+    assert_pooled(found, table.values, ids, bounds, *options)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("columns", "bits", "mode"), [(13, 4, "max"), (128, 8, "mean"), (528, 2, "sum")])
+def test_long_bags_on_every_path(columns, bits, mode, path, make_table, assert_pooled, rng):
+    table, bounds = make_table(300, columns, bits), bounds_of([2, 64, 65, 0, 127, 128, 1100, 129, 5, 1025])
+    ids = rng.integers(0, 300, bounds[-1])
+    found = wb.embedding_bag(table.packed, bits, ids, bounds[:-1], mode=mode, **table.options, device=path)
+    assert_pooled(found, table.values, ids, bounds, mode=mode)
+
+
+def test_a_very_long_bag_is_the_same_on_every_run(device, make_table, assert_pooled, rng):
+    table, bounds = make_table(1000, 32), bounds_of([*[3] * 1100, 100_000, 4])
+    ids = rng.integers(0, 1000, bounds[-1])
+    first, *others = (wb.embedding_bag(table.packed, 4, ids, bounds[:-1], device=device) for _ in range(4))
+    assert_pooled(first, table.values, ids, bounds)
+    assert all(other.tobytes() == first.tobytes() for other in others)
+
+
+def test_every_id_counts_exactly_once(device, rng):
+    """Sums of small whole numbers are exact, so no tolerance can hide a lost or repeated id."""
+    values = np.hstack([rng.integers(0, 16, (50, 14)), np.tile([0, 15], (50, 1))])
+    bounds = bounds_of(rng.permutation([*range(0, 600, 7), 4096, 4097, 70_001]))
+    ids = rng.integers(0, 50, bounds[-1])
+    found = wb.embedding_bag(wb.quantize_rowwise(values, 4, device="cpu"), 4, ids, bounds[:-1], device=device)
+    running = np.vstack([np.zeros(16), np.cumsum(values[ids], axis=0)])
+    np.testing.assert_array_equal(found, np.diff(running[bounds], axis=0))
+
+
+@pytest.mark.parametrize("shape", [(70, 1), (5, 32), (3, 700), (4, 0), (0, 3)], ids=str)
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint8"])
+def test_a_bag_in_each_row(shape, dtype, device, make_table, assert_pooled, rng):
+    table, ids, weights = make_table(200, 64), rng.integers(0, 200, shape), rng.standard_normal(shape)
+    found = wb.embedding_bag(table.packed, 4, ids.astype(dtype), weights=weights, device=device)
+    assert_pooled(found, table.values, ids.ravel(), bounds_of([shape[1]] * shape[0]), weights.ravel())
+
+
+@given(st.data())
+def test_any_bags(device, make_table, assert_pooled, rng, data):
+    table = make_table(6, data.draw(st.integers(1, 70)), 2)
+    bounds = bounds_of(data.draw(st.lists(st.integers(0, 5) | st.integers(0, 700), max_size=40)))
+    ids = rng.integers(-1, 6, bounds[-1] + data.draw(st.integers(0, 3)), np.int32)  # ids past the last bag are unused
+    mode = data.draw(st.sampled_from(["sum", "mean", "max"]))
+    options = {"mode": mode, "padding_id": -1, "include_last_offset": True, **table.options}
+    found = wb.embedding_bag(table.packed, 2, ids, bounds.astype(np.int32), **options, device=device)
+    assert_pooled(found, table.values, ids, bounds, mode=mode, padding_id=-1)
+
+
+@pytest.mark.parametrize(("bits", "name"), [(2, "2bit"), (4, "4bit"), (8, "byte")])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_it_agrees_with_fbgemm(bits, name, weighted, device, rng):
+    torch = pytest.importorskip("torch")
+    packed = getattr(torch.ops.quantized, f"embedding_bag_{name}_prepack")(torch.tensor(rng.random((90, 48), "f4")))
+    offsets = torch.tensor(bounds_of([4, 0, 1, 60, 17]))
+    ids, weights = torch.tensor(rng.integers(0, 90, 85)), torch.tensor(rng.random(85, "f4")) if weighted else None
+    fbgemm = getattr(torch.ops.quantized, f"embedding_bag_{name}_rowwise_offsets")
+    expected = fbgemm(packed, ids, offsets, per_sample_weights=weights)
+    torch.testing.assert_close(wb.embedding_bag(packed, bits, ids, offsets, weights, device=device), expected)
+
+
+@pytest.mark.parametrize("columns", [7, 32])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_short_results_are_rounded_from_float32(dtype, columns, device, make_table, rng):
+    torch = pytest.importorskip("torch")
+    packed, ids = torch.tensor(make_table(30, columns, 8).packed), rng.integers(0, 30, (11, 6))
+    expected = wb.embedding_bag(packed, 8, ids, device=device).to(getattr(torch, dtype))
+    assert torch.equal(wb.embedding_bag(packed, 8, ids, dtype=dtype, device=device), expected)
+    out = torch.empty_like(expected)
+    assert wb.embedding_bag(packed, 8, ids, dtype=out.dtype, out=out, device=device) is out
+    assert torch.equal(out, expected)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("mode", ["sum", "max"])
+@pytest.mark.parametrize("widths", [(16, 128, 64, 1024, 32), (3, 128, 50, 601, 17), (48,)], ids=str)
+def test_many_tables(widths, mode, device, xp, make_table, assert_pooled, rng):
+    formats = [(8, "float32"), (4, "float16"), (2, "float16"), (4, "float16"), (8, "float16")]
+    parts = [make_table(10 + number, width, *formats[number]) for number, width in enumerate(widths)]
+    tables = wb.EmbeddingTables([(part.packed, part.bits, *part.options.values()) for part in parts], device=device)
+    assert (len(tables), tables.columns) == (len(widths), widths)
+    for bags, longest in ((1, 4), (37, 1), (37, 20), (3, 900)):
+        bounds = bounds_of(rng.integers(0, longest + 1, bags * len(parts)))
+        owns = [bounds[number * bags : (number + 1) * bags + 1] for number in range(len(parts))]
+        ids = np.concatenate([rng.integers(0, 10 + number, own[-1] - own[0]) for number, own in enumerate(owns)])
+        weights = rng.standard_normal(len(ids), np.float32) if mode == "sum" else None
+        for _ in range(2):  # the second takes the short cut
+            given = (None if x is None else xp.asarray(x) for x in (ids, bounds, weights))
+            found = tables(*given, mode=mode, check=False)
+            for part, own, end in zip(parts, owns, np.cumsum(widths), strict=True):
+                assert_pooled(found[:, end - part.values.shape[1] : end], part.values, ids, own, weights, mode)
+
+
+@pytest.mark.large
+def test_a_table_of_over_four_gigabytes():
+    import cupy as cp
+
+    packed = cp.zeros((2**25, 136), np.uint8)
+    packed[-1] = wb.quantize_rowwise(cp.asarray([255.0, *range(127)]))
+    for dtype in ("int32", "int64"):
+        assert wb.embedding_bag(packed, 8, cp.asarray([[0, 2**25 - 1]], dtype)).tolist() == [[255, *range(127)]]
