@@ -17,6 +17,18 @@ struct Strip {
   u32 table, number;
 };
 
+// An int32 or int64 as it was loaded. Widening it only when it is used lets other loads set off meanwhile.
+struct Number {
+  i32 low, high;
+
+  static __device__ Number load(const void* array, bool wide, i64 index) {
+    const i32* words = static_cast<const i32*>(array) + (index << wide);
+    return {__ldg(words), __ldg(words + wide)};
+  }
+
+  __device__ i64 value(bool wide) const { return wide ? i64(u64(u32(high)) << 32 | u32(low)) : low; }
+};
+
 struct Bags {
   const void* ids;
   const void* offsets;   // If null, every bag has `length` ids.
@@ -26,16 +38,10 @@ struct Bags {
   i64 padding_id;
   bool has_padding, wide_ids, wide_offsets, mean;
 
-  __device__ i64 id(i64 position) const { return whole_number(ids, wide_ids, position); }
-
   // Where a bag begins, as the caller gave it. It ends where the next would begin.
   __device__ i64 offset(i64 bag) const {
     if (!offsets) return bag * length;
-    return bag < offset_count ? whole_number(offsets, wide_offsets, bag) : id_count;
-  }
-
-  static __device__ i64 whole_number(const void* array, bool wide, i64 index) {
-    return wide ? __ldg(static_cast<const i64*>(array) + index) : __ldg(static_cast<const i32*>(array) + index);
+    return bag < offset_count ? Number::load(offsets, wide_offsets, bag).value(wide_offsets) : id_count;
   }
 };
 

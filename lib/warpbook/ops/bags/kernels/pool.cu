@@ -117,7 +117,8 @@ __global__ void __launch_bounds__(THREADS) pool(Job<Out> job) {
   const Bags& bags = job.bags;
   const Pieces& pieces = job.pieces;
   const u32 piece_warps = pieces.slots * pieces.most_spans;
-  u32 warp = blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP;
+  // The shuffle shows the compiler that a warp's lanes branch alike.
+  u32 warp = blockIdx.x * (THREADS / WARP) + __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
   Table table = job.table;
   Task task = {};
   int log_teams;

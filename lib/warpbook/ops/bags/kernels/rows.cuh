@@ -5,13 +5,15 @@
 //   a group   of teams shares a bag's ids; a warp holds one group or several
 //
 // All that is done once for an id (range, padding, weight, scale and bias) falls to a single lane, which passes the
-// outcome to the team. An id that must not count becomes a null row whose scale and bias change nothing.
+// outcome to the team. An id that must not count gets NO_ROW, with a scale and bias that change nothing.
 #pragma once
 #include "../../quantize/kernels/format.cuh"
 #include "job.cuh"
 
 constexpr int VALUES = 16;           // one word of codes at 2 bits
 constexpr int WORDS_IN_FLIGHT = 16;  // that a lane loads before it uses the first; more would cost it resident warps
+
+__device__ const u32 NO_ROW[VALUES * WARP / 4] = {};  // so that no load needs a condition
 
 struct Add {
   static __device__ float nothing() { return 0; }
@@ -60,16 +62,20 @@ struct Totals {
   }
 };
 
-// The four bytes from `start` in a row whose codes end at `end`. What lies past that is of no account.
+// Four bytes of codes as they were loaded. In a row that does not start on a whole word they straddle two.
 template <bool ALIGNED>
-__device__ u32 load_word(const u8* row, int start, int end) {
-  const int skew = ALIGNED ? 0 : u64(row) % 4;
-  const u32* word = reinterpret_cast<const u32*>(row + start - skew);
-  const u32 low = row && start < end ? __ldg(word) : 0;
-  if constexpr (ALIGNED) return low;
-  const u32 high = row && start + 4 - skew < end ? __ldg(word + 1) : 0;  // The trailer keeps it inside the row.
-  return __funnelshift_r(low, high, 8 * skew);
-}
+struct Word {
+  u32 low, high;
+
+  // `start` is a multiple of 4 and `last` is the span's last byte. Only words that hold some of its bytes are read.
+  __device__ void load(u64 row, u32 start, u32 last) {
+    const u32 skew = ALIGNED ? 0 : row % 4;
+    low = __ldg(reinterpret_cast<const u32*>(row - skew + start));
+    if (!ALIGNED) high = __ldg(reinterpret_cast<const u32*>(row - skew + min(start + 4, (last + skew) / 4 * 4)));
+  }
+
+  __device__ u32 codes(u32 skew) const { return ALIGNED ? low : __funnelshift_r(low, high, 8 * skew); }
+};
 
 // Code i of a word as a float. Converting would run at an eighth of the speed of arithmetic, so the code stays where
 // it is, under an exponent that gives its lowest bit the value 1.
@@ -84,8 +90,11 @@ __device__ float code_of(u32 word, int i) {
 
 template <class Scale, bool ALIGNED>
 __device__ Trailer<float> read_trailer(const u8* from, int bits, bool* refused) {
-  struct alignas(4) Words { Trailer<Scale> trailer; };
-  const auto trailer = ALIGNED ? reinterpret_cast<const Words*>(from)->trailer : read_bytes<Trailer<Scale>>(from, 1);
+  u32 words[sizeof(Scale) / 2];
+  for (int i = 0; i < sizeof(Scale) / 2; i++)
+    words[i] = ALIGNED ? __ldg(reinterpret_cast<const u32*>(from) + i) : read_bytes<u32>(from + 4 * i, 1);
+  Trailer<Scale> trailer;
+  memcpy(&trailer, words, sizeof trailer);
   if (refused && !trailer.is_plausible(bits)) *refused = true;
   return {float(trailer.scale), float(trailer.bias)};
 }
@@ -97,31 +106,34 @@ __device__ Totals<Pool> pool_rows(const Bags& bags, const Table& table, Group gr
   constexpr int PER_WORD = 32 / BITS, WORDS = VALUES / PER_WORD;
   constexpr int MOST_STEPS = WORDS_IN_FLIGHT / (ALIGNED ? WORDS : 2 * WORDS), STEPS = MOST_STEPS < 8 ? MOST_STEPS : 8;
   const i64 span_start = i64(span) * (4 * WORDS) << group.log_lanes, trailer_start = table.code_bytes - span_start;
-  const int span_end = min(trailer_start, i64(4 * WORDS * WARP));
-  const int batch = min(STEPS, group.lanes) * group.teams, longest = warp_reduce(length, Max());
+  const u32 last_byte = min(trailer_start, i64(4 * WORDS * WARP)) - 1;
+  const int batch = min(STEPS, group.lanes) * group.teams, longest = __shfl_sync(ALL_LANES, warp_reduce(length, Max()), 0);
   const int first_source = lane() - group.member + group.team;
 
   Totals<Pool> totals;
   int place = group.member < batch ? group.member : longest;  // of this lane's id in the bag
-  i64 next_id = place < length ? bags.id(begin + place) : 0;
+  Number next_id = {};
+  if (place < length) next_id = Number::load(bags.ids, bags.wide_ids, begin + place);
   for (int left = longest; left > 0; left -= batch, place += batch) {
-    const i64 id = next_id;
+    const i64 id = next_id.value(bags.wide_ids);
     const bool counts = place < length && !(bags.has_padding && id == bags.padding_id);
-    const u8* own_row = counts && u64(id) < u64(table.rows) ? table.data + span_start + id * table.row_stride : nullptr;
-    if (place + batch < length) next_id = bags.id(begin + place + batch);
-    const float weight = counts && bags.weights ? __ldg(bags.weights + begin + place) : 1;
+    const bool exists = counts && u64(id) < u64(table.rows);
+    const u8* own_row = exists ? table.data + span_start + id * table.row_stride : reinterpret_cast<const u8*>(NO_ROW);
 
-    u32 words[STEPS][WORDS];
+    Word<ALIGNED> words[STEPS][WORDS];
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
-      const u64 address = __shfl_sync(ALL_LANES, u64(own_row), first_source + step * group.teams);
-      const u8* row = step < group.lanes ? reinterpret_cast<const u8*>(address) : nullptr;
+      if (step * group.teams >= min(batch, left)) break;
+      const u64 row = __shfl_sync(ALL_LANES, u64(own_row), first_source + step * group.teams);
 #pragma unroll
-      for (int i = 0; i < WORDS; i++) words[step][i] = load_word<ALIGNED>(row, 4 * (i * group.lanes + group.lane), span_end);
+      for (int i = 0; i < WORDS; i++)  // Lanes past the end of the row repeat its last word.
+        words[step][i].load(row, 4 * min(u32(i * group.lanes + group.lane), last_byte / 4), last_byte);
     }
+    if (place + batch < length) next_id = Number::load(bags.ids, bags.wide_ids, begin + place + batch);
 
     Trailer<float> own = {0, Pool::nothing()};
-    if (own_row) {
+    if (exists) {
+      const float weight = bags.weights ? __ldg(bags.weights + begin + place) : 1;
       own = table.scale_bytes == 4 ? read_trailer<float, ALIGNED>(own_row + trailer_start, BITS, refused)
                                    : read_trailer<__half, ALIGNED>(own_row + trailer_start, BITS, refused);
       own = {own.scale * weight, own.bias * weight};
@@ -134,11 +146,12 @@ __device__ Totals<Pool> pool_rows(const Bags& bags, const Table& table, Group gr
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
       if (step * group.teams >= min(batch, left)) break;
-      const float scale = __shfl_sync(ALL_LANES, own.scale, first_source + step * group.teams);
-      const float bias = __shfl_sync(ALL_LANES, own.bias, first_source + step * group.teams);
+      const int source = first_source + step * group.teams;
+      const float scale = __shfl_sync(ALL_LANES, own.scale, source), bias = __shfl_sync(ALL_LANES, own.bias, source);
+      const u32 skew = ALIGNED ? 0 : __shfl_sync(ALL_LANES, u32(u64(own_row) % 4), source);
 #pragma unroll
       for (int i = 0; i < VALUES; i++) {
-        const float code = code_of<BITS>(words[step][i / PER_WORD], i % PER_WORD);
+        const float code = code_of<BITS>(words[step][i / PER_WORD].codes(skew), i % PER_WORD);
         totals.value[i] = Pool::join(totals.value[i], fmaf(code, scale, bias));
       }
     }
