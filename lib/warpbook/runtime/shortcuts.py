@@ -15,6 +15,9 @@ caller's own arrays leaves its `Launcher` here, and a later one with the same op
 
 The key holds no address and no value, only what the checks and the plan looked at. A shortcut raises no errors of its
 own: whatever it is unsure of, it leaves to the full call.
+
+Some operands, such as the ids of ragged bags, have a new length on every call. Their launcher is planned for the
+`capacity` of that length, serves every length with that capacity, and is given the true one as `length=`.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -47,25 +50,31 @@ class Launcher(NamedTuple):
         self.run(cp.cuda.get_current_stream().ptr, *(0 if x is None else x.data.ptr for x in arrays), scratch, *scalars)
 
 
+def capacity(length: int) -> int:
+    """The least power of two that is at least `length`."""
+    return 1 << max(length - 1, 0).bit_length()
+
+
 class _Shortcut(NamedTuple):
     run: Callable[..., None]
     scratch_bytes: int
     shape: tuple[int, ...]  # of the result
     dtype: Any
-    too_close: tuple[
-        tuple[int, int, int], ...
-    ]  # an input's place, and between what distances from it `out` may overlap
+    # An input's place, between what distances from it `out` may overlap, and what a ragged element adds to the second.
+    too_close: tuple[tuple[int, int, int, int], ...]
 
 
 class Shortcuts:
     """What one public function, or one prepared object, has learnt."""
 
-    def __init__(self) -> None:
+    def __init__(self, ragged: tuple[int, ...] = ()) -> None:
+        """`ragged` has the places of the operands whose length may vary, if they are 1-D, contiguous and alike."""
+        self._ragged = ragged
         self._known: dict[Hashable, _Shortcut] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts afresh, since launchers belong to this process."""
-        return Shortcuts, ()
+        return Shortcuts, (self._ragged,)
 
     def take(self, options: Hashable, operands: Sequence[ArrayLike], *scalars: Any) -> Any:
         """The result, if such a call has been learnt. Else None, and nothing has happened."""
@@ -74,6 +83,7 @@ class Shortcuts:
             return None
         try:
             layouts, addresses = owner.describe(operands)
+            layouts, length = self._without_length(layouts) if self._ragged else (layouts, 0)
             gpu = cp.cuda.runtime.getDevice()
             run, scratch_bytes, shape, dtype, too_close = self._known[options, layouts, gpu]
         except (KeyError, AttributeError, TypeError, RuntimeError, ValueError):  # also other arrays, and odd options
@@ -82,12 +92,15 @@ class Shortcuts:
             out, addresses[-1] = owner.empty(gpu, shape, dtype)
         else:
             written = addresses[-1]
-            for place, below, above in too_close:
-                if below < written - addresses[place] < above:
+            for place, below, above, growth in too_close:
+                if below < written - addresses[place] < above + growth * length:
                     return None
             owner.mark_changed(out)
         _held, scratch = owner.scratch(gpu, scratch_bytes) if scratch_bytes else (None, 0)
-        run(owner.stream(gpu), *addresses, scratch, *scalars)
+        if length:
+            run(owner.stream(gpu), *addresses, scratch, *scalars, length=length)
+        else:
+            run(owner.stream(gpu), *addresses, scratch, *scalars)
         return out
 
     def learn(
@@ -111,13 +124,29 @@ class Shortcuts:
         if operands[-1] is None and not written.flags.c_contiguous:
             return
         first, end = extent(written.shape, written.strides, written.itemsize)
-        extents = {place: extent(x.shape, x.strides, x.itemsize) for place, x in enumerate(inputs) if x is not None}
-        too_close = tuple((place, low - end, high - first) for place, (low, high) in extents.items())
+        layouts, length = self._without_length(owner.describe(operands)[0])
+        too_close = []
+        for place, x in enumerate(inputs):
+            if x is not None:
+                low, high = extent(x.shape, x.strides, x.itemsize)
+                growth = x.itemsize if place in self._ragged else 0
+                too_close.append((place, low - end, high - first - growth * length, growth))
         if len(self._known) >= MOST_SHORTCUTS:
             self._known.clear()
         _owners[operands[0].__class__] = owner
-        key = options, owner.describe(operands)[0], written.data.device_id
+        key = options, layouts, written.data.device_id
         try:
-            self._known[key] = _Shortcut(*launcher, tuple(result.shape), result.dtype, too_close)
+            self._known[key] = _Shortcut(*launcher, tuple(result.shape), result.dtype, tuple(too_close))
         except TypeError:  # an option that cannot be hashed, such as a 0-d array
             return
+
+    def _without_length(self, layouts: tuple[Any, ...]) -> tuple[tuple[Any, ...], int]:
+        """The layouts with a capacity for the ragged operands' shape, and their length; or as they were, and 0."""
+        shape = layouts[self._ragged[0]][0] if self._ragged else ()
+        if len(shape) != 1 or (length := shape[0]) < 2:  # a shorter array is contiguous with any stride
+            return layouts, 0
+        loose = list(layouts)
+        for place in self._ragged:
+            if (layout := layouts[place]) is not None and layout[0] == shape:
+                loose[place] = capacity(length), layout[1:]
+        return tuple(loose), length

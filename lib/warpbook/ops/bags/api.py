@@ -17,7 +17,7 @@ from warpbook.runtime.devices import held_arch
 from warpbook.runtime.memory import refuse_capture
 from warpbook.runtime.shortcuts import Launcher, Shortcuts
 
-_shortcuts = Shortcuts()
+_shortcuts = Shortcuts(ragged=(1, 3))  # ids and weights
 
 
 def embedding_bag(

@@ -20,7 +20,7 @@ def pool(tables: Sequence[Table], bags: Bags, out: Array) -> bool:
     """Fills `out`, and says whether it met a row of another format."""
     flat = bags._replace(ids=bags.ids.ravel(), weights=None if bags.weights is None else bags.weights.ravel())
     bounds = bags.bounds().clip(0, bags.ids.size)
-    begins, lengths = (x.reshape(len(tables), -1) for x in (bounds[:-1], np.diff(bounds).clip(0)))
+    begins, lengths = (x.reshape(len(tables), -1) for x in (bounds[:-1], np.diff(bounds).clip(0, None)))
     outs = np.split(out, np.cumsum([table.columns for table in tables[:-1]], dtype=int), axis=1)
 
     def pool_chunk(chunk: tuple[int, Array]) -> bool:

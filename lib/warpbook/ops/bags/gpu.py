@@ -11,7 +11,7 @@ from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import WARP, c_type, ceil_div, kernel
 from warpbook.runtime.lazy import cp
-from warpbook.runtime.shortcuts import Launcher
+from warpbook.runtime.shortcuts import Launcher, capacity
 from warpbook.runtime.structs import Bool, Pointer, Struct, i32, i64, u32
 
 KERNELS = Path(__file__).parent / "kernels"
@@ -96,8 +96,11 @@ class Catalogue:
 
 def launcher(card: Card, catalogue: Catalogue, bags: arguments.Bags, out: Array) -> Launcher:
     """Its operands are the first table, ids, offsets, weights and out. Its scalar, if any, is a `Flag`'s address."""
-    length = bags.ids.shape[1] if bags.offsets is None else None
-    chosen = plan.plan(card, catalogue.cuts, len(out), bags.ids.size, length)
+    bag_length = bags.ids.shape[1] if bags.offsets is None else None
+    id_count = bags.ids.size
+    chosen = plan.plan(
+        card, catalogue.cuts, len(out), id_count if bags.offsets is None else capacity(id_count), bag_length
+    )
     job = Job(
         table=catalogue.entries[0],
         tables=catalogue.on_card,
@@ -106,9 +109,9 @@ def launcher(card: Card, catalogue: Catalogue, bags: arguments.Bags, out: Array)
             ids=None,
             offsets=None,
             weights=None,
-            id_count=bags.ids.size,
+            id_count=id_count,
             offset_count=0 if bags.offsets is None else len(bags.offsets),
-            length=length or 0,
+            length=bag_length or 0,
             per_table=len(out),
             count=bags.count,
             padding_id=bags.padding_id or 0,
@@ -133,9 +136,8 @@ def launcher(card: Card, catalogue: Catalogue, bags: arguments.Bags, out: Array)
         warps_per_strip=ceil_div(len(out), WARP),
         log_teams=chosen.log_teams,
     )
-    fill = job.filler(
-        "table.data", "bags.ids", "bags.offsets", "bags.weights", "out", "pieces.arrivals", "pieces.partials", "refused"
-    )
+    operands = "table.data", "bags.ids", "bags.offsets", "bags.weights", "out"
+    fill = job.filler(*operands, "pieces.arrivals", "pieces.partials", "refused", "bags.id_count")
     out_type = "__nv_bfloat16" if out.dtype == np.uint16 else c_type(out.dtype)
     pool = "Greatest" if bags.mode == "max" else "Add"
     enqueue = kernel(
@@ -144,11 +146,21 @@ def launcher(card: Card, catalogue: Catalogue, bags: arguments.Bags, out: Array)
     blocks, arrivals_bytes, clear = chosen.blocks, chosen.arrivals_bytes, cp.cuda.runtime.memsetAsync
 
     def run(
-        stream: int, table: int, ids: int, offsets: int, weights: int, out: int, scratch: int, refused: int = 0
+        stream: int,
+        table: int,
+        ids: int,
+        offsets: int,
+        weights: int,
+        out: int,
+        scratch: int,
+        refused: int = 0,
+        length: int = id_count,
     ) -> None:
         if arrivals_bytes:
             clear(scratch, 0, arrivals_bytes, stream)
-        enqueue(stream, blocks, fill(table, ids, offsets, weights, out, scratch, scratch + arrivals_bytes, refused))
+        enqueue(
+            stream, blocks, fill(table, ids, offsets, weights, out, scratch, scratch + arrivals_bytes, refused, length)
+        )
 
     return Launcher(run, chosen.scratch_bytes)
 

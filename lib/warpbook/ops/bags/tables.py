@@ -40,7 +40,7 @@ class EmbeddingTables:
             self._catalogue = gpu.Catalogue(self._tables) if call.card else None
             if call.card:
                 gpu.finish_uploads()
-        self._shortcuts = Shortcuts()
+        self._shortcuts = Shortcuts(ragged=(0, 2))  # ids and weights
 
     def __call__(
         self,
@@ -88,7 +88,7 @@ class EmbeddingTables:
 
     def _with_own_table(self, launcher: Launcher) -> Launcher:
         run, first = launcher.run, self._tables[0].packed.data.ptr
-        return launcher._replace(run=lambda stream, *addresses: run(stream, first, *addresses))
+        return launcher._replace(run=lambda stream, *others, **length: run(stream, first, *others, **length))
 
     def __len__(self) -> int:
         return len(self._tables)

@@ -12,7 +12,7 @@ from warpbook.runtime.arrays import Array, ArrayLike, as_array, gpu_of, is_bfloa
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of
 from warpbook.runtime.devices import held_arch
-from warpbook.runtime.memory import refuse_capture
+from warpbook.runtime.memory import is_capturing, refuse_capture
 from warpbook.runtime.shortcuts import Shortcuts
 
 _quantize_shortcuts, _dequantize_shortcuts = Shortcuts(), Shortcuts()
@@ -134,7 +134,7 @@ def dequantize_rowwise(
             if rows is not None and not is_cupy(packed):  # only the chosen rows need cross the bus
                 table, source = None, cpu.gather(packed, rows, format)
             # A graph cannot wait for the check, which a whole table does not depend on.
-            refused = gpu.Flag(check and not (rows is None and gpu.is_capturing()))
+            refused = gpu.Flag(check and not (rows is None and is_capturing()))
             for _, chunk, target in gpu_chunks(call.card, source, values, max_memory, progress):
                 arrays = (chunk, None, target) if table is None else (table, chunk, target)
                 launcher = gpu.dequantizer(call.card, *arrays, format)

@@ -47,11 +47,6 @@ class Flag:
         return bool(self._raised)
 
 
-def is_capturing() -> bool:
-    stream = cp.cuda.get_current_stream()
-    return bool(stream.ptr and stream.is_capturing())
-
-
 def quantizer(card: Card, x: Array, out: Array, format: Format, bfloat16: bool, search: bool) -> Launcher:
     """Packs any matrix laid out as `x` into one laid out as `out`. Its scalar, if any, is the address of a `Flag`."""
     rows, columns = x.shape

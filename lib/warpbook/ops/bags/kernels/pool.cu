@@ -125,6 +125,7 @@ __global__ void __launch_bounds__(THREADS) pool(Job<Out> job) {
 
   if (warp < piece_warps) {
     const u32 slot = warp / pieces.most_spans;
+    if (i64(slot) << pieces.log_size >= bags.id_count) return;
     task.span = warp % pieces.most_spans;
     task.bag = bag_at(bags, i64(slot) << pieces.log_size);
     const Extent extent(bags, task.bag);

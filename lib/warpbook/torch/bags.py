@@ -1,0 +1,154 @@
+"""A quantized stand-in for a trained `nn.EmbeddingBag`."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from warpbook.ops.bags import embedding_bag
+from warpbook.ops.bags.arguments import MODES
+from warpbook.ops.quantize import quantize_rowwise
+from warpbook.ops.quantize.format import choose_format
+from warpbook.runtime.checks import one_of, whole_number
+
+
+class QuantizedEmbeddingBag(nn.Module):  # type: ignore[misc]
+    """An `nn.EmbeddingBag` for inference, whose table is the uint8 buffer `packed`.
+
+    `from_float` makes one from a trained module. The constructor makes one full of zeros, for `load_state_dict`.
+
+    Args:
+        num_embeddings, embedding_dim, mode, include_last_offset, padding_idx, device: As for `nn.EmbeddingBag`.
+        bits, scale_dtype: As for `warpbook.quantize_rowwise`.
+        dtype: That of the results. `half()` and `to()` change it, as they would a float table's.
+
+    >>> import torch, warpbook.torch as wbt
+    >>> bag = wbt.QuantizedEmbeddingBag(1000, 64, bits=4, mode="sum")
+    >>> bag.state_dict()["packed"].shape
+    torch.Size([1000, 36])
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        bits: int = 4,
+        *,
+        scale_dtype: Any = None,
+        mode: str = "mean",
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        format = choose_format(bits, scale_dtype)
+        self.num_embeddings = rows = whole_number(num_embeddings, "num_embeddings")
+        self.embedding_dim = whole_number(embedding_dim, "embedding_dim", at_least=1)
+        self.bits, self.scale_dtype = format.bits, str(format.scale_dtype)
+        self.mode, self.include_last_offset = one_of(mode, "mode", MODES), include_last_offset
+        if padding_idx is not None and whole_number(padding_idx, "padding_idx", at_least=-rows) >= rows:
+            raise ValueError(f"padding_idx is {padding_idx}; it must be less than num_embeddings, {rows}")
+        self.padding_idx = None if padding_idx is None else int(padding_idx) % rows
+        row_bytes = format.row_bytes(self.embedding_dim)
+        self.register_buffer("packed", torch.zeros((rows, row_bytes), dtype=torch.uint8, device=device))
+        self.register_buffer("_like_result", torch.empty(0, dtype=dtype, device=device), persistent=False)
+
+    @classmethod
+    def from_float(cls, module: nn.EmbeddingBag, bits: int = 4, *, scale_dtype: Any = None, clip: str = "none") -> Self:
+        """Quantizes a trained module where it lies, and leaves it as it was.
+
+        Args:
+            module: Its options, device and type carry over. Its `max_norm` is applied to every row now.
+            bits, scale_dtype, clip: As for `warpbook.quantize_rowwise`.
+
+        Returns:
+            The stand-in.
+
+        >>> import torch, warpbook.torch as wbt
+        >>> trained = torch.nn.EmbeddingBag.from_pretrained(torch.tensor([[0.0, 15], [2, 17]]))
+        >>> wbt.QuantizedEmbeddingBag.from_float(trained, bits=4)
+        QuantizedEmbeddingBag(2, 2, bits=4, mode='mean')
+        """
+        if not isinstance(module, nn.EmbeddingBag):
+            raise TypeError(f"module is a {type(module).__name__}; it must be a torch.nn.EmbeddingBag")
+        weight = module.weight.detach()
+        if module.max_norm is not None:
+            weight = weight.renorm(module.norm_type, 0, module.max_norm)
+        options = {name: getattr(module, name) for name in ("mode", "include_last_offset", "padding_idx")}
+        rows, columns = weight.shape
+        bag = cls(rows, columns, bits, scale_dtype=scale_dtype, **options, device=weight.device, dtype=weight.dtype)
+        quantize_rowwise(weight, bits, scale_dtype=scale_dtype, clip=clip, out=bag.packed)
+        return bag
+
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        """Pools as `nn.EmbeddingBag` does, with the same arguments, but passes no gradient.
+
+        An id out of range is an IndexError on the CPU. On a GPU the call never waits, and that id's bag is NaN.
+
+        >>> import torch, warpbook.torch as wbt
+        >>> trained = torch.nn.EmbeddingBag.from_pretrained(torch.tensor([[0.0, 15], [2, 17]]))
+        >>> wbt.QuantizedEmbeddingBag.from_float(trained)(torch.tensor([[0, 1]]))
+        tensor([[ 1., 16.]])
+        """
+        # Only a compiler needs the registered operator, whose dispatch would double the time of a small call.
+        pool = _operator if torch.compiler.is_compiling() else _pool
+        return pool(
+            self.packed,
+            self.bits,
+            input,
+            offsets,
+            None if per_sample_weights is None else per_sample_weights.detach(),
+            self.mode,
+            self.padding_idx,
+            self.include_last_offset,
+            self.scale_dtype,
+            self.embedding_dim,
+            self._like_result.dtype,
+        )
+
+    def extra_repr(self) -> str:
+        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
+        return f"{self.num_embeddings}, {self.embedding_dim}, bits={self.bits}, mode={self.mode!r}{padding}"
+
+
+def _pool(
+    packed: Tensor,
+    bits: int,
+    ids: Tensor,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+    mode: str,
+    padding_id: int | None,
+    include_last_offset: bool,
+    scale_dtype: str,
+    columns: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    on_cpu, widened = not packed.is_cuda, dtype == torch.float64
+    pooled = embedding_bag(
+        packed,
+        bits,
+        ids,
+        offsets,
+        weights,
+        mode,
+        padding_id,
+        include_last_offset=include_last_offset,
+        scale_dtype=scale_dtype,
+        columns=columns,
+        dtype=torch.float32 if widened else dtype,
+        check=on_cpu,
+        device="cpu" if on_cpu else None,
+    )
+    return pooled.double() if widened else pooled
+
+
+def _shape_only(packed: Tensor, bits: int, ids: Tensor, offsets: Tensor | None, *options: Any) -> Tensor:
+    *_, include_last_offset, _, columns, dtype = options
+    bags = ids.shape[0] if offsets is None else offsets.shape[0] - int(include_last_offset)
+    return packed.new_empty((bags, columns), dtype=dtype)
+
+
+_operator = torch.library.custom_op("warpbook::embedding_bag", _pool, mutates_args=())
+_operator.register_fake(_shape_only)
