@@ -56,6 +56,15 @@ def test_a_name_picks_a_matrix_even_if_both_parts_hold_colons():
         bench.read_data("a:b.npz")
 
 
+@pytest.mark.parametrize("row", [60, 99])
+def test_a_value_that_is_not_finite_is_named_if_it_would_be_used(row):
+    np.save("x.npy", np.where(np.arange(100)[:, None] == row, np.nan, ROWS))
+    with pytest.raises(ValueError, match=rf"row {row} of x\.npy holds NaN"):
+        bench.load_vectors("x.npy")
+    if row == 60:
+        assert len(bench.load_vectors("x.npy", rows=60).database) == 60
+
+
 def test_options_after_the_name_settle_an_ambiguous_table():
     Path("a:b.csv").write_text("0;1;2\n5;6,125;7\n")
     with pytest.raises(ValueError, match="FILE:OPTION=VALUE"):

@@ -135,7 +135,7 @@ def _frames(table: Table, text_columns: list[int]) -> Iterator[tuple[Any, Array]
             frame = frame.copy()  # joins the columns of each type, without which a wide table is slow
             frame.index += table.skipped_lines + 1
             empty = (frame.isna() | frame.eq("")).to_numpy()  # beside integers beyond int64, blanks stay text
-            if len(too_long := frame.index[~empty[:, width:].all(axis=1)]):
+            if len(too_long := frame.index[np.flatnonzero(~empty[:, width:].all(axis=1))]):
                 raise ValueError(f"it is ragged: line {too_long[0]} has more than {width} values")
             filled = ~empty.all(axis=1)
             yield frame[filled], empty[filled]

@@ -11,6 +11,7 @@ from pydantic import AfterValidator
 
 from warpbook import datasets
 from warpbook.datasets import Source
+from warpbook.datasets.stored import row_blocks
 from warpbook.runtime.arrays import Array
 
 
@@ -32,24 +33,47 @@ def locate(data: str) -> tuple[Path, str | None]:
 
 
 def read_data(data: str) -> Array:
-    """The matrix that FILE[:NAME][:OPTION=VALUE] names; of an ann-benchmarks file, its `train` rows."""
+    """The matrix that FILE[:NAME][:OPTION=VALUE] names; of an ann-benchmarks file, its `train` rows.
+
+    >>> import tempfile
+    >>> from warpbook import bench
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     np.savez(f"{folder}/x.npz", items=np.ones((50, 8)), users=np.ones((20, 8)))
+    ...     bench.read_data(f"{folder}/x.npz:users").shape
+    (20, 8)
+    """
     return _read(Source.parse(data))[0]
 
 
 def load_vectors(data: str, *, queries: int = 1000, rows: int | None = None) -> Vectors:
-    """At most `rows` rows and `queries` queries: the file's own, else rows held out of it."""
+    """At most `rows` rows and `queries` queries: the file's own, else rows held out of it.
+
+    The result has `database`, `queries`, `name`, `neighbours` and `metric`. NaN or infinity in it is a ValueError.
+
+    >>> import tempfile
+    >>> from warpbook import bench
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     np.save(f"{folder}/x.npy", np.ones((50, 8)))
+    ...     own = bench.load_vectors(f"{folder}/x.npy", queries=3)
+    >>> own.database.shape, own.queries.shape
+    ((47, 8), (3, 8))
+    """
     source = Source.parse(data)
     label = f"{source.path.name}:{source.name}" if source.name else source.path.name
     database, source = _read(source)
     own_queries, neighbours = _published(source)
+    queries_label, first_query = f"the queries of {label}", 0
     if own_queries is None:
         if len(database) < 2:
             raise ValueError(f"{label} has {len(database)} row; holding out a query needs two")
         # The last rows, so that a memory-mapped database stays mapped.
         held_out = max(1, min(queries, len(database) // 10))
         database, own_queries = database[:-held_out], database[-held_out:]
+        queries_label, first_query = label, len(database)
     if own_queries.shape[1] != database.shape[1]:
         raise ValueError(f"{label} has rows of {database.shape[1]} values but queries of {own_queries.shape[1]}")
+    _require_finite(database[:rows], label, 0)
+    _require_finite(own_queries[:queries], queries_label, first_query)
     whole = rows is None or rows >= len(database)  # published neighbours hold for all rows only
     return Vectors(
         name=label,
@@ -58,6 +82,13 @@ def load_vectors(data: str, *, queries: int = 1000, rows: int | None = None) -> 
         neighbours=np.asarray(neighbours[:queries]) if whole and neighbours is not None else None,
         metric=datasets.stored_metric(source.path),
     )
+
+
+def _require_finite(rows: Array, label: str, first_row: int) -> None:
+    for block in row_blocks(rows.shape) if rows.dtype.kind == "f" else ():
+        if not (finite := np.isfinite(rows[block]).all(axis=1)).all():
+            row = first_row + block.start + int(finite.argmin())
+            raise ValueError(f"row {row} of {label} holds NaN or infinity; every value must be finite")
 
 
 def _read(source: Source) -> tuple[Array, Source]:
