@@ -3,15 +3,23 @@
 import numpy as np
 import pytest
 
-from warpbook.ops.gemm import costs, gpu
+from warpbook.ops.gemm import api, costs, gpu
+from warpbook.runtime.shortcuts import Shortcuts
 
 
 @pytest.fixture
-def prefer_tiles(monkeypatch):
+def fresh_plans(monkeypatch):
+    """Plans every call anew, for a test that changes the rule."""
+    monkeypatch.setattr(gpu, "prepare", gpu.prepare.__wrapped__)
+    monkeypatch.setattr(gpu, "launcher", gpu.launcher.__wrapped__)
+    monkeypatch.setattr(api, "_shortcuts", Shortcuts())
+
+
+@pytest.fixture
+def prefer_tiles(fresh_plans, monkeypatch):
     """Sends a product to the split tiles wherever they are allowed, though a test is too small for them to win."""
     estimate = costs.tiled
     monkeypatch.setattr(costs, "tiled", lambda *arguments: estimate(*arguments) / 1e6)
-    monkeypatch.setattr(gpu, "prepare", gpu.prepare.__wrapped__)
 
 
 @pytest.fixture

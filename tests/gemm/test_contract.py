@@ -112,7 +112,7 @@ SLIDING = np.lib.stride_tricks.as_strided(np.zeros(8, "float32"), (2, 4), (4, 4)
     ("arguments", "options", "error", "message"),
     [
         ((A, A), {}, ValueError, r"a has shape \(2, 3\) and b \(2, 3\)"),
-        ((A[0], B), {}, ValueError, r"a has shape \(3,\)"),
+        ((A[0, :2], B), {}, ValueError, r"a has shape \(2,\)"),
         ((A, B, random(4, 2)), {}, ValueError, r"must be \(2, 4\)"),
         ((A, B.astype("float64")), {}, TypeError, "a holds float32, b holds float64"),
         ((A, B, np.zeros((2, 4))), {}, TypeError, "c holds float64"),

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import warpbook as wb
 from warpbook.ops.gemm import gpu
-from warpbook.ops.gemm import plan as routes
 from warpbook.ops.gemm.geometry import Matrix, product_of
+from warpbook.ops.gemm.plan import THIN_TILINGS, choose, describe, scratch_bytes, with_splits
 from warpbook.ops.gemm.tilings import Staged, Thin, Tiled
 from warpbook.runtime.devices import Card
 
@@ -18,7 +18,7 @@ H100 = Card(0, "NVIDIA H100 80GB HBM3", 90, 90, 132, 227 << 10, 50 << 20, 80 << 
 
 
 def route_of(card, product, route="auto"):
-    return routes.describe(routes.choose(card, product, route), product)[0]
+    return describe(choose(card, product, route), product)[0]
 
 
 def plain(*sizes, dtype="float32"):
@@ -69,8 +69,7 @@ SIZES = st.integers(0, 20).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits 
 
 @given(SIZES, SIZES, SIZES)
 def test_scratch_stays_near_the_operands_and_under_two_gigabytes(card, m, n, k):
-    plan = routes.choose(card, plain(m, n, k), "native")
-    scratch = sum(plan.scratch) if isinstance(plan, Tiled) else 4 * m * n * plan.splits * (plan.splits > 1)
+    scratch = scratch_bytes(card, plain(m, n, k), choose(card, plain(m, n, k), "native"))
     padded = 4 * (m + n + 254) * (k + 63)
     assert scratch < min(2e9, 1.2 * padded + 40e6)
 
@@ -83,22 +82,22 @@ def test_any_small_shape_by_the_rule(device, assert_accurate, sizes, a_order, b_
 
 
 @pytest.fixture
-def multiply_by(monkeypatch, assert_accurate):
+def multiply_by(fresh_plans, monkeypatch, assert_accurate):
     def multiply(plan, a, b):
-        monkeypatch.setattr(routes, "choose", lambda *_: plan)
+        monkeypatch.setattr(gpu, "choose", lambda *_: plan)
         old = np.ones((len(a), b.shape[1]), a.dtype)
         first, second = (wb.gemm(a, b, old.copy(), alpha=0.3, beta=-2, device="cuda") for _ in range(2))
         assert_accurate(first, a, b, old, 0.3, -2)
         np.testing.assert_array_equal(first, second)
 
-    monkeypatch.setattr(gpu, "prepare", gpu.prepare.__wrapped__)
     return multiply
 
 
 PLANS = {
-    "tiles": Tiled(150, 140, 704, 1),
-    "split-k": Tiled(150, 140, 192, 4),
-    "panels": Tiled(128, 128, 128, 2),
+    "tiles": Tiled(64, packs_a=True, swapped=False, k_per_split=704),
+    "as read": Tiled(128, packs_a=False, swapped=False, k_per_split=704),
+    "split-k": Tiled(32, packs_a=False, swapped=True, k_per_split=192, splits=4),
+    "small": Thin(16, 16, 1, 2, 704),
     "vector": Thin(16, 8, 8, 2, 256, 3),
     "staged": Staged(k_per_split=704),
 }
@@ -108,17 +107,18 @@ PLANS = {
 @pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
 def test_each_kind_of_plan_gives_the_same_answer_every_time(gpu_path, plan, multiply_by):
     rng = np.random.default_rng(0)
-    a, b = (rng.standard_normal((rows, 650), "f8" if isinstance(plan, Staged) else "f4") for rows in (150, 140))
-    a[5, 0] = a[-20:, 0] = 1e9  # leaves the guard something to redo
+    a, b = (rng.standard_normal((rows, 652), "f8" if isinstance(plan, Staged) else "f4") for rows in (150, 140))
+    a[5, 0] = a[-20:, 0] = 1e15  # leaves the guard something to redo
+    b[:100, 0] = 0
     multiply_by(plan, a, b.T)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tiling", [*routes.THIN_TILINGS, Staged()], ids=str)
+@pytest.mark.parametrize("tiling", [*THIN_TILINGS, Staged()], ids=str)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("sizes", [(140, 36, 2500), (141, 35, 2499)], ids=["in vectors", "strided"])
 def test_each_direct_tiling_reads_each_layout(tiling, dtype, sizes, multiply_by):
     (m, n, k), rng = sizes, np.random.default_rng(0)
     a, b = (rng.standard_normal(shape, "f8" if isinstance(tiling, Staged) else dtype) for shape in ((m, k), (k, n)))
     for splits, (a_order, b_order) in zip((1, 2, 3, 1), ("CC", "CF", "FC", "FF"), strict=True):
-        multiply_by(routes.split_direct(tiling, k, splits), a.copy(a_order), b.copy(b_order))
+        multiply_by(with_splits(tiling, k, splits), a.copy(a_order), b.copy(b_order))

@@ -1,78 +1,120 @@
 """`gemm`, and the checks and copies that it shares with `GemmPlan`."""
 
 import math
-from functools import lru_cache
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from warpbook.ops.gemm import cpu, gpu
-from warpbook.ops.gemm.cublas import can_read
-from warpbook.ops.gemm.geometry import Matrix, Product
-from warpbook.runtime.arrays import Array, ArrayLike, as_array, as_output
+from warpbook.ops.gemm import cpu, cublas, gpu
+from warpbook.ops.gemm.batches import View, product_of_views, result_shape
+from warpbook.ops.gemm.geometry import Product
+from warpbook.runtime.arrays import Array, ArrayLike, as_array, as_output, warn_of_lost_gradient
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of
+from warpbook.runtime.devices import held_arch
 from warpbook.runtime.overlap import require_apart
+from warpbook.runtime.shortcuts import Launcher, Shortcuts
 
 ROUTES = ("auto", "native", "cublas")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+PLAIN_NUMBERS = (float, int)
+
+_shortcuts = Shortcuts()
 
 
 def gemm(
     a: ArrayLike,
     b: ArrayLike,
     c: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
     *,
     alpha: float = 1.0,
     beta: float = 0.0,
+    out: ArrayLike | None = None,
     route: str = "auto",
     device: str | None = None,
 ) -> Any:
-    """C = alpha A B + beta C for float32 or float64 matrices of any strides: in place in `c`, or into a new array.
+    """C = alpha A B + beta C + bias, for float32 or float64 arrays of any strides.
 
-    With beta = 0, C is never read; with alpha = 0, A and B are never read. On a GPU, `route="native"` insists on
-    warpbook's kernels and `"cublas"` on cuBLAS; the default takes whichever is faster for the shape and the card.
+    Args:
+        a, b: Matrices, batches of them, or vectors, with the shapes that `matmul` takes. Batch axes broadcast.
+        c: An array of the result's shape, which is updated in place.
+        bias: Added to the result, over which it broadcasts.
+        alpha, beta: Real numbers. With alpha = 0, A and B are never read; with beta = 0, C is never read.
+        out: Another name for `c`, where beta is 0.
+        route: On a GPU, "native" insists on warpbook's kernels and "cublas" on cuBLAS. "auto" takes whichever is
+            faster for the shape and the card.
+        device: "cpu", "cuda" or "cuda:N". By default that of a GPU input, else the GPU if there is one.
+
+    Returns:
+        `c` or `out` if given, and otherwise a new array of the same kind as `a`.
+
+    >>> wb.gemm([[1, 2], [3, 4]], [[1, 0], [0, 1]], bias=[10, 20], alpha=2)
+    array([[12., 24.],
+           [16., 28.]])
+    >>> wb.gemm(np.ones((8, 1, 5, 3)), np.ones((4, 3, 2))).shape
+    (8, 4, 5, 2)
     """
+    name = "c"
+    if out is not None:
+        if c is not None or beta:
+            raise ValueError("out is given together with c or beta; to add to an array, pass it as c alone")
+        name, c = "out", out
+    operands = (a, b, bias, c)
+    if type(alpha) in PLAIN_NUMBERS and type(beta) in PLAIN_NUMBERS and abs(alpha) + abs(beta) <= FLOAT32_MAX:
+        result = _shortcuts.take((route, device, not alpha, not beta, held_arch()), operands, alpha, beta)
+        if result is not None:
+            return result
+
     one_of(route, "route", ROUTES)
-    with Call(device, a, b, c) as call:
-        out = None if c is None else as_output(c, "c")
-        a, b = _operands(a, b, out)
+    warn_of_lost_gradient("gemm", "matmul", a, b, bias)
+    with Call(device, *operands) as call:
+        target = None if c is None else as_output(c, name)
+        a, b, bias = _of_one_type({"a": a, "b": b, "bias": bias, name: target})[:3]
         alpha, beta = as_scalar(alpha, "alpha", a.itemsize), as_scalar(beta, "beta", a.itemsize)
-        if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
-            raise ValueError(f"a has shape {a.shape} and b {b.shape}; they must be (m, k) and (k, n)")
-        shape = (a.shape[0], b.shape[1])
-        if out is None:
+        shape = result_shape(a.shape, b.shape)
+        if bias is not None and not _broadcasts_to(bias.shape, shape):
+            raise ValueError(f"bias has shape {bias.shape}; it must broadcast to the result's, {shape}")
+        if target is None:
             if beta:
                 raise ValueError(f"beta is {beta}, but there is no c for it to scale; pass c, or leave beta at 0")
-            out = call.output(None, shape, a.dtype)
-        elif out.shape != shape:
-            raise ValueError(f"c has shape {out.shape}; for a {a.shape} and b {b.shape} it must be {shape}")
+            target = call.output(None, shape, a.dtype)
+        elif target.shape != shape:
+            raise ValueError(f"{name} has shape {target.shape}; for a {a.shape} and b {b.shape} it must be {shape}")
         else:
-            require_apart("c", out, a=a, b=b)
-        multiply(call, a, b, out, alpha, beta, route)
-        return call.result(out) if c is None else c
+            require_apart(name, target, a=a, b=b, bias=bias)
+        launcher = multiply(call, a, b, bias, target, alpha, beta, route)
+        result = call.result(target) if c is None else c
+        if launcher:
+            options = (route, device, not alpha, not beta, held_arch())
+            _shortcuts.learn(options, operands, launcher, (a, b, bias, target), result)
+        return result
 
 
 def as_operand(value: ArrayLike, name: str, list_dtype: Any) -> Array:
-    """Python's own numbers have no width, so a list takes the type of the arrays beside it."""
+    """Python's own numbers have no width, so they take the type of the arrays beside them."""
     array = as_array(value, name)
-    return array.astype(list_dtype) if isinstance(value, (list, tuple)) and array.dtype.kind != "c" else array
+    return array.astype(list_dtype) if _is_plain(value) and array.dtype.kind != "c" else array
 
 
-def _operands(a: ArrayLike, b: ArrayLike, c: Array | None) -> tuple[Array, Array]:
-    list_dtype = np.float64 if c is None else c.dtype.char
-    if isinstance(a, (list, tuple)):
-        b = as_operand(b, "b", list_dtype)
-        a = as_operand(a, "a", b.dtype)
-    else:
-        a = as_array(a, "a")
-        b = as_operand(b, "b", a.dtype)
-    kind = a.dtype.char
-    if kind not in "fd" or b.dtype.char != kind or (c is not None and c.dtype.char != kind):
-        held = ", ".join(f"{name} holds {x.dtype}" for name, x in zip("abc", (a, b, c), strict=True) if x is not None)
+def _is_plain(value: ArrayLike) -> bool:
+    return isinstance(value, (list, tuple)) or type(value) in PLAIN_NUMBERS
+
+
+def _of_one_type(given: dict[str, ArrayLike]) -> list[Array]:
+    given_too = {name: x for name, x in given.items() if x is not None or name in ("a", "b")}
+    typed = {name: as_array(x, name) for name, x in given_too.items() if not _is_plain(x)}
+    dtype = next(iter(typed.values())).dtype if typed else np.dtype(np.float64)
+    arrays = {name: typed[name] if name in typed else as_operand(x, name, dtype) for name, x in given_too.items()}
+    if dtype.char not in "fd" or any(x.dtype.char != dtype.char for x in arrays.values()):
+        held = ", ".join(f"{name} holds {x.dtype}" for name, x in arrays.items())
         raise TypeError(f"{held}; they must be all float32 or all float64")
-    return a, b
+    return [arrays.get(name) for name in given]
+
+
+def _broadcasts_to(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
+    return len(shape) <= len(full) and all(x in (1, y) for x, y in zip(shape[::-1], full[::-1], strict=False))
 
 
 def as_scalar(value: Any, name: str, itemsize: int) -> float:
@@ -85,39 +127,44 @@ def as_scalar(value: Any, name: str, itemsize: int) -> float:
 
 
 def multiply(
-    call: Call, a: Array, b: Array, out: Array, alpha: float, beta: float, route: str, workspace: Array = None
-) -> None:
-    """Multiplies on the call's device, by way of copies for whatever lies elsewhere or cannot be read in place."""
+    call: Call, a: Array, b: Array, bias: Array | None, out: Array, alpha: float, beta: float, route: str
+) -> Launcher | None:
+    """Multiplies on the call's device, by way of copies for whatever lies elsewhere or cannot be read in place.
+
+    Returns the launcher, if that alone did it.
+    """
     if not out.size:
-        return
+        return None
+    given = (a, b, bias, out)
     if not alpha:
-        a, b = a[:, :0], b[:0]
+        a, b = a[..., :0], b[:0] if b.ndim == 1 else b[..., :0, :]
     if call.holds(out):
         c = out
     elif beta:
         c = call.place(as_array(out, "c"))
     else:
         c = call.output(None, out.shape, a.dtype)
-    a, b = call.place(a), call.place(b)
+    a, b, bias = call.place(a), call.place(b), None if bias is None else call.place(bias)
+    launcher = None
     if call.card is None:
-        cpu.multiply(a, b, c, alpha, beta)
-    elif not a.size:
-        gpu.scale(call.card, _product(a, b, c), c.data.ptr, beta)
+        cpu.multiply(a, b, bias, c, alpha, beta)
     else:
-        if route == "cublas":
-            layouts = _product(a, b, c)[:3]
-            a, b, c = (x if can_read(layout) else x.copy() for x, layout in zip((a, b, c), layouts, strict=True))
-        launcher = gpu.prepare(call.card, _product(a, b, c), route)
-        gpu.launch(launcher, a.data.ptr, b.data.ptr, c.data.ptr, alpha, beta, workspace)
+        product = product_of_arrays(a, b, bias, c)
+        if route == "cublas" and a.size and not cublas.can_multiply(product):
+            a, b, c = (
+                x if cublas.can_read(product, name) else x.copy() for name, x in zip("abc", (a, b, c), strict=True)
+            )
+            product = product_of_arrays(a, b, bias, c)
+        launcher = gpu.prepare(call.card, product, route)
+        launcher.launch(a, b, bias, c, scalars=(alpha, beta))
     if c is not out:
         call.result(c, out)
+    return launcher if all(x is y for x, y in zip(given, (a, b, bias, c), strict=True)) else None
 
 
-def _product(a: Array, b: Array, c: Array) -> Product:
-    return _in_elements((a.shape, b.shape, c.shape), (a.strides, b.strides, c.strides), c.itemsize)
+def product_of_arrays(a: Array, b: Array, bias: Array | None, c: Array) -> Product:
+    return product_of_views(_view(a), _view(b), None if bias is None else _view(bias), _view(c), c.itemsize)
 
 
-@lru_cache(maxsize=1024)
-def _in_elements(shapes: tuple[tuple[int, int], ...], strides: tuple[tuple[int, int], ...], itemsize: int) -> Product:
-    a, b, c = (Matrix(*shape, x // itemsize, y // itemsize) for shape, (x, y) in zip(shapes, strides, strict=True))
-    return Product(a, b, c, itemsize)
+def _view(x: Array) -> View:
+    return View(x.shape, tuple([step // x.itemsize for step in x.strides]), x.data.ptr % 16 == 0)

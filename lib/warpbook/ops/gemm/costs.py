@@ -1,55 +1,201 @@
 """Rough microseconds for each route, from the shape and the card alone.
 
-The constants are an H100's. They were fitted to random shapes, and other cards are held to them with a margin.
+Each formula counts work, and prices it with constants that scripts/fit_gemm_costs.py fitted on an H100. Another card
+scales each price by the rate of the unit that does that work.
 """
 
 import math
+import re
+from functools import cache
+from typing import NamedTuple
 
+from warpbook.ops.gemm import tilings
 from warpbook.ops.gemm.geometry import Product
-from warpbook.ops.gemm.tilings import SLAB_K, SPAN, STRIP_ROWS, Thin, Tiled, count_tiles, in_runs, layout
+from warpbook.ops.gemm.tilings import SLAB_K, Thin, Tiled, Tiling, count_tiles, in_runs, layout
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import TILE_K, TILE_ROWS, ceil_div
 
 
-def cublas_at_best(product: Product) -> float:
+class Rates(NamedTuple):
+    """A card's peak rates: TFLOP/s, by the instructions that we use, and GB/s."""
+
+    float32: float
+    float16: float  # summed in float32
+    float64: float
+    memory: float
+    sm_count: int
+
+    @property
+    def has_fast_float64(self) -> bool:
+        return self.float64 >= self.float32 / 4
+
+
+# From NVIDIA's data sheets. A card takes the first row with its capability and, if the row has one, its name.
+# Blackwell's data-centre chips reach about a quarter of their float16 peak by mma.sync.
+H100 = Rates(67, 989, 67, 3350, 132)
+KNOWN_CARDS = [
+    (75, r"T4G?", Rates(8.1, 65, 0.25, 320, 40)),
+    (75, r"T[0-9]{3,4}|GTX", Rates(2.5, 5, 0.08, 160, 14)),  # no tensor cores
+    (75, "", Rates(13.4, 54, 0.42, 616, 68)),
+    (80, "", Rates(19.5, 312, 19.5, 1935, 108)),
+    (86, r"A10|A40|A[0-9]{4}", Rates(31, 125, 0.5, 600, 72)),
+    (86, "", Rates(35.6, 71, 0.56, 936, 82)),
+    (89, r"L4", Rates(30, 121, 0.47, 300, 58)),
+    (89, r"L40S|Ada", Rates(91, 362, 1.4, 864, 142)),
+    (89, "", Rates(83, 165, 1.3, 1008, 128)),
+    (90, r"H20", Rates(44, 148, 1, 4000, 78)),
+    (90, r"H800", H100._replace(float64=1)),
+    (90, r"G?H200", H100._replace(memory=4800)),
+    (90, r"PCIe", Rates(51, 756, 51, 2000, 114)),
+    (90, "", H100),
+    (100, "", Rates(75, 560, 37, 8000, 148)),
+    (103, "", Rates(75, 560, 1.2, 8000, 148)),
+]
+OTHER_CARD = Rates(105, 210, 1.6, 1792, 170)  # an RTX 5090
+
+
+@cache
+def rates(card: Card) -> Rates:
+    named = (x for kind, name, x in KNOWN_CARDS if kind == card.capability and re.search(rf"\b({name})\b", card.name))
+    return next(named, OTHER_CARD)
+
+
+class Slowness(NamedTuple):
+    """How many times as long as on an H100 each kind of work takes: on one multiprocessor, and in all of memory."""
+
+    float32: float
+    float16: float
+    float64: float
+    memory: float
+
+
+@cache
+def _slowness(card: Card) -> Slowness:
+    own = rates(card)
+    float32, float16, float64 = (H100[i] / H100.sm_count / (own[i] / own.sm_count) for i in range(3))
+    if card.arch != 90:
+        float16 *= 1.5  # mma.sync waits for its operands, where wgmma runs beside the other work
+    return Slowness(float32, float16, float64, H100.memory / own.memory)
+
+
+class Prices(NamedTuple):
+    """Microseconds on an H100."""
+
+    # cuBLAS: a launch, each megabyte read and written, and each GFLOP
+    vector_start: float = 4.7
+    vector_read: float = 0.24
+    blas_start: float = 6.4
+    blas_thin_read: float = 0.4
+    blas_read: float = 0.28
+    blas_write: float = 0.2
+    blas_work: float = 18.2
+    blas_matrix: float = 0.1  # each matrix of a batch, on one multiprocessor
+    # the split tiles: both launches, each megabyte packed, and each round that a packing block waits for memory
+    tiled_start: float = 7.4
+    pack: float = 0.65
+    pack_round: float = 1.2
+    # each share, and each 128 columns of it, if stored four at a time or one
+    share: float = 1.2
+    store: float = 1.5
+    odd_store: float = 1.0
+    # each tile of k: its fixed part, each 128 columns, and splitting A
+    tile: float = 0.3
+    tile_work: float = 0.65
+    tile_split: float = 0.25
+    tiled_memory: float = 0.36
+    # the thin kernels: a launch, each megabyte, each warp, each 256 results of a warp, and those for each slab
+    thin_start: float = 4.1
+    thin_memory: float = 0.29
+    thin_write: float = 0.3
+    warp: float = 0.037
+    warp_area: float = 0.036
+    small_warp: float = 0.03
+    small_area: float = 0.02
+    slab_area: float = 0.023
+    # each row of a slab, loaded as one value or as four, and each wait for memory
+    odd_load: float = 8e-4
+    load: float = 1.4e-4
+    latency: float = 0.87
+    # adding splits up: a launch, each split, and each megabyte
+    add_start: float = 2.5
+    add_split: float = 0.07
+    add_memory: float = 0.9
+
+
+PRICES = Prices()
+MARGIN = 1.2  # on a chip where the prices were not measured, cuBLAS keeps the close calls
+TILE_AT_BEST = 1.0  # three products of 128 x 128 x 64 on one multiprocessor, at 85% of the float16 peak
+
+
+def cublas_at_best(card: Card, product: Product, price: Prices = PRICES) -> float:
     """Its time swings widely between similar shapes, so ours are held against the low end."""
-    m, n, k = product.sizes
-    read, written = _megabytes((m + n) * k), _megabytes(m * n)
+    (m, n, k), count, slow = product.sizes, product.count, _slowness(card)
+    read, written = (slow.memory * x for x in _traffic(product))
+    chip = H100.sm_count / card.sm_count
+    launches = count // product.axes[0].size if product.axes else 1
+    extra = price.blas_matrix * (count - 1) / card.sm_count + price.blas_start * (launches - 1)
+    if product.bias:
+        extra += price.add_start + price.add_memory * written
     if min(m, n) == 1:
-        return 4.7 + 0.24 * read + 0.2 * written
-    return 6.4 + (0.4 if min(m, n) <= 16 else 0.28) * read + 0.2 * written + 2 * m * n * k / 55e6
+        return price.vector_start + price.vector_read * read + price.blas_write * written + extra
+    reading = (price.blas_thin_read if min(m, n) <= 16 else price.blas_read) * read
+    work = price.blas_work * slow.float32 * chip * 2e-9 * count * m * n * k
+    return price.blas_start + reading + price.blas_write * written + work + extra
 
 
-def tiled(card: Card, product: Product, plan: Tiled) -> float:
-    """`product` has its rows contiguous."""
-    m, n, k = product.sizes
-    tiles_m, tiles_n = ceil_div(m, TILE_ROWS), ceil_div(n, TILE_ROWS)
-    rows = (tiles_m + tiles_n) * TILE_ROWS * plan.splits
-    pack = 1.7 * ceil_div(rows // STRIP_ROWS, 3 * card.sm_count) * ceil_div(plan.k_per_split, SPAN)
-    pack += 0.6 * _megabytes(rows * plan.k_per_split)
-    each_tile = 5.2 + (0.85 if card.arch == 90 else 2.2) * plan.k_per_split / TILE_K
-    multiply = ceil_div(tiles_m * tiles_n * plan.splits, card.sm_count) * each_tile
-    odd_stores = 0 if in_runs(product.c, 2) else 0.8 * _megabytes(m * n * plan.splits)
-    panel = 7.4 + pack + multiply + odd_stores + _add_splits(m, n, plan.splits)
-    return ceil_div(k, plan.splits * plan.k_per_split) * panel
+def ours(card: Card, product: Product, plan: Tiled | Thin, price: Prices = PRICES) -> float:
+    seen = tilings.as_seen(plan, product)
+    time = tiled(card, seen, plan, price) if isinstance(plan, Tiled) else thin(card, seen, plan, price)
+    return time if rates(card).float16 == H100.float16 and card.arch == 90 else MARGIN * time
 
 
-def thin(card: Card, product: Product, plan: Thin) -> float:
-    """`product` has its long side down. Memory, its latency or the multiprocessors' work may be the limit."""
-    m, n, k = product.sizes
-    warps = ceil_div(count_tiles(plan, m, n) * plan.splits, card.sm_count) * plan.warps  # on one multiprocessor
+def tiled(card: Card, product: Product, plan: Tiled, price: Prices) -> float:
+    """Packing, and then the longer of the multiprocessors' work and memory's."""
+    slow, scratch = _slowness(card), tilings.scratch(plan, product)
+    k_tiles, width = ceil_div(min(product.a.columns, plan.k_per_split), TILE_K), plan.columns / TILE_ROWS
+    rounds = ceil_div(k_tiles, tilings.warps_along(card, plan, product))
+    pack = math.hypot(price.pack * slow.memory * 1e-6 * (scratch.a + scratch.b), price.pack_round * rounds)
+    stores = price.store + (0 if in_runs(product.c, 4) or plan.splits > 1 else price.odd_store)
+    adding = price.tile + price.tile_work * width + (0 if scratch.a else price.tile_split)
+    tile = max(adding * slow.float32, TILE_AT_BEST * width * slow.float16)
+    waves = ceil_div(count_tiles(plan, product) * plan.splits, card.sm_count)
+    busy = waves * (price.share + stores * width * slow.float32 + k_tiles * tile)
+    memory = price.tiled_memory * slow.memory * sum(_traffic(product))
+    return price.tiled_start + pack + _longest(busy, memory) + _add_splits(card, product, plan, price)
+
+
+def thin(card: Card, product: Product, plan: Thin, price: Prices) -> float:
+    """Memory, its latency or the multiprocessors' work may be the limit."""
+    (_, n, k), slow = product.sizes, _slowness(card)
+    warps = ceil_div(count_tiles(plan, product) * plan.splits, card.sm_count) * plan.warps  # on one multiprocessor
     slabs, area = ceil_div(min(k, plan.k_per_split), SLAB_K * plan.warps), plan.rows * plan.columns / 256
     operands = (product.a, plan.rows), (product.b.transposed, min(n, plan.columns))
-    loads = sum(rows * (8e-4 if layout(x, product.itemsize) == "STRIDED" else 1.4e-4) for x, rows in operands)
-    busy = warps * (0.037 + 0.036 * area + slabs * (0.023 * area + loads)) * (1 if card.has_fast_float64 else 30)
+    loads = sum(
+        rows * (price.odd_load if layout(x, product.itemsize) == "STRIDED" else price.load) for x, rows in operands
+    )
+    once = price.warp + price.warp_area * area if plan.warps > 1 else price.small_warp + price.small_area * area
+    busy = warps * (once + slabs * (price.slab_area * area + loads)) * slow.float64
     turns = max(1, warps * plan.ahead * (plan.rows + plan.columns) / 1000)  # registers hold only so many loads
-    waiting = 0.87 * ceil_div(slabs, plan.ahead) * turns
-    return 4.1 + math.hypot(0.29 * _megabytes((m + n) * k), waiting, busy) + 1.8 * _add_splits(m, n, plan.splits)
+    waiting = price.latency * ceil_div(slabs, plan.ahead) * turns
+    read, written = _traffic(product)
+    memory = slow.memory * (price.thin_memory * read + price.thin_write * written)
+    return price.thin_start + _longest(memory, waiting, busy) + _add_splits(card, product, plan, price)
 
 
-def _add_splits(m: int, n: int, splits: int) -> float:
-    return 1.7 + splits * (0.05 + 0.7 * _megabytes(m * n)) if splits > 1 else 0
+def _longest(*times: float) -> float:
+    """A little more than the longest, since work that runs side by side never overlaps fully."""
+    return float(sum(time**3 for time in times) ** (1 / 3))
 
 
-def _megabytes(floats: int) -> float:
-    return 4e-6 * floats
+def _add_splits(card: Card, product: Product, plan: Tiling, price: Prices) -> float:
+    if plan.splits == 1:
+        return 0
+    return price.add_start + plan.splits * (
+        price.add_split + price.add_memory * _slowness(card).memory * _traffic(product)[1]
+    )
+
+
+def _traffic(product: Product) -> tuple[float, float]:
+    """Megabytes that must be read, and written."""
+    (m, n, k), (a_count, b_count) = product.sizes, product.distinct
+    return 4e-6 * (a_count * m + b_count * n) * k, 4e-6 * product.count * m * n

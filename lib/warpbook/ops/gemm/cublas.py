@@ -1,12 +1,16 @@
 """Hands a product to cuBLAS's own sgemm or dgemm. `cupy.matmul` would add copies, and has no beta."""
 
+import ctypes
 import threading
 from array import array
-from functools import cached_property
+from collections.abc import Callable
+from functools import cache, cached_property
+from importlib import import_module
 from typing import Any
 
-from warpbook.ops.gemm.geometry import Matrix, Product
-from warpbook.runtime.memory import refuse_capture
+from warpbook.ops.gemm.geometry import Axis, Matrix, Product
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.memory import require_scratch
 
 MAX_SIZE = 2**31 - 1
 
@@ -17,8 +21,16 @@ def leading_dimension(matrix: Matrix) -> int:
     return leading if (matrix.row_stride == 1 or matrix.rows == 1) and matrix.rows <= leading <= MAX_SIZE else 0
 
 
-def can_read(matrix: Matrix) -> bool:
-    return max(matrix[:2]) <= MAX_SIZE and bool(leading_dimension(matrix) or leading_dimension(matrix.transposed))
+def can_read(product: Product, name: str) -> bool:
+    """Whether it takes the product's "a", "b" or "c" where that lies."""
+    matrix = getattr(product, name)
+    if max(matrix[:2]) > MAX_SIZE or any(getattr(axis, name) < 0 for axis in product.axes):
+        return False
+    return bool(leading_dimension(matrix) or leading_dimension(matrix.transposed))
+
+
+def can_multiply(product: Product) -> bool:
+    return all(can_read(product, name) for name in "abc")
 
 
 class _PerThread(threading.local):
@@ -27,42 +39,68 @@ class _PerThread(threading.local):
 
     @cached_property
     def parts(self) -> tuple[int, Any, int, int]:
-        """CuPy's handle for the current GPU, which it keeps on the current stream; alpha and beta; their addresses."""
-        from cupy.cuda import device
-
+        """CuPy's handle for the current GPU; alpha and beta; their addresses."""
         at = self._scalars.buffer_info()[0]
-        return device.get_cublas_handle(), self._scalars, at, at + self._scalars.itemsize
+        return cp.cuda.device.get_cublas_handle(), self._scalars, at, at + self._scalars.itemsize
 
 
-class CublasLauncher:
-    plan, scratch_bytes = None, 0
+def multiplier(product: Product) -> Callable[..., None]:
+    """A launcher's `run` for a product with at most one batch axis. It leaves the bias out."""
+    if not can_multiply(product):
+        raise ValueError("route is 'cublas', whose sizes and leading dimensions must be under 2**31; use 'auto'")
+    swapped = not leading_dimension(product.c)  # BLAS cannot transpose C
+    product = product.transposed if swapped else product
+    (a_op, lda), (b_op, ldb), (_, ldc) = map(_as_blas_reads, product[:3])
+    (m, n, k), (count, a_step, b_step, _, c_step) = product.sizes, (*product.axes, Axis(1, 0, 0, 0, 0))[0]
+    letter = "s" if product.itemsize == 4 else "d"
+    library, current_stream = import_module("cupy.cuda.cublas"), cp.cuda.get_current_stream
+    single, batched = getattr(library, f"{letter}gemm"), getattr(library, f"{letter}gemmStridedBatched")
+    thread = _PerThread("f" if product.itemsize == 4 else "d")
 
-    def __init__(self, product: Product) -> None:
-        from cupy.cuda import cublas
-
-        if not all(map(can_read, product[:3])):
-            raise ValueError("route is 'cublas', whose sizes and leading dimensions must be under 2**31; use 'auto'")
-        self._swapped = not leading_dimension(product.c)  # BLAS cannot transpose C
-        a, b, c, itemsize = product = product.transposed if self._swapped else product
-        (transpose_a, lda), (transpose_b, ldb), (_, ldc) = map(_as_blas_reads, (a, b, c))
-        self._layout = transpose_a, transpose_b, *product.sizes, lda, ldb, ldc
-        self._gemm = cublas.sgemm if itemsize == 4 else cublas.dgemm
-        self._thread = _PerThread("f" if itemsize == 4 else "d")
-
-    def __call__(self, a: int, b: int, c: int, alpha: float, beta: float, scratch: int) -> None:
-        if self._swapped:
+    def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: float, beta: float) -> None:
+        if swapped:
             a, b = b, a
-        transpose_a, transpose_b, m, n, k, lda, ldb, ldc = self._layout
-        handle, scalars, alpha_at, beta_at = self._thread.parts
+        handle, scalars, alpha_at, beta_at = thread.parts
         scalars[0], scalars[1] = alpha, beta
+        own_stream = stream == current_stream().ptr
         try:
-            self._gemm(handle, transpose_a, transpose_b, m, n, k, alpha_at, a, lda, b, ldb, beta_at, c, ldc)
+            if own_stream and count == 1:
+                single(handle, a_op, b_op, m, n, k, alpha_at, a, lda, b, ldb, beta_at, c, ldc)
+                return
         except NotImplementedError:  # CuPy's answer to a stream that is being captured
-            refuse_capture("gemm through cuBLAS")
-            raise
+            pass
+        rest = a_op, b_op, m, n, k, alpha_at, a, lda, a_step, b, ldb, b_step, beta_at, c, ldc, c_step, count
+        if own_stream and not (stream and current_stream().is_capturing()):
+            batched(handle, *rest)
+            return
+        if own_stream:
+            require_scratch("gemm through cuBLAS")
+        _multiply_on(stream, letter, handle, rest)
+
+    return run
 
 
 def _as_blas_reads(matrix: Matrix) -> tuple[int, int]:
     """Whether it is transposed (CUBLAS_OP_T is 1), and its leading dimension."""
     leading = leading_dimension(matrix)
     return (0, leading) if leading else (1, leading_dimension(matrix.transposed))
+
+
+def _multiply_on(stream: int, letter: str, handle: int, rest: tuple[int, ...]) -> None:
+    """For PyTorch's streams and graphs. CuPy's wrappers work only on its own current stream, and refuse capture."""
+    set_stream, gemm = _entry_points(letter)
+    if status := set_stream(handle, stream) or gemm(handle, *rest):
+        raise cp.cuda.cublas.CUBLASError(status)
+
+
+@cache
+def _entry_points(letter: str) -> tuple[Any, Any]:
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+    set_stream, gemm = library.cublasSetStream_v2, getattr(library, f"cublas{letter.upper()}gemmStridedBatched")
+    pointer, number = ctypes.c_void_p, ctypes.c_int
+    matrix = (pointer, number, ctypes.c_longlong)
+    set_stream.argtypes = pointer, pointer
+    gemm.argtypes = pointer, *[number] * 5, pointer, *matrix, *matrix, pointer, *matrix, number
+    return set_stream, gemm

@@ -1,5 +1,6 @@
 """The sizes and layout of a product, as BLAS and MIOpenGEMM state them, and as strides."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -21,10 +22,11 @@ class Matrix(NamedTuple):
     columns: int
     row_stride: int
     column_stride: int
+    aligned: bool = True  # whether it starts at a multiple of 16 bytes, in every product of the batch
 
     @property
     def transposed(self) -> "Matrix":
-        return Matrix(self.columns, self.rows, self.column_stride, self.row_stride)
+        return Matrix(self.columns, self.rows, self.column_stride, self.row_stride, self.aligned)
 
     @property
     def extent(self) -> tuple[int, int]:
@@ -35,6 +37,16 @@ class Matrix(NamedTuple):
         return min(down, 0) + min(across, 0), max(down, 0) + max(across, 0) + 1
 
 
+class Axis(NamedTuple):
+    """A batch axis: its length, and each array's stride along it."""
+
+    size: int
+    a: int
+    b: int
+    bias: int
+    c: int
+
+
 class Product(NamedTuple):
     """All that a plan depends on, besides the card."""
 
@@ -42,15 +54,28 @@ class Product(NamedTuple):
     b: Matrix
     c: Matrix
     itemsize: int
+    bias: Matrix | None = None
+    axes: tuple[Axis, ...] = ()
 
     @property
     def sizes(self) -> tuple[int, int, int]:
         return self.c.rows, self.c.columns, self.a.columns
 
     @property
+    def count(self) -> int:  # type: ignore[override]
+        """How many products the batch holds."""
+        return math.prod(axis.size for axis in self.axes)
+
+    @property
+    def distinct(self) -> tuple[int, int]:
+        """How many different matrices A and B the batch holds."""
+        return math.prod(x.size for x in self.axes if x.a), math.prod(x.size for x in self.axes if x.b)
+
+    @property
     def transposed(self) -> "Product":
         """Cᵀ = Bᵀ Aᵀ: the same sums in the same places."""
-        return Product(self.b.transposed, self.a.transposed, self.c.transposed, self.itemsize)
+        bias, axes = self.bias and self.bias.transposed, tuple(x._replace(a=x.b, b=x.a) for x in self.axes)
+        return Product(self.b.transposed, self.a.transposed, self.c.transposed, self.itemsize, bias, axes)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -58,6 +83,16 @@ class Geometry:
     """An m × k matrix times a k × n one, and how each lies in its buffer. `str` gives MIOpenGEMM's form.
 
     A leading dimension that is left out is the smallest possible. `workspace` is carried for the string alone.
+
+    Args:
+        m, n, k: The sizes, after any transposes.
+        transpose_a, transpose_b, transpose_c: Whether that matrix is stored transposed.
+        column_major: Whether stored columns are contiguous, as in BLAS, or stored rows.
+        lda, ldb, ldc: The elements from one stored column, or row, to the next.
+        dtype: "float32" or "float64".
+
+    >>> print(wb.Geometry(64, 32, 16, transpose_a=True))
+    tC0_tA1_tB0_colMaj1_m64_n32_k16_lda16_ldb16_ldc64_ws0_f32
     """
 
     m: int
@@ -103,7 +138,11 @@ class Geometry:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Reads a string such as "tC0_tA1_tB0_colMaj1_m64_n32_k16_lda16_ldb16_ldc64_ws0_f32"."""
+        """The geometry that one of MIOpenGEMM's strings states, with its fields in any order.
+
+        >>> wb.Geometry.parse("tC0_tA1_tB0_colMaj1_m64_n32_k16_lda16_ldb16_ldc64_ws0_f32").k
+        16
+        """
         if not isinstance(text, str):
             raise TypeError(f"the geometry is {text!r}; it must be a string such as {EXAMPLE!r}")
         try:

@@ -1,186 +1,148 @@
-"""Launches what routes.py chose. A launcher holds all that can be worked out before the addresses are known."""
+"""Turns a plan into a `Launcher`, which holds all that can be worked out before the addresses are known."""
 
-import math
-import struct
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import accumulate
-from itertools import product as combinations
-from pathlib import Path
-from typing import NamedTuple, Protocol
 
-from warpbook.ops.gemm import plan as routes
-from warpbook.ops.gemm import tilings
-from warpbook.ops.gemm.cublas import CublasLauncher
-from warpbook.ops.gemm.geometry import Matrix, Product
-from warpbook.ops.gemm.tilings import SPAN, STRIP_ROWS, Direct, Staged, Tiled
-from warpbook.runtime.arrays import Array
+from warpbook.ops.gemm import costs, cublas, tilings
+from warpbook.ops.gemm.arguments import KERNELS, Packed, arguments, into_partials, shape
+from warpbook.ops.gemm.batches import Offsets, pieces
+from warpbook.ops.gemm.geometry import Product
+from warpbook.ops.gemm.plan import MAX_AXES, MAX_SHARES, Plan, choose, launches, scratch_bytes
+from warpbook.ops.gemm.tilings import PACK_WARP_COLUMNS, PACK_WARPS, Scratch, Staged, Thin, Tiled, Tiling
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import TILE_K, TILE_ROWS, Kernel, ceil_div, kernel, round_up
-from warpbook.runtime.memory import refuse_capture
+from warpbook.runtime.kernels import TILE_K, ceil_div, compile_ahead, kernel, round_up
+from warpbook.runtime.shortcuts import Launcher
 
-PACK, STAGED, THIN, TILED = (
-    Path(__file__).parent / f"kernels/{name}.cu" for name in ("pack", "staged", "thin", "tiled")
-)
-PROBLEM, PACKED = struct.Struct("14q2d"), struct.Struct("7q")  # as in problem.cuh and split.cuh
-SHARES, PARTIALS = struct.Struct("q"), struct.Struct("2q")  # the last arguments of multiply_tiles and of add_splits
-STAGED_SHARED = 120 << 10  # the most that staged.cu takes
-SCRATCH_ALIGNMENT = 128  # a cache line
+PACK, STAGED, THIN, TILED = (KERNELS / f"{name}.cu" for name in ("pack", "staged", "thin", "tiled"))
 C_TYPES = {4: "float", 8: "double"}
 
-Problem = Callable[[int, int, int, float, float], bytes]  # from the addresses of A, B and C, alpha and beta
-
-
-class Launcher(Protocol):
-    """Called with the addresses of each matrix's first element, and of `scratch_bytes` of aligned scratch."""
-
-    scratch_bytes: int
-
-    @property
-    def plan(self) -> routes.Plan: ...
-
-    def __call__(self, a: int, b: int, c: int, alpha: float, beta: float, scratch: int) -> None: ...
+# Takes the stream; the addresses of A, B, the bias, C and the scratch; alpha and beta.
+Run = Callable[[int, int, int, int, int, int, float, float], None]
 
 
 @lru_cache(maxsize=1024)
 def prepare(card: Card, product: Product, route: str) -> Launcher:
-    plan = routes.choose(card, product, route)
-    if isinstance(plan, Tiled):
-        return TiledLauncher(card, product, plan)
-    return CublasLauncher(product) if plan is None else DirectLauncher(card, product, plan)
-
-
-def launch(launcher: Launcher, a: int, b: int, c: int, alpha: float, beta: float, workspace: Array) -> None:
-    """Works in `workspace` if that is large enough, and otherwise in scratch of its own."""
-    scratch = 0
-    if needed := launcher.scratch_bytes:
-        if workspace is not None and workspace.nbytes >= needed + SCRATCH_ALIGNMENT:
-            scratch = round_up(workspace.data.ptr, SCRATCH_ALIGNMENT)
-        else:
-            refuse_capture("this product, unless a GemmPlan is given a workspace,")
-            memory = sys.modules["cupy"].cuda.alloc(needed)  # once dropped, the pool reuses it on this stream alone
-            scratch = memory.ptr
-    launcher(a, b, c, alpha, beta, scratch)
-
-
-def scale(card: Card, product: Product, c: int, beta: float) -> None:
-    """C = beta C, which is a sum of no partial products."""
-    if beta != 1:
-        problem, add, blocks = _scaler(card, product)
-        add.with_bytes(blocks, problem(0, 0, c, 0.0, beta) + PARTIALS.pack(0, 0))
+    return launcher(card, product, choose(card, product, route)) if product.a.columns else scaler(card, product)
 
 
 @lru_cache(maxsize=1024)
-def _scaler(card: Card, product: Product) -> tuple[Problem, Kernel, int]:
-    product = tilings.rows_contiguous(product)
-    return _problem(product, 0), *_adder(card, product)
+def launcher(card: Card, product: Product, plan: Plan) -> Launcher:
+    if plan is None:
+        return Launcher(_through_cublas(card, product))
+    run = _in_pieces(launches(card, product, plan), lambda piece: _multiplier(card, piece, plan))
+    needed = scratch_bytes(card, product, plan)
+    if not tilings.swaps(plan, product):
+        return Launcher(run, needed)
+    return Launcher(lambda stream, a, b, *others: run(stream, b, a, *others), needed)
 
 
-class DirectLauncher:
-    def __init__(self, card: Card, product: Product, plan: Direct) -> None:
-        self.card, self.plan, self.product = card, plan, tilings.long_side_down(product)
-        self.swapped = self.product is not product
-        m, n, _ = self.product.sizes
-        self.scratch_bytes = plan.splits * m * n * product.itemsize if plan.splits > 1 else 0
-        self.blocks = tilings.count_tiles(plan, m, n) * plan.splits
-        self.shared = min(STAGED_SHARED, card.max_shared) if isinstance(plan, Staged) else 8 * math.prod(plan[:3])
-        self.whole, self.partial = _problems(self.product, plan.k_per_split)
-        self.kernels: dict[tuple[bool, bool], Kernel] = {}  # by whether A and B are aligned
+def scaler(card: Card, product: Product) -> Launcher:
+    """C = beta C + bias, which is a sum of no partial products."""
+    if abs(product.c.column_stride) > abs(product.c.row_stride):
+        product = product.transposed
+    parts = pieces(product, MAX_AXES, lambda piece: piece.count <= MAX_SHARES)
+    add = _in_pieces(parts, lambda piece: _adder(card, piece, 0))
 
-    def __call__(self, a: int, b: int, c: int, alpha: float, beta: float, scratch: int) -> None:
-        if self.swapped:
-            a, b = b, a
-        aligned = (a % 16 == 0, b % 16 == 0)
-        multiply = self.kernels.get(aligned) or self.kernels.setdefault(aligned, self._kernel(*aligned))
-        whole = self.whole(a, b, c, alpha, beta)
-        if not self.scratch_bytes:
-            multiply.with_bytes(self.blocks, whole, self.shared)
-            return
-        multiply.with_bytes(self.blocks, self.partial(a, b, scratch, 1.0, 0.0), self.shared)
-        add, blocks = _adder(self.card, self.product)
-        add.with_bytes(blocks, whole + PARTIALS.pack(scratch, self.plan.splits))
+    def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: float, beta: float) -> None:
+        if beta != 1 or bias:
+            add(stream, 0, 0, bias, c, 0, 0.0, beta)
 
-    def _kernel(self, a_aligned: bool, b_aligned: bool) -> Kernel:
-        a, b, _, itemsize = self.product
-        operands = (a, a_aligned), (b.transposed, b_aligned)
-        if isinstance(self.plan, Staged):
-            along_k = (str(abs(x.column_stride) <= abs(x.row_stride)).lower() for x, _ in operands)
-            return kernel(self.card, STAGED, f"multiply_staged<{', '.join(along_k)}>")
-        layouts = (tilings.layout(x, itemsize) if aligned else "STRIDED" for x, aligned in operands)
-        arguments = ", ".join(map(str, (C_TYPES[itemsize], *self.plan[:4], *layouts)))
-        return kernel(self.card, THIN, f"multiply_thin<{arguments}>")
+    return Launcher(run)
 
 
-class Panel(NamedTuple):
-    product: Product
-    problems: tuple[Problem, Problem]
-    offsets: tuple[int, int, int]  # in bytes, into A, B and C
-    first_along_k: bool
-    splits: int
-    shares: int
-    first_b_row: int
-    packed_rows: int
+def _in_pieces(parts: Iterable[tuple[Product, Offsets]], make: Callable[[Product], Run]) -> Run:
+    make = lru_cache(make)  # most pieces are alike
+    runs = [(make(piece), *(piece.itemsize * offset for offset in offsets)) for piece, offsets in parts]
+
+    def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: float, beta: float) -> None:
+        for one, in_a, in_b, in_bias, in_c in runs:
+            one(stream, a + in_a, b + in_b, bias + in_bias, c + in_c, scratch, alpha, beta)
+
+    return run if len(runs) > 1 else runs[0][0]
 
 
-class TiledLauncher:
-    def __init__(self, card: Card, product: Product, plan: Tiled) -> None:
-        oriented = tilings.rows_contiguous(product)
-        self.card, self.plan, self.swapped = card, plan, oriented is not product
-        *self.starts, self.scratch_bytes = accumulate(plan.scratch, initial=0)
-        m, n, k = oriented.sizes
-        corners = combinations(
-            range(0, m, plan.panel_m), range(0, n, plan.panel_n), range(0, k, plan.splits * plan.k_per_split)
-        )
-        self.panels = [self._panel(oriented, *corner) for corner in corners]
+def _through_cublas(card: Card, product: Product) -> Run:
+    multiply = _in_pieces(pieces(product, 1, lambda piece: piece.count <= cublas.MAX_SIZE), cublas.multiplier)
+    if product.bias is None:
+        return multiply
+    start_from_bias = scaler(card, product).run
 
-    def _panel(self, whole: Product, top: int, left: int, front: int) -> Panel:
-        (a, b, c, _), plan = whole, self.plan
-        m, n = min(plan.panel_m, c.rows - top), min(plan.panel_n, c.columns - left)
-        k = min(plan.splits * plan.k_per_split, a.columns - front)
-        part = Product(Matrix(m, k, *a[2:]), Matrix(k, n, *b[2:]), Matrix(m, n, *c[2:]), 4)
-        offsets = (_offset(a, top, front), _offset(b, front, left), _offset(c, top, left))
-        splits, m, n = ceil_div(k, plan.k_per_split), round_up(m, TILE_ROWS), round_up(n, TILE_ROWS)
-        problems = _problems(part, plan.k_per_split)
-        return Panel(part, problems, offsets, front == 0, splits, splits * m * n // TILE_ROWS**2, m, m + n)
+    def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: float, beta: float) -> None:
+        start_from_bias(stream, a, b, bias, c, scratch, alpha, beta)
+        multiply(stream, a, b, bias, c, scratch, alpha, 1.0)
 
-    def __call__(self, a: int, b: int, c: int, alpha: float, beta: float, scratch: int) -> None:
-        if self.swapped:
-            a, b = b, a
-        card, k_per_split = self.card, self.plan.k_per_split
-        pack, multiply = kernel(card, PACK, "pack"), kernel(card, TILED, "multiply_tiles")
-        pairs, scales, profiles, partials = [scratch + start for start in self.starts]
-        k_tiles, spans = self.plan.splits * k_per_split // TILE_K, ceil_div(k_per_split, SPAN)
-        for product, (whole_of, partial_of), (in_a, in_b, in_c), first, splits, shares, b_row, rows in self.panels:
-            whole = whole_of(a + in_a, b + in_b, c + in_c, alpha, beta if first else 1.0)
-            problem = partial_of(a + in_a, b + in_b, partials, 1.0, 0.0) if splits > 1 else whole
-            arguments = problem + PACKED.pack(pairs, scales, profiles, b_row, rows, k_tiles, spans)
-            pack.with_bytes(splits * rows // STRIP_ROWS, arguments)
-            multiply.with_bytes(min(shares, card.sm_count), arguments + SHARES.pack(shares), card.max_shared)
-            if splits > 1:
-                add, blocks = _adder(card, product)
-                add.with_bytes(blocks, whole + PARTIALS.pack(partials, splits))
+    return run
 
 
-def _offset(matrix: Matrix, row: int, column: int) -> int:
-    return 4 * (row * matrix.row_stride + column * matrix.column_stride)
+def _multiplier(card: Card, product: Product, plan: Tiling) -> Run:
+    target = into_partials(product, plan.splits) if plan.splits > 1 else product
+    multiply = _tiled(card, target, plan) if isinstance(plan, Tiled) else _direct(card, target, plan)
+    if plan.splits == 1:
+        return multiply
+    add = _adder(card, product, plan.splits)
+
+    def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: float, beta: float) -> None:
+        multiply(stream, a, b, 0, scratch, scratch, 1.0, 0.0)  # the partial products come first in the scratch
+        add(stream, a, b, bias, c, scratch, alpha, beta)
+
+    return run
 
 
-def _problem(product: Product, k_per_split: int) -> Problem:
-    (m, k, a_row, a_k), (_, n, b_k, b_row), (_, _, c_row, c_column), _ = product
-    return lambda a, b, c, alpha, beta: PROBLEM.pack(
-        a, m, a_row, a_k, b, n, b_row, b_k, c, c_row, c_column, m * n, k, k_per_split, alpha, beta
-    )
-
-
-def _problems(product: Product, k_per_split: int) -> tuple[Problem, Problem]:
-    """The product itself, and the same sums with each split's written to a dense matrix of its own."""
-    m, n, _ = product.sizes
-    return _problem(product, k_per_split), _problem(product._replace(c=Matrix(m, n, n, 1)), k_per_split)
-
-
-@lru_cache(maxsize=1024)
-def _adder(card: Card, product: Product) -> tuple[Kernel, int]:
-    """The kernel that adds up the splits, and its number of blocks."""
+def _adder(card: Card, product: Product, splits: int) -> Run:
     add = kernel(card, THIN, f"add_splits<{C_TYPES[product.itemsize]}>")
-    return add, ceil_div(product.c.rows * product.c.columns, add.threads)
+    blocks = ceil_div(product.count * product.c.rows * product.c.columns, add.threads)
+    fixed = shape(product, Staged(splits=splits))
+
+    def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: float, beta: float) -> None:
+        add.enqueue(stream, blocks, arguments(scratch, 0, bias, c, alpha, beta) + fixed)
+
+    return run
+
+
+def _direct(card: Card, product: Product, plan: Thin | Staged) -> Run:
+    operands, blocks = (product.a, product.b.transposed), tilings.count_tiles(plan, product) * plan.splits
+    if isinstance(plan, Staged):
+        along_k = ", ".join(str(abs(x.column_stride) <= abs(x.row_stride)).lower() for x in operands)
+        multiply = kernel(card, STAGED, f"multiply_staged<{along_k}>")
+    else:
+        tile = f"{C_TYPES[product.itemsize]}, {plan.rows}, {plan.columns}"
+        layouts = ", ".join(tilings.layout(x, product.itemsize) for x in operands)
+        if plan.warps > 1:
+            multiply = kernel(card, THIN, f"multiply_thin<{tile}, {plan.warps}, {plan.ahead}, {layouts}>")
+        else:
+            multiply = kernel(card, THIN, f"multiply_small<{tile}, {plan.ahead}, {layouts}>")
+            blocks = ceil_div(blocks, tilings.SMALL_WARPS)
+    enqueue, fixed, shared = multiply.enqueue, shape(product, plan), tilings.shared_bytes(card, plan)
+
+    def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: float, beta: float) -> None:
+        enqueue(stream, blocks, arguments(a, b, bias, c, alpha, beta) + fixed, shared)
+
+    return run
+
+
+def _tiled(card: Card, product: Product, plan: Tiled) -> Run:
+    fast_float64 = str(costs.rates(card).has_fast_float64).lower()
+    name = f"multiply_tiles<{plan.columns}, {tilings.a_layout(plan, product)}, {fast_float64}>"
+    compile_ahead(card, (TILED, name))
+    pack, multiply = kernel(card, PACK, "pack").enqueue, kernel(card, TILED, name).enqueue
+
+    sizes, along = tilings.scratch(plan, product), tilings.warps_along(card, plan, product)
+    starts = Scratch(*accumulate(sizes[:-1], initial=0))
+    columns = product.distinct[1] * plan.splits * round_up(product.c.columns, plan.columns)
+    b_blocks = columns // (PACK_WARPS // along * PACK_WARP_COLUMNS)
+    pack_blocks = b_blocks + sizes.a // tilings.PACKED_TILE_BYTES
+    blocks, shared = min(tilings.count_tiles(plan, product) * plan.splits, card.sm_count), card.max_shared
+    fixed, k_tiles = shape(product, plan), ceil_div(product.a.columns, TILE_K)
+    packed = Packed(
+        a=0, b=0, up=0, peak=0, tiny=0, columns=plan.columns, k_tiles=k_tiles, b_blocks=b_blocks, warps_along=along
+    ).filler("a", "b", "up", "peak", "tiny")
+    _, to_a, to_b, to_up, to_peak, to_tiny = starts
+
+    def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: float, beta: float) -> None:
+        places = packed(scratch + to_a, scratch + to_b, scratch + to_up, scratch + to_peak, scratch + to_tiny)
+        given = arguments(a, b, bias, c, alpha, beta) + fixed + places
+        pack(stream, pack_blocks, given)
+        multiply(stream, blocks, given, shared)
+
+    return run

@@ -1,84 +1,130 @@
 """Which kernel multiplies a shape, and how: a fixed rule on the shape and the card."""
 
+import math
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import TypeVar
 
-from warpbook.ops.gemm import costs
-from warpbook.ops.gemm.cublas import can_read
+from warpbook.ops.gemm import costs, tilings
+from warpbook.ops.gemm.batches import Offsets, Shape, View, pieces, product_of_views, result_shape
+from warpbook.ops.gemm.cublas import can_multiply
 from warpbook.ops.gemm.geometry import Product
-from warpbook.ops.gemm.tilings import SPAN, Direct, Staged, Thin, Tiled, count_tiles, long_side_down, rows_contiguous
+from warpbook.ops.gemm.tilings import Staged, Thin, Tiled, Tiling, as_seen, count_tiles
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import TILE_K, TILE_ROWS, ceil_div, round_up
 
-Plan = Tiled | Direct | None  # None is cuBLAS
-DirectPlan = TypeVar("DirectPlan", Thin, Staged)
+Plan = Tiling | None  # None is cuBLAS
+AnyTiling = TypeVar("AnyTiling", Tiled, Thin, Staged)
 
 # Nothing larger fits in registers. For one that does not, ptxas falls back to 32, too few for the float64 mma.
 THIN_TILINGS = [Thin(16, 8, 2, 2), Thin(16, 8, 8, 2), Thin(16, 8, 16, 4), Thin(32, 8, 8, 2)]
 THIN_TILINGS += [Thin(16, 16, 8, 2), Thin(32, 16, 8, 4), Thin(32, 32, 4, 2), Thin(32, 32, 8, 2)]
-LONGEST_CHAIN = 16  # float32 additions in a row, of spans or of panels, that the error bound has room for
-MAX_SCRATCH = 1_900_000_000
+THIN_TILINGS += [Thin(16, 8, 1, 1), Thin(16, 16, 1, 2), Thin(32, 32, 1, 1)]
+MAX_SCRATCH = (
+    1_900_000_000  # holds both operands of a product of 14,000 cubed, where a second packing is lost in the noise
+)
+MAX_SHARES = 2**31 - 1  # a grid's blocks
+MAX_AXES = 3  # in problem.cuh's Shape
+LONGEST_SPLIT = 2**29  # a share counts k in 32 bits
 
 
 def choose(card: Card, product: Product, route: str) -> Plan:
-    may_hand_over = route == "auto" and all(map(can_read, product[:3]))
-    # Without fast float16, three products in it cannot beat one in float32.
-    if route == "cublas" or (may_hand_over and (product.itemsize == 8 or not card.has_fast_float16)):
+    may_hand_over = route == "auto" and can_multiply(product)
+    if route == "cublas" or (may_hand_over and product.itemsize == 8):
         return None
-    upright = long_side_down(product)
-    m, n, k = upright.sizes
-    tiles = count_tiles(Staged(), m, n)
-    if product.itemsize == 8 and n > 64 and tiles >= card.sm_count // 2:
-        return split_direct(Staged(), k, min(2 * card.sm_count // tiles, k // 2048))
-    times: dict[Plan, float] = {plan: costs.thin(card, upright, plan) for plan in thin_plans(card, m, n, k)}
-    if product.itemsize == 4 and k > 32 and n > 16:  # a shorter sum could not hide the split's own error
-        flat = rows_contiguous(product)
-        times |= {plan: costs.tiled(card, flat, plan) for plan in tiled_plans(card, *flat.sizes)}
+    m, n, k = product.sizes
+    tiles = count_tiles(Staged(), product)
+    if product.itemsize == 8 and min(m, n) > Staged().rows // 2 and tiles >= card.sm_count // 2:
+        return with_splits(Staged(), k, min(2 * card.sm_count // tiles, k // 2048))  # whole pieces of wide.cuh's sum
+    times: dict[Plan, float] = {plan: costs.ours(card, product, plan) for plan in candidates(card, product)}
     if may_hand_over:
-        times[None] = costs.cublas_at_best(product)
+        times[None] = costs.cublas_at_best(card, product)
     return min(times, key=times.__getitem__)
+
+
+@lru_cache(maxsize=4096)
+def microseconds_saved(card: Card, a_shape: Shape, a_strides: Shape, b_shape: Shape, b_strides: Shape) -> float:
+    """How much sooner than cuBLAS the card finishes a float32 product by the route "auto", or 0 if that is cuBLAS.
+
+    Strides count elements, and the result is contiguous. The estimate errs on the low side.
+    """
+    shape = result_shape(a_shape, b_shape)
+    if 0 in shape or 0 in a_shape:
+        return 0
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    product = product_of_views(View(a_shape, a_strides), View(b_shape, b_strides), None, View(shape, strides), 4)
+    plan = choose(card, product, "auto")
+    if not isinstance(plan, Tiled | Thin):
+        return 0
+    return max(costs.cublas_at_best(card, product) - costs.ours(card, product, plan), 0)
 
 
 def describe(plan: Plan, product: Product) -> tuple[str, str]:
     """The route's name, and its tiling for a repr."""
     if plan is None:
         return "cublas", ""
+    tile = f"{plan.rows}x{plan.columns}"
     if isinstance(plan, Tiled):
-        route, tile = "split-k" if plan.splits > 1 else "tiles", f"{TILE_ROWS}x{TILE_ROWS}x{TILE_K}"
+        route, tile = "split-k" if plan.splits > 1 else "tiles", f"{tile}x{TILE_K}"
     else:
         route = "float64 tiles" if isinstance(plan, Staged) else "vector" if min(product.sizes[:2]) <= 8 else "thin"
-        tile = f"{plan.rows}x{plan.columns}"
     return route, f"tile={tile}, splits={plan.splits}, "
 
 
-def thin_plans(card: Card, m: int, n: int, k: int) -> list[Thin]:
+def candidates(card: Card, product: Product) -> list[Tiled | Thin]:
+    m, n, k = product.sizes
+    plans: list[Tiled | Thin] = [*_thin_plans(card, product)]
+    if product.itemsize == 4 and min(m, n, k) > 16:  # or else most of a tile would be padding
+        plans += [*_tiled_plans(card, product, False), *_tiled_plans(card, product, True)]
+    return list(dict.fromkeys(plans))
+
+
+def _thin_plans(card: Card, product: Product) -> Iterator[Thin]:
     """Each tiling whole, and with k split until every multiprocessor has one, two or four blocks."""
-    return [
-        split_direct(plan, k, min(blocks * card.sm_count // count_tiles(plan, m, n), k // (TILE_K * plan.warps)))
-        for plan in THIN_TILINGS
-        for blocks in (0, 1, 2, 4)
-    ]
+    k, seen = product.a.columns, as_seen(THIN_TILINGS[0], product)
+    for plan in THIN_TILINGS:
+        tiles = count_tiles(plan, seen)
+        for blocks in (0, 1, 2, 4) if plan.warps > 1 else (0,):
+            yield with_splits(plan, k, min(blocks * card.sm_count // tiles, k // (TILE_K * plan.warps)))
 
 
-def split_direct(plan: DirectPlan, k: int, splits: int) -> DirectPlan:
-    k_per_split = round_up(ceil_div(k, max(splits, ceil_div(k, 2**29))), TILE_K)  # a share counts in 32 bits
+def _tiled_plans(card: Card, product: Product, swapped: bool) -> Iterator[Tiled]:
+    """Likewise, up to three waves. There are none if even one tile's operands would not fit in the scratch limit."""
+    seen = product.transposed if swapped else product
+    _, n, k = seen.sizes
+    if ceil_div(k, TILE_K) * tilings.stage_bytes(TILE_ROWS, True) > _scratch_limit(card) // 2:
+        return
+    can_read_a = tilings.layout(seen.a, 4) != "STRIDED"
+    for columns in (32, 64) if n <= 32 else (64,) if n <= 64 else (64, 128):
+        # Any plan may have to pack A, since a GemmPlan's offsets are not known yet. Turing has no room for that at 128.
+        if tilings.stage_bytes(columns, True) > card.max_shared:
+            continue
+        tiles = count_tiles(Tiled(columns, True, swapped), seen)
+        for splits in {min(half_waves * card.sm_count // 2 // tiles, k // TILE_K) for half_waves in (0, 1, 2, 4, 6)}:
+            for packs_a in (False, True) if can_read_a else (True,):
+                yield with_splits(Tiled(columns, packs_a, swapped), k, splits)
+
+
+def with_splits(plan: AnyTiling, k: int, splits: int) -> AnyTiling:
+    k_per_split = round_up(ceil_div(k, max(splits, ceil_div(k, LONGEST_SPLIT))), TILE_K)
     return plan._replace(k_per_split=k_per_split, splits=ceil_div(k, k_per_split))
 
 
-def tiled_plans(card: Card, m: int, n: int, k: int) -> list[Tiled]:
-    """Likewise. There are none if k is so long that even one tile's operands would not fit in the scratch limit."""
-    longest, tiles, plans = LONGEST_CHAIN * SPAN, ceil_div(m, TILE_ROWS) * ceil_div(n, TILE_ROWS), []
-    for half_waves in (0, 1, 2, 4, 6):
-        splits = max(min(half_waves * card.sm_count // 2 // tiles, k // TILE_K), ceil_div(k, LONGEST_CHAIN * longest))
-        k_per_split = round_up(ceil_div(k, splits * ceil_div(k, splits * longest)), TILE_K)
-        if plan := _in_panels(card, Tiled(m, n, k_per_split, min(splits, ceil_div(k, k_per_split)))):
-            plans.append(plan)
-    return plans
+def launches(card: Card, product: Product, plan: Tiling) -> list[tuple[Product, Offsets]]:
+    """The product, as the plan sees it, in as few pieces as the limits on scratch and on a launch allow."""
+
+    def fits(piece: Product) -> bool:
+        shares = count_tiles(plan, piece) * plan.splits
+        return shares <= MAX_SHARES and sum(tilings.scratch(plan, piece)) <= _scratch_limit(card)
+
+    return list(pieces(as_seen(plan, product), MAX_AXES, fits))
 
 
-def _in_panels(card: Card, plan: Tiled) -> Tiled | None:
-    while sum(plan.scratch) > min(MAX_SCRATCH, card.memory_bytes // 8):
-        m, n = plan[:2]
-        if max(m, n) <= TILE_ROWS:
-            return None
-        plan = Tiled(*((round_up(m // 2, TILE_ROWS), n) if m > n else (m, round_up(n // 2, TILE_ROWS))), *plan[2:])
-    return plan
+def scratch_bytes(card: Card, product: Product, plan: Plan) -> int:
+    if plan is None:
+        return 0
+    return max(sum(tilings.scratch(plan, piece)) for piece, _ in launches(card, product, plan))
+
+
+def _scratch_limit(card: Card) -> int:
+    return min(MAX_SCRATCH, card.memory_bytes // 8)

@@ -3,25 +3,29 @@
 from typing import NamedTuple
 
 from warpbook.ops.gemm.geometry import Matrix, Product
-from warpbook.runtime.kernels import TILE_ROWS, ceil_div, round_up
+from warpbook.runtime.devices import Card
+from warpbook.runtime.kernels import TILE_K, TILE_ROWS, ceil_div, round_up
 
-SPAN, STRIP_ROWS, SLAB_K = 512, 16, 16  # as in split.cuh, pack.cu and wide.cuh
+# The compile test holds each of these against the kernels.
+SLAB_K = 16  # float32 values of k that a thin kernel's warp takes at a time
+SMALL_WARPS = 4  # in a block of multiply_small
+PACK_WARPS, PACK_WARP_COLUMNS = 8, 8
+RAW_TILE_BYTES, PACKED_TILE_BYTES = 32 << 10, 36 << 10  # of A
+SCRATCH_ALIGNMENT = 128  # a cache line
 
 
 class Tiled(NamedTuple):
-    """Splits a panel of the problem into float16 pairs, multiplies its tiles, and goes on to the next panel."""
+    """Packs B into float16 pairs, and multiplies tiles of TILE_ROWS x `columns` results on the tensor cores."""
 
-    panel_m: int
-    panel_n: int
-    k_per_split: int
-    splits: int  # in each panel
+    columns: int
+    packs_a: bool  # or else it is split as it is read, where its strides allow that
+    swapped: bool  # whether it computes Bᵀ Aᵀ
+    k_per_split: int = 0
+    splits: int = 1
 
     @property
-    def scratch(self) -> tuple[int, int, int, int]:
-        """Bytes of tiles, scales, profiles and partial products."""
-        rows = self.splits * (round_up(self.panel_m, TILE_ROWS) + round_up(self.panel_n, TILE_ROWS))
-        partials = self.splits * self.panel_m * self.panel_n if self.splits > 1 else 0
-        return 4 * rows * self.k_per_split, 4 * rows * ceil_div(self.k_per_split, SPAN), 16 * rows, 4 * partials
+    def rows(self) -> int:
+        return TILE_ROWS
 
 
 class Thin(NamedTuple):
@@ -29,7 +33,7 @@ class Thin(NamedTuple):
 
     rows: int
     columns: int
-    warps: int
+    warps: int  # 1 stands for multiply_small
     ahead: int
     k_per_split: int = 0
     splits: int = 1
@@ -44,30 +48,85 @@ class Staged(NamedTuple):
     splits: int = 1
 
 
-Direct = Thin | Staged
+Tiling = Tiled | Thin | Staged
 
 
-def rows_contiguous(product: Product) -> Product:
-    """The product as a Tiled plan sees it."""
-    return product.transposed if abs(product.c.column_stride) > abs(product.c.row_stride) else product
+class Scratch(NamedTuple):
+    """Bytes of each part of a launch's scratch, in order."""
+
+    partials: int
+    a: int = 0
+    b: int = 0
+    up: int = 0
+    peak: int = 0
+    tiny: int = 0
 
 
-def long_side_down(product: Product) -> Product:
-    """The product as a Direct plan sees it."""
-    return product.transposed if product.c.columns > product.c.rows else product
+def swaps(plan: Tiling, product: Product) -> bool:
+    """Whether the kernel sees the product transposed. The thin ones want the long side down."""
+    return plan.swapped if isinstance(plan, Tiled) else product.c.columns > product.c.rows
+
+
+def as_seen(plan: Tiling, product: Product) -> Product:
+    """The functions below take a product in this form."""
+    return product.transposed if swaps(plan, product) else product
+
+
+def count_tiles(plan: Tiling, product: Product) -> int:
+    return product.count * ceil_div(product.c.rows, plan.rows) * ceil_div(product.c.columns, plan.columns)
+
+
+def a_layout(plan: Tiled, product: Product) -> str:
+    """How multiply_tiles reads A. STRIDED means that it is packed first."""
+    return "STRIDED" if plan.packs_a else layout(product.a, product.itemsize)
+
+
+def scratch(plan: Tiling, product: Product) -> Scratch:
+    m, n, k = product.sizes
+    partials = product.count * plan.splits * m * n * product.itemsize if plan.splits > 1 else 0
+    if not isinstance(plan, Tiled):
+        return Scratch(partials)
+    (a_count, b_count), k_tiles = product.distinct, ceil_div(k, TILE_K)
+    a_tiles = a_count * ceil_div(m, TILE_ROWS) * k_tiles if a_layout(plan, product) == "STRIDED" else 0
+    columns = b_count * round_up(n, plan.columns)
+    notes = 4 * columns * plan.splits
+    packed = a_tiles * PACKED_TILE_BYTES, 4 * columns * k_tiles * TILE_K
+    return Scratch(round_up(partials, SCRATCH_ALIGNMENT), *packed, notes, notes, notes)
+
+
+def stage_bytes(columns: int, packs_a: bool) -> int:
+    """Shared memory for one tile of k in multiply_tiles."""
+    return 4 * columns * TILE_K + (PACKED_TILE_BYTES if packs_a else RAW_TILE_BYTES)
+
+
+def shared_bytes(card: Card, plan: Tiling) -> int:
+    if isinstance(plan, Tiled):
+        return card.max_shared
+    if isinstance(plan, Thin):
+        return 8 * plan.rows * plan.columns * plan.warps if plan.warps > 1 else 0
+    stages, depth = 2 if card.max_shared < 128 << 10 else 3, 8 if card.arch == 75 else 16
+    return stages * 8 * (plan.rows + plan.columns) * (depth + 4)
 
 
 def layout(operand: Matrix, itemsize: int) -> str:
-    """How an aligned rows × k operand can be read 16 bytes at a time, without reading past its elements."""
+    """How a rows × k operand can be read 16 bytes at a time, without reading past its elements."""
     run = 16 // itemsize
     return "ALONG_K" if in_runs(operand, run) else "ALONG_ROWS" if in_runs(operand.transposed, run) else "STRIDED"
 
 
 def in_runs(matrix: Matrix, run: int) -> bool:
-    """Whether each row is made of contiguous runs that are as well aligned as the first."""
-    rows, columns, row_stride, column_stride = matrix
-    return column_stride == 1 and columns % run == 0 and (rows == 1 or row_stride % run == 0)
+    """Whether each row is made of contiguous runs that are all aligned."""
+    rows, columns, row_stride, column_stride, aligned = matrix
+    return aligned and column_stride == 1 and columns % run == 0 and (rows == 1 or row_stride % run == 0)
 
 
-def count_tiles(plan: Direct, m: int, n: int) -> int:
-    return ceil_div(m, plan.rows) * ceil_div(n, plan.columns)
+def warps_along(card: Card, plan: Tiled, product: Product) -> int:
+    """How many of a packing block's warps lie along k. The others take further columns."""
+    least = max(1, PACK_WARPS * PACK_WARP_COLUMNS // plan.columns)  # a block stays inside one tile
+    warps = min(PACK_WARPS, 1 << ceil_div(plan.k_per_split, TILE_K).bit_length() - 1)
+    if abs(product.b.column_stride) < abs(product.b.row_stride):
+        # Adjacent columns share lines of memory, so take more of them as long as that leaves two blocks for each SM.
+        columns = product.distinct[1] * plan.splits * product.c.columns
+        while warps > 2 and columns * warps >= 4 * card.sm_count * PACK_WARPS * PACK_WARP_COLUMNS:
+            warps //= 2
+    return max(warps, least)

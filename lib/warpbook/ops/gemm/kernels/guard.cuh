@@ -1,64 +1,158 @@
-// Finds the results that the split cannot vouch for, and redoes them in float64 from the caller's own values.
+// Finds the results that the split cannot vouch for, and redoes them from the caller's own values.
+//
+// A result may be off by a small share of its *size*, the sum of its products' magnitudes. All else that goes wrong on
+// the way is such a share on any data. Only what tiny values lose is not, so a result is trusted once it is finite and
+// its size is known to be 2^24 times that loss. Each of these shows a size to be at least so large, at a rising cost:
+//   1. the result's own magnitude, or the sum of its parts' magnitudes along k, which the main loop has seen;
+//   2. the size itself, summed on the tensor cores for only as much of k as it takes.
 #pragma once
-#include "split.cuh"
+#include "terms.cuh"
 #include "wide.cuh"
 
-// Whether a sum over `k` products of a row and a column is as good as float32 promises. It is not if
-//  - values far below their span's peak lost bits, and the sum is too small to hide that;
-//  - one product may outweigh the rest, whose low bits the tensor cores would then cut off; or
-//  - it is not finite, since infinity splits into infinity and NaN.
-__device__ inline bool trusted(float sum, const Profile& a, const Profile& b, int k) {
-  const float crest_limit = max(k, 80) / 2;  // in a short sum there is too little to cut off
-  return fabsf(sum) >= a.lost * b.peak + a.peak * b.lost && a.crest * b.crest <= crest_limit && fabsf(sum) < infinity();
-}
+// What a thread has seen of one of its two rows of A. The floor is in units of each column's scale.
+struct Record {
+  float top_scale = 0;    // the largest scale of a step
+  float tiny_scales = 0;  // the sum of the scales of the steps in which it held a tiny value
+  float floor = 0;        // none of its results in this row has a smaller size
 
-// A warpgroup's results, whose corner is at (top, left) in C. Each warp sees to its own 16 rows.
+  __device__ void note(float up) { top_scale = fmaxf(top_scale, fabsf(up)), tiny_scales += fmaxf(-up, 0); }
+
+  // The size that hides the losses, beside a column with this scaled peak and count of tiny values.
+  __device__ float size_needed(float peak, float tiny) const {
+    constexpr int LANE_VALUES = 4;  // any of which may have been tiny
+    return tiny_scales * (LANE_VALUES * A_LOSS * 0x1p24f) * peak + top_scale * (TOP * B_LOSS * 0x1p24f) * tiny;
+  }
+};
+
+// A warp sees to its own 16 rows of the tile whose corner is at (top, left) in C.
+template <int COLUMNS>
 struct Guard {
+  using Own = Results<COLUMNS>;
+
   const Problem<float>& p;
   const Share& share;
   i64 top, left;
-  Profile of_row[2];  // this thread's two
-  const Profile* columns;
+  const float *up, *peak, *tiny;  // of the tile's columns
+  Record rows[2];
 
-  __device__ int k() const { return share.k_end - share.k_begin; }
-
-  // Holds each row's smallest result against the worst of all columns, which settles it for ordinary data.
-  __device__ __forceinline__ bool trusts_at_a_glance(const Fragment& sums) const {
-    Profile worst = {};
+  // Settles it for most data, where nothing is tiny or the floors are high enough for the worst column.
+  __device__ __forceinline__ bool trusts_at_a_glance(const Own& results) {
+    float worst_tiny = 0, total[2] = {};  // the total is finite only if all of them are
 #pragma unroll
-    for (int i = 0; i < TILE_ROWS; i += WARP) {
-      const Profile column = columns[i + lane()];
-      worst = {fmaxf(worst.peak, column.peak), fmaxf(worst.lost, column.lost), fmaxf(worst.crest, column.crest)};
-    }
-    worst = {warp_reduce(worst.peak, Max()), warp_reduce(worst.lost, Max()), warp_reduce(worst.crest, Max())};
-    float smallest[2] = {infinity(), infinity()}, total[2] = {};  // the total is finite only if all of them are
+    for (int i = 0; i < COLUMNS; i += WARP) worst_tiny = fmaxf(worst_tiny, tiny[i + lane()]);
 #pragma unroll
-    for (int i = 0; i < Fragment::SIZE; ++i) {
-      smallest[i / 2 % 2] = fminf(smallest[i / 2 % 2], fabsf(sums[i]));
-      total[i % 2] += sums[i];
+    for (int i = 0; i < Own::SIZE; ++i) total[i % 2] += results[i];
+    const bool finite = fabsf(total[0] + total[1]) < infinity();
+    if (__all_sync(ALL_LANES, finite && worst_tiny + rows[0].tiny_scales + rows[1].tiny_scales == 0)) return true;
+    float worst_peak = 0;
+#pragma unroll
+    for (int i = 0; i < COLUMNS; i += WARP) worst_peak = fmaxf(worst_peak, peak[i + lane()]);
+    worst_peak = warp_reduce(worst_peak, Max()), worst_tiny = warp_reduce(worst_tiny, Max());
+    bool trusted = finite;
+#pragma unroll
+    for (Record& row : rows) {
+      row.tiny_scales = warp_reduce<4>(row.tiny_scales, Sum());
+      trusted &= row.floor >= row.size_needed(worst_peak, worst_tiny);
     }
-    const bool upper = trusted(smallest[0], of_row[0], worst, k());
-    const bool lower = trusted(smallest[1], of_row[1], worst, k());
-    return __all_sync(ALL_LANES, upper && lower && fabsf(total[0] + total[1]) < infinity());
+    return __all_sync(ALL_LANES, trusted);
   }
 
-  // Replaces the results in doubt one by one, unless there are too many.
-  __device__ __forceinline__ bool mend(Fragment& sums) const {
-    constexpr int MOST = 16;  // about as slow as redo_all
-    u64 doubts = 0;
+  // After a glance has failed: leaves sound results, or returns false if too many are in doubt.
+  __device__ __forceinline__ bool mend(Own& results) const {
+    constexpr int MOST = 16;  // redoing more one by one is slower than redoing them all
+    u64 broken = 0;
 #pragma unroll
-    for (int i = 0; i < Fragment::SIZE; ++i)
-      doubts |= u64(!trusted(sums[i], of_row[i / 2 % 2], columns[Fragment::column(i)], k())) << i;
-    if (warp_reduce(__popcll(doubts), Sum()) > MOST) return false;
+    for (int i = 0; i < Own::SIZE; ++i) broken |= u64(!(fabsf(results[i]) < infinity())) << i;
+    if (count(broken) > MOST) return false;
+    u64 doubts = too_small(results);
+    if constexpr (ARCH >= 80) doubts = clear_by_size(doubts & ~broken);
+    doubts |= broken;
+    if (count(doubts) > MOST) return false;
     while (const u32 lanes = __ballot_sync(ALL_LANES, doubts != 0)) {
       const int owner = __ffs(lanes) - 1, doubt = lane() == owner ? __ffsll(doubts) - 1 : -1;
-      const float sum = redo_one(top + __shfl_sync(ALL_LANES, Fragment::row(doubt), owner),
-                                 left + __shfl_sync(ALL_LANES, Fragment::column(doubt), owner));
+      const float sum = redo_one(top + __shfl_sync(ALL_LANES, Own::row(doubt), owner),
+                                 left + __shfl_sync(ALL_LANES, Own::column(doubt), owner));
 #pragma unroll
-      for (int i = 0; i < Fragment::SIZE; ++i) sums[i] = i == doubt ? sum : sums[i];
+      for (int i = 0; i < Own::SIZE; ++i) results[i] = i == doubt ? sum : results[i];
       if (lane() == owner) doubts &= doubts - 1;
     }
     return true;
+  }
+
+  // Computes and stores all of this warp's results, on the float64 tensor cores.
+  __device__ __forceinline__ void redo_in_float64() const {
+    constexpr int ROWS = 16, AT_ONCE = COLUMNS < 64 ? COLUMNS : 64;
+    const i64 own_top = top + threadIdx.x / WARP * ROWS;
+#pragma unroll 1
+    for (i64 first = left; first < left + COLUMNS && p.holds(own_top, first); first += AT_ONCE) {
+      WideBlock<float, ROWS, AT_ONCE, STRIDED, STRIDED> block;
+      block.template accumulate<1, 1>(p, own_top, first, share.k_begin, share.k_end);
+      block.store(p, own_top, first);
+    }
+  }
+
+  // The same for a card whose float64 is slow, in float32 with compensated sums.
+  __device__ __forceinline__ void redo_in_float32(Own& results) const {
+    constexpr int CHAIN = 8;  // roundings in a row, each worth up to 6e-8 of the size
+    Sums<COLUMNS> sums;
+#pragma unroll 1
+    for (i64 k = share.k_begin; k < share.k_end; ++k) {
+      const float a[2] = {value(p.a, top + Own::row(0), k), value(p.a, top + Own::row(2), k)};
+#pragma unroll
+      for (int i = 0; i < Own::SIZE; ++i) sums.recent[i] = fmaf(a[Own::half(i)], value(p.b, left + Own::column(i), k), sums.recent[i]);
+      if ((k + 1) % CHAIN && k + 1 < share.k_end) continue;
+#pragma unroll
+      for (int part = 0; part < STEPS; ++part) sums.fold(part);
+#pragma unroll
+      for (int i = 0; i < Own::SIZE; ++i)  // what is left over from infinity is NaN, and must not spread
+        sums.recent[i] = fabsf(sums.total[i]) < infinity() ? sums.recent[i] : 0;
+    }
+    results = sums.total;
+  }
+
+ private:
+  __device__ static int count(u64 marks) { return warp_reduce(__popcll(marks), Sum()); }
+  __device__ static float value(const Operand<float>& x, i64 row, i64 k) { return __ldg(x.at(min(row, x.rows - 1), k)); }
+
+  // Marks the results that would still be in doubt if their sizes were the magnitudes of these.
+  __device__ __forceinline__ u64 too_small(const Own& sizes) const {
+    u64 marks = 0;
+#pragma unroll
+    for (int i = 0; i < Own::SIZE; ++i) {
+      const Record& row = rows[Own::half(i)];
+      const float needed = row.size_needed(peak[Own::column(i)], tiny[Own::column(i)]);
+      marks |= u64(!(row.floor >= needed || fabsf(sizes[i]) >= needed * up[Own::column(i)])) << i;
+    }
+    return marks;
+  }
+
+  // A lane's four values of one step, as magnitudes cut down to bfloat16, which has float32's range and needs no scale.
+  __device__ __forceinline__ uint2 magnitudes(const Operand<float>& x, i64 row, i64 k) const {
+    u32 bits[4];
+    k += lane() % 4 * 4;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) bits[j] = k + j < share.k_end ? __float_as_uint(value(x, row, k + j)) : 0;
+    return {__byte_perm(bits[0], bits[1], 0x7632) & 0x7fff7fff, __byte_perm(bits[2], bits[3], 0x7632) & 0x7fff7fff};
+  }
+
+  // Most doubts come from terms that cancel, and a few steps of k clear them. Every error here makes a size smaller.
+  __device__ __forceinline__ u64 clear_by_size(u64 doubts) const {
+    Own sizes = {};
+#pragma unroll 1
+    for (i64 k = share.k_begin, look = k; k < share.k_end && __any_sync(ALL_LANES, doubts != 0); k += STEP_K) {
+      const uint2 upper = magnitudes(p.a, top + Own::row(0), k), lower = magnitudes(p.a, top + Own::row(2), k);
+#pragma unroll
+      for (int i = 0; i < Own::SIZE; i += 4) {
+        const uint2 b = magnitudes(p.b, left + held_at(2 * i + lane() / 4), k);
+        asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+            : "+f"(sizes[i]), "+f"(sizes[i + 1]), "+f"(sizes[i + 2]), "+f"(sizes[i + 3])
+            : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(b.x), "r"(b.y));
+      }
+      if (k < look && k + STEP_K < share.k_end) continue;
+      doubts &= too_small(sizes);
+      look = k + (k - share.k_begin) / 2;  // ever more rarely, since looking costs as much as a step
+    }
+    return doubts;
   }
 
   __device__ float redo_one(i64 row, i64 column) const {
@@ -68,17 +162,5 @@ struct Guard {
     for (i64 k = share.k_begin + lane(); k < share.k_end; k += WARP)
       sum += double(__ldg(p.a.at(row, k))) * __ldg(p.b.at(column, k));
     return warp_reduce(sum, Sum());
-  }
-
-  // Computes and stores all of this warp's results.
-  __device__ void redo_all() const {
-    constexpr int ROWS = 16, COLUMNS = 64;
-    const i64 own_top = top + threadIdx.x % WARPGROUP / WARP * ROWS;
-#pragma unroll 1
-    for (i64 first = left; first < left + TILE_ROWS && p.holds(own_top, first); first += COLUMNS) {
-      WideBlock<float, ROWS, COLUMNS, STRIDED, STRIDED> block;
-      block.accumulate<1, 1>(p, own_top, first, share.k_begin, share.k_end);
-      block.store(p, share.split, own_top, first);
-    }
   }
 };

@@ -1,74 +1,127 @@
-// Scales and splits both operands into tiles, in one pass. Strides, offsets and edges end here.
-#include "loader.cuh"
+// Splits B into tiles, and A too where that is not done as it is read. Their strides, offsets and edges end here.
 #include "split.cuh"
 
-constexpr int THREADS = 256, STRIP_ROWS = 16;
-constexpr int WARP_ROWS = STRIP_ROWS * WARP / THREADS, LANE_CHUNKS = SPAN / CHUNK_VALUES / WARP;
-using Strip = float[STRIP_ROWS][SPAN + 4];  // padded, so that a column does not lie in one bank
+constexpr int WARPS = CONSUMERS / WARP, WARP_COLUMNS = 8;
 
-// A warp packs one row of one span, of which `k_left` values exist. Returns the scale that undoes the packing.
-__device__ __forceinline__ float pack_row(const float* values, int k_left, char* pairs, int row, Tally& tally) {
-  alignas(16) float2 own[LANE_CHUNKS * CHUNK_VALUES / 2];
+// COUNT adjacent values of a row, with zeros from `k_end` on. Rows past the last repeat it, and so raise no new doubts.
+template <int COUNT>
+__device__ __forceinline__ void load_run(float (&to)[COUNT], const Operand<float>& x, i64 row, i64 k, i64 k_end) {
+  const float* from = x.at(min(row, x.rows - 1), k);
+  if (x.k_stride == 1 && u64(from) % sizeof(float4) == 0 && k + COUNT <= k_end) {
 #pragma unroll
-  for (int i = 0; i < 2 * LANE_CHUNKS; ++i)
-    reinterpret_cast<float4*>(own)[i] = reinterpret_cast<const float4*>(values)[(i / 2 * WARP + lane()) * 2 + i % 2];
-  const Scale scale = tally.scale_for(own);
-#pragma unroll
-  for (int i = 0; i < LANE_CHUNKS; ++i) {
-    const int chunk = i * WARP + lane(), tile = chunk / ROW_CHUNKS;
-    if (tile * TILE_K >= k_left) break;
-    const float2* x = own + i * CHUNK_VALUES / 2;
-    uint4 high, low;
-    tally.split(x[0], scale, high.x, low.x);
-    tally.split(x[1], scale, high.y, low.y);
-    tally.split(x[2], scale, high.z, low.z);
-    tally.split(x[3], scale, high.w, low.w);
-    char* to = pairs + tile * PAIR_BYTES + chunk_offset(row, chunk % ROW_CHUNKS);
-    *reinterpret_cast<uint4*>(to) = high;
-    *reinterpret_cast<uint4*>(to + TILE_BYTES) = low;
-  }
-  return scale.up;
-}
-
-template <bool LANES_ALONG_K>
-__device__ __forceinline__ void pack_strip(const Operand<float>& x, i64 top, i64 packed_top, int split, i64 k_begin,
-                                           i64 k_end, const Packed& packed, Strip& strip) {
-  const int first = threadIdx.x / WARP * WARP_ROWS;
-  float* scales = packed.first_scales(split) + packed_top + first;
-  Tally tallies[WARP_ROWS];
-  using Loader = PatchLoader<float, STRIP_ROWS, SPAN, THREADS, LANES_ALONG_K>;
-  float next[Loader::SIZE];  // a span waits in registers while the one before it is packed
-  auto fetch = [&](int i, const float* from, bool exists) { next[i] = exists ? __ldg(from) : 0; };
-  Loader::for_each(x, top, k_begin, k_end, fetch);
-  for (i64 k = k_begin; k < k_end; k += SPAN, scales += packed.rows) {
-#pragma unroll
-    for (int i = 0; i < Loader::SIZE; ++i) strip[Loader::row(i)][Loader::k(i)] = next[i];
-    __syncthreads();
-    if (k + SPAN < k_end) Loader::for_each(x, top, k + SPAN, k_end, fetch);
-#pragma unroll
-    for (int r = 0; r < WARP_ROWS; ++r) {
-      const int row = packed_top % TILE_ROWS + first + r;
-      const float scale = pack_row(strip[first + r], k_end - k, packed.pair(packed_top, k), row, tallies[r]);
-      if (lane() == 0) scales[r] = scale;
+    for (int i = 0; i < COUNT; i += 4) {
+      const float4 four = __ldg(reinterpret_cast<const float4*>(from + i));
+      to[i] = four.x, to[i + 1] = four.y, to[i + 2] = four.z, to[i + 3] = four.w;
     }
-    __syncthreads();
-  }
+  } else {
+    const int left = min(k_end - k, i64(COUNT));
 #pragma unroll
-  for (int r = 0; r < WARP_ROWS; ++r) {
-    const Profile profile = tallies[r].profile();
-    if (lane() == 0) packed.profiles[split * packed.rows + packed_top + first + r] = profile;
+    for (int i = 0; i < COUNT; ++i) to[i] = i < left ? __ldg(from + i * x.k_stride) : 0;
   }
 }
 
-// One block for each strip of packed rows in each split.
-__global__ void __launch_bounds__(THREADS, 3) pack(const Problem<float> p, const Packed packed) {
-  __shared__ alignas(16) Strip strip;
-  const int strips = packed.rows / STRIP_ROWS, split = blockIdx.x / strips;
-  const i64 packed_top = i64(blockIdx.x % strips) * STRIP_ROWS;
-  const bool in_a = packed_top < packed.first_b_row;
-  const Operand<float> x = in_a ? p.a : p.b;
-  const i64 top = in_a ? packed_top : packed_top - packed.first_b_row;
-  const i64 k_begin = split * p.k_per_split, k_end = min(p.k, k_begin + p.k_per_split);
-  if (llabs(x.k_stride) <= llabs(x.row_stride)) pack_strip<true>(x, top, packed_top, split, k_begin, k_end, packed, strip);
-  else pack_strip<false>(x, top, packed_top, split, k_begin, k_end, packed, strip);
+// A block does for one tile of A what the consumers would.
+__device__ __forceinline__ void pack_rows(const float* data, const Shape& shape, const Packed& packed, u32 index) {
+  const i64 k = i64(Shape::take(index, packed.k_tiles)) * TILE_K;
+  const u32 tile_m = Shape::take(index, shape.tiles_m), slot = index;
+  const Operand<float> a = {data + Packed::offset<&Axis::a>(shape, slot), shape.m, shape.a.row, shape.a.column};
+  const i64 row = i64(tile_m) * TILE_ROWS + threadIdx.x / WARP * 16 + lane() / 4;
+  float values[STEPS][2][4];
+#pragma unroll
+  for (int i = 0; i < 2 * STEPS; ++i)
+    load_run(values[i / 2][i % 2], a, row + i % 2 * 8, k + i / 2 * STEP_K + lane() % 4 * 4, shape.k);
+#pragma unroll
+  for (int step = 0; step < STEPS; ++step) packed.a_tile(shape, slot, tile_m, k)->put(step, threadIdx.x, Step(values[step]));
+}
+
+// Combines over a column: four lanes in each of `warps` warps.
+template <class Combine>
+__device__ __forceinline__ float over_column(float value, int warps, Combine combine) {
+  __shared__ float of_warp[WARPS][WARP_COLUMNS];
+  value = warp_reduce<4>(value, combine);
+  if (warps == 1) return value;
+  __syncthreads();  // an earlier call may still be reading
+  if (lane() % 4 == 0) of_warp[threadIdx.x / WARP][lane() / 4] = value;
+  __syncthreads();
+  const int first = threadIdx.x / WARP & -warps;
+  value = of_warp[first][lane() / 4];
+  for (int warp = 1; warp < warps; ++warp) value = combine(value, of_warp[first + warp][lane() / 4]);
+  return value;
+}
+
+__device__ __forceinline__ float peak_of(const float (&values)[STEP_K]) {
+  float peak = 0;
+#pragma unroll
+  for (const float x : values) peak = fmaxf(peak, fabsf(x));
+  return peak;
+}
+
+// Stores one step of a column in a pair of tiles, and returns how many of its values are tiny.
+__device__ __forceinline__ int put_step(const float (&x)[STEP_K], Scale scale, char* pair, int place, int columns) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    uint4 high, low;
+    split_pair(x[2 * half], x[2 * half + 1], scale.down, LOW_BOOST, high.x, low.x);
+    split_pair(x[2 * half + 4], x[2 * half + 5], scale.down, LOW_BOOST, high.y, low.y);
+    split_pair(x[2 * half + 8], x[2 * half + 9], scale.down, LOW_BOOST, high.z, low.z);
+    split_pair(x[2 * half + 12], x[2 * half + 13], scale.down, LOW_BOOST, high.w, low.w);
+    char* to = pair + chunk_offset(place, lane() % 4 * 2 + half);
+    *reinterpret_cast<uint4*>(to) = high;
+    *reinterpret_cast<uint4*>(to + columns * ROW_BYTES) = low;
+  }
+  int tiny = 0;
+#pragma unroll
+  for (const float value : x) tiny += smallness(value) < smallness(B_TINY * scale.up);
+  return tiny;
+}
+
+// A warp takes a tile's depth of eight columns at a time, and a lane one step of that.
+//
+// A column's scale rests on its peak, which is not known until all of it has been read. So the scale is guessed from
+// the first values, and only if a later one outgrows it does the block go round again.
+__device__ __forceinline__ void pack_columns(const float* data, const Shape& shape, const Packed& packed, u32 index) {
+  constexpr float HEADROOM = 16;  // spares most heavy tails a second round, and costs 4 of the 27 bits of range
+  const u32 warps = packed.warps_along, width = WARPS / warps * WARP_COLUMNS;
+  u32 warp = threadIdx.x / WARP;
+  const int own_k = Shape::take(warp, warps) * TILE_K + lane() % 4 * STEP_K;
+  const i64 column = i64(Shape::take(index, shape.tiles_n * (packed.columns / width))) * width + warp * WARP_COLUMNS + lane() / 4;
+  const u32 split = Shape::take(index, shape.splits), slot = index;
+  const u32 tile_n = column >> __ffs(packed.columns) - 1, in_tile = column & packed.columns - 1;
+  const Operand<float> b = {data + Packed::offset<&Axis::b>(shape, slot), shape.n, shape.b.row, shape.b.column};
+  const i64 k_begin = split * shape.k_per_split, k_end = min(shape.k, k_begin + shape.k_per_split);
+  const bool has_more = k_end - k_begin > warps * TILE_K;
+
+  float next[STEP_K];
+  load_run(next, b, column, k_begin + own_k, k_end);
+  float peak = over_column(peak_of(next), warps, Max());
+  Scale scale(has_more ? fminf(peak * HEADROOM, 0x1p127f) : peak);
+  int tiny;
+  for (bool again = false;; again = true) {
+    tiny = 0;
+    for (i64 k = k_begin + own_k; k - lane() % 4 * STEP_K < k_end; k += warps * TILE_K) {
+      float now[STEP_K];
+#pragma unroll
+      for (int i = 0; i < STEP_K; ++i) now[i] = next[i];
+      if (has_more) load_run(next, b, column, k + warps * TILE_K, k_end);
+      peak = fmaxf(peak, peak_of(now));
+      tiny += put_step(now, scale, packed.b_tile(shape, slot, tile_n, k), place_of(in_tile), packed.columns);
+    }
+    if (!has_more) break;
+    peak = over_column(peak, warps, Max());
+    if (again || !__syncthreads_or(peak * scale.down >= TOP)) break;
+    scale = Scale(peak);
+    load_run(next, b, column, k_begin + own_k, k_end);
+  }
+
+  const float all_tiny = over_column(tiny, warps, Sum());
+  if (own_k == 0) {
+    const i64 at = packed.first_column(shape, slot, split, tile_n) + in_tile;
+    packed.up[at] = scale.up, packed.peak[at] = peak * scale.down, packed.tiny[at] = all_tiny;
+  }
+}
+
+// B's blocks come first, since they take longer.
+__global__ void __launch_bounds__(CONSUMERS, 4) pack(const Arguments<float> given, const Shape shape, const Packed packed) {
+  if (blockIdx.x < packed.b_blocks) pack_columns(given.b, shape, packed, blockIdx.x);
+  else pack_rows(given.a, shape, packed, blockIdx.x - packed.b_blocks);
 }

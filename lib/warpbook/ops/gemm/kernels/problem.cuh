@@ -1,8 +1,68 @@
-// What every GEMM kernel is told, and how it finds its share of the work.
+// What every GEMM kernel is told, and how it finds its share of the work. arguments.py fills these structs.
 #pragma once
 #include "common.cuh"
 
-// A matrix of `rows` x k. B is seen transposed, so that both operands are alike.
+// The direction in which an operand can be read 16 aligned bytes at a time.
+enum Layout { STRIDED, ALONG_K, ALONG_ROWS };
+
+// What changes from call to call. `bias` may be null.
+template <class T>
+struct Arguments {
+  const T *a, *b, *bias;
+  T* c;
+  double alpha, beta;
+};
+
+struct Strides {
+  i64 row, column;
+};
+
+// A batch axis: its length, and each array's stride along it.
+struct Axis {
+  i64 size, a, b, bias, c;
+};
+
+// A tile of C, a range of k, and which product of the batch they belong to.
+struct Share {
+  u32 tile_m, tile_n, split, batch;
+  i64 k_begin, k_end;
+};
+
+// What a plan fixes. B is seen transposed, as n x k, so that both operands are alike.
+struct Shape {
+  i64 m, n, k, k_per_split;
+  Strides a, b, bias, c;
+  Axis inner, middle, outer;  // unused ones come last, with a size of 1
+  u32 tiles_m, tiles_n, splits, shares;
+
+  // Walks down bands of tile rows, so that the tiles in flight form a near square whose operands stay in L2.
+  __device__ Share share(u32 index) const {
+    constexpr u32 BAND = 12;  // the square root of the tiles in flight on a large card
+    const u32 tile = take(index, tiles_m * tiles_n), split = take(index, splits);
+    const u32 top = (tiles_m > BAND ? tile / (tiles_n * BAND) : 0) * BAND;
+    u32 in_band = tile - top * tiles_n;
+    const u32 tile_m = top + take(in_band, min(BAND, tiles_m - top));
+    const i64 k_begin = split * k_per_split;
+    return {tile_m, in_band, split, index, k_begin, min(k, k_begin + k_per_split)};
+  }
+
+  // Calls visit(axis, position) for each axis of product number `batch`.
+  template <class Visit>
+  __device__ __forceinline__ void locate(u32 batch, Visit visit) const {
+    if (inner.size > 1) visit(inner, take(batch, inner.size));
+    if (middle.size > 1) visit(middle, take(batch, middle.size));
+    if (outer.size > 1) visit(outer, batch);
+  }
+
+  // Takes the lowest digit off `number`, in base `size`. A division is slow, and most sizes are 1.
+  __device__ static u32 take(u32& number, u32 size) {
+    if (size == 1) return 0;
+    const u32 digit = number % size;
+    number /= size;
+    return digit;
+  }
+};
+
 template <class T>
 struct Operand {
   const T* data;
@@ -11,43 +71,34 @@ struct Operand {
   __device__ const T* at(i64 row, i64 k) const { return data + row * row_stride + k * k_stride; }
 };
 
-// One block's share: a tile of C and a range of k.
-struct Share {
-  int tile_m, tile_n, split;
-  i64 k_begin, k_end;
-};
-
-// C = alpha A B^T + beta C. Where k is split, each range writes its own C, `split_stride` after the last.
-// gpu.py packs this structure field by field.
+// One product of the batch: C = alpha A B^T + beta C + bias. Where k is split, each range has its own dense C.
 template <class T>
 struct Problem {
   Operand<T> a, b;
+  const T* bias;
   T* c;
-  i64 c_row_stride, c_column_stride, split_stride;
-  i64 k, k_per_split;
+  Strides bias_strides, c_strides;
   double alpha, beta;
 
+  __device__ __forceinline__ Problem(const Arguments<T>& given, const Shape& shape, u32 batch, u32 split)
+      : a{given.a, shape.m, shape.a.row, shape.a.column}, b{given.b, shape.n, shape.b.row, shape.b.column},
+        bias(given.bias), c(given.c + split * shape.m * shape.n), bias_strides(shape.bias), c_strides(shape.c),
+        alpha(given.alpha), beta(given.beta) {
+    shape.locate(batch, [&](const Axis& axis, u32 at) {
+      a.data += at * axis.a, b.data += at * axis.b, bias += at * axis.bias, c += at * axis.c;
+    });
+  }
+
   __device__ bool holds(i64 row, i64 column) const { return row < a.rows && column < b.rows; }
+  __device__ T* output(i64 row, i64 column) const { return c + row * c_strides.row + column * c_strides.column; }
 
-  __device__ T* output(int split, i64 row, i64 column) const {
-    return c + split * split_stride + row * c_row_stride + column * c_column_stride;
+  // What is added to the product: beta C + bias.
+  __device__ double addend(i64 row, i64 column) const {
+    const double old = beta == 0 ? 0 : beta * *output(row, column);
+    return bias ? old + bias[row * bias_strides.row + column * bias_strides.column] : old;
   }
 
-  __device__ void store(int split, i64 row, i64 column, double product) const {
-    if (!holds(row, column)) return;
-    T* out = output(split, row, column);
-    *out = beta == 0 ? alpha * product : alpha * product + beta * *out;
-  }
-
-  // Walks down bands of tile rows, so that the tiles in flight form a near square whose operands stay in L2.
-  template <int ROWS, int COLUMNS>
-  __device__ Share share(unsigned index) const {
-    constexpr unsigned BAND = 12;
-    const unsigned tiles_m = (a.rows + ROWS - 1) / ROWS, tiles_n = (b.rows + COLUMNS - 1) / COLUMNS;
-    const unsigned split = index / (tiles_m * tiles_n), tile = index % (tiles_m * tiles_n);
-    const unsigned top = tile / tiles_n / BAND * BAND, height = min(BAND, tiles_m - top);
-    const unsigned in_band = tile - top * tiles_n;
-    const i64 k_begin = split * k_per_split;
-    return {int(top + in_band % height), int(in_band / height), int(split), k_begin, min(k, k_begin + k_per_split)};
+  __device__ void store(i64 row, i64 column, double product) const {
+    if (holds(row, column)) *output(row, column) = alpha * product + addend(row, column);
   }
 };

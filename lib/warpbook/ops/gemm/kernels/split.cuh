@@ -1,78 +1,133 @@
-// Float32 values as the sum of two float16 ones, and what a row must record for that to be trusted.
+// Float32 values as the sum of two float16 ones, high + low, after scaling by a power of two.
+//
+// Float16 has too few exponents for all that float32 holds, so a value far below the peak that set its scale is *tiny*:
+// its low part loses bits. Each operand keeps count of those, and guard.cuh decides whether they matter.
+//  - A is split in registers, so it can have a scale for each step of 16 values along a row.
+//  - B is packed ahead, with one scale for a whole column. To reach further down, its low parts are stored LOW_BOOST
+//    times too large, and meet high parts of A that are as much too small.
 #pragma once
 #include "problem.cuh"
 #include "tiles.cuh"
 
-// A row has one scale for each span of k. Sums are rounded once a tile and once a span, so no chain is long.
-constexpr int SPAN_TILES = 8, SPAN = SPAN_TILES * TILE_K;
-constexpr int PAIR_BYTES = 2 * TILE_BYTES;  // a tile of high parts, then its low parts
+constexpr int STEPS = TILE_K / STEP_K, CONSUMERS = 2 * WARPGROUP;
+constexpr float TOP = 0x1p15f;        // scaled values stay below this, and so within float16's range
+constexpr float LOW_BOOST = 0x1p10f;  // any more, and shrinking A's high parts would cost A more than its split does
+// From here up, a low part's last place is 2^-24 or finer than float32's own.
+constexpr float A_TINY = 0x1p-2f, B_TINY = A_TINY / LOW_BOOST;
+// What one tiny value can cost at most, scaled, for each unit of the value that it multiplies.
+constexpr float A_LOSS = 0x1p-24f, B_LOSS = 0x1p-33f;
 
-// A power of two, and its inverse, that brings `peak` into [2^14, 2^15): the top of float16's range.
+// A power of two, and its inverse, that brings `peak` into [TOP / 2, TOP).
 struct Scale {
   float down, up;
 
   __device__ explicit Scale(float peak) {
-    // At least 2^-74, so that the product of a row's and a column's scale never rounds to zero.
-    const int exponent = max((__float_as_int(peak) >> 23) - 127 - 14, -74);
-    up = __int_as_float((127 + exponent) << 23);
-    down = __int_as_float((127 - exponent) << 23);
+    // At least 2^-74, so that undoing it cannot make a product of float16 values underflow.
+    up = fmaxf(__uint_as_float(__float_as_uint(peak) & 0x7f800000) * (2 / TOP), 0x1p-74f);
+    down = __uint_as_float(0x7f000000 - __float_as_uint(up));
   }
 };
 
-// What the guard knows of one row of A or column of B.
-struct alignas(16) Profile {
-  float peak;   // the largest magnitude
-  float lost;   // the sum of splitting errors beyond float32's own, in units of 2^-23
-  float crest;  // the peak over the mean nonzero magnitude
-};
+// Orders magnitudes with zero last, since zero loses nothing.
+__device__ inline u32 smallness(float x) { return 2 * __float_as_uint(x) - 1; }
 
-// One lane's running totals towards a Profile.
-struct Tally {
-  float peak = 0, lost = 0, magnitude = 0, nonzero = 0;
+__device__ inline u32 bits_of(__half2 pair) { return reinterpret_cast<const u32&>(pair); }
 
-  // The scale for these values and those of the rest of the warp, which shares the row.
-  template <int COUNT>
-  __device__ __forceinline__ Scale scale_for(const float2 (&values)[COUNT]) {
-    float largest = 0;
+__device__ __forceinline__ void split_pair(float x, float y, float down, float boost, u32& high, u32& low) {
+  const __half2 rounded = __floats2half2_rn(x * down, y * down);
+  const float2 kept = __half22float2(rounded);
+  high = bits_of(rounded);
+  low = bits_of(__floats2half2_rn(fmaf(x, down, -kept.x) * boost, fmaf(y, down, -kept.y) * boost));
+}
+
+// The tensor cores give each lane places 2q, 2q + 1, 2q + 8 and 2q + 9 out of 16, both along k and across C. B is packed
+// so that those stand for four adjacent values, which a lane can load and store as one.
+__device__ inline int place_of(int i) { return i / 16 * 16 + i / 2 % 2 * 8 + i % 16 / 4 * 2 + i % 2; }
+__device__ inline int held_at(int place) { return place / 16 * 16 + place % 8 / 2 * 4 + place / 8 % 2 * 2 + place % 2; }
+
+// A lane's part of 16 values of k in a warp's 16 rows of A, as the tensor cores take it from registers.
+struct Step {
+  u32 high[4], low[4];
+  float up[2];  // undoes each row's scale: 0 for a row of zeros, and negative if this lane holds a tiny value
+
+  Step() = default;
+
+  // From four adjacent values in each of this lane's two rows.
+  __device__ __forceinline__ explicit Step(const float (&values)[2][4]) {
 #pragma unroll
-    for (const float2& x : values) largest = fmaxf(largest, fmaxf(fabsf(x.x), fabsf(x.y)));
-    largest = warp_reduce(largest, Max());
-    peak = fmaxf(peak, largest);
-    return Scale(largest);
+    for (int row = 0; row < 2; ++row) {
+      const float(&x)[4] = values[row];
+      const float peak = warp_reduce<4>(fmaxf(fmaxf(fabsf(x[0]), fabsf(x[1])), fmaxf(fabsf(x[2]), fabsf(x[3]))), Larger());
+      const Scale scale(peak);
+      split_pair(x[0], x[1], scale.down, 1, high[row], low[row]);
+      split_pair(x[2], x[3], scale.down, 1, high[2 + row], low[2 + row]);
+      const u32 least = min(min(smallness(x[0]), smallness(x[1])), min(smallness(x[2]), smallness(x[3])));
+      const float factor = least < smallness(A_TINY * scale.up) ? -scale.up : scale.up;
+      up[row] = peak == 0 ? 0 : factor;
+    }
   }
 
-  // Splits two values, and takes note of them.
-  __device__ __forceinline__ void split(float2 x, Scale scale, u32& high_bits, u32& low_bits) {
-    const __half2 high = __floats2half2_rn(x.x * scale.down, x.y * scale.down);
-    const float2 h = __half22float2(high);
-    const __half2 low = __floats2half2_rn(x.x * scale.down - h.x, x.y * scale.down - h.y);
-    const float2 l = __half22float2(low);
-    note(x.x, x.x - (h.x + l.x) * scale.up);
-    note(x.y, x.y - (h.y + l.y) * scale.up);
-    high_bits = reinterpret_cast<const u32&>(high), low_bits = reinterpret_cast<const u32&>(low);
+ private:
+  struct Larger { __device__ float operator()(float a, float b) const { return fmaxf(a, b); } };
+};
+
+// A tile of A that was split ahead: each consumer's Steps, ready to load.
+struct PackedSteps {
+  uint4 high[STEPS][CONSUMERS], low[STEPS][CONSUMERS];
+  u32 up[STEPS][CONSUMERS];  // the upper halves of two powers of two
+
+  __device__ void put(int step, int consumer, const Step& x) {
+    high[step][consumer] = {x.high[0], x.high[1], x.high[2], x.high[3]};
+    low[step][consumer] = {x.low[0], x.low[1], x.low[2], x.low[3]};
+    up[step][consumer] = __float_as_uint(x.up[0]) >> 16 | __float_as_uint(x.up[1]);
   }
 
-  __device__ __forceinline__ void note(float x, float error) {
-    lost += fmaxf(fabsf(error) * 0x1p23f - fabsf(x), 0);
-    magnitude += fabsf(x);
-    nonzero += x != 0;
-  }
-
-  __device__ Profile profile() const {
-    const float mean = warp_reduce(magnitude, Sum()) / warp_reduce(nonzero, Sum());
-    return {peak, warp_reduce(lost, Sum()), peak > 0 ? peak / mean : 0};
+  __device__ __forceinline__ Step get(int step, int consumer) const {
+    const uint4 h = high[step][consumer], l = low[step][consumer];
+    const u32 both = up[step][consumer];
+    Step x;
+    x.high[0] = h.x, x.high[1] = h.y, x.high[2] = h.z, x.high[3] = h.w;
+    x.low[0] = l.x, x.low[1] = l.y, x.low[2] = l.z, x.low[3] = l.w;
+    x.up[0] = __uint_as_float(both << 16), x.up[1] = __uint_as_float(both & 0xffff0000);
+    return x;
   }
 };
 
-__device__ inline void prefetch_line(const void* at) { asm volatile("prefetch.global.L1 [%0];" :: "l"(at)); }
+// A tile of B's high parts, and then its low parts.
+__host__ __device__ constexpr int pair_bytes(int columns) { return 2 * columns * ROW_BYTES; }
 
-// Both operands after packing. B's rows are numbered after A's, and each operand is padded to whole tiles.
+// The packed operands. A matrix that the batch shares is packed once, so each has a *slot* apart from its batch number.
 struct Packed {
-  char* pairs;        // [tile of rows][tile of k]
-  float* scales;      // [split][span][row]
-  Profile* profiles;  // [split][row]
-  i64 first_b_row, rows, k_tiles, spans_per_split;
+  PackedSteps* a;             // [slot][tile of rows][tile of k], unless A is split as it is read
+  char* b;                    // [slot][tile of columns][tile of k]
+  float *up, *peak, *tiny;    // [slot][split][column]: each column's scale, scaled peak, and count of tiny values
+  u32 columns, k_tiles;       // in a tile of B; in all of k
+  u32 b_blocks, warps_along;  // how many of pack's blocks see to B, and how many warps of each lie along k
 
-  __device__ char* pair(i64 row, i64 k) const { return pairs + (row / TILE_ROWS * k_tiles + k / TILE_K) * PAIR_BYTES; }
-  __device__ float* first_scales(int split) const { return scales + split * spans_per_split * rows; }
+  template <i64 Axis::*STRIDE>
+  __device__ static u32 slot(const Shape& shape, u32 batch) {
+    u32 slot = 0, count = 1;
+    shape.locate(batch, [&](const Axis& axis, u32 at) {
+      if (axis.*STRIDE) slot += at * count, count *= axis.size;
+    });
+    return slot;
+  }
+
+  // The reverse: how far a slot's matrix lies from the first.
+  template <i64 Axis::*STRIDE>
+  __device__ static i64 offset(const Shape& shape, u32 slot) {
+    const auto along = [&](const Axis& axis) { return axis.*STRIDE ? Shape::take(slot, axis.size) * (axis.*STRIDE) : 0; };
+    const i64 inner = along(shape.inner), middle = along(shape.middle);
+    return inner + middle + along(shape.outer);
+  }
+
+  __device__ PackedSteps* a_tile(const Shape& shape, u32 slot, u32 tile_m, i64 k) const {
+    return a + (i64(slot) * shape.tiles_m + tile_m) * k_tiles + k / TILE_K;
+  }
+  __device__ char* b_tile(const Shape& shape, u32 slot, u32 tile_n, i64 k) const {
+    return b + ((i64(slot) * shape.tiles_n + tile_n) * k_tiles + k / TILE_K) * pair_bytes(columns);
+  }
+  __device__ i64 first_column(const Shape& shape, u32 slot, u32 split, u32 tile_n) const {
+    return ((i64(slot) * shape.splits + split) * shape.tiles_n + tile_n) * columns;
+  }
 };

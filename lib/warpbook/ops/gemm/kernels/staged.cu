@@ -37,6 +37,12 @@ struct Patch {
   }
 };
 
+template <bool A_ALONG_K, bool B_ALONG_K>
+struct Stage {
+  Patch<ROWS, A_ALONG_K> a;
+  Patch<COLUMNS, B_ALONG_K> b;
+};
+
 // Waits until all but the last PENDING stages are filled, and every thread has come this far.
 template <int PENDING>
 __device__ __forceinline__ void await_stage() {
@@ -46,13 +52,11 @@ __device__ __forceinline__ void await_stage() {
 
 // The stages take turns: while one is multiplied, the others are being filled.
 template <bool A_ALONG_K, bool B_ALONG_K>
-__global__ void __launch_bounds__(THREADS, 1) multiply_staged(Problem<double> p) {
+__global__ void __launch_bounds__(THREADS, 1) multiply_staged(const Arguments<double> given, const Shape shape) {
   using Block = WideBlock<double, WARP_ROWS, WARP_COLUMNS, STRIDED, STRIDED>;
-  struct Stage {
-    Patch<ROWS, A_ALONG_K> a;
-    Patch<COLUMNS, B_ALONG_K> b;
-  }* const stages = reinterpret_cast<Stage*>(dynamic_shared());
-  const Share share = p.share<ROWS, COLUMNS>(blockIdx.x);
+  const auto stages = reinterpret_cast<Stage<A_ALONG_K, B_ALONG_K>*>(dynamic_shared());
+  const Share share = shape.share(blockIdx.x);
+  Problem<double> p(given, shape, share.batch, share.split);
   const i64 top = i64(share.tile_m) * ROWS, left = i64(share.tile_n) * COLUMNS;
   const int warp = threadIdx.x / WARP, own_top = warp % WARPS_DOWN * WARP_ROWS, own_left = warp / WARPS_DOWN * WARP_COLUMNS;
 
@@ -77,6 +81,6 @@ __global__ void __launch_bounds__(THREADS, 1) multiply_staged(Problem<double> p)
       }
     }
     await_stage<0>();
-    block.store(p, share.split, top + own_top, left + own_left);
+    block.store(p, top + own_top, left + own_left);
   });
 }

@@ -1,55 +1,136 @@
-// The three float16 products of one stage, which holds a pair of tiles of B and then a pair of A.
+// The three float16 products of one step, low x high + high x low + high x high, and the sums that they go into.
 //
-// Tensor cores truncate as they accumulate. So their own sum restarts at every stage, takes the small terms
-// first, and is then added to `sum` with rounding.
+// Tensor cores line their terms up with the largest and cut off the rest, so a long sum beside one large product loses
+// much. Here they never sum more than one instruction's worth: the small terms first, and then 16 products.
 #pragma once
 #include "split.cuh"
 
-// The shuffle tells the compiler that a warp agrees on a value, so that it can use uniform registers.
-__device__ inline u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
+// One thread's share of a warpgroup's 64 x COLUMNS results: in each of two rows, four adjacent columns out of every 16.
+template <int COLUMNS>
+struct Results {
+  static constexpr int SIZE = COLUMNS / 2;
+  float value[SIZE];
 
-template <class Ring>
-__device__ __forceinline__ void add_stage(Ring& ring, Fragment& sum) {
-  const u32 b_high = uniform(ring.acquire()), b_low = b_high + TILE_BYTES;
-  const u32 a_high = b_high + PAIR_BYTES + uniform(threadIdx.x / WARPGROUP) * WARPGROUP_ROWS * ROW_BYTES;
-  const u32 a_low = a_high + TILE_BYTES;
-#if ARCH == 90
-  Fragment partial;
-  begin_products();
-  multiply_tile(partial, a_low, b_high, false);
-  multiply_tile(partial, a_high, b_low, true);
-  multiply_tile(partial, a_high, b_high, true);
-  commit_products();
-  wait_products(partial);
-  ring.release();
+  __device__ float& operator[](int i) { return value[i]; }
+  __device__ float operator[](int i) const { return value[i]; }
+  __device__ static constexpr int half(int i) { return i / 2 % 2; }  // which of the two rows
+  __device__ static constexpr int across(int i) { return i / 8 * 16 + i / 4 % 2 * 2 + i % 2; }  // from its first column
+  __device__ static int row(int i) { return threadIdx.x / WARP * 16 + lane() / 4 + half(i) * 8; }  // in the block's tile
+  __device__ static int column(int i) { return lane() % 4 * 4 + across(i); }
+};
+
+// A sum whose error does not grow with its length. Steps are added to `recent`. Now and then that is folded into
+// `total`, and keeps what rounding would have dropped, as in Kahan's sum.
+template <int COLUMNS>
+struct Sums {
+  using Own = Results<COLUMNS>;
+  Own total = {}, recent = {};
+
+  // Folds one of STEPS equal parts: the first two make up the upper row.
+  __device__ __forceinline__ void fold(int part) {
 #pragma unroll
-  for (int i = 0; i < Fragment::SIZE; ++i) sum[i] += partial[i];
-#else
-  // Interleaved, so that each operand is read once. Older tensor cores keep a bit less, so they restart sooner.
-  constexpr int STEPS = 2;
-#pragma unroll 1
-  for (int first = 0; first < TILE_K / STEP_K; first += STEPS) {
-    u32 a[2][STEPS][4], b[2][STEPS][4];  // high, then low
-#pragma unroll
-    for (int step = 0; step < STEPS; ++step)
-      load_a_step(a[0][step], a_high, first + step), load_a_step(a[1][step], a_low, first + step);
-#pragma unroll
-    for (int column = 0; column < TILE_ROWS; column += 16) {
-#pragma unroll
-      for (int step = 0; step < STEPS; ++step)
-        load_b_step(b[0][step], b_high, first + step, column), load_b_step(b[1][step], b_low, first + step, column);
-      float partial[8] = {};
-#pragma unroll
-      for (int term = 0; term < 3; ++term)
-#pragma unroll
-        for (int step = 0; step < STEPS; ++step) {
-          multiply_step(partial, a[term == 0][step], b[term == 1][step]);
-          multiply_step(partial + 4, a[term == 0][step], b[term == 1][step] + 2);
-        }
-#pragma unroll
-      for (int i = 0; i < 8; ++i) sum[column / 2 + i] += partial[i];
+    for (int i = 0; i < Own::SIZE; ++i) {
+      if (2 * Own::half(i) + i % 2 != part) continue;
+      const float moved = (total[i] + recent[i]) - total[i];
+      total[i] += moved, recent[i] -= moved;
     }
   }
-  ring.release();
-#endif
+
+  // The smallest magnitude that a row has gained since its last fold.
+  __device__ __forceinline__ float least_recent(int half) const {
+    float least = infinity();
+#pragma unroll
+    for (int i = 0; i < Own::SIZE; ++i)
+      if (Own::half(i) == half) least = fminf(least, fabsf(recent[i]));
+    return least;
+  }
+};
+
+// A's high parts, shrunk to meet B's boosted low ones.
+__device__ __forceinline__ void shrink(u32 (&to)[4], const u32 (&high)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    to[i] = bits_of(__hmul2(reinterpret_cast<const __half2&>(high[i]), __float2half2_rn(1 / LOW_BOOST)));
 }
+
+#if ARCH == 90
+
+#define FLOATS_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+                    "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define FLOATS_16(i) FLOATS_8(i), FLOATS_8(i + 8)
+#define FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define FIRST_32 FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define FIRST_64 FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+                          ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define FROM_REGISTERS(shape, results, operands, keeps, ...)                                                   \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, " keeps ", 0; wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 {" \
+               results "}, " operands ", p, 1, 1, 0;}"                                                         \
+               : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(keep)))
+
+// d = (keep ? d : 0) + a * b^T, with `a` in registers.
+template <int COLUMNS>
+__device__ __forceinline__ void start_product(Results<COLUMNS>& d, const u32 (&a)[4], u64 b, bool keep) {
+  if constexpr (COLUMNS == 32)
+    FROM_REGISTERS("m64n32k16", FIRST_16, "{%16,%17,%18,%19}, %20", "%21", FLOATS_16(0));
+  else if constexpr (COLUMNS == 64)
+    FROM_REGISTERS("m64n64k16", FIRST_32, "{%32,%33,%34,%35}, %36", "%37", FLOATS_16(0), FLOATS_16(16));
+  else
+    FROM_REGISTERS("m64n128k16", FIRST_64, "{%64,%65,%66,%67}, %68", "%69",
+                   FLOATS_16(0), FLOATS_16(16), FLOATS_16(32), FLOATS_16(48));
+}
+
+// Adds one step to `sum`, from the pair of B's tiles at `b`. It calls meanwhile() while the tensor cores are busy.
+template <int COLUMNS, class Meanwhile>
+__device__ __forceinline__ void add_step(Results<COLUMNS>& sum, const Step& a, u32 b, int step, Meanwhile meanwhile) {
+  const u64 b_high = tile_descriptor(b) + 2 * step, b_low = b_high + COLUMNS * ROW_CHUNKS;  // counted in chunks
+  u32 shrunk[4];
+  shrink(shrunk, a.high);
+  Results<COLUMNS> partial;
+  begin_products();
+  start_product(partial, a.low, b_high, false);
+  start_product(partial, shrunk, b_low, true);
+  start_product(partial, a.high, b_high, true);
+  commit_products();
+  meanwhile();
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#pragma unroll
+  for (int i = 0; i < partial.SIZE; ++i) {
+    asm volatile("" : "+f"(partial[i]) :: "memory");  // keeps the read behind the wait
+    sum[i] = fmaf(partial[i], fabsf(a.up[partial.half(i)]), sum[i]);
+  }
+}
+
+#else
+
+// d (16 x 8) += a (16 x 8) * b (8 x 8)^T: half a step.
+__device__ __forceinline__ void multiply_half_step(float (&d)[4], const u32* a, u32 b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(b));
+}
+
+// Older tensor cores keep one bit less, so they sum half as many products at a time.
+template <int COLUMNS, class Meanwhile>
+__device__ __forceinline__ void add_step(Results<COLUMNS>& sum, const Step& a, u32 b, int step, Meanwhile meanwhile) {
+  meanwhile();
+  u32 shrunk[4], b_high[4], b_low[4];
+  shrink(shrunk, a.high);
+#pragma unroll
+  for (int first = 0; first < COLUMNS; first += 16) {
+    load_b_step(b_high, b, step, first), load_b_step(b_low, b + COLUMNS * ROW_BYTES, step, first);
+#pragma unroll
+    for (int eight = 0; eight < 2; ++eight) {
+      float front[4] = {}, back[4] = {};
+      multiply_step(front, a.low, b_high + 2 * eight);
+      multiply_step(front, shrunk, b_low + 2 * eight);
+      multiply_half_step(front, a.high, b_high[2 * eight]);
+      multiply_half_step(back, a.high + 2, b_high[2 * eight + 1]);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        float& to = sum[first / 2 + 4 * eight + j];
+        to = fmaf(front[j] + back[j], fabsf(a.up[j / 2]), to);
+      }
+    }
+  }
+}
+
+#endif

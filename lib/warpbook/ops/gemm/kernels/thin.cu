@@ -3,7 +3,7 @@
 
 // Adds up the blocks of WARPS warps that took turns along k, and stores the result.
 template <int WARPS, class Block, class T>
-__device__ __forceinline__ void store_together(const Block& block, const Problem<T>& p, int split, i64 top, i64 left) {
+__device__ __forceinline__ void store_together(const Block& block, const Problem<T>& p, i64 top, i64 left) {
   constexpr int SIZE = Block::SUMS * WARP;
   double* sums = reinterpret_cast<double*>(dynamic_shared());  // [WARPS][SIZE]
 #pragma unroll
@@ -13,32 +13,52 @@ __device__ __forceinline__ void store_together(const Block& block, const Problem
     double sum = 0;
 #pragma unroll
     for (int warp = 0; warp < WARPS; ++warp) sum += sums[warp * SIZE + i * WARP + lane()];
-    p.store(split, top + Block::row(i), left + Block::column(i), sum);
+    p.store(top + Block::row(i), left + Block::column(i), sum);
   }
   __syncthreads();
 }
 
 // A block computes ROWS x COLUMNS results. Its WARPS warps take turns along k, each AHEAD slabs ahead with its loads.
 template <class T, int ROWS, int COLUMNS, int WARPS, int AHEAD, Layout A_LAYOUT, Layout B_LAYOUT>
-__global__ void __launch_bounds__(WARP * WARPS) multiply_thin(Problem<T> p) {
+__global__ void __launch_bounds__(WARP * WARPS) multiply_thin(const Arguments<T> given, const Shape shape) {
   using Block = WideBlock<T, ROWS, COLUMNS, A_LAYOUT, B_LAYOUT>;
-  const Share share = p.template share<ROWS, COLUMNS>(blockIdx.x);
+  const Share share = shape.share(blockIdx.x);
+  Problem<T> p(given, shape, share.batch, share.split);
   const i64 top = i64(share.tile_m) * ROWS, left = i64(share.tile_n) * COLUMNS;
   const int turn = threadIdx.x / WARP * Block::ASlab::DEPTH;
   in_pieces(p, share, WARPS, [&](i64 k_begin, i64 k_end) {
     Block block;
     block.template accumulate<WARPS, AHEAD>(p, top, left, k_begin + turn, k_end);
-    store_together<WARPS>(block, p, share.split, top, left);
+    store_together<WARPS>(block, p, top, left);
   });
 }
 
-// C = alpha (the sum of `splits` dense partial products, in a fixed order) + beta C. With none, it scales C.
+constexpr int SMALL_WARPS = 4;
+
+// The same with a share for each warp, for a k too short to take turns along: above all, batches of small matrices.
+template <class T, int ROWS, int COLUMNS, int AHEAD, Layout A_LAYOUT, Layout B_LAYOUT>
+__global__ void __launch_bounds__(WARP * SMALL_WARPS) multiply_small(const Arguments<T> given, const Shape shape) {
+  const u32 index = blockIdx.x * SMALL_WARPS + threadIdx.x / WARP;
+  if (index >= shape.shares) return;
+  const Share share = shape.share(index);
+  Problem<T> p(given, shape, share.batch, share.split);
+  const i64 top = i64(share.tile_m) * ROWS, left = i64(share.tile_n) * COLUMNS;
+  in_pieces(p, share, 1, [&](i64 k_begin, i64 k_end) {
+    WideBlock<T, ROWS, COLUMNS, A_LAYOUT, B_LAYOUT> block;
+    block.template accumulate<1, AHEAD>(p, top, left, k_begin, k_end);
+    block.store(p, top, left);
+  });
+}
+
+// C = alpha (the sum of the splits' dense products, in a fixed order) + beta C + bias. They lie at `given.a`, as
+// [batch][split][m][n]. With no splits, it only scales C and adds the bias.
 template <class T>
-__global__ void __launch_bounds__(256) add_splits(const Problem<T> p, const T* partials, i64 splits) {
-  const i64 size = p.a.rows * p.b.rows, e = grid_thread();
-  if (e >= size) return;
+__global__ void __launch_bounds__(256) add_splits(const Arguments<T> given, const Shape shape) {
+  const i64 size = shape.m * shape.n, batch = grid_thread() / size, e = grid_thread() % size;
+  if (batch >= shape.inner.size * shape.middle.size * shape.outer.size) return;
+  const T* partials = given.a + batch * shape.splits * size + e;
   double sum = 0;
 #pragma unroll 8
-  for (i64 split = 0; split < splits; ++split) sum += partials[split * size + e];
-  p.store(0, e / p.b.rows, e % p.b.rows, sum);
+  for (u32 split = 0; split < shape.splits; ++split) sum += partials[split * size];
+  Problem<T>(given, shape, batch, 0).store(e / shape.n, e % shape.n, sum);
 }

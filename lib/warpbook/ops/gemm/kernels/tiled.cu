@@ -1,107 +1,122 @@
-// Float32 products from three float16 ones: low x high, high x low and high x high.
+// Float32 products from three float16 ones. split.cuh says how values are split, and guard.cuh when that is trusted.
 #include "guard.cuh"
 #include "pipeline.cuh"
-#include "terms.cuh"
+#include "results.cuh"
+#include "rows.cuh"
 
-constexpr int CONSUMERS = 2 * WARPGROUP;
+// A stage of the ring holds a pair of tiles of B, and then a tile of A.
+template <int COLUMNS, Layout LAYOUT>
+struct Stage {
+  static constexpr int B_BYTES = pair_bytes(COLUMNS), BYTES = B_BYTES + Rows<LAYOUT>::BYTES;
+  static constexpr int COUNT = stages_in(MAX_SHARED, BYTES);
+  using Ring = Pipeline<BYTES, COUNT, CONSUMERS, LAYOUT != STRIDED>;
 
-// Adds one span's sum to `total`, with its scales undone. Each lane holds two pairs of columns' scales for its warp.
-__device__ __forceinline__ void add_span(Fragment& total, const Fragment& sum, const float (&of_row)[2], const float2 (&held)[2]) {
-#pragma unroll
-  for (int i = 0; i < Fragment::SIZE; i += 4) {
-    const int holder = i % WARP + lane() % 4;
-    const float of_column[2] = {__shfl_sync(ALL_LANES, held[i / WARP].x, holder),
-                                __shfl_sync(ALL_LANES, held[i / WARP].y, holder)};
-#pragma unroll
-    for (int j = 0; j < 4; ++j) total[i + j] += sum[i + j] * (of_row[j / 2] * of_column[j % 2]);
+  u32 address;
+
+  __device__ explicit Stage(Ring& ring) : address(ring.acquire()) {}
+  __device__ __forceinline__ Step step(int step) const {
+    return Rows<LAYOUT>::step(Ring::template pointer<char>(address + B_BYTES), step);
   }
+};
+
+// Hides a value's origin from the compiler.
+__device__ __forceinline__ int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
-// Calls act(i, pointer) for this thread's results that lie inside C, WIDTH adjacent ones at a time.
-template <int WIDTH, class Act>
-__device__ __forceinline__ void for_each_inside(const Problem<float>& p, int split, i64 top, i64 left, Act act) {
-  const i64 row = top + Fragment::row(0), column = left + Fragment::column(0);
-  const int rows = min(p.a.rows - row, i64(TILE_ROWS)), columns = min(p.b.rows - column, i64(TILE_ROWS));
-  float* const corner = p.output(split, row, column);
-#pragma unroll
-  for (int i = 0; i < Fragment::SIZE; i += WIDTH) {
-    const int down = i / 2 % 2 * 8, across = i / 4 * 8 + i % 2;
-    if (down < rows && across < columns)
-      act(i, corner + down * p.c_row_stride + across * (WIDTH == 1 ? p.c_column_stride : 1));
-  }
-}
+__device__ inline void prefetch_line(const void* at) { asm volatile("prefetch.global.L1 [%0];" :: "l"(at)); }
 
-// Stores a warpgroup's results, whose corner is at (top, left) in C.
-__device__ __forceinline__ void store_results(const Problem<float>& p, int split, i64 top, i64 left, Fragment& sums) {
-  const float alpha = p.alpha, beta = p.beta;
-#pragma unroll
-  for (int i = 0; i < Fragment::SIZE; ++i) sums[i] *= alpha;
-  if (beta != 0) {  // all reads come before any use, or each would wait for the last
-    Fragment old = {};
-    for_each_inside<1>(p, split, top, left, [&](int i, float* place) { old[i] = *place; });
-#pragma unroll
-    for (int i = 0; i < Fragment::SIZE; ++i) sums[i] += beta * old[i];
-  }
-  if (p.c_column_stride == 1 && (u64(p.c) / sizeof(float) | p.c_row_stride | p.b.rows) % 2 == 0)
-    for_each_inside<2>(p, split, top, left,
-                       [&](int i, float* place) { *reinterpret_cast<float2*>(place) = {sums[i], sums[i + 1]}; });
-  else
-    for_each_inside<1>(p, split, top, left, [&](int i, float* place) { *place = sums[i]; });
-}
-
-// A warpgroup's half of one share.
-template <class Ring>
-__device__ __forceinline__ void multiply_share(const Problem<float>& p, const Packed& packed, const Share& share,
-                                               Ring& ring) {
-  const i64 top = i64(share.tile_m) * TILE_ROWS + threadIdx.x / WARPGROUP * WARPGROUP_ROWS;
-  const i64 left = i64(share.tile_n) * TILE_ROWS, b_row = packed.first_b_row + left;
-  const i64 own_rows[2] = {top + Fragment::row(0), top + Fragment::row(2)};
-  const Profile* profiles = packed.profiles + share.split * packed.rows;
-  prefetch_line(profiles + b_row + 4 * lane());
-  prefetch_line(profiles + top + Fragment::row(lane() % 4));
-
-  const float* scales = packed.first_scales(share.split);
-  const int tiles = ceil_div<int>(share.k_end - share.k_begin, TILE_K);
-  Fragment total = {};
-  for (int first = 0; first < tiles; first += SPAN_TILES, scales += packed.rows) {
-    const float2* pairs = reinterpret_cast<const float2*>(scales + b_row) + lane();  // asked for now, used after the span
-    const float2 of_columns[2] = {__ldg(pairs), __ldg(pairs + WARP)};
-    const float of_row[2] = {__ldg(scales + own_rows[0]), __ldg(scales + own_rows[1])};
-    Fragment sum = {};
+// Sums `tiles` tiles of k, in units of each column's scale. All other work is done while the tensor cores are busy.
+template <int COLUMNS, class Stage>
+__device__ __forceinline__ Results<COLUMNS> sum_products(typename Stage::Ring& ring, int tiles, Record (&rows)[2]) {
+  constexpr bool LOOKS_AHEAD = Stage::COUNT > 1 && ARCH >= 80;  // a consumer may then hold two stages
+  Sums<COLUMNS> sums;
+  const auto raise_floor = [&](int half) {  // only data with tiny values pays for it
+    if (__any_sync(ALL_LANES, rows[half].tiny_scales > 0)) rows[half].floor += sums.least_recent(half);
+  };
+  Stage stage(ring);
+  Step a = stage.step(0);
 #pragma unroll 1
-    for (int tile = min(tiles - first, SPAN_TILES); tile > 0; --tile) add_stage(ring, sum);
-    add_span(total, sum, of_row, of_columns);
+  for (; tiles > 0; --tiles) {
+    const u32 b = __shfl_sync(ALL_LANES, stage.address, 0);  // lets the compiler keep it in a uniform register
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+      const bool is_last = step + 1 == STEPS;
+      add_step(sums.recent, a, b, step, [&] {
+        rows[0].note(a.up[0]), rows[1].note(a.up[1]);
+        if (step % 2 == 0) raise_floor(step / 2);
+        if (opaque(tiles) > 0) sums.fold(step);  // always; without a branch, ptxas would wait first and work afterwards
+        if (is_last && LOOKS_AHEAD && tiles > 1) stage = Stage(ring);
+      });
+      if (is_last) ring.release();
+      if (is_last && !LOOKS_AHEAD && tiles > 1) stage = Stage(ring);
+      a = stage.step((step + 1) % STEPS);
+    }
   }
-
-  const Guard guard = {p, share, top, left, {profiles[own_rows[0]], profiles[own_rows[1]]}, profiles + b_row};
-  if (__builtin_expect(guard.trusts_at_a_glance(total), true) || guard.mend(total))
-    store_results(p, share.split, top, left, total);
-  else
-    guard.redo_all();
+  raise_floor(0), raise_floor(1);
+#pragma unroll
+  for (int i = 0; i < sums.total.SIZE; ++i) sums.total[i] += sums.recent[i];
+  return sums.total;
 }
 
-// Each block stays on its multiprocessor and takes one share after another.
+template <int COLUMNS, class Stage, bool FAST_FLOAT64>
+__device__ __forceinline__ void multiply_share(const Arguments<float>& given, const Shape& shape, const Packed& packed,
+                                               u32 index, typename Stage::Ring& ring) {
+  const auto columns_of = [&](const Share& share) {
+    return packed.first_column(shape, Packed::slot<&Axis::b>(shape, share.batch), share.split, share.tile_n);
+  };
+  Share share = shape.share(index);
+  if (lane() < COLUMNS / 8) {  // a sector each
+    prefetch_line(packed.up + columns_of(share) + 8 * lane());
+    prefetch_line(packed.tiny + columns_of(share) + 8 * lane());
+    const i64 column = i64(share.tile_n) * COLUMNS + 8 * lane();
+    if (given.bias && column < shape.n) prefetch_line(given.bias + column * shape.bias.column);
+  }
+  Record rows[2];
+  Results<COLUMNS> results = sum_products<COLUMNS, Stage>(ring, ceil_div<int>(share.k_end - share.k_begin, TILE_K), rows);
+
+  share = shape.share(opaque(index));  // worked out again, since the main loop has no registers to keep it in
+  const Problem<float> p(given, shape, share.batch, share.split);
+  const i64 top = i64(share.tile_m) * TILE_ROWS, left = i64(share.tile_n) * COLUMNS, first = columns_of(share);
+  Guard<COLUMNS> guard = {p, share, top, left, packed.up + first, packed.peak + first, packed.tiny + first, {rows[0], rows[1]}};
+#pragma unroll
+  for (int i = 0; i < results.SIZE; i += 8) {
+    const float4 up = __ldg(reinterpret_cast<const float4*>(guard.up + results.column(i)));
+#pragma unroll
+    for (int j = i; j < i + 4; j += 2) results[j] *= up.x, results[j + 1] *= up.y, results[j + 4] *= up.z, results[j + 5] *= up.w;
+  }
+  if (!__builtin_expect(guard.trusts_at_a_glance(results), true) && !guard.mend(results)) {
+    if constexpr (FAST_FLOAT64) return guard.redo_in_float64();
+    else guard.redo_in_float32(results);
+  }
+  store_results(p, top, left, results);
+}
+
+// Each block stays on its multiprocessor and takes one share after another: TILE_ROWS x COLUMNS results.
+template <int COLUMNS, Layout A_LAYOUT, bool FAST_FLOAT64>
 __global__ void __launch_bounds__(CONSUMERS + WARPGROUP, 1)
-multiply_tiles(const Problem<float> p, const Packed packed, i64 shares) {
-  constexpr int STAGE_BYTES = 2 * PAIR_BYTES;
-  Pipeline<STAGE_BYTES, stages_in(MAX_SHARED, STAGE_BYTES), CONSUMERS> ring(dynamic_shared());
+multiply_tiles(const Arguments<float> given, const Shape shape, const Packed packed) {
+  using Own = Stage<COLUMNS, A_LAYOUT>;
+  typename Own::Ring ring(dynamic_shared());
   if (threadIdx.x >= CONSUMERS) {
     lower_registers<24>();
     if (!ring.is_loader()) return;
-    for (u32 index = blockIdx.x; index < shares; index += gridDim.x) {
-      const Share share = p.share<TILE_ROWS, TILE_ROWS>(index);
-      const char* a = packed.pair(i64(share.tile_m) * TILE_ROWS, share.k_begin);
-      const char* b = packed.pair(packed.first_b_row + i64(share.tile_n) * TILE_ROWS, share.k_begin);
-      for (int k = share.k_end - share.k_begin; k > 0; k -= TILE_K, a += PAIR_BYTES, b += PAIR_BYTES) {
-        const u32 stage = ring.begin_fill(STAGE_BYTES);
-        ring.copy(stage, b, PAIR_BYTES);
-        ring.copy(stage + PAIR_BYTES, a, PAIR_BYTES);
+    for (u32 index = blockIdx.x; index < shape.shares; index += gridDim.x) {
+      const Share share = shape.share(index);
+      Rows<A_LAYOUT> a(given, shape, packed, share);
+      const char* b = packed.b_tile(shape, Packed::slot<&Axis::b>(shape, share.batch), share.tile_n, share.k_begin);
+#pragma unroll 1
+      for (int k_left = share.k_end - share.k_begin; k_left > 0; k_left -= TILE_K, b += Own::B_BYTES) {
+        const u32 stage = ring.begin_fill(Own::B_BYTES + a.BULK_BYTES);
+        ring.copy(stage, b, Own::B_BYTES);
+        a.load_next(ring, shape, stage + Own::B_BYTES, k_left);
         ring.end_fill();
       }
     }
   } else {
     raise_registers<240>();
-    for (u32 index = blockIdx.x; index < shares; index += gridDim.x)
-      multiply_share(p, packed, p.share<TILE_ROWS, TILE_ROWS>(index), ring);
+    for (u32 index = blockIdx.x; index < shape.shares; index += gridDim.x)
+      multiply_share<COLUMNS, Own, FAST_FLOAT64>(given, shape, packed, index, ring);
   }
 }

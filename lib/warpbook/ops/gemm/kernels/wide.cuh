@@ -3,9 +3,6 @@
 #pragma once
 #include "problem.cuh"
 
-// The direction in which an operand can be read 16 aligned bytes at a time.
-enum Layout { STRIDED, ALONG_K, ALONG_ROWS };
-
 template <class T, int N>
 struct alignas(N * sizeof(T)) Run {
   T values[N];
@@ -124,20 +121,23 @@ struct WideBlock {
   }
 
   template <class Out>
-  __device__ __forceinline__ void store(const Problem<Out>& p, int split, i64 top, i64 left) {
+  __device__ __forceinline__ void store(const Problem<Out>& p, i64 top, i64 left) {
     const int rows = min(p.a.rows - top, i64(ROWS)), columns = min(p.b.rows - left, i64(COLUMNS));
-    Out* corner = p.output(split, top, left);
+    Out* corner = p.output(top, left);
     auto inside = [&](int i) { return row(i) < rows && column(i) < columns; };
-    auto place = [&](int i) { return corner + row(i) * p.c_row_stride + column(i) * p.c_column_stride; };
+    auto place = [&](int i) { return corner + row(i) * p.c_strides.row + column(i) * p.c_strides.column; };
     constexpr int BATCH = SUMS < 16 ? SUMS : 16;  // reads come before writes, or each would wait for the last
 #pragma unroll
     for (int first = 0; first < SUMS; first += BATCH) {
-      Out old[BATCH];
+      double old[BATCH] = {};
+      if (p.beta != 0 || p.bias) {
 #pragma unroll
-      for (int i = first; i < first + BATCH; ++i) old[i - first] = p.beta != 0 && inside(i) ? *place(i) : 0;
+        for (int i = first; i < first + BATCH; ++i)
+          if (inside(i)) old[i - first] = p.addend(top + row(i), left + column(i));
+      }
 #pragma unroll
       for (int i = first; i < first + BATCH; ++i)
-        if (inside(i)) *place(i) = p.alpha * sums[i / 4][i % 4] + p.beta * old[i - first];
+        if (inside(i)) *place(i) = p.alpha * sums[i / 4][i % 4] + old[i - first];
     }
   }
 };
@@ -150,6 +150,7 @@ __device__ __forceinline__ void in_pieces(Problem<T>& p, const Share& share, int
     add_to_c(share.k_begin, share.k_end);
   } else {
     const int piece = 2048 * chains;
-    for (i64 k = share.k_begin; k < share.k_end; k += piece, p.beta = 1) add_to_c(k, min(k + piece, share.k_end));
+    for (i64 k = share.k_begin; k < share.k_end; k += piece, p.beta = 1, p.bias = nullptr)
+      add_to_c(k, min(k + piece, share.k_end));
   }
 }

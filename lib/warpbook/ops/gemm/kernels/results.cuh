@@ -1,0 +1,69 @@
+// Takes a thread's results to C, by way of alpha, beta and the bias.
+#pragma once
+#include "terms.cuh"
+
+// The places of a thread's results in a matrix that has C's shape.
+template <int COLUMNS>
+struct Places {
+  using Own = Results<COLUMNS>;
+
+  __device__ __forceinline__ Places(const Problem<float>& p, const float* matrix, Strides strides, i64 top, i64 left)
+      : strides(strides) {
+    const i64 row = top + Own::row(0), column = left + Own::column(0);
+    corner = const_cast<float*>(matrix) + row * strides.row + column * strides.column;
+    rows = min(p.a.rows - row, i64(TILE_ROWS)), columns = min(p.b.rows - column, i64(COLUMNS));
+    in_fours = strides.column == 1 && (u64(matrix) / sizeof(float) | strides.row | p.b.rows) % 4 == 0;
+  }
+
+  // results += factor * what lies there. All reads come before any use, or each would wait for the last.
+  __device__ __forceinline__ void add_to(Own& results, float factor) const {
+    Own old = {};
+    for_each([&](int i, float* place) { old[i] = *place; },
+             [&](int i, float4* place) {
+               const float4 four = *place;
+               old[i] = four.x, old[i + 1] = four.y, old[i + 4] = four.z, old[i + 5] = four.w;
+             });
+#pragma unroll
+    for (int i = 0; i < Own::SIZE; ++i) results[i] = fmaf(factor, old[i], results[i]);
+  }
+
+  __device__ __forceinline__ void store(const Own& results) const {
+    for_each([&](int i, float* place) { *place = results[i]; },
+             [&](int i, float4* place) { *place = {results[i], results[i + 1], results[i + 4], results[i + 5]}; });
+  }
+
+ private:
+  // Visits the places that lie inside the matrix, either one or four at a time.
+  template <class One, class Four>
+  __device__ __forceinline__ void for_each(One one, Four four) const {
+    float* const starts[2] = {corner, corner + 8 * strides.row};
+    const auto inside = [&](int i) { return 8 * Own::half(i) < rows && Own::across(i) < columns; };
+    if (in_fours) {
+#pragma unroll
+      for (int i = 0; i < Own::SIZE; ++i)
+        if (Own::across(i) % 4 == 0 && inside(i)) four(i, reinterpret_cast<float4*>(starts[Own::half(i)] + Own::across(i)));
+    } else {
+#pragma unroll
+      for (int i = 0; i < Own::SIZE; ++i)
+        if (inside(i)) one(i, starts[Own::half(i)] + Own::across(i) * strides.column);
+    }
+  }
+
+  Strides strides;
+  float* corner;
+  int rows, columns;
+  bool in_fours;
+};
+
+template <int COLUMNS>
+__device__ __forceinline__ void store_results(const Problem<float>& p, i64 top, i64 left, Results<COLUMNS>& results) {
+  const float alpha = p.alpha;
+  if (alpha != 1) {
+#pragma unroll
+    for (float& result : results.value) result *= alpha;
+  }
+  const Places<COLUMNS> in_c(p, p.c, p.c_strides, top, left);
+  if (p.beta != 0) in_c.add_to(results, p.beta);
+  if (p.bias) Places<COLUMNS>(p, p.bias, p.bias_strides, top, left).add_to(results, 1);
+  in_c.store(results);
+}

@@ -1,0 +1,88 @@
+// How a tile of A gets into a stage of the ring, and from there into Steps.
+#pragma once
+#include "split.cuh"
+
+// Float32 values as they lie, copied 16 bytes at a time and split by the consumers. A tall operand is then read once,
+// where packing would write it and read it again. A *line* is the tile's contiguous direction: a row, or a value of k.
+template <Layout LAYOUT>
+struct Rows {
+  static constexpr int BYTES = TILE_ROWS * TILE_K * sizeof(float), BULK_BYTES = 0;
+
+  __device__ Rows(const Arguments<float>& given, const Shape& shape, const Packed&, const Share& share) {
+    const Operand<float> a = Problem<float>(given, shape, share.batch, 0).a;
+    const int row = LAYOUT == ALONG_K ? first_line() : 4 * chunk();
+    from = a.at(i64(share.tile_m) * TILE_ROWS + row, share.k_begin + own_k());
+    rows_left = min(shape.m - i64(share.tile_m) * TILE_ROWS, i64(TILE_ROWS)) - row;
+  }
+
+  // Every loading thread calls it, once for each tile of k. What lies past an edge is filled with zeros.
+  template <class Ring>
+  __device__ __forceinline__ void load_next(const Ring&, const Shape& shape, u32 to, int k_left) {
+    const int lines_left = LAYOUT == ALONG_K ? (own_k() < k_left ? rows_left : 0) : (rows_left > 0 ? k_left - own_k() : 0);
+    const i64 stride = LINES_APART * (LAYOUT == ALONG_K ? shape.a.row : shape.a.column);
+    const float* source = from;
+#pragma unroll
+    for (int line = 0; line < LINES; line += LINES_APART, source += stride) {
+      const u32 place = to + offset(first_line() + line, chunk());
+      const bool exists = line < lines_left;
+      if constexpr (ARCH >= 80)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(place), "l"(source), "r"(exists ? 16 : 0) : "memory");
+      else
+        *Ring::template pointer<float4>(place) = exists ? __ldg(reinterpret_cast<const float4*>(source)) : float4{};
+    }
+    from += TILE_K * shape.a.column;
+  }
+
+  __device__ __forceinline__ static Step step(const char* tile, int step) {
+    float values[2][4];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const u32 row = threadIdx.x / WARP * 16 + half * 8 + lane() / 4u, k = step * STEP_K + lane() % 4u * 4;
+      if constexpr (LAYOUT == ALONG_K) {
+        const float4 x = *reinterpret_cast<const float4*>(tile + offset(row, k / 4));
+        values[half][0] = x.x, values[half][1] = x.y, values[half][2] = x.z, values[half][3] = x.w;
+      } else {
+        const char* first = tile + offset(lane() % 4u * 4, row / 4) + row % 4 * sizeof(float);
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          values[half][j] = *reinterpret_cast<const float*>(first + (step * STEP_K + j) * LINE_CHUNKS * CHUNK_BYTES);
+      }
+    }
+    return Step(values);
+  }
+
+ private:
+  static constexpr int LINES = LAYOUT == ALONG_K ? TILE_ROWS : TILE_K, LINE_CHUNKS = BYTES / LINES / CHUNK_BYTES;
+  static constexpr int LINES_APART = WARPGROUP / LINE_CHUNKS;
+
+  __device__ static u32 first_line() { return threadIdx.x % WARPGROUP / LINE_CHUNKS; }
+  __device__ static u32 chunk() { return threadIdx.x % LINE_CHUNKS; }
+  __device__ static int own_k() { return LAYOUT == ALONG_K ? 4 * chunk() : first_line(); }
+
+  // The XOR puts what a warp reads for one step into different banks.
+  __device__ static u32 offset(u32 line, u32 chunk) {
+    return (line * LINE_CHUNKS + (chunk ^ (LAYOUT == ALONG_K ? line % 2 * 4 : line / 4 % 4 * 2))) * CHUNK_BYTES;
+  }
+
+  const float* from;
+  int rows_left;
+};
+
+// Packed ahead, from any strides. That also pays where many tiles of C would each split the same values.
+template <>
+struct Rows<STRIDED> {
+  static constexpr int BYTES = sizeof(PackedSteps), BULK_BYTES = BYTES;
+
+  __device__ Rows(const Arguments<float>&, const Shape& shape, const Packed& packed, const Share& share)
+      : from(packed.a_tile(shape, Packed::slot<&Axis::a>(shape, share.batch), share.tile_m, share.k_begin)) {}
+
+  template <class Ring>
+  __device__ __forceinline__ void load_next(const Ring& ring, const Shape&, u32 to, int) { ring.copy(to, from++, BYTES); }
+
+  __device__ __forceinline__ static Step step(const char* tile, int step) {
+    return reinterpret_cast<const PackedSteps*>(tile)->get(step, threadIdx.x);
+  }
+
+ private:
+  const PackedSteps* from;
+};
