@@ -5,7 +5,6 @@ import threading
 from array import array
 from collections.abc import Callable
 from functools import cache, cached_property
-from importlib import import_module
 from typing import Any
 
 from warpbook.ops.gemm.geometry import Axis, Matrix, Product
@@ -46,6 +45,8 @@ class _PerThread(threading.local):
 
 def multiplier(product: Product) -> Callable[..., None]:
     """A launcher's `run` for a product with at most one batch axis. It leaves the bias out."""
+    from cupy.cuda import cublas as library  # CuPy loads it on first use
+
     if not can_multiply(product):
         raise ValueError("route is 'cublas', whose sizes and leading dimensions must be under 2**31; use 'auto'")
     swapped = not leading_dimension(product.c)  # BLAS cannot transpose C
@@ -53,7 +54,7 @@ def multiplier(product: Product) -> Callable[..., None]:
     (a_op, lda), (b_op, ldb), (_, ldc) = map(_as_blas_reads, product[:3])
     (m, n, k), (count, a_step, b_step, _, c_step) = product.sizes, (*product.axes, Axis(1, 0, 0, 0, 0))[0]
     letter = "s" if product.itemsize == 4 else "d"
-    library, current_stream = import_module("cupy.cuda.cublas"), cp.cuda.get_current_stream
+    current_stream = cp.cuda.get_current_stream
     single, batched = getattr(library, f"{letter}gemm"), getattr(library, f"{letter}gemmStridedBatched")
     thread = _PerThread("f" if product.itemsize == 4 else "d")
 
@@ -90,7 +91,7 @@ def _multiply_on(stream: int, letter: str, handle: int, rest: tuple[int, ...]) -
     """For PyTorch's streams and graphs. CuPy's wrappers work only on its own current stream, and refuse capture."""
     set_stream, gemm = _entry_points(letter)
     if status := set_stream(handle, stream) or gemm(handle, *rest):
-        raise cp.cuda.cublas.CUBLASError(status)
+        raise RuntimeError(f"cuBLAS failed with status {status}")
 
 
 @cache
