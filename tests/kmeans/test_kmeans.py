@@ -79,6 +79,47 @@ def test_sums_neither_overflow_nor_vanish(device, value):
     np.testing.assert_array_equal(wb.kmeans(x, 1, iterations=2, device=device)[0], x[:1])
 
 
+def separated_blobs(count, dim, sizes, seed):
+    """Rows in random order, and the error that the true centres have."""
+    random = np.random.default_rng(seed)
+    centres, labels = random.uniform(-10, 10, (count, dim)), random.permutation(np.arange(count).repeat(sizes))
+    x = np.float32(centres[labels] + random.normal(size=(len(labels), dim)))
+    return x, error(x, centres, labels)
+
+
+@pytest.mark.parametrize(("count", "dim", "sizes"), [(20, 16, 50), (60, 24, 15), (8, 32, [600, 300, 5, 4, 3, 2, 2, 1])])
+def test_kmeans_plus_plus_finds_every_separate_cluster(device, count, dim, sizes):
+    for seed in range(3):
+        x, true_error = separated_blobs(count, dim, sizes, seed)
+        assert error(x, *wb.kmeans(x, count, iterations=2, seed=seed, init="k-means++", device=device)) <= true_error
+
+
+@pytest.mark.parametrize(("distinct", "k"), [(1, 1), (1, 5), (7, 7), (7, 20), (30, 30), (30, 4)])
+def test_kmeans_plus_plus_starts_from_as_many_distinct_rows_as_it_can(device, distinct, k):
+    x = normal(distinct, 3)[np.arange(30) % distinct]
+    start, _ = wb.kmeans(x, k, iterations=0, init="k-means++", device=device)
+    assert start.shape == (k, 3)
+    assert len(np.unique(start, axis=0)) == min(distinct, k)
+    assert (start[:, None] == x).all(axis=2).any(axis=1).all()
+
+
+@pytest.mark.parametrize("scale", [2.0**-100, 1, 2.0**100])
+def test_kmeans_plus_plus_picks_the_same_rows_on_any_device_at_any_scale(device, scale):
+    x = normal(400, 5)
+    expected, _ = wb.kmeans(x, 12, iterations=0, init="k-means++", device="cpu")
+    start, _ = wb.kmeans(x * np.float32(scale), 12, iterations=0, init="k-means++", device=device)
+    np.testing.assert_array_equal(start, expected * np.float32(scale))
+
+
+def test_training_goes_on_from_given_centres_and_leaves_them_as_they_were(on_device):
+    on, x = on_device, normal(300, 6)
+    start = on.train_centres(on.put(x), 9, iterations=1)
+    before = on.get(start).copy()
+    resumed = on.train_centres(on.put(x), 9, iterations=2, start=start)
+    np.testing.assert_array_equal(on.get(resumed), on.get(on.train_centres(on.put(x), 9, iterations=3)))
+    np.testing.assert_array_equal(on.get(start), before)
+
+
 def test_spherical_centres_are_the_directions_of_their_rows(on_device):
     on, x = on_device, normal(600, 10) * np.linspace(0, 9, 600, dtype=np.float32)[:, None]
     before, after = (on.get(on.train_centres(on.put(x), 7, iterations=i, spherical=True)) for i in (2, 3))
@@ -101,11 +142,12 @@ def test_sift_clusters_as_tightly_as_with_faiss(device, sift):
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -1e300])
-def test_values_that_are_not_finite_in_float32_are_refused(device, value):
+@pytest.mark.parametrize(("init", "k"), [("random", 2), ("k-means++", 2), ("k-means++", 50)])
+def test_values_that_are_not_finite_in_float32_are_refused(device, value, init, k):
     x = np.ones((50, 3))
     x[49, 2] = value
     with pytest.raises(ValueError, match="NaN or infinity"):
-        wb.kmeans(x, 2, device=device)
+        wb.kmeans(x, k, init=init, device=device)
 
 
 @pytest.mark.parametrize(
@@ -116,6 +158,8 @@ def test_values_that_are_not_finite_in_float32_are_refused(device, value):
         (np.ones((3, 2)), {"k": 1.5}, TypeError, "k is 1.5"),
         (np.ones((3, 2)), {"k": 1, "iterations": -1}, ValueError, "iterations is -1"),
         (np.ones((3, 2)), {"k": 1, "seed": -1}, ValueError, "seed is -1"),
+        (np.ones((3, 2)), {"k": 1, "init": "++"}, ValueError, r"init is '\+\+'; it must be one of 'random'"),
+        (np.ones((3, 2)), {"k": 1, "init": np.ones((1, 2))}, TypeError, "init is a ndarray"),
         (np.ones(3), {"k": 1}, ValueError, r"vectors has shape \(3,\)"),
         (np.ones((3, 0)), {"k": 1}, ValueError, r"vectors has shape \(3, 0\)"),
         (np.ones((3, 2), complex), {"k": 1}, TypeError, "complex128"),

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warpbook.datasets import blobs
-from warpbook.ops.kmeans import gpu_nearest
+from warpbook.datasets.synthetic import VECTOR_KINDS, hard_vectors
+from warpbook.ops.kmeans import gpu_nearest, plan
 from warpbook.runtime.compiler import compile_kernels
 
 
@@ -65,6 +66,38 @@ def test_hard_data(on_path, kind, inner_product):
     check(on_path, both[:100], both[100:], inner_product)
 
 
+@pytest.mark.parametrize("inner_product", [False, True])
+@pytest.mark.parametrize("kind", VECTOR_KINDS)
+def test_the_kinds_that_real_data_has(on_device, kind, inner_product):
+    both = hard_vectors(kind, 300 + 700, 3 if kind == "places" else 36)
+    check(on_device, both[:300], both[300:], inner_product)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("k", "dim"), [(300, 20), (4300, 3)])
+def test_crowds_with_ties_among_them(on_path, k, dim):
+    random = np.random.default_rng(5)
+    both = random.integers(-4, 5, (150 + k, dim)) + 2**15 * random.integers(-9, 10, (4, dim))[np.arange(150 + k) % 4]
+    check(on_path, both[:150], both[150:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("inner_product", [False, True])
+@pytest.mark.parametrize("kind", ["tight", "places", "near_duplicates", "zero_rows"])
+def test_float32_leaves_float64_little_to_measure(monkeypatch, kind, inner_product):
+    import cupy as cp
+
+    jobs, usual = [], gpu_nearest.Assignment
+    monkeypatch.setattr(gpu_nearest, "Assignment", lambda **fields: jobs.append(usual(**fields)) or jobs[-1])
+    both = hard_vectors(kind, 200 + 1000, 8)
+    centres = both[200:] / (np.linalg.norm(both[200:], axis=1, keepdims=True) + 1e-30 if inner_product else 1)
+    gpu_nearest.Centres(cp.asarray(centres), inner_product).nearest(cp.asarray(both[:200]))
+    words = jobs[0].nominations.get().view(np.uint32).reshape(-1, 4 * jobs[0].slices, 8)[:200]
+    best, limit = words[..., 5].view(np.float32), words[..., 6].view(np.float32).min(axis=1, keepdims=True)
+    nominees = np.bitwise_count(words[..., :4]).sum(axis=2) * np.bitwise_count(words[..., 4]) * (best <= limit)
+    assert nominees.sum(axis=1).mean() < 4
+
+
 def test_rows_on_the_border_between_two_centres(on_path):
     random = np.random.default_rng(2)
     centres = random.normal(size=(400, 128))
@@ -102,9 +135,9 @@ def test_rows_that_are_not_finite_are_flagged_and_spoil_no_others(on_device, val
 def test_blocks_that_take_many_jobs_in_many_launches(gpu_path, monkeypatch, dim):
     import cupy as cp
 
-    plan = gpu_nearest.plan
-    monkeypatch.setattr(gpu_nearest, "MAX_NOMINATIONS", 700)
-    monkeypatch.setattr(gpu_nearest, "plan", lambda card, *size: plan(dataclasses.replace(card, sm_count=1), *size))
+    usual = plan.assignment
+    monkeypatch.setattr(plan, "MAX_NOMINATIONS", 700)
+    monkeypatch.setattr(plan, "assignment", lambda card, *size: usual(dataclasses.replace(card, sm_count=1), *size))
     both = np.random.default_rng(4).normal(size=(800 + 600, dim)).astype(np.float32)
     labels = gpu_nearest.Centres(cp.asarray(both[800:])).nearest(cp.asarray(both[:800]))
     np.testing.assert_array_equal(labels.get(), true_nearest(both[:800], both[800:]))
@@ -136,21 +169,22 @@ def test_more_than_2_to_the_31_values():
 
 @pytest.mark.parametrize(("rows", "k", "dim"), [(1, 1, 1), (10_000, 4096, 256), (10**6, 70_000, 960)])
 def test_a_plan_covers_every_row_and_centre_once(card, rows, k, dim):
-    plan = gpu_nearest.plan(card, rows, k, dim)
-    assert (plan.bands - 1) * plan.band_rows < rows <= plan.bands * plan.band_rows
-    assert (plan.slices - 1) * plan.slice_tiles * 128 < k <= plan.slices * plan.slice_tiles * 128
-    assert plan.slice_tiles <= 32
-    assert plan.slices <= max(dim // 16, -(-k // 4096))
-    assert 1 <= plan.blocks <= card.sm_count
+    jobs = plan.assignment(card, rows, k, dim)
+    assert (jobs.bands - 1) * jobs.band_rows < rows <= jobs.bands * jobs.band_rows
+    assert (jobs.slices - 1) * jobs.slice_tiles * 128 < k <= jobs.slices * jobs.slice_tiles * 128
+    assert jobs.slice_tiles <= 32
+    assert jobs.slices <= max(dim // 16, -(-k // 4096))
+    assert 1 <= jobs.blocks <= card.sm_count
+    assert 1 <= jobs.block_rows <= plan.MAX_BLOCK_ROWS
 
 
 def test_a_small_batch_still_fills_the_card(card):
-    assert gpu_nearest.plan(card, 2000, 8192, 256).blocks > 0.7 * card.sm_count
+    assert plan.assignment(card, 2000, 8192, 256).blocks > 0.7 * card.sm_count
 
 
 def test_the_deepest_band_that_a_plan_holds_fits_into_shared_memory(card):
     pytest.importorskip("cuda.core")
-    names = [gpu_nearest.plan(card, 1000, 1000, dim).kernel for dim in range(64, 1024, 64)]
+    names = [plan.scan_kernel(card, dim) for dim in range(64, 1024, 64)]
     deepest_and_streamed = list(dict.fromkeys(names))[-2:]
-    _, symbols = compile_kernels(card, gpu_nearest.NEAREST, deepest_and_streamed)
+    _, symbols = compile_kernels(card, gpu_nearest.SCAN, deepest_and_streamed)
     assert len(symbols) == len(deepest_and_streamed)

@@ -1,26 +1,43 @@
-"""k-means clustering. Its parts also train and fill an IVF-PQ index."""
+"""k-means clustering. Its steps also train and fill the inverted indexes."""
 
 from typing import Any
 
 import numpy as np
 
 from warpbook.ops.kmeans import cpu, gpu
-from warpbook.runtime.arrays import ArrayLike, array_module, as_array
+from warpbook.ops.kmeans.seeding import spread_centres
+from warpbook.ops.kmeans.steps import Steps
+from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, is_cupy
 from warpbook.runtime.call import Call
-from warpbook.runtime.checks import whole_number
+from warpbook.runtime.checks import one_of, whole_number
 from warpbook.runtime.memory import refuse_capture, require_host_memory
+
+INITS = ("random", "k-means++")
 
 
 def kmeans(
-    vectors: ArrayLike, k: int, *, iterations: int = 10, seed: int = 0, device: str | None = None
+    vectors: ArrayLike,
+    k: int,
+    *,
+    iterations: int = 10,
+    seed: int = 0,
+    init: str = "random",
+    device: str | None = None,
 ) -> tuple[Any, Any]:
-    """Clusters the rows of `vectors` by Lloyd's algorithm, in float32.
+    """Clusters the rows of `vectors` by `iterations` steps of Lloyd's algorithm, in float32.
 
     Returns the k × dim centroids and, as int64, each row's nearest centroid (the lower one in a tie).
-    The same vectors and seed give the same bits on every run.
+
+    `init` picks the starting rows: "random", or "k-means++", which takes longer and spreads them so that clusters which
+    lie well apart each get one. The same vectors and `seed` give the same bits on every run. `device` is "cpu", "cuda"
+    or "cuda:N".
+
+    >>> centroids, labels = wb.kmeans([[0], [2], [10], [12]], 2, init="k-means++")
+    >>> centroids[labels].tolist()
+    [[1.0], [1.0], [11.0], [11.0]]
     """
-    k = whole_number(k, "k", at_least=1)
-    iterations, seed = whole_number(iterations, "iterations"), whole_number(seed, "seed")
+    k, iterations = whole_number(k, "k", at_least=1), whole_number(iterations, "iterations")
+    seed, init = whole_number(seed, "seed"), _as_init(init)
     with Call(device, vectors) as call:
         x = as_array(vectors, "vectors")
         if x.dtype.kind == "c":
@@ -31,12 +48,27 @@ def kmeans(
             raise ValueError(f"k is {k}, but vectors has only {len(x)} rows; each centroid needs one")
         if call.card is not None:
             refuse_capture("kmeans")
+            gpu.compile_training(call.card, x.shape[1])
         elif x.dtype != np.float32 or not x.flags.c_contiguous:
             require_host_memory(x.shape, np.float32, "vectors as float32")
         x = call.place(x)
         with np.errstate(over="ignore"):  # Training reports the infinity.
             x = array_module(x).ascontiguousarray(x, np.float32)
-        path: Any = cpu if call.card is None else gpu
-        centroids = path.train_centres(x, k, iterations=iterations, seed=seed)
-        labels = path.Centres(centroids).nearest(x).astype(np.int64)
+        steps = steps_for(x)
+        start = spread_centres(steps, x, k, seed) if init == "k-means++" else None
+        centroids = steps.train_centres(x, k, iterations=iterations, seed=seed, start=start)
+        labels = steps.Centres(centroids, False).nearest(x).astype(np.int64)
         return call.result(centroids), call.result(labels)
+
+
+def steps_for(array: Array) -> Steps:
+    """Those of the device where `array` lies."""
+    if is_cupy(array):
+        return gpu
+    return cpu
+
+
+def _as_init(init: object) -> str:
+    if not isinstance(init, str):
+        raise TypeError(f"init is a {type(init).__name__}; it must be one of {', '.join(map(repr, INITS))}")
+    return one_of(init, "init", INITS)

@@ -1,10 +1,11 @@
-"""k-means and product quantization in NumPy. `gpu.py` has the same public names."""
+"""k-means and product quantization in NumPy: the CPU's `Steps`."""
 
 from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warpbook.ops.kmeans import steps
 from warpbook.ops.kmeans.sampling import (
     CODEBOOK_ITERATIONS,
     NOT_FINITE,
@@ -22,6 +23,8 @@ Labels = NDArray[np.int32]
 
 BLOCK_VALUES = 2**18  # Scores are read three times, so a block of them should stay in cache.
 MIN_BLOCK_ROWS = 64  # With fewer, BLAS spends its time reading the centres.
+MEASURE_COST = 64  # Measuring one nominee takes as long as this many scores of a float64 product.
+ORIGIN_ROWS = 32  # Their median is near enough to that of all.
 
 
 def _blocks(rows: int, width: int) -> Iterator[slice]:
@@ -33,14 +36,14 @@ def _norms(x: Floats) -> NDArray[np.float64]:
 
 
 def _costs(x: Floats, centres: Floats, inner_product: bool) -> NDArray[np.float64]:
-    """What "nearest" minimises, for each row of `x` and the centre beside it."""
+    """What "nearest" minimises, for each row of `x` and the centre beside it, summed left to right as the GPU does."""
     wide = x.astype(np.float64)
     terms = -wide * centres if inner_product else np.square(wide - centres)
-    return np.asarray(terms.sum(axis=1))
+    return np.asarray(terms.cumsum(axis=1)[:, -1])
 
 
 class Centres:
-    """Finds each row's nearest centre: a float32 product nominates, and float64 settles close calls."""
+    """Finds each row's nearest centre: a float32 product nominates, and close calls are measured in float64."""
 
     def __init__(self, values: Floats, inner_product: bool = False) -> None:
         self.values, self.inner_product = values, inner_product
@@ -48,7 +51,7 @@ class Centres:
         keys = np.ascontiguousarray(values).view(np.dtype((np.void, values[0].nbytes)))
         self._ids = np.sort(np.unique(keys, return_index=True)[1]).astype(np.int32)
         # The product cancels far from the origin. A median is a new one that no outlier can move.
-        self._origin = np.sort(values[:: ceil_div(len(values), 32)], axis=0)
+        self._origin = np.sort(values[:: ceil_div(len(values), ORIGIN_ROWS)], axis=0)
         self._origin = self._origin[len(self._origin) // 2].copy()
         with np.errstate(over="ignore"):
             moved = values[self._ids] - self._origin
@@ -62,7 +65,6 @@ class Centres:
         return self.values.nbytes + self._weights.nbytes + self._ids.nbytes
 
     def nearest(self, x: Floats, bad: Labels | None = None) -> Labels:
-        """Ties go to the lower id. A row with NaN or infinity gets 0, and sets `bad[0]`."""
         labels = np.zeros(len(x), np.int32)
         for block in _blocks(len(x), max(self.values.shape)):
             rows = x[block]
@@ -81,13 +83,27 @@ class Centres:
         moved[:, :-1] = x if self.inner_product else x - self._origin
         scores = moved @ self._weights.T
         each, best = np.arange(len(x)), scores.argmin(axis=1)
-        limit = scores[each, best] + self._window(_norms(moved[:, :-1]))
+        limit = scores[each, best] + self._window(norms := _norms(moved[:, :-1]))
         scores[each, best] = np.inf
         close = np.flatnonzero(~(scores[each, scores.argmin(axis=1)] > limit))
         if len(close):
             scores[each, best] = -np.inf
-            best[close] = self._settle(x[close], ~(scores[close] > limit[close, None]))
+            nominated = ~(scores[close] > limit[close, None])
+            if self.inner_product:  # All centres tie for a row of zeros.
+                nominated[norms[close] == 0] = np.arange(len(self._ids)) == 0
+            if np.count_nonzero(nominated) * MEASURE_COST > (len(close) + MEASURE_COST) * len(self._ids):
+                nominated &= self._narrow(x[close])
+            best[close] = self._settle(x[close], nominated)
         return np.asarray(self._ids[best])
+
+    def _narrow(self, x: Floats) -> NDArray[np.bool_]:
+        """Nominates again by a float64 product, for centres that are close together and far from the origin."""
+        origin = 0 if self.inner_product else self._origin.astype(np.float64)
+        rows, centres = x.astype(np.float64) - origin, self.values[self._ids].astype(np.float64) - origin
+        squares = np.vecdot(centres, centres)
+        scores = (0 if self.inner_product else squares / 2) - rows @ centres.T
+        errors = (np.vecdot(rows, rows)[:, None] + squares) * ((x.shape[1] + 8) * 2.0**-50)  # with those of measuring
+        return np.asarray(scores - errors <= (scores + errors).min(axis=1, keepdims=True))
 
     def _window(self, norms: NDArray[np.float64]) -> NDArray[np.float64]:
         """How far above the best float32 score the true winner's can lie."""
@@ -107,12 +123,13 @@ class Centres:
         return np.asarray(costs.argmin(axis=1))
 
 
-def train_centres(x: Floats, k: int, *, iterations: int = 10, seed: int = 0, spherical: bool = False) -> Floats:
-    """Lloyd's algorithm. Spherical centres have unit length, and take rows by inner product."""
+def train_centres(
+    x: Floats, k: int, *, iterations: int = 10, seed: int = 0, spherical: bool = False, start: Floats | None = None
+) -> Floats:
     if not all(np.isfinite(x[block]).all() for block in _blocks(*x.shape)):
         raise ValueError(NOT_FINITE)
     first_rows, probe_starts = draw(len(x), k, iterations, seed)
-    centres = _rounded(x[first_rows].astype(np.float64), spherical)
+    centres = _rounded(x[first_rows].astype(np.float64), spherical) if start is None else start.copy()
     for probe_start in probe_starts:
         labels = Centres(centres, spherical).nearest(x)
         counts = np.bincount(labels, minlength=k)
@@ -147,8 +164,7 @@ def _worst_served(x: Floats, centres: Floats, labels: Labels, empty: NDArray[np.
     return np.asarray(probes[np.arange(len(empty)), costs.reshape(probes.shape).argmax(axis=1)])
 
 
-def train_codebooks(x: Floats, coarse: Centres, m: int, nbits: int, *, seed: int = 0) -> Floats:
-    """An (m, 2**nbits, dim / m) array: the k-means of each slice of the residuals."""
+def train_codebooks(x: Floats, coarse: steps.Centres, m: int, nbits: int, *, seed: int = 0) -> Floats:
     x = sample(x, ROWS_PER_CENTRE << nbits, seed)
     with np.errstate(over="ignore"):  # `train_centres` reports it.
         residuals = x - coarse.values[coarse.nearest(x)]
@@ -170,7 +186,6 @@ class Encoder:
         return sum(book.nbytes for book in self._books)
 
     def encode(self, x: Floats, centres: Floats | None, labels: Labels | None) -> NDArray[np.uint8]:
-        """Each row's codes as a little-endian bit stream. Without centres, `x` is the residual."""
         codes = np.empty((len(x), self.code_size), np.uint8)
         for block in _blocks(len(x), len(self._books)):
             residuals = x[block]

@@ -1,52 +1,94 @@
-"""k-means and product quantization on the current GPU. `cpu.py` has the same public names."""
+"""k-means and product quantization on the current GPU: its `Steps`."""
 
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from warpbook.ops.kmeans.gpu_nearest import Centres, PackedRows, card_of, find_origin, row_chunks
+from warpbook.ops.kmeans import plan, steps
+from warpbook.ops.kmeans.gpu_nearest import KERNELS, Centres, card_of, enqueue, find_origin, kernels_for, pack_rows
 from warpbook.ops.kmeans.sampling import CODEBOOK_ITERATIONS, NOT_FINITE, ROWS_PER_CENTRE, draw, sample
-from warpbook.runtime.arrays import Array, array_module
+from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import c_type, ceil_div, kernel, launch, record
+from warpbook.runtime.kernels import WARP, c_type, ceil_div, compile_ahead, kernel
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.structs import Bool, Pointer, Struct, i32, i64
 
-__all__ = ["Centres", "Encoder", "train_centres", "train_codebooks"]
+__all__ = ["Centres", "Encoder", "compile_training", "train_centres", "train_codebooks"]
 
-UPDATE, ENCODE = Path(__file__).parent / "kernels/update.cu", Path(__file__).parent / "kernels/encode.cu"
+UPDATE, ENCODE = KERNELS / "update.cu", KERNELS / "encode.cu"
 
-MAX_NARROW_WIDTH = 40  # The codebook of a wider piece outgrows static shared memory; it takes tensor cores.
-SPREAD_SUMS = 2**15  # Atomics on fewer addresses than this wait for each other.
-MAX_COPIES = 64
-WARP_VALUES = 512  # A warp that adds more than this is the last to finish.
 LONG_ITERATION = 2**41  # multiply-adds, some 10 ms. The host waits for each such iteration, so Ctrl-C is heard.
+EXPONENT_BLOCKS = 8  # to an SM, which then has all the threads that it can hold
 
 
-class Layout(NamedTuple):
-    """How the clusters' sums are kept; update.cu explains it."""
-
-    rows: int
-    parts: int
-    width: int
-    k: int
-    copies: int
-    bins: int
-    span: int
-    top: int
+class SumLayout(Struct, source=UPDATE):
+    rows: i64
+    parts: i64
+    width: i64
+    k: i64
+    copies: i64
+    bins: i64
+    span: i64
+    top: i64
 
 
-def plan_sums(rows: int, parts: int, width: int, k: int, lowest_exponent: int, top_exponent: int) -> Layout:
-    span = 64 - 24 - rows.bit_length()  # What 64 bits leave beside a mantissa and the carries of every row.
-    copies = min(MAX_COPIES, ceil_div(SPREAD_SUMS, k * parts * width))
-    return Layout(rows, parts, width, k, copies, (top_exponent - lowest_exponent) // span + 1, span, top_exponent)
+class Update(Struct, source=UPDATE, name="Update<int>"):
+    x: Pointer
+    layout: SumLayout
+    sums: Pointer
+    counts: Pointer
+    old_labels: Pointer
+    labels: Pointer
+    old_centres: Pointer
+    centres: Pointer
+    first_rows: Pointer
+    probe_start: i64
+    warp_pieces: i32
+    spherical: Bool
 
 
-def train_centres(x: Array, k: int, *, iterations: int = 10, seed: int = 0, spherical: bool = False) -> Array:
-    """Lloyd's algorithm. Spherical centres have unit length, and take rows by inner product."""
-    card, origin = card_of(x), None if spherical else find_origin(x)
-    chunks = [(chunk, PackedRows(card, x[chunk], k, origin)) for chunk in row_chunks(len(x), k)]
+class Encoding(Struct, source=ENCODE):
+    x: Pointer
+    centres: Pointer
+    labels: Pointer
+    codebooks: Pointer
+    codes: Pointer
+    rows: i64
+    parts: i32
+    words: i32
+
+
+class BitPacking(Struct, source=ENCODE):
+    codes: Pointer
+    packed: Pointer
+    rows: i64
+    parts: i32
+    nbits: i32
+    code_size: i32
+
+
+def compile_training(card: Card, dim: int, spherical: bool = False, m: int = 0) -> None:
+    """Starts compiling, side by side, what it takes to train centres and use them; and `m` codebooks, if any."""
+    compile_ahead(card, *kernels_for(card, dim, spherical), *_update_kernels("i32"))
+    if m and dim > m * plan.MAX_NARROW_WIDTH:
+        compile_ahead(card, *kernels_for(card, dim // m, False))
+    elif m:
+        compile_ahead(card, (ENCODE, plan.encode_kernel(dim // m)), *_update_kernels("u8"))
+
+
+def _update_kernels(label: str) -> list[tuple[Path, str]]:
+    return [(UPDATE, name) for name in ("measure_exponents<>", f"move_centres<{label}>", f"accumulate<{label}>")]
+
+
+def train_centres(
+    x: Array, k: int, *, iterations: int = 10, seed: int = 0, spherical: bool = False, start: Array | None = None
+) -> Array:
+    card = card_of(x)
+    compile_training(card, x.shape[1], spherical)
+    origin = None if spherical else find_origin(x)
+    chunks = [(chunk, pack_rows(card, x[chunk], origin)) for chunk in plan.row_chunks(len(x), k) if iterations]
 
     # The window allows for rounding errors that all point the same way. Independent ones are sqrt(dim) times
     # smaller, and a rare second-nearest centre does training no harm.
@@ -57,21 +99,24 @@ def train_centres(x: Array, k: int, *, iterations: int = 10, seed: int = 0, sphe
         for chunk, rows in chunks:
             prepared.assign(rows, labels[chunk], window_share)
 
-    return _lloyd(card, x, 1, k, np.int32, assign, iterations, seed, spherical)[0]
+    first = None if start is None else start[None].copy()
+    return _lloyd(card, x, 1, k, np.int32, assign, iterations, seed, spherical, first)[0]
 
 
-def train_codebooks(x: Array, coarse: Centres, m: int, nbits: int, *, seed: int = 0) -> Array:
-    """An (m, 2**nbits, dim / m) array: the k-means of each slice of the residuals, all at once."""
+def train_codebooks(x: Array, coarse: steps.Centres, m: int, nbits: int, *, seed: int = 0) -> Array:
+    """Narrow slices all train in the same launches."""
+    card = card_of(x)
+    compile_training(card, x.shape[1], coarse.inner_product, m)
     x = sample(x, ROWS_PER_CENTRE << nbits, seed)
-    cp, card, residuals = array_module(x), card_of(x), _residuals(x, coarse.values, coarse.nearest(x))
-    if x.shape[1] > m * MAX_NARROW_WIDTH:
+    residuals = _residuals(x, coarse.values, coarse.nearest(x))
+    if x.shape[1] > m * plan.MAX_NARROW_WIDTH:
         parts = (cp.ascontiguousarray(part) for part in cp.hsplit(residuals, m))
         return cp.stack([train_centres(part, 2**nbits, iterations=CODEBOOK_ITERATIONS, seed=seed) for part in parts])
 
     def assign(codebooks: Array, labels: Array) -> None:
         _encode_narrow(card, residuals, None, None, codebooks, labels)
 
-    return _lloyd(card, residuals, m, 2**nbits, np.uint8, assign, CODEBOOK_ITERATIONS, seed, spherical=False)
+    return _lloyd(card, residuals, m, 2**nbits, np.uint8, assign, CODEBOOK_ITERATIONS, seed)
 
 
 def _lloyd(
@@ -83,29 +128,42 @@ def _lloyd(
     assign: Callable[[Array, Array], None],
     iterations: int,
     seed: int,
-    spherical: bool,
+    spherical: bool = False,
+    centres: Array | None = None,
 ) -> Array:
     """k centres for each of `parts` slices of the columns. `assign(centres, labels)` fills in the labels."""
-    cp, (rows, dim), label = array_module(x), x.shape, c_type(label_type)
-    width, layout = dim // parts, plan_sums(rows, parts, dim // parts, k, *_exponents(card, x))
-    sums = cp.zeros(layout.copies * layout.bins * k * dim, np.int64)
-    counts, fields = cp.zeros(layout.copies * k * parts, np.int64), record(*layout)
+    rows, width, label = len(x), x.shape[1] // parts, c_type(label_type)
     first_rows, probe_starts = draw(rows, k, iterations, seed)
-    warp_pieces = min(32, ceil_div(WARP_VALUES, width))
+    lowest, top = _exponents(card, x)
+    copies, bins, span, warp_pieces = plan.sums(rows, parts, width, k, lowest, top)
+    first = Update(
+        x=x,
+        layout=SumLayout(rows=rows, parts=parts, width=width, k=k, copies=copies, bins=bins, span=span, top=top),
+        sums=cp.zeros(copies * bins * parts * k * width, np.int64),
+        counts=cp.zeros(copies * parts * k, np.int64),
+        old_labels=None,
+        labels=None,
+        old_centres=None,
+        centres=cp.empty((parts, k, width), np.float32),
+        first_rows=cp.asarray(first_rows),
+        probe_start=0,
+        warp_pieces=warp_pieces,
+        spherical=spherical,
+    )
+    if centres is None:
+        enqueue(card, UPDATE, f"move_centres<{label}>", WARP * parts * k, bytes(first))
+        centres = first.centres
 
-    def move(centres: Array | None, labels: Array | None, first_rows: Array | None, probe_start: int) -> Array:
-        moved = cp.empty((parts, k, width), np.float32)
-        arguments = x, fields, labels, sums, counts, first_rows, probe_start, spherical, centres, moved
-        launch(card, UPDATE, f"move_centres<{label}>", 32 * k * parts, *arguments)
-        return moved
-
-    centres, labels = move(None, None, cp.asarray(first_rows), 0), None
-    for probe_start in probe_starts:
-        old_labels, labels = labels, cp.empty(rows * parts, label_type)
+    fill = first.filler("old_labels", "labels", "old_centres", "centres", "first_rows", "probe_start")
+    labels, old_labels = (cp.empty(rows * parts, label_type) for _ in range(2))
+    moved = cp.empty_like(centres)
+    for iteration, probe_start in enumerate(probe_starts):
         assign(centres, labels)
-        arguments = x, fields, labels, sums, counts, old_labels, warp_pieces
-        launch(card, UPDATE, f"accumulate<{label}>", 32 * ceil_div(rows * parts, warp_pieces), *arguments)
-        centres = move(centres, labels, None, probe_start)
+        before = old_labels.data.ptr if iteration else 0
+        update = fill(before, labels.data.ptr, centres.data.ptr, moved.data.ptr, 0, probe_start)
+        enqueue(card, UPDATE, f"accumulate<{label}>", WARP * ceil_div(rows * parts, warp_pieces), update)
+        enqueue(card, UPDATE, f"move_centres<{label}>", WARP * parts * k, update)
+        centres, moved, labels, old_labels = moved, centres, old_labels, labels
         if x.size * k > LONG_ITERATION:
             cp.cuda.get_current_stream().synchronize()
     return centres
@@ -113,8 +171,8 @@ def _lloyd(
 
 def _exponents(card: Card, x: Array) -> tuple[int, int]:
     """The lowest and highest biased exponent among the values that are not zero. Waits for the GPU."""
-    spread = array_module(x).zeros(2, np.int32)
-    kernel(card, UPDATE, "measure_exponents<>")(8 * card.sm_count, x, x.size, spread)
+    spread = cp.zeros(2, np.int32)
+    kernel(card, UPDATE, "measure_exponents<>")(EXPONENT_BLOCKS * card.sm_count, x, x.size, spread)
     top, depth = spread.get().tolist()
     if top == 255:
         raise ValueError(NOT_FINITE)
@@ -122,12 +180,12 @@ def _exponents(card: Card, x: Array) -> tuple[int, int]:
 
 
 class Encoder:
-    """Replaces each slice of a residual by the number of its nearest codeword."""
+    """Narrow pieces have a kernel of their own, and wide ones go through `Centres`."""
 
     def __init__(self, codebooks: Array) -> None:
         m, words, width = codebooks.shape
         self.codebooks, self._card = codebooks, card_of(codebooks)
-        self._wide_books = [Centres(book) for book in codebooks] if width > MAX_NARROW_WIDTH else []
+        self._wide_books = [Centres(book) for book in codebooks] if width > plan.MAX_NARROW_WIDTH else []
         self._nbits = words.bit_length() - 1
         self.code_size = ceil_div(m * self._nbits, 8)
 
@@ -136,32 +194,27 @@ class Encoder:
         return sum(book.nbytes for book in self._wide_books) or self.codebooks.nbytes
 
     def encode(self, x: Array, centres: Array | None, labels: Array | None) -> Array:
-        """Each row's codes as a little-endian bit stream. Without centres, `x` is the residual."""
-        cp, rows, m = array_module(x), len(x), len(self.codebooks)
+        rows, m = len(x), len(self.codebooks)
         if not rows:
             return cp.empty((0, self.code_size), np.uint8)
         codes = cp.empty((rows, m), np.uint8)
         if self._wide_books:
             parts = cp.hsplit(x if centres is None else _residuals(x, centres, labels), m)
             for number, (book, part) in enumerate(zip(self._wide_books, parts, strict=True)):
-                codes[:, number] = book.nearest(cp.ascontiguousarray(part))
+                codes[:, number] = book.nearest(part)  # which reads a slice of the columns where it lies
         else:
             _encode_narrow(self._card, x, centres, labels, self.codebooks, codes)
         if self._nbits == 8:
             return codes
         packed = cp.empty((rows, self.code_size), np.uint8)
-        launch(self._card, ENCODE, "pack_bits", packed.size, codes, rows, m, self._nbits, self.code_size, packed)
+        job = BitPacking(codes=codes, packed=packed, rows=rows, parts=m, nbits=self._nbits, code_size=self.code_size)
+        enqueue(self._card, ENCODE, "pack_bits<>", packed.size, bytes(job))
         return packed
 
 
 def _residuals(x: Array, centres: Array, labels: Array) -> Array:
     nearest = centres.take(labels, axis=0)
-    return array_module(x).subtract(x, nearest, out=nearest)
-
-
-def rows_per_thread(width: int) -> int:
-    """More rows share each read of a codeword, as long as they fit in registers."""
-    return 4 if width <= 16 else 2
+    return cp.subtract(x, nearest, out=nearest)
 
 
 def _encode_narrow(
@@ -170,6 +223,9 @@ def _encode_narrow(
     parts, words, width = codebooks.shape
     if x.data.ptr % 16 and width % 2 == 0:  # The kernel reads up to four values at a time.
         x = x.copy()
-    rows = rows_per_thread(width)
-    encode = kernel(card, ENCODE, f"encode<{width}, {rows}>")
-    encode(ceil_div(len(x), rows * encode.threads) * parts, x, centres, labels, len(x), codebooks, parts, words, codes)
+    job = Encoding(
+        x=x, centres=centres, labels=labels, codebooks=codebooks, codes=codes, rows=len(x), parts=parts, words=words
+    )
+    encode = kernel(card, ENCODE, plan.encode_kernel(width))
+    blocks = ceil_div(len(x), plan.encoded_rows(width) * encode.threads) * parts
+    encode.enqueue(cp.cuda.get_current_stream().ptr, blocks, bytes(job))

@@ -2,7 +2,7 @@
 // block keeps one codebook in shared memory and each thread scans it for a few rows in registers.
 #include "common.cuh"
 
-constexpr int THREADS = 128;
+constexpr int THREADS = 128, MAX_WORDS = 256;
 constexpr int GROUP = 8;  // The scan remembers groups of codewords: one compare per group, not per word.
 
 template <int WIDTH>
@@ -39,14 +39,23 @@ __device__ __forceinline__ Match nearest_word(const Piece<WIDTH>& piece, const P
   return best;
 }
 
-// Writes one byte per piece. Blocks that share rows are neighbours in the grid, so x is read from
-// memory once.
+struct Encoding {
+  const float *x, *centres;  // without centres, x is the residual
+  const int* labels;
+  const float* codebooks;
+  u8* codes;  // a byte for each piece
+  i64 rows;
+  int parts, words;
+};
+
+// Blocks that share rows are neighbours in the grid, so x is read from memory once.
 template <int WIDTH, int ROWS>
-__global__ void __launch_bounds__(THREADS)
-encode(const Piece<WIDTH>* x, const Piece<WIDTH>* centres, const int* labels, i64 rows,
-       const float* codebooks, i64 parts, i64 words, u8* codes) {
-  __shared__ Piece<WIDTH> book[256];
-  __shared__ Piece<GROUP> half_norms[256 / GROUP];
+__global__ void __launch_bounds__(THREADS) encode(const Encoding job) {
+  __shared__ Piece<WIDTH> book[MAX_WORDS];
+  __shared__ Piece<GROUP> half_norms[MAX_WORDS / GROUP];
+  const auto pieces_of = [](const float* values) { return reinterpret_cast<const Piece<WIDTH>*>(values); };
+  const i64 rows = job.rows, parts = job.parts;
+  const int words = job.words;
   const i64 part = blockIdx.x % u32(parts);
   const i64 first_row = i64(blockIdx.x / u32(parts)) * ROWS * THREADS + threadIdx.x;
 
@@ -54,13 +63,13 @@ encode(const Piece<WIDTH>* x, const Piece<WIDTH>* centres, const int* labels, i6
 #pragma unroll
   for (int r = 0; r < ROWS; ++r) {
     const i64 row = min(first_row + r * THREADS, rows - 1);
-    pieces[r] = x[row * parts + part];
-    const Piece<WIDTH> centre = centres ? centres[labels[row] * parts + part] : Piece<WIDTH>{};
+    pieces[r] = pieces_of(job.x)[row * parts + part];
+    const Piece<WIDTH> centre = job.centres ? pieces_of(job.centres)[job.labels[row] * parts + part] : Piece<WIDTH>{};
 #pragma unroll
     for (int j = 0; j < WIDTH; ++j) pieces[r].values[j] -= centre.values[j];
   }
   for (int word = threadIdx.x; word < words; word += THREADS) {
-    const Piece<WIDTH> codeword = reinterpret_cast<const Piece<WIDTH>*>(codebooks)[part * words + word];
+    const Piece<WIDTH> codeword = pieces_of(job.codebooks)[part * words + word];
     book[word] = codeword;
     half_norms[word / GROUP].values[word % GROUP] = 0.5f * codeword.squared_norm();
   }
@@ -72,7 +81,7 @@ encode(const Piece<WIDTH>* x, const Piece<WIDTH>* centres, const int* labels, i6
 #pragma unroll
   for (int r = 0; r < ROWS; ++r) best[r] = second[r] = infinity();
 #pragma unroll 1
-  for (int group = 0; group < int(words) / GROUP; ++group) {
+  for (int group = 0; group < words / GROUP; ++group) {
     const Piece<GROUP> biases = half_norms[group];
     float lowest[ROWS];
 #pragma unroll
@@ -102,16 +111,24 @@ encode(const Piece<WIDTH>* x, const Piece<WIDTH>* centres, const int* labels, i6
     const float window = (WIDTH + 2) * 0x1p-20f * (pieces[r].squared_norm() + match.distance);
     if (!(second[r] - best[r] > window)) match = nearest_word(pieces[r], book, 0, words);
     const i64 row = first_row + r * THREADS;
-    if (row < rows) codes[row * parts + part] = match.word;
+    if (row < rows) job.codes[row * parts + part] = match.word;
   }
 }
 
+struct BitPacking {
+  const u8* codes;
+  u8* packed;
+  i64 rows;
+  int parts, nbits, code_size;
+};
+
 // Codes of 4 to 7 bits, one to a byte, become each row's little-endian bit stream.
-__global__ void __launch_bounds__(THREADS)
-pack_bits(const u8* codes, i64 rows, i64 parts, i64 nbits, i64 code_size, u8* packed) {
+template <class = void>
+__global__ void __launch_bounds__(THREADS) pack_bits(const BitPacking job) {
+  const auto [codes, packed, rows, parts, nbits, code_size] = job;
   const i64 byte = grid_thread(), row = byte / code_size;
   if (row >= rows) return;
-  const int first_bit = byte % code_size * 8, first_part = first_bit / int(nbits);
+  const int first_bit = byte % code_size * 8, first_part = first_bit / nbits;
   u32 bits = 0;
   for (int i = 0; i < 3 && first_part + i < parts; ++i) bits |= codes[row * parts + first_part + i] << i * nbits;
   packed[byte] = bits >> (first_bit - first_part * nbits);

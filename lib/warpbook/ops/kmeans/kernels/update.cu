@@ -7,7 +7,7 @@
 #include "common.cuh"
 
 constexpr int THREADS = 256;
-constexpr i64 PROBE_STRIDE = 2654435761;  // as in sampling.py
+constexpr i64 PROBE_STRIDE = 2654435761;
 
 // Biased, as stored. Subnormals count as 1, whose unit they share; infinity and NaN are 255.
 __device__ int exponent_of(float value) { return max(1, __float_as_int(value) >> 23 & 255); }
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(THREADS) measure_exponents(const float* x, i64
 
 // Bin b takes the b-th `span` exponents down from `top`. Few clusters would queue on few addresses,
 // so there are `copies` of everything.
-struct Layout {
+struct SumLayout {
   i64 rows, parts, width, k, copies, bins, span, top;
 
   __device__ i64 count_at(i64 copy, i64 cluster) const { return copy * parts * k + cluster; }
@@ -36,42 +36,57 @@ struct Layout {
   __device__ int lowest_exponent(int bin) const { return top + 1 - (bin + 1) * span; }
 };
 
+// One iteration, as both of its kernels take it.
+template <class Label>
+struct Update {
+  const float* x;
+  SumLayout layout;
+  u64 *sums, *counts;
+  const Label *old_labels, *labels;
+  const float* old_centres;
+  float* centres;
+  const i64* first_rows;  // only before the first iteration
+  i64 probe_start;
+  int warp_pieces;
+  bool spherical;
+};
+
 // A warp looks at `warp_pieces` pieces, and then shares out the values of those that changed cluster.
 // Before the first iteration there are no old labels, and all have changed.
 template <class Label>
-__global__ void __launch_bounds__(THREADS)
-accumulate(const float* x, Layout layout, const Label* labels, u64* sums, u64* counts, const Label* old_labels,
-           i64 warp_pieces) {
+__global__ void __launch_bounds__(THREADS) accumulate(const Update<Label> step) {
+  const SumLayout& layout = step.layout;
+  const Label *old_labels = step.old_labels, *labels = step.labels;
   struct Change { i64 piece, from, to; };
   __shared__ Change of_warp[THREADS / WARP][WARP];
   Change* changes = of_warp[threadIdx.x / WARP];
-  const i64 piece = grid_thread() / WARP * warp_pieces + lane(), copy = blockIdx.x % u32(layout.copies);
-  const bool changed = lane() < warp_pieces && piece < layout.rows * layout.parts &&
+  const i64 piece = grid_thread() / WARP * step.warp_pieces + lane(), copy = blockIdx.x % u32(layout.copies);
+  const bool changed = lane() < step.warp_pieces && piece < layout.rows * layout.parts &&
                        (!old_labels || old_labels[piece] != labels[piece]);
   const u32 changed_lanes = __ballot_sync(ALL_LANES, changed);
   if (changed) {
     const i64 first = piece % layout.parts * layout.k;
     const Change change = {piece, old_labels ? first + old_labels[piece] : -1, first + labels[piece]};
     changes[__popc(changed_lanes & ((1u << lane()) - 1))] = change;
-    atomicAdd(counts + layout.count_at(copy, change.to), 1ull);
-    if (old_labels) atomicAdd(counts + layout.count_at(copy, change.from), ~0ull);
+    atomicAdd(step.counts + layout.count_at(copy, change.to), 1ull);
+    if (old_labels) atomicAdd(step.counts + layout.count_at(copy, change.from), ~0ull);
   }
   __syncwarp();
 
   const u32 width = layout.width;
   for (u32 i = lane(); i < __popc(changed_lanes) * width; i += WARP) {
     const Change change = changes[i / width];
-    const float value = x[change.piece * width + i % width];
+    const float value = step.x[change.piece * width + i % width];
     if (value == 0) continue;
     const int exponent = exponent_of(value), bin = u32(layout.top - exponent) / u32(layout.span);
     const i64 mantissa = (__float_as_int(value) & 0x7fffffff) - ((exponent - 1) << 23);
     const u64 amount = u64(value < 0 ? -mantissa : mantissa) << (exponent - layout.lowest_exponent(bin));
-    atomicAdd(sums + layout.sum_at(copy, bin, change.to, i % width), amount);
-    if (old_labels) atomicAdd(sums + layout.sum_at(copy, bin, change.from, i % width), -amount);
+    atomicAdd(step.sums + layout.sum_at(copy, bin, change.to, i % width), amount);
+    if (old_labels) atomicAdd(step.sums + layout.sum_at(copy, bin, change.from, i % width), -amount);
   }
 }
 
-__device__ double total(const u64* sums, const Layout& layout, i64 cluster, int j) {
+__device__ double total(const u64* sums, const SumLayout& layout, i64 cluster, int j) {
   double sum = 0;
   for (int bin = 0; bin < layout.bins; ++bin) {
     u64 units = 0;
@@ -83,14 +98,14 @@ __device__ double total(const u64* sums, const Layout& layout, i64 cluster, int 
 
 // Each lane probes one row. Returns the piece that is farthest from its own centre.
 template <class Label>
-__device__ i64 worst_served(const float* x, const Layout& layout, const Label* labels, const float* centres,
-                            i64 cluster, i64 probe_start) {
+__device__ i64 worst_served(const Update<Label>& step, i64 cluster) {
+  const SumLayout& layout = step.layout;
   const i64 part = cluster / layout.k, probe = cluster % layout.k * WARP + lane();
-  const i64 piece = (probe_start + probe * PROBE_STRIDE) % layout.rows * layout.parts + part;
-  const float* centre = centres + (part * layout.k + labels[piece]) * layout.width;
+  const i64 piece = (step.probe_start + probe * PROBE_STRIDE) % layout.rows * layout.parts + part;
+  const float* centre = step.old_centres + (part * layout.k + step.labels[piece]) * layout.width;
   double cost = 0;
   for (int j = 0; j < layout.width; ++j) {
-    const double difference = double(x[piece * layout.width + j]) - centre[j];
+    const double difference = double(step.x[piece * layout.width + j]) - centre[j];
     cost += difference * difference;
   }
   return __shfl_sync(ALL_LANES, piece, __ffs(__ballot_sync(ALL_LANES, cost == warp_reduce(cost, Max{}))) - 1);
@@ -99,25 +114,24 @@ __device__ i64 worst_served(const float* x, const Layout& layout, const Label* l
 // A warp moves one centre to its cluster's mean. If the cluster is empty it goes to a badly served
 // row instead, or before the first iteration to its row in `first_rows`.
 template <class Label>
-__global__ void __launch_bounds__(THREADS)
-move_centres(const float* x, Layout layout, const Label* labels, const u64* sums, const u64* counts,
-             const i64* first_rows, i64 probe_start, bool spherical, const float* old_centres, float* centres) {
+__global__ void __launch_bounds__(THREADS) move_centres(const Update<Label> step) {
+  const SumLayout& layout = step.layout;
   const i64 cluster = grid_thread() / WARP;
   if (cluster >= layout.parts * layout.k) return;
   i64 count = 0, seed = 0;
-  for (int copy = lane(); copy < layout.copies; copy += WARP) count += counts[layout.count_at(copy, cluster)];
+  for (int copy = lane(); copy < layout.copies; copy += WARP) count += step.counts[layout.count_at(copy, cluster)];
   count = warp_reduce(count, Sum{});
-  if (first_rows) seed = first_rows[cluster % layout.k] * layout.parts + cluster / layout.k;
-  else if (!count) seed = worst_served(x, layout, labels, old_centres, cluster, probe_start);
+  if (step.first_rows) seed = step.first_rows[cluster % layout.k] * layout.parts + cluster / layout.k;
+  else if (!count) seed = worst_served(step, cluster);
 
-  float* centre = centres + cluster * layout.width;
+  float* centre = step.centres + cluster * layout.width;
   double squares = 0;
   for (int j = lane(); j < layout.width; j += WARP) {
-    const double mean = count ? total(sums, layout, cluster, j) / count : x[seed * layout.width + j];
+    const double mean = count ? total(step.sums, layout, cluster, j) / count : step.x[seed * layout.width + j];
     centre[j] = mean;
     squares += mean * mean;
   }
-  if (!spherical) return;
+  if (!step.spherical) return;
   squares = warp_reduce(squares, Sum{});
   if (squares > 0)
     for (int j = lane(); j < layout.width; j += WARP) centre[j] = centre[j] / sqrt(squares);

@@ -1,0 +1,188 @@
+// Labels the rows that `choose` left, which for most data are very few.
+//
+// Where centres are close together and far from the origin, float16 leaves each row a crowd of nominees. Reading those
+// for one row at a time would cost far more than the scan. So a block sorts its rows by where their crowds lie, and a
+// warp takes 32 rows through one run of centres at a time, in float32. Only what that leaves is measured in float64.
+#include "exact.cuh"
+#include "nominees.cuh"
+
+constexpr int THREADS = 256, WARPS = THREADS / WARP;
+constexpr int MAX_BLOCK_ROWS = 2048;
+constexpr int WARP_QUADS = WARP / QUAD, QUAD_ROWS = WARP / WARP_QUADS;
+
+// 16 columns of a warp's rows and of a run. The spare quad keeps lanes out of each other's banks.
+struct Stage {
+  static constexpr int WIDTH = 4 * QUAD;
+  Quad<float> rows[WARP][QUAD + 1], centres[RUN_SLOTS][QUAD + 1];
+};
+
+// Which of the warp's 32 rows is this quad's r-th.
+__device__ int quad_row(int r) { return r * WARP_QUADS + lane() / QUAD; }
+
+// Each lane's costs for its quad's rows, at its places of the run that starts at `first_slot`.
+template <Layout LAYOUT>
+__device__ __forceinline__ void cost_run(float (&sums)[QUAD_ROWS][PLACES], const Assignment& job,
+                                         const int (&rows)[QUAD_ROWS], const RowCosts (&costs)[QUAD_ROWS],
+                                         int first_slot, Stage& stage) {
+  const Matrix<float> &x = job.rows.values, &centres = job.centres.values;
+  const int quad_lane = lane() % QUAD;
+  int ids[QUAD_ROWS];
+#pragma unroll
+  for (int r = 0; r < QUAD_ROWS; ++r) {
+    ids[r] = max(0, job.centres.ids[first_slot + quad_row(r)]);
+#pragma unroll
+    for (int place = 0; place < PLACES; ++place)
+      sums[r][place] = job.centres.lifts[first_slot + slot_in_run(place, quad_lane)];
+  }
+  for (int column = 0; column < x.dim; column += Stage::WIDTH) {
+    __syncwarp();  // the previous columns have been read
+#pragma unroll
+    for (int r = 0; r < QUAD_ROWS; ++r) {
+      stage.rows[quad_row(r)][quad_lane] = x.quad<LAYOUT>(x.row(rows[r]), column + 4 * quad_lane);
+      stage.centres[quad_row(r)][quad_lane] = centres.quad<LAYOUT>(centres.row(ids[r]), column + 4 * quad_lane);
+    }
+    __syncwarp();
+    const int quads = min(QUAD, ceil_div(int(x.dim) - column, 4));
+#pragma unroll 1
+    for (int quad = 0; quad < quads; ++quad) {
+      Quad<float> values[QUAD_ROWS];
+#pragma unroll
+      for (int r = 0; r < QUAD_ROWS; ++r) values[r] = stage.rows[quad_row(r)][quad];
+#pragma unroll
+      for (int place = 0; place < PLACES; ++place) {
+        const Quad<float> centre = stage.centres[slot_in_run(place, quad_lane)][quad];
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+#pragma unroll
+          for (int r = 0; r < QUAD_ROWS; ++r)
+            sums[r][place] = costs[r].add(sums[r][place], values[r].value[j], centre.value[j]);
+      }
+    }
+  }
+}
+
+// Adds one run's costs to a nomination. A clearly better cost wipes the earlier marks.
+__device__ __forceinline__ void mark(Nomination& own, const float (&sums)[PLACES], const RowCosts& costs, int dim,
+                                     int tile, int run) {
+  float lowest = infinity();
+#pragma unroll
+  for (const float sum : sums) lowest = fminf(lowest, sum);
+  if (costs.limit(lowest, dim) < own.best) own = {{}, 0, lowest};
+  own.best = fminf(own.best, lowest);
+  const float limit = costs.limit(own.best, dim);
+#pragma unroll
+  for (int place = 0; place < PLACES; ++place) own.places |= u32(sums[place] <= limit) << place;
+#pragma unroll
+  for (int i = 0; i < TILE_RUNS; ++i) own.tiles_of_run[i] |= u32(i == run && lowest <= limit) << tile;
+}
+
+// Replaces the nominations of `count` rows, at most 32, by those that float32 leaves of them.
+template <Layout LAYOUT>
+__device__ void narrow(const Assignment& job, int first_row, const u16* order, int count, Stage& stage) {
+  const int quad_lane = lane() % QUAD, dim = job.rows.values.dim;
+  int rows[QUAD_ROWS];
+  float limits[QUAD_ROWS];
+  RowCosts costs[QUAD_ROWS];
+#pragma unroll
+  for (int r = 0; r < QUAD_ROWS; ++r) {
+    rows[r] = first_row + order[min(quad_row(r), count - 1)];
+    limits[r] = job.limit(rows[r]);
+    costs[r] = RowCosts(job, rows[r]);
+  }
+  for (int slice = 0; slice < job.slices; ++slice) {
+    Nomination narrowed[QUAD_ROWS] = {};
+#pragma unroll
+    for (Nomination& own : narrowed) own.best = infinity();
+#pragma unroll 1
+    for (int run = 0; run < TILE_RUNS; ++run) {
+      u32 tiles = 0;
+#pragma unroll
+      for (int r = 0; r < QUAD_ROWS; ++r)
+        if (const Nomination& old = job.nomination(rows[r], slice, quad_lane); old.best <= limits[r])
+          tiles |= old.tiles_of_run[run];
+      for (tiles = warp_reduce(tiles, Or{}); tiles; tiles &= tiles - 1) {
+        const int tile = __ffs(tiles) - 1;
+        float sums[QUAD_ROWS][PLACES];
+        cost_run<LAYOUT>(sums, job, rows, costs, job.first_slot(slice, tile * TILE_RUNS + run), stage);
+#pragma unroll
+        for (int r = 0; r < QUAD_ROWS; ++r) mark(narrowed[r], sums[r], costs[r], dim, tile, run);
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < QUAD_ROWS; ++r) {
+      narrowed[r].limit = costs[r].limit(warp_reduce<QUAD>(narrowed[r].best, Min{}), dim);
+      if (quad_row(r) < count) job.nomination(rows[r], slice, quad_lane) = narrowed[r];
+    }
+  }
+}
+
+// The whole warp measures one row's nominees. Each octet takes one quad lane's runs, and each of its lanes a place.
+template <Metric METRIC, Layout LAYOUT>
+__device__ int measure(const Assignment& job, i64 row, float limit, Slab<float, 1>& slab) {
+  const int octet = lane() / OCTET, place = lane() % OCTET;
+  double best = infinity();
+  int winner = 0;
+  for (int slice = 0; slice < job.slices; ++slice) {
+    Nomination own = job.standing(row, slice, octet, limit);
+    for (int run = own.take_run(); __any_sync(ALL_LANES, run >= 0); run = own.take_run()) {
+      const bool marked = run >= 0 && own.places >> place & 1;
+      const int id = marked ? job.centres.ids[job.first_slot(slice, run) + slot_in_run(place, octet)] : -1;
+      double distance[1];
+      exact_distances<METRIC, LAYOUT>(distance, job.rows.values, row, job.centres.values, max(0, id), slab);
+      const double cost = nearest_first(distance[0], METRIC != L2);
+      if (id >= 0 && (cost < best || (cost == best && id < winner))) best = cost, winner = id;
+    }
+  }
+  return warp_reduce(best == warp_reduce(best, Min{}) ? winner : 0x7fffffff, Min{});
+}
+
+// Lists the rows that have no label yet, by bucket. `ends` gets the end of each bucket in `order`.
+__device__ void sort_rows(const int* labels, int count, int (&ends)[BUCKETS], u16* order) {
+  static_assert(THREADS == BUCKETS, "a thread has a bucket");
+  __shared__ int of_warp[WARPS];
+  ends[threadIdx.x] = 0;
+  __syncthreads();
+  for (int row = threadIdx.x; row < count; row += THREADS)
+    if (labels[row] < 0) atomicAdd(&ends[~labels[row]], 1);
+  __syncthreads();
+  const int size = ends[threadIdx.x];
+  int end = warp_inclusive_sum(size);
+  if (lane() == WARP - 1) of_warp[threadIdx.x / WARP] = end;
+  __syncthreads();
+  for (int warp = 0; warp < threadIdx.x / WARP; ++warp) end += of_warp[warp];
+  ends[threadIdx.x] = end - size;
+  __syncthreads();
+  for (int row = threadIdx.x; row < count; row += THREADS)
+    if (labels[row] < 0) order[atomicAdd(&ends[~labels[row]], 1)] = row;
+  __syncthreads();
+}
+
+template <Metric METRIC, Layout LAYOUT>
+__global__ void __launch_bounds__(THREADS, 2) settle(const Assignment job) {
+  __shared__ int ends[BUCKETS];
+  __shared__ u16 order[MAX_BLOCK_ROWS];
+  __shared__ union { Stage stage; Slab<float, 1> slab; } rooms[WARPS];
+  const int warp = threadIdx.x / WARP, first_row = blockIdx.x * job.block_rows;
+  sort_rows(job.labels + first_row, min(job.block_rows, int(job.rows.values.rows) - first_row), ends, order);
+
+  const int crowded = ends[NEAR_TIES - 1], left = ends[NEAR_TIES];
+  const int share = ceil_div(crowded, WARPS), end = min(crowded, (warp + 1) * share);
+  for (int first = warp * share; first < end; first += WARP)
+    narrow<LAYOUT>(job, first_row, order + first, min(WARP, end - first), rooms[warp].stage);
+  __syncthreads();
+
+  // Neighbours in the order go to different warps, since a warp measures its rows one after another.
+  for (int first = warp; first < left; first += WARPS * WARP_QUADS) {
+    const int position = first + lane() / QUAD * WARPS, row = first_row + order[min(position, left - 1)];
+    const bool writes = position < left && lane() % QUAD == 0;
+    const Tally tally(job, row);
+    int label = tally.label(job);
+    for (u32 tied = __ballot_sync(ALL_LANES, writes && tally.nominees > 1); tied; tied &= tied - 1) {
+      const int owner = __ffs(tied) - 1;
+      const int winner = measure<METRIC, LAYOUT>(job, __shfl_sync(ALL_LANES, row, owner),
+                                                 __shfl_sync(ALL_LANES, tally.limit, owner), rooms[warp].slab);
+      if (lane() == owner) label = winner;
+    }
+    if (writes) job.labels[row] = label;
+  }
+}

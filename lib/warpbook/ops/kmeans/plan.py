@@ -1,0 +1,100 @@
+"""From shapes and a card to launches. The compile test holds the constants here against the kernels' own."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from warpbook.runtime.devices import Card
+from warpbook.runtime.kernels import TILE_BYTES, TILE_K, TILE_ROWS, WARP, ceil_div
+from warpbook.runtime.streaming import chunk_slices
+
+OCTET = 8  # the lanes that pack a vector
+ROW_SIZES_BYTES, CENTRE_SIZES_BYTES = 16, 24
+NOMINATION_BYTES = 128  # for a row and a slice
+MAX_SLICE_TILES = 32  # a nomination has one bit for each
+MAX_NOMINATIONS = 2**20  # in one launch: enough to fill any card, in 128 MB
+JOB_OVERHEAD_TILES = 2  # loading a band and writing its nominations take about as long as this many tiles
+SM_THREADS = 2048  # the most that any card's SM holds
+SETTLE_BLOCKS = 2  # to an SM, by their registers
+MIN_BLOCK_ROWS = 128  # among fewer, `settle` finds too few rows that share a crowd
+MAX_BLOCK_ROWS = 2048  # what it can sort in shared memory
+
+MAX_NARROW_WIDTH = 40  # The codebook of a wider piece outgrows static shared memory; it takes tensor cores.
+SPREAD_SUMS = 2**15  # Atomics on fewer addresses than this wait for each other.
+MAX_COPIES = 64  # Moving a centre reads every copy.
+WARP_VALUES = 512  # A warp that adds more than this is the last to finish.
+
+
+class Plan(NamedTuple):
+    """How rows find their nearest centres; nominees.cuh explains the stages."""
+
+    band_rows: int
+    bands: int
+    slice_tiles: int
+    slices: int
+    blocks: int  # of `scan`
+    row_lanes: int  # that `choose` gives each row
+    block_rows: int  # that `settle` gives each block
+
+
+def band_rows(card: Card) -> int:
+    return 64 if card.arch == 75 else 192
+
+
+def max_held_tiles(card: Card) -> int:
+    """The depth of the deepest band that stays in shared memory."""
+    stage, barriers = TILE_BYTES + 1024, 2048
+    return 0 if card.arch == 75 else (card.max_shared - 3 * stage - barriers) // (band_rows(card) * TILE_K * 2)
+
+
+def scan_kernel(card: Card, dim: int) -> str:
+    depth = ceil_div(dim, TILE_K)
+    return f"scan<{depth if depth <= max_held_tiles(card) else 0}>"
+
+
+@lru_cache(maxsize=256)
+def assignment(card: Card, rows: int, k: int, dim: int) -> Plan:
+    """Rows are cut into bands, and centres into as many slices as it takes to fill the card."""
+    bands, tiles = ceil_div(rows, band_rows(card)), ceil_div(k, TILE_ROWS)
+
+    def duration(slice_tiles: int) -> int:
+        return ceil_div(bands * ceil_div(tiles, slice_tiles), card.sm_count) * (slice_tiles + JOB_OVERHEAD_TILES)
+
+    # Slices that only fill the card may take as much memory as the rows do twice over: callers budget by the row.
+    longest = min(tiles, MAX_SLICE_TILES)
+    shortest = min(longest, ceil_div(tiles, max(1, 8 * dim // NOMINATION_BYTES)))
+    slice_tiles = min(range(longest, shortest - 1, -1), key=duration)
+    slices = ceil_div(tiles, slice_tiles)
+    # A warp takes its rows one after another, so a small batch spreads over more warps.
+    row_lanes = next((lanes for lanes in (32, 16, 8) if rows * lanes <= SM_THREADS * card.sm_count), 4)
+    wave = SETTLE_BLOCKS * card.sm_count
+    block_rows = max(MIN_BLOCK_ROWS, ceil_div(rows, wave * ceil_div(rows, wave * MAX_BLOCK_ROWS)))
+    return Plan(band_rows(card), bands, slice_tiles, slices, min(card.sm_count, bands * slices), row_lanes, block_rows)
+
+
+def row_chunks(rows: int, k: int) -> list[slice]:
+    """Cuts rows so that their nominations stay small, however many centres there are."""
+    return list(chunk_slices(rows, max(1, MAX_NOMINATIONS // ceil_div(k, MAX_SLICE_TILES * TILE_ROWS))))
+
+
+class Sums(NamedTuple):
+    """How the clusters' sums are kept; update.cu explains it."""
+
+    copies: int
+    bins: int
+    span: int
+    warp_pieces: int
+
+
+def sums(rows: int, parts: int, width: int, k: int, lowest_exponent: int, top_exponent: int) -> Sums:
+    span = 64 - 24 - rows.bit_length()  # What 64 bits leave beside a mantissa and the carries of every row.
+    copies = min(MAX_COPIES, ceil_div(SPREAD_SUMS, k * parts * width))
+    return Sums(copies, (top_exponent - lowest_exponent) // span + 1, span, min(WARP, ceil_div(WARP_VALUES, width)))
+
+
+def encoded_rows(width: int) -> int:
+    """The rows that a thread encodes. More share each read of a codeword, as long as they fit in registers."""
+    return 4 if width <= 16 else 2
+
+
+def encode_kernel(width: int) -> str:
+    return f"encode<{width}, {encoded_rows(width)}>"
