@@ -1,13 +1,24 @@
 """Exact neighbours in NumPy. `distances` and `select` define the result; the GPU matches them to the bit."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from warpbook.ops.knn.cpu_scan import Terms, Tile, find_terms, nominate
 from warpbook.ops.knn.filters import RowFilter
 from warpbook.ops.knn.ranges import RangeCollector
-from warpbook.ops.knn.vectors import Blocks, Found, NotFiniteError, Segment, distance_type, padding, prepare
+from warpbook.ops.knn.vectors import (
+    Blocks,
+    Found,
+    NotFiniteError,
+    Segment,
+    distance_type,
+    padding,
+    prepare,
+    require_finite,
+)
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.memory import scratch_budget
 from warpbook.runtime.streaming import chunk_slices
@@ -52,64 +63,21 @@ def rerank(queries: Array, database: Array, candidates: Array, k: int, metric: s
     """The nearest k of each query's candidate rows, of which -1 is none."""
     values = np.zeros(candidates.shape, distance_type(queries.dtype, database.dtype))
     query, place = np.nonzero(candidates >= 0)
-    for pairs in chunk_slices(len(query), max(1, SUMMED_VALUES // max(1, queries.shape[1]))):
-        at = query[pairs], place[pairs]
-        values[at] = distances(queries[at[0]], database[candidates[at]], metric)
+    values[query, place] = _measure(queries, database, query, candidates[query, place], metric)
     return select(values, candidates, k, metric)
 
 
-def nominate(queries: Array, rows: Array, k: int, metric: str) -> Array:
-    """Candidates that include each query's nearest k rows, by a matrix product and a bound on its error."""
-    dtype = distance_type(queries.dtype, rows.dtype)
-    q, x = queries.astype(np.float64), rows.astype(np.float64)
-    with np.errstate(all="ignore"):
-        if metric == "l2":
-            q, x = q - x[0], x - x[0]
-        q_square, x_square = np.vecdot(q, q)[:, None], np.vecdot(x, x)
-        estimate, error = -q @ x.T, (q_square + x_square) * ((q.shape[1] + 8) * 2.0**-50)
-        if metric == "l2":
-            estimate = 2 * estimate + q_square + x_square
-        elif metric == "cosine":
-            estimate /= np.maximum(np.sqrt(q_square) * np.sqrt(x_square), 1e-300)
-            error[:] = (q.shape[1] + 8) * 2.0**-50
-        upper = estimate + error
-        kth = np.partition(upper, k - 1, axis=1)[:, k - 1 : k]
-        # Sums a little above the k-th round to it, and those that might overflow must be seen, to be refused.
-        bound = np.nextafter(kth.astype(dtype), np.inf).astype(np.float64) + 1e-300
-        lower = estimate - error
-        too_far = (lower > bound) & (upper < np.finfo(dtype).max)
-    query, row = np.nonzero(~too_far)
-    counts = np.bincount(query, minlength=len(q))
-    candidates = np.full((len(q), counts.max()), -1)
-    candidates[np.arange(counts.max()) < counts[:, None]] = row
-    return candidates
+def _measure(queries: Array, rows: Array, query: Array, row: Array, metric: str) -> Array:
+    """The distances of the pairs that have these numbers."""
+    values = np.empty(len(query), distance_type(queries.dtype, rows.dtype))
+    for pairs in chunk_slices(len(query), max(1, SUMMED_VALUES // max(1, queries.shape[1]))):
+        values[pairs] = distances(queries[query[pairs]], prepare(rows[row[pairs]], metric), metric)
+    return values
 
 
-def search(
-    queries: Array, segments: list[Array], k: int, metric: str, max_memory: int | None, progress: bool
-) -> Blocks:
-    """The nearest k rows of the `segments`, numbered in turn."""
-    values, dim = min(TILE_VALUES, scratch_budget(None, max_memory) // BYTES_PER_VALUE), max(1, queries.shape[1])
-    tile_queries = max(1, min(len(queries), math.isqrt(values) // 8, values // max(dim, k)))
-    tile_rows = max(1, values // max(dim, tile_queries))
-    several = len(queries) > tile_queries
-    for block in chunk_slices(len(queries), tile_queries, progress=progress and several):
-        block_queries, start = prepare(queries[block], metric), 0
-        best: Any = None
-        for segment in segments:
-            for span in chunk_slices(len(segment), tile_rows, progress=progress and not several):
-                rows = prepare(segment[span], metric)
-                candidates = nominate(block_queries, rows, min(k, len(rows)), metric)
-                nearest, ids = rerank(block_queries, rows, candidates, k, metric)
-                found = nearest, ids + start + span.start
-                best = merge([best, found], k, metric) if best else found
-            start += len(segment)
-        yield block, best
-
-
-def pack(rows: Array, metric: str) -> tuple[Array, ...] | None:
-    """What `StoredRows` keeps beside a segment's rows, to search them sooner."""
-    return None
+def pack(rows: Array, metric: str) -> Terms | None:
+    """What `StoredRows` keeps beside a segment's rows, to search them sooner: 8 bytes for each."""
+    return find_terms(rows, metric) if distance_type(rows.dtype) == np.float32 else None
 
 
 def nearest(
@@ -122,18 +90,30 @@ def nearest(
     progress: bool,
 ) -> Blocks:
     """The nearest k permitted rows of the `segments`, numbered in turn. There are at least k rows, and a query."""
-    chunks = [segment.rows for segment in segments]
-    if not permitted:
-        return search(queries, chunks, k, metric, max_memory, progress)
-    rows, dtype = np.concatenate(chunks), distance_type(queries.dtype, *(chunk.dtype for chunk in chunks))
-    values, ids = np.full((len(queries), k), padding(metric, dtype), dtype), np.full((len(queries), k), -1)
-    for members, shared in permitted.filter.groups(len(queries)):
-        mask = RowFilter(shared, permitted.ids, permitted.live).mask(len(rows), np)
-        if len(numbers := np.flatnonzero(mask)):
-            width = min(k, len(numbers))
-            for block, found in search(queries[members], [rows[numbers]], width, metric, max_memory, False):
-                values[members[block], :width], ids[members[block], :width] = found[0], numbers[found[1]]
-    return [(slice(0, len(queries)), (values, ids))]
+    dtype = distance_type(queries.dtype, *(segment.rows.dtype for segment in segments))
+    for block, groups in _walk(queries, segments, k, permitted, max_memory, progress):
+        shape = block.stop - block.start, k
+        values, ids = np.full(shape, padding(metric, dtype), dtype), np.full(shape, -1)
+        for members, tiles in groups:
+            own, best = prepare(queries[block][members], metric), (values[members], ids[members])
+            for tile in tiles:
+                best = _improve(best, own, tile, metric)
+            values[members], ids[members] = best
+        yield block, (values, ids)
+
+
+def _improve(best: Found, queries: Array, tile: Tile, metric: str) -> Found:
+    """The nearest k of those in `best` and those in a later tile."""
+    (values, ids), k = best, best[1].shape[1]
+    ceilings = np.where(ids[:, -1] == -1, np.inf, _cost(values[:, -1].astype(np.float64), metric))
+    query, row = nominate(queries, tile, metric, ceilings, k)
+    if not len(query):
+        return best
+    counts = np.bincount(query, minlength=len(queries))
+    filled = np.arange(counts.max()) < counts[:, None]
+    new_values, new_ids = np.zeros(filled.shape, values.dtype), np.full(filled.shape, -1)
+    new_values[filled], new_ids[filled] = _measure(queries, tile.rows, query, row, metric), row + tile.start
+    return merge([best, (new_values, new_ids)], k, metric)
 
 
 def within(
@@ -147,7 +127,56 @@ def within(
     progress: bool,
 ) -> None:
     """Gives `hits` each permitted row whose rounded distance is `limit` or nearer."""
-    rows = sum(len(segment.rows) for segment in segments)
-    for block, (values, ids) in nearest(queries, segments, rows, metric, permitted, max_memory, progress):
-        inside = (ids >= 0) & (values <= limit if metric == "l2" else values >= limit)
-        hits.add(np.nonzero(inside)[0] + block.start, values[inside], ids[inside])
+    ceiling = _cost(limit, metric)
+    for block, groups in _walk(queries, segments, 1, permitted, max_memory, progress):
+        for members, tiles in groups:
+            own = prepare(queries[block][members], metric)
+            for tile in tiles:
+                query, row = nominate(own, tile, metric, np.full(len(own), ceiling), None)
+                values = _measure(own, tile.rows, query, row, metric)
+                inside = _cost(values, metric) <= ceiling
+                hits.add(members[query[inside]] + block.start, values[inside], row[inside] + tile.start)
+
+
+def _cost(values: Array, metric: str) -> Array:
+    return values if metric == "l2" else -values
+
+
+def _walk(
+    queries: Array, segments: list[Segment], k: int, permitted: RowFilter, max_memory: int | None, progress: bool
+) -> Iterator[tuple[slice, list[tuple[Array, Iterator[Tile]]]]]:
+    """Blocks of queries. In each, those that have the same filter, as positions in the block, and their tiles."""
+    budget, dim = scratch_budget(None, max_memory) // BYTES_PER_VALUE, max(1, queries.shape[1])
+    values = min(TILE_VALUES, budget)
+    # Flat tiles suit selection, which works along a query's scores.
+    block_queries = max(1, min(len(queries), math.isqrt(values) // 8, values // max(dim, k)))
+    # Rows that were packed ahead are read only once, so they need not stay in cache.
+    packed = all(segment.packed for segment in segments)
+    tile_rows = max(1, min(values // block_queries, (budget if packed else values) // dim))
+    several = len(queries) > block_queries or bool(permitted.filter.per_query)
+    for block in chunk_slices(len(queries), block_queries, progress=progress and several):
+        require_finite(queries, "queries", np.arange(block.start, block.stop))  # a filter may leave them no row
+        groups = []
+        for members, shared in permitted.filter.of(block).groups(block.stop - block.start):
+            tiles = _tiles(segments, tile_rows, replace(permitted, filter=shared), progress and not several)
+            groups.append((np.array(members), tiles))
+        yield block, groups
+
+
+def _tiles(segments: list[Segment], tile_rows: int, permitted: RowFilter, progress: bool) -> Iterator[Tile]:
+    """Those that have a permitted row."""
+    start = 0
+    for rows, terms in segments:
+        for span in chunk_slices(len(rows), tile_rows, progress=progress):
+            positions = _permitted_in(slice(start + span.start, start + span.stop), permitted)
+            if positions is None or len(positions):
+                yield Tile(start + span.start, rows[span], terms and terms.of(span), positions)
+        start += len(rows)
+
+
+def _permitted_in(span: slice, permitted: RowFilter) -> Array | None:
+    mask = None if permitted.live is None else permitted.live[span]
+    if permitted.filter:
+        ids = np.arange(span.start, span.stop) if permitted.ids is None else permitted.ids[span]
+        mask = permitted.filter.mask(ids) if mask is None else mask & permitted.filter.mask(ids)
+    return None if mask is None or mask.all() else np.flatnonzero(mask)
