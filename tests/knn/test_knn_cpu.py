@@ -68,8 +68,8 @@ def test_filters_and_ranges_at_any_scale(oracle, same, seed, metric, dtype, scal
 
 
 def test_a_range_measures_little_more_than_it_returns(measured):
-    both = hard_vectors("tight", 4010, 32)
-    offsets, _, _ = wb.range_search(both[:10], both[10:], 0.004, device="cpu")
+    both = hard_vectors("tight", 4010, 128)
+    offsets, _, _ = wb.range_search(both[:10], both[10:], 0.021, device="cpu")
     assert 10 < offsets[-1] <= sum(measured) < 1.1 * offsets[-1]
 
 

@@ -143,15 +143,18 @@ def _scan_float64(queries: Array, rows: Array, metric: str, ceilings: Array, k: 
     q, x = _unit_if_cosine(queries, metric), _unit_if_cosine(rows, metric)
     if metric == "l2":
         q, x = q - x[0], x - x[0]
-    costs, squares = -q @ x.T, np.vecdot(q, q)[:, None] + np.vecdot(x, x)
-    if metric == "l2":
-        costs = 2 * costs + squares
-    errors = squares * ((q.shape[1] + 8) * 2.0**-50)
-    upper = costs + errors
+    q_squares, x_squares, error = np.vecdot(q, q), np.vecdot(x, x), (q.shape[1] + 8) * 2.0**-50
+    # A cost lies within error * (q_square + x_square) of the product plus `own` times that sum.
+    own, factor = (1, -2) if metric == "l2" else (0, -1)
+    upper = (factor * q) @ x.T
+    upper += (own + error) * x_squares
     if k is not None and k < len(x):
-        ceilings = np.minimum(ceilings, _kth(upper, k))
-    # Those that might overflow must be seen, to be refused.
-    return ~((costs - errors > _rounding_to(ceilings, dtype)[:, None]) & (upper < np.finfo(dtype).max))
+        ceilings = np.minimum(ceilings, _kth(upper, k) + (own + error) * q_squares)
+    limits = _rounding_to(ceilings, dtype) - (own - error) * q_squares
+    marks = ~(upper - 2 * error * x_squares > limits[:, None])
+    if not 4 * (q_squares.max() + x_squares.max()) < (largest := np.finfo(dtype).max):
+        marks |= ~(upper + (own + error) * q_squares[:, None] < largest)  # what overflows must be seen, to be refused
+    return marks
 
 
 def _kth(values: Array, k: int) -> Array:
@@ -168,8 +171,14 @@ def _drop_ties(marks: Array, queries: Array, rows: Array, positions: Array, metr
     if metric != "l2":
         marks[~queries.any(axis=1), k:] = False
     wanted = np.flatnonzero(marks.any(axis=0))
-    nominees = np.ascontiguousarray(rows[positions[wanted]])
-    if nominees.size:
-        keys = nominees.view(np.dtype((np.void, nominees[0].nbytes)))[:, 0]
-        order = np.argsort(keys, kind="stable")
-        marks[:, wanted[order[k:][keys[order[k:]] == keys[order[:-k]]]]] = False
+    nominees = rows[positions[wanted]]
+    keys = np.einsum("ij,j->i", nominees, np.cos(np.arange(rows.shape[1])))  # any direction brings copies together
+    order = np.argsort(keys, kind="stable")
+    pairs = np.flatnonzero(keys[order[1:]] == keys[order[:-1]])
+    repeats = np.zeros(len(order), bool)
+    repeats[pairs + 1] = (nominees[order[pairs]] == nominees[order[pairs + 1]]).all(axis=1)
+    each = np.arange(len(order))
+    earlier_copies = each - np.maximum.accumulate(np.where(repeats, 0, each))
+    kept = np.ones(marks.shape[1], bool)
+    kept[wanted[order[earlier_copies >= k]]] = False
+    marks &= kept
