@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import warpbook as wb
-from warpbook.runtime.arrays import array_module, gpu_of, is_cupy, is_torch
+from warpbook.runtime.arrays import address, array_module, as_array, gpu_of, is_cupy, is_torch
 
 DIM = 24
 
@@ -185,6 +185,62 @@ def test_tensors(call, form, home, device):
         return torch.nn.Parameter(tensor) if form == "parameter" else tensor.bfloat16()
 
     check(call, give, device)
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+class OnlyInterface:
+    def __init__(self, array):
+        self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
+
+
+def foreign(library):
+    """A function from a NumPy array to one of that library on the GPU."""
+    import cupy as cp
+
+    if library == "jax":
+        return pytest.importorskip("jax.numpy").asarray
+    if library == "numba":
+        return lambda x: pytest.importorskip("numba.cuda").to_device(np.ascontiguousarray(x))
+    return lambda x: {"dlpack": OnlyDLPack, "interface": OnlyInterface}[library](cp.asarray(x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", [call for call in CALLS if call != "GemmPlan"])
+@pytest.mark.parametrize("library", ["dlpack", "interface", "jax", "numba"])
+def test_other_libraries_gpu_arrays_give_numpy(call, library):
+    found = results(call, foreign(library), 37, None)
+    assert {type(x) for x in found} == {np.ndarray}
+    assert_same(found, plain_results(call, 37, "cuda"))
+
+
+@pytest.mark.gpu
+def test_other_libraries_arrays_are_read_and_written_where_they_lie():
+    x, out = foreign("jax")(ROWS), foreign("numba")(np.zeros((300, 300), np.float32))
+    assert address(as_array(x, "x")) == x.unsafe_buffer_pointer()
+    assert wb.gemm(x, x.T, out) is out
+    np.testing.assert_array_equal(out.copy_to_host(), ROWS @ ROWS.T)
+    with pytest.raises(ValueError, match="read-only"):
+        wb.gemm(ROWS, np.eye(DIM, dtype=np.float32), x)
+
+
+@pytest.mark.parametrize("call", [call for call in CALLS if call != "GemmPlan"])
+@pytest.mark.parametrize("home", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bfloat16_arrays(call, home, device):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    xp = np if home == "cpu" else pytest.importorskip("cupy")
+    found = results(call, lambda x: xp.asarray(x.astype(bfloat16) if x.dtype.kind == "f" else x), 37, device)
+    assert_same([x.astype(np.float64) for x in found], plain_results(call, 37, device))
+
+
+@every_call
+def test_masked_values_are_refused(call, device):
+    assert_same(results(call, np.ma.masked_array, 5, device), plain_results(call, 5, device))
+    with pytest.raises(ValueError, match="masked values"):
+        results(call, lambda x: np.ma.masked_equal(x, x.flat[0]), 5, device)
 
 
 @every_call

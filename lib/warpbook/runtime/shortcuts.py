@@ -76,7 +76,7 @@ class Shortcuts:
         """A copy starts afresh, since launchers belong to this process."""
         return Shortcuts, (self._ragged,)
 
-    def take(self, options: Hashable, operands: Sequence[ArrayLike], *scalars: Any) -> Any:
+    def take(self, options: object, operands: Sequence[ArrayLike], *scalars: Any) -> Any:
         """The result, if such a call has been learnt. Else None, and nothing has happened."""
         first, out = operands[0], operands[-1]
         if (owner := _owners.get(first.__class__)) is None or not self._known:
@@ -105,7 +105,7 @@ class Shortcuts:
 
     def learn(
         self,
-        options: Hashable,
+        options: object,
         operands: Sequence[ArrayLike],
         launcher: Launcher,
         arrays: Sequence[Array | None],

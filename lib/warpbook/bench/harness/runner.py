@@ -19,7 +19,7 @@ import psutil
 from tqdm import tqdm
 
 from warpbook.bench.harness import implementation, machine, parameters, records
-from warpbook.bench.harness.data import VectorFile, locate
+from warpbook.bench.harness.data import VectorFile, load_vectors, locate
 from warpbook.bench.harness.execution import execute
 from warpbook.bench.harness.session import Settings
 from warpbook.runtime.devices import choose_card
@@ -60,6 +60,12 @@ class Job:
             return cls(path, notebook, declared, parameters.validate(values, declared))
         except ValueError as error:
             raise ValueError(f"{file}: {error}") from None
+
+    def check_data(self) -> None:
+        """Refuses now the vectors that the notebook would refuse once it had started."""
+        if (data := self.values.get("data")) and any("load_vectors" in cell.source for cell in self.notebook.cells):
+            rows = self.values.get("rows")
+            load_vectors(data, rows=max(rows, default=None) if isinstance(rows, list) else rows)
 
 
 def _params_file(root: Path, preset: str, name: str) -> Path | None:
@@ -111,6 +117,7 @@ def plan(names: Sequence[str], preset: str, overrides: dict[str, str]) -> list[J
         try:
             own = {name: value for name, value in overrides.items() if name in job.declared}
             job.values |= parameters.validate(own, job.declared)
+            job.check_data()
         except ValueError as error:
             raise ValueError(f"{job.name}: {error}") from None
     return jobs

@@ -1,0 +1,181 @@
+"""`accelerate`: stands in for PyTorch's own CUDA kernels of `mm`, `addmm`, `bmm` and `baddbmm`.
+
+Every product of a model ends in one of those, whether it began as `@`, `linear` or `einsum`, in the backward pass or in
+another thread. They lie below autograd and autocast, so neither needs to know.
+"""
+
+import math
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpbook.ops.gemm import gemm
+from warpbook.ops.gemm.plan import microseconds_saved
+from warpbook.runtime.devices import choose_card, gpu_problem
+
+DISPATCH_KEY = "CUDA"
+# Each operator, and how many axes its operands have. Inductor calls the `out` forms.
+OPERATORS = {
+    f"{name}{form}": rank
+    for name, rank in {"mm": 2, "addmm": 2, "bmm": 3, "baddbmm": 3}.items()
+    for form in ("", ".out", "_")
+    if form != "_" or "add" in name
+}
+# Our call takes the host about this much longer than PyTorch's. A model that is bound by the host must not lose by it.
+LEAST_SAVING_US = 25
+LEAST_MULTIPLICATIONS = 1 << 24  # fewer take less than that on any card, and are not worth estimating
+
+Shape = tuple[int, ...]
+
+
+@dataclass
+class Tally:
+    """How many products went to `gemm` since it was switched on, and how many were left to PyTorch."""
+
+    taken: int = 0
+    left: int = 0
+
+
+class _Switch:
+    """PyTorch's table of kernels is one for the whole process, and so is this."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.tally, self.library = Tally(), None
+        self.enabled, self.blocks = False, 0  # by `enable`, and how many `accelerate` blocks are open
+
+    def settle(self) -> None:
+        wanted = self.enabled or self.blocks > 0
+        if wanted and self.library is None:
+            self.tally = Tally()
+            self.library = _replace_kernels(self.tally) if _has_gpu() else None
+        elif not wanted and self.library is not None:
+            self.library._destroy()
+            self.library = None
+
+
+_switch = _Switch()
+
+
+def enable() -> Tally:
+    """From now on, in every thread, float32 products on a GPU go to `warpbook.gemm` wherever that is faster.
+
+    Other types, TF32 and small products stay with PyTorch, and without a GPU nothing changes. Returns a tally whose
+    `taken` and `left` count the products that went each way.
+
+    >>> import warpbook.torch as wbt
+    >>> tally = wbt.enable()
+    >>> wbt.disable()
+    >>> tally.taken
+    0
+    """
+    with _switch.lock:
+        _switch.enabled = True
+        _switch.settle()
+        return _switch.tally
+
+
+def disable() -> None:
+    """Undoes `enable`. PyTorch has its own kernels back once no `accelerate` block is open either.
+
+    >>> import warpbook.torch as wbt
+    >>> wbt.disable()
+    """
+    with _switch.lock:
+        _switch.enabled = False
+        _switch.settle()
+
+
+@contextmanager
+def accelerate() -> Iterator[Tally]:
+    """`enable` for a block, or as a decorator. Gives the tally. Keep `backward()` inside it too.
+
+    >>> import torch, warpbook.torch as wbt
+    >>> model = torch.nn.Linear(4, 4)
+    >>> with wbt.accelerate() as tally:
+    ...     model(torch.ones(2, 4)).sum().backward()
+    >>> tally.taken  # this model is too small, and not on a GPU
+    0
+    """
+    try:
+        with _switch.lock:
+            _switch.blocks += 1
+            _switch.settle()
+        yield _switch.tally
+    finally:
+        with _switch.lock:
+            _switch.blocks -= 1
+            _switch.settle()
+
+
+def _has_gpu() -> bool:
+    if torch.cuda.is_available() and (problem := gpu_problem()):
+        warnings.warn(f"PyTorch keeps its products, because warpbook cannot use the GPU. {problem}", stacklevel=5)
+    return bool(torch.cuda.is_available()) and not gpu_problem()
+
+
+def _replace_kernels(tally: Tally) -> Any:
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name, rank in OPERATORS.items():
+            library.impl(name, _stand_in(name, rank, tally), DISPATCH_KEY, with_keyset=True)
+    return library
+
+
+def _stand_in(name: str, rank: int, tally: Tally) -> Callable[..., Tensor]:
+    original, in_place = torch.library.get_kernel(f"aten::{name}", DISPATCH_KEY).call_boxed, name.endswith("_")
+    float32 = torch.float32
+
+    def kernel(keys: Any, *operands: Tensor, **options: Any) -> Tensor:
+        """A small model runs this for every product and gains nothing, so the way out comes first and is short."""
+        a, b = operands[-2], operands[-1]
+        if a.dtype is float32 and _pays(a.shape, a.stride(), b.shape, b.stride(), a.get_device(), rank):
+            result = _multiply(operands, in_place, **options)
+            if result is not None:
+                tally.taken += 1
+                return result
+        tally.left += 1
+        return original(keys, *operands, **options)
+
+    return kernel
+
+
+@lru_cache(maxsize=4096)
+def _pays(a_shape: Shape, a_strides: Shape, b_shape: Shape, b_strides: Shape, gpu: int, rank: int) -> bool:
+    if not _is_well_formed(a_shape, b_shape, rank) or math.prod(a_shape) * b_shape[-1] < LEAST_MULTIPLICATIONS:
+        return False
+    card = choose_card(None, gpu)
+    return card is not None and microseconds_saved(card, a_shape, a_strides, b_shape, b_strides) > LEAST_SAVING_US
+
+
+def _is_well_formed(a_shape: Shape, b_shape: Shape, rank: int) -> bool:
+    """`gemm` would broadcast what these operators refuse."""
+    return len(a_shape) == len(b_shape) == rank and a_shape[:-2] == b_shape[:-2] and a_shape[-1] == b_shape[-2]
+
+
+def _multiply(
+    operands: tuple[Tensor, ...], in_place: bool, beta: Any = 1, alpha: Any = 1, out: Tensor | None = None
+) -> Tensor | None:
+    """beta addend + alpha a b. None leaves the product to PyTorch, which then also reports what is wrong with it."""
+    a = operands[-1]
+    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return None
+    if any(x.dtype is not torch.float32 or x.device != a.device for x in (*operands, a if out is None else out)):
+        return None
+    *addends, a, b = (x.detach() if x.requires_grad else x for x in operands)
+    try:
+        if in_place or (addends and out is not None and out.is_set_to(addends[0])):
+            gemm(a, b, addends[0], alpha=alpha, beta=beta)
+            return operands[0] if in_place else out
+        bias = None if not (addends and beta) else addends[0] if beta == 1 else beta * addends[0]
+        return gemm(a, b, out, alpha=alpha, bias=bias)
+    except (ValueError, TypeError):  # nothing has been written: an `out` to be resized, for instance
+        return None
