@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from warpbook import IVFPQIndex
-from warpbook.index.files import faiss_file
+from warpbook import IVFIndex, IVFPQIndex
+from warpbook.index.files import reading, writing
+from warpbook.index.files.contents import IVFContents, ProductCoding, Run, ScalarCoding
 from warpbook.index.ivf import gpu
 
 
@@ -43,13 +44,19 @@ def saved(tmp_path):
 def contents(saved):
     def decode(index):
         """Every row's list, id and decoded vector, in the order of the file."""
-        file, lists = faiss_file.read(np.frombuffer(saved(index), np.uint8), "the file")
-        labels, codes, ids = next(faiss_file.batches(lists, 2**40))
-        bits = np.unpackbits(codes, axis=1, count=file.m * file.nbits, bitorder="little")
-        words = bits.reshape(len(ids), file.m, file.nbits) @ (1 << np.arange(file.nbits))
-        residuals = file.codebooks[np.arange(file.m), words].reshape(len(ids), -1).astype(np.float64)
-        rows = residuals + file.centres[labels] * file.by_residual
-        return SimpleNamespace(file=file, labels=labels, ids=ids, words=words, rows=rows)
+        file = reading.read(saved(index), "the file")
+        runs, coding = list(file.runs()), file.coding
+        labels, codes, ids = (np.concatenate([run[part] for run in runs]) for part in range(3))
+        if isinstance(coding, ProductCoding):
+            bits = np.unpackbits(codes, axis=1, count=coding.m * coding.nbits, bitorder="little")
+            words = bits.reshape(len(ids), coding.m, coding.nbits) @ (1 << np.arange(coding.nbits))
+            residuals = coding.codebooks[np.arange(coding.m), words].reshape(len(ids), -1)
+        elif coding.storage == "int8":
+            residuals = coding.minimum + (codes + 0.5) / 255 * coding.range
+        else:
+            residuals = codes.view(coding.storage)
+        rows = residuals.astype(np.float64) + file.centres[labels] * file.by_residual
+        return SimpleNamespace(file=file, labels=labels, ids=ids, rows=rows)
 
     return decode
 
@@ -66,9 +73,9 @@ def check_search(contents):
         if index.metric == "cosine":
             queries /= np.linalg.norm(queries, axis=1, keepdims=True)
         probes = scores(queries, held.file.centres, held.file.centres_inner_product).argsort(kind="stable")[:, :nprobe]
-        sign, order = -1 if held.file.inner_product else 1, held.ids.argsort()
+        sign, order = 1 if index.metric == "l2" else -1, held.ids.argsort()
         assert (distances.dtype, ids.dtype, ids.shape) == (np.float32, np.int64, (len(queries), k))
-        for number, true in enumerate(scores(queries, held.rows, held.file.inner_product)):
+        for number, true in enumerate(scores(queries, held.rows, sign < 0)):
             true[~np.isin(held.labels, probes[number])] = np.inf
             best = np.sort(true[np.isfinite(true)])[:k]
             found, got = ids[number, : len(best)], sign * distances[number]
@@ -97,19 +104,29 @@ def force_plan(monkeypatch):
 
 @pytest.fixture
 def synthetic(tmp_path):
-    def make(
-        device, sizes, m, dsub, nbits, metric="l2", *, scale=1, code_scale=1, shift=0, by_residual=True, **options
-    ):
-        """An index of random centres, codebooks and codes, with lists of exactly these sizes."""
-        random, sizes, inner_product = np.random.default_rng(1), np.array(sizes), metric != "l2"
-        centres = (shift + scale * random.standard_normal((len(sizes), m * dsub))).astype(np.float32)
-        books = (scale * code_scale * random.standard_normal((m, 2**nbits, dsub))).astype(np.float32)
-        shape = (m * dsub, len(sizes), m, nbits, 1)
-        file = faiss_file.Description(*shape, inner_product, inner_product, by_residual, centres, books)
-        codes = random.integers(0, 256, (sizes.sum(), file.code_size), np.uint8)
-        parts = (np.split(array, sizes.cumsum()[:-1]) for array in (codes, random.permutation(sizes.sum())))
+    def make(device, sizes, m, dsub, code, metric="l2", *, scale=1, code_scale=1, shift=0, by_residual=True, **options):
+        """An index of random centres and codes, with lists of exactly these sizes. `code` is nbits, or a storage."""
+        random, sizes, dim, spread = np.random.default_rng(1), np.array(sizes), m * dsub, scale * code_scale
+        centres = (shift + scale * random.standard_normal((len(sizes), dim))).astype(np.float32)
+        labels = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+        if code == "int8":
+            ranges = (spread * random.uniform(3, 4, dim)).astype(np.float32)
+            coding = ScalarCoding(code, -0.45 * ranges, ranges)
+        elif isinstance(code, str):
+            coding = ScalarCoding(code)
+        else:
+            coding = ProductCoding(m, code, (spread * random.standard_normal((m, 2**code, dsub))).astype(np.float32))
+        codes = random.integers(0, 256, (len(labels), coding.code_size(dim)), np.uint8)
+        if code in ("float32", "float16"):
+            values = spread * random.standard_normal((len(labels), dim)) + centres[labels] * (code == "float32")
+            codes, by_residual = values.astype(code).view(np.uint8), by_residual and code == "float16"
+        runs = [Run(labels, codes, random.permutation(len(labels)))]
+        file = IVFContents(
+            dim, metric, len(sizes), 1, coding, by_residual, centres, metric != "l2", sizes, lambda: runs
+        )
         with (tmp_path / "synthetic.index").open("wb") as out:
-            faiss_file.write(out, file, sizes, zip(range(len(sizes)), *parts, strict=True))
-        return IVFPQIndex.load(tmp_path / "synthetic.index", metric=metric, device=device, **options)
+            writing.write(out, file)
+        kind, read = IVFIndex if isinstance(code, str) else IVFPQIndex, reading.read(tmp_path / "synthetic.index")
+        return kind._from_contents(read, options.get("id_storage", "int64"), device)
 
     return make

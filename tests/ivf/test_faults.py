@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from warpbook import IVFPQIndex
-from warpbook.index.codecs.quantizer import Quantizer
 from warpbook.index.ivf.lists import made_once
+from warpbook.index.ivf.quantizer import Quantizer
 
 
 @pytest.mark.parametrize(

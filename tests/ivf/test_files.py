@@ -55,7 +55,9 @@ def test_faiss_opens_ours(device, faiss, file, vectors, metric, nbits, rows):
     theirs = faiss.read_index(file)
     assert (theirs.ntotal, theirs.nprobe) == (rows, 40)
     assert_same_results(index, theirs, queries / np.linalg.norm(queries, axis=1, keepdims=True))
-    assert faiss.serialize_index(theirs).tobytes() == Path(file).read_bytes()
+    rewritten, ours = faiss.serialize_index(theirs).tobytes(), Path(file).read_bytes()
+    mark = slice(16, 32) if metric == "cosine" else slice(0, 0)  # in the header's unused fields, which Faiss forgets
+    assert (rewritten[: mark.start], rewritten[mark.stop :]) == (ours[: mark.start], ours[mark.stop :])
 
 
 @pytest.mark.parametrize("inner_product", [False, True])
@@ -148,7 +150,8 @@ def test_part_of_minilm_beside_faiss(device, faiss, minilm):
 
 def test_the_metric_on_loading(load, saved, trained):
     cosine, l2 = saved(trained("cpu", metric="cosine")), saved(trained("cpu"))
-    assert [load(cosine).metric, load(cosine, metric="cosine").metric] == ["inner_product", "cosine"]
+    assert [load(cosine).metric, load(cosine, metric="inner_product").metric] == ["cosine", "inner_product"]
+    assert load(saved(trained("cpu", metric="inner_product")), metric="cosine").metric == "cosine"
     for content, metric in ((cosine, "l2"), (l2, "cosine")):
         with pytest.raises(ValueError, match=f"metric for .* is '{metric}'"):
             load(content, metric=metric)

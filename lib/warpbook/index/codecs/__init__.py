@@ -1,1 +1,1 @@
-"""The ways in which an inverted list stores a vector."""
+"""Codecs turn the rows of an inverted list into bytes, and back. kernels/codecs.cuh in `ivf` reads them on a GPU."""

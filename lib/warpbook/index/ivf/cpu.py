@@ -1,93 +1,264 @@
-"""Appending and searching in NumPy. `gpu.py` has the same public names."""
+"""The `Engine` in NumPy. Scores are negated similarities or squared distances, so that lower is always better."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from warpbook.index.codecs.quantizer import Quantizer
-from warpbook.index.ivf.lists import PAGE, Lists
+from warpbook.index.codecs.codec import Codec
+from warpbook.index.ivf.engine import View
+from warpbook.index.ivf.lists import PAGE, Batch, Lists, bytes_at, empty_pool
+from warpbook.ops.knn import cpu as knn
+from warpbook.ops.knn.filters import Filter, RowFilter
+from warpbook.ops.knn.ranges import RangeCollector
+from warpbook.ops.knn.vectors import Found, NotFiniteError, Segment
 from warpbook.runtime.arrays import Array
+from warpbook.runtime.memory import require_host_memory
 from warpbook.runtime.streaming import chunk_slices
 
 BLOCK_VALUES = 1 << 20  # decoded values, or scores, held at a time
+CACHED_BYTES = 1 << 17  # of codes, estimated at a time: what is made of them stays in the processor's cache
+SHARED_VISITS = 4  # to each list. From here it is quicker to decode a list once and multiply, than to go by query.
 NOTHING = np.uint64(2**64 - 1)
 
 
-def wait() -> None:
-    """NumPy has finished when it returns."""
+class Scored(NamedTuple):
+    """Some rows' scores for some queries. NaN marks a row that its query may not have."""
+
+    queries: Array
+    addresses: Array
+    scores: Array  # float32 (queries, addresses)
 
 
-def unit_rows(card: None, x: Array) -> Array:
-    """A row of zeros stays as it is."""
-    norms = np.sqrt(np.einsum("ij,ij->i", x, x, dtype=np.float64))[:, None]
-    with np.errstate(invalid="ignore"):
-        return (x / np.where(norms == 0, 1, norms)).astype(np.float32)
+class CpuEngine:
+    def empty_pool(self, code_size: int, *, scalars: bool) -> Array:
+        return empty_pool(np, code_size, code_size)
+
+    def unit_rows(self, x: Array) -> Array:
+        norms = np.sqrt(np.einsum("ij,ij->i", x, x, dtype=np.float64))[:, None]
+        with np.errstate(invalid="ignore"):
+            return (x / np.where(norms == 0, 1, norms)).astype(np.float32)
+
+    def append(self, lists: Lists, batch: Batch) -> Lists:
+        ledger = lists.ledger.copy()
+        sizes, last_pages, used = ledger[: lists.nlist], ledger[lists.nlist : -1], ledger[-1:]
+        order = np.argsort(batch.labels, kind="stable")
+        labels, added = batch.labels[order], np.bincount(batch.labels, minlength=lists.nlist)
+        numbers, places = np.divmod(sizes[labels] + np.arange(len(labels)) - labels.searchsorted(labels), PAGE)
+
+        opens_page = places == 0
+        in_last_page = numbers * PAGE < sizes[labels]
+        pages = np.where(in_last_page, last_pages[labels], used + opens_page.cumsum() - 1)
+        lists.owners[pages[opens_page]] = np.column_stack([labels, numbers])[opens_page]
+        lists.codes[pages, 0, places] = batch.codes[order]
+        if lists.kept is not None and batch.kept is not None:
+            lists.kept[pages, 0, places] = batch.kept[order]
+        lists.ids[pages * PAGE + places] = batch.ids[order]
+
+        last_pages[added > 0] = pages[added.cumsum()[added > 0] - 1]
+        sizes += added
+        used += opens_page.sum()
+        return replace(lists, ledger=ledger, stored=lists.stored + len(labels))
+
+    def hide(self, lists: Lists, shared: Filter) -> tuple[Array, Array]:
+        pages = np.arange(lists.ledger[-1])
+        live = lists.live(pages, lists.dead)
+        permitted = shared.mask(lists.ids[: live.size].astype(np.int64, copy=False)).reshape(live.shape)
+        hidden = np.zeros(len(lists.ids), bool) if lists.dead is None else lists.dead.copy()
+        hidden[: live.size] |= (live & ~permitted).ravel()
+        left = np.bincount(lists.owners[pages, 0], (live & permitted).sum(axis=1), lists.nlist)
+        return hidden, left.astype(np.int64)
+
+    def locate(self, lists: Lists, ids: Array) -> tuple[Array, Array]:
+        pages = np.arange(lists.ledger[-1])
+        slots = np.flatnonzero(np.isin(lists.ids[: len(pages) * PAGE], ids) & lists.live(pages, lists.dead).ravel())
+        slots = np.append(slots[np.lexsort((slots, lists.labels_at(slots), lists.ids[slots]))], 0)
+        places = lists.ids[slots[:-1]].searchsorted(ids)
+        return slots[places], (lists.ids[slots[places]] == ids) & (places < len(slots) - 1)
+
+    def decode(self, codec: Codec, pool: Array, lists: Lists, slots: Array) -> Array:
+        require_host_memory((len(slots), codec.dim), np.float32, "the result")
+        rows = np.empty((len(slots), codec.dim), np.float32)
+        for part in chunk_slices(len(slots), max(1, BLOCK_VALUES // codec.dim)):
+            rows[part] = codec.decode(bytes_at(pool, slots[part], codec.code_size), lists.labels_at(slots[part]))
+        return rows
+
+    def nearest(self, view: View, queries: Array, shortlist: int, out: Found, budget: int) -> None:
+        quantizer, k = view.quantizer, shortlist or min(out[1].shape[1], view.lists.count)
+        turned = quantizer.rotated(queries)
+        scan = _Scan(view, quantizer.codec, view.lists.codes, turned, budget)
+        best = _best(scan.probed(_probes(view, turned, budget), k=k), len(queries), k)
+        if shortlist:
+            scan = _Scan(view, *view.truest(queries), budget)
+            again = (scan.measured(query, keys[keys != NOTHING].astype(np.uint32)) for query, keys in enumerate(best))
+            best = _best(again, len(queries), min(k, out[1].shape[1]))
+        _report(view, best, out)
+
+    def nearest_allowed(self, view: View, queries: Array, out: Found) -> None:
+        if not np.isfinite(queries).all():
+            raise NotFiniteError
+        scan, k = _Scan(view, *view.truest(queries), 64 * BLOCK_VALUES), min(out[1].shape[1], view.lists.count)
+        _report(view, _best(scan.allowed(), len(queries), k), out)
+
+    def nearest_of(self, queries: Array, rows: Array, permitted: RowFilter, k: int, metric: str, budget: int) -> Found:
+        blocks = knn.nearest(queries, [Segment(rows)], k, metric, permitted, budget, False)
+        distances, numbers = zip(*(found for _, found in blocks), strict=True)
+        return np.concatenate(distances), np.concatenate(numbers)
+
+    def within(
+        self, view: View, queries: Array, limit: float, hits: RangeCollector, budget: int
+    ) -> Iterator[tuple[Array, Array, Array]]:
+        sign, probes = -1 if view.quantizer.inner_product else 1, _probes(view, view.quantizer.rotated(queries), budget)
+        scan = _Scan(view, *view.truest(queries), budget)
+        for numbers, addresses, scores in scan.probed(probes, limit=sign * limit):
+            query, row = np.nonzero(scores <= np.float32(sign * limit))
+            if hits.reserve(len(row)):
+                ids = view.lists.ids_at(_slots(view.lists, addresses[row]))
+                yield numbers[query], sign * scores[query, row] + 0, ids
 
 
-def append(card: None, lists: Lists, labels: Array, codes: Array, ids: Array) -> Lists:
-    """Puts each row at the end of its list. The pool must have room."""
-    ledger = lists.ledger.copy()
-    sizes, last_pages, used = ledger[: lists.nlist], ledger[lists.nlist : -1], ledger[-1:]
-    order = np.argsort(labels, kind="stable")
-    labels, added = labels[order], np.bincount(labels, minlength=lists.nlist)
-    numbers, places = np.divmod(sizes[labels] + np.arange(len(labels)) - labels.searchsorted(labels), PAGE)
-
-    opens_page = places == 0
-    in_last_page = numbers * PAGE < sizes[labels]
-    pages = np.where(in_last_page, last_pages[labels], used + opens_page.cumsum() - 1)
-    lists.owners[pages[opens_page]] = np.column_stack([labels, numbers])[opens_page]
-    lists.codes[pages, :, places] = codes[order]
-    lists.ids[pages * PAGE + places] = ids[order]
-
-    last_pages[added > 0] = pages[added.cumsum()[added > 0] - 1]
-    sizes += added
-    used += opens_page.sum()
-    return replace(lists, ledger=ledger, count=lists.count + len(labels))
+def _probes(view: View, queries: Array, budget: int) -> Array:
+    """Each query's nearest centres, in no order. Ties go to the lower list."""
+    origin, centred, squares = view.quantizer.wide_centres
+    probes = np.empty((len(queries), view.nprobe), np.int64)
+    for rows in chunk_slices(len(queries), max(1, min(BLOCK_VALUES, budget // 64) // len(centred))):
+        scores = _scores(queries[rows], origin, centred, view.quantizer.coarse.inner_product, squares)
+        if not np.isfinite(scores).all():
+            raise NotFiniteError
+        if view.closed is not None:
+            scores[:, view.closed] = np.inf
+        keys = np.partition(_keys(scores, np.arange(len(centred))), view.nprobe - 1)
+        probes[rows] = keys[:, : view.nprobe].astype(np.uint32)
+    return probes
 
 
-def search(
-    card: None, quantizer: Quantizer, lists: Lists, queries: Array, probes: Array, out: tuple[Array, Array], budget: int
-) -> None:
-    """Fills `out` with the distances and ids of the best rows in the lists that each query probes."""
-    distances, ids = out
-    k = min(ids.shape[1], lists.count)
-    pages, first_page = lists.directory
-    best = np.full((len(queries), k), NOTHING)
-    block_values = min(BLOCK_VALUES, budget // 64)  # a score passes through several 8-byte copies
+class _Scan:
+    """Scores the rows of one pool for a chunk of queries."""
 
-    visits = np.argsort(probes, axis=None)
-    probed, firsts = np.unique(probes.ravel()[visits], return_index=True)
-    for label, visitors in zip(probed, np.split(visits // probes.shape[1], firsts[1:]), strict=True):
-        for rows in chunk_slices(lists.sizes[label], max(PAGE, block_values // quantizer.dim)):
-            addresses = first_page[label] * PAGE + np.arange(rows.start, rows.stop)
-            residuals = quantizer.residuals(lists.codes_at(_slots(pages, addresses))).astype(np.float64)
-            for some in chunk_slices(len(visitors), max(1, block_values // (len(addresses) + k + quantizer.dim))):
-                scores = _scores(queries[visitors[some]], quantizer.origins[label], residuals, quantizer.inner_product)
-                merged = np.hstack([best[visitors[some]], _keys(scores, addresses)])
-                best[visitors[some]] = np.partition(merged, k - 1)[:, :k]
+    def __init__(self, view: View, codec: Codec, pool: Array, queries: Array, budget: int) -> None:
+        self.view, self.lists, self.codec, self.pool, self.queries = view, view.lists, codec, pool, queries
+        self.inner_product = view.quantizer.inner_product
+        self.block_values = min(BLOCK_VALUES, budget // 64)  # a score passes through several 8-byte copies
+        self.block_rows = max(PAGE, self.block_values // codec.dim)
 
+    def probed(self, probes: Array, k: int = 0, limit: float = np.inf) -> Iterator[Scored]:
+        """At least the rows that could be among a query's best `k`, or else within `limit`."""
+        if not self.lists.count:
+            return
+        if probes.size >= SHARED_VISITS * len(np.unique(probes)):
+            yield from self._by_list(probes, k)
+            return
+        for query, lists in enumerate(probes):
+            nominees = self._nominees(query, lists, k, limit)
+            for part in chunk_slices(len(nominees), self.block_rows):
+                yield self.measured(query, nominees[part])
+
+    def allowed(self) -> Iterator[Scored]:
+        """Each query's rows in its own `allow` set."""
+        (ids, slots), lists, sets = self.lists.by_id, self.lists, self.view.filter.allow
+        assert isinstance(sets, tuple)
+        for query, own in enumerate(sets):
+            found = slots[_ranges(ids.searchsorted(own.ids), ids.searchsorted(own.ids, "right"))]
+            found = found[self._permitted(query, found)]
+            labels, numbers = lists.owners[found // PAGE].T
+            addresses = (lists.directory.first_page[labels] + numbers) * PAGE + found % PAGE
+            for part in chunk_slices(len(addresses), self.block_rows):
+                yield self.measured(query, addresses[part])
+
+    def measured(self, query: int, addresses: Array) -> Scored:
+        slots, vector = _slots(self.lists, addresses), self.queries[query].astype(np.float64)
+        labels = self.lists.labels_at(slots)
+        residuals, origins = self._residuals(slots, labels), self.codec.origins[labels]
+        with np.errstate(over="ignore"):
+            terms = (origins + residuals) * -vector if self.inner_product else np.square(vector - origins - residuals)
+            return Scored(np.array([query]), addresses, terms.sum(axis=1).astype(np.float32)[None])
+
+    def _residuals(self, slots: Array, labels: Array) -> Array:
+        return self.codec.residuals(bytes_at(self.pool, slots, self.codec.code_size), labels, np.float64)
+
+    def _permitted(self, query: int, slots: Array) -> Array:
+        permitted = self.view.filter.of(query).mask(self.lists.ids_at(slots))
+        return permitted if self.view.hidden is None else permitted & ~self.view.hidden[slots]
+
+    @np.errstate(over="ignore", invalid="ignore", under="ignore")
+    def _nominees(self, query: int, lists: Array, k: int, limit: float) -> Array:
+        """The addresses that float32 cannot rule out. Unused slots hold anything, and an overflow rules out nothing."""
+        first_page = self.lists.directory.first_page
+        places = _ranges(first_page[lists], first_page[lists + 1])
+        pages = self.lists.directory.pages[places].astype(np.int64)
+        labels, live = self.lists.owners[pages, 0], self.lists.live(pages, self.view.hidden)
+        if self.view.filter:
+            live &= self._permitted(query, pages[:, None] * PAGE + np.arange(PAGE))
+        lower, upper = np.empty((2, *live.shape), np.float32)
+        for part in chunk_slices(len(pages), max(1, CACHED_BYTES // (PAGE * self.codec.code_size))):
+            codes = self.pool[pages[part], 0]
+            scores, slack = self.codec.estimate(codes, labels[part], self.queries[query], self.inner_product)
+            lower[part], upper[part] = scores - slack, scores + slack
+        if k and k < len(upper := upper[live]):
+            limit = np.partition(upper, k - 1)[k - 1]
+        page, place = np.nonzero(live & ~(lower > limit))
+        return places[page] * PAGE + place
+
+    def _by_list(self, probes: Array, k: int) -> Iterator[Scored]:
+        lists, hidden, visits = self.lists, self.view.hidden, np.argsort(probes, axis=None)
+        probed, firsts = np.unique(probes.ravel()[visits], return_index=True)
+        for label, visitors in zip(probed, np.split(visits // probes.shape[1], firsts[1:]), strict=True):
+            for rows in chunk_slices(lists.sizes[label], self.block_rows):
+                addresses = lists.directory.first_page[label] * PAGE + np.arange(rows.start, rows.stop)
+                addresses = addresses if hidden is None else addresses[~hidden[_slots(lists, addresses)]]
+                slots = _slots(lists, addresses)
+                residuals = self._residuals(slots, label)
+                squares = np.einsum("ij,ij->i", residuals, residuals)
+                for part in chunk_slices(len(visitors), max(1, self.block_values // (len(slots) + k + self.codec.dim))):
+                    some = visitors[part]
+                    scores = _scores(
+                        self.queries[some], self.codec.origins[label], residuals, self.inner_product, squares
+                    )
+                    if self.view.filter:
+                        scores[~np.array([self._permitted(query, slots) for query in some])] = np.nan
+                    yield Scored(some, addresses, scores)
+
+
+def _best(blocks: Iterator[Scored], queries: int, k: int) -> Array:
+    """Each query's lowest k keys, in order."""
+    best = np.full((queries, k), NOTHING)
+    for numbers, addresses, scores in blocks:
+        keys = np.where(np.isnan(scores), NOTHING, _keys(scores, addresses))
+        best[numbers] = np.partition(np.hstack([best[numbers], keys]), k - 1)[:, :k]
     best.sort()
-    found = best != NOTHING
+    return best
+
+
+def _report(view: View, best: Array, out: Found) -> None:
+    (distances, ids), found, k = out, best != NOTHING, best.shape[1]
     distances[:], ids[:] = np.finfo(np.float32).max, -1
     distances[:, :k][found] = _key_scores(best[found])
-    ids[:, :k][found] = lists.ids[_slots(pages, best[found].astype(np.uint32))]
-    if quantizer.inner_product:
+    ids[:, :k][found] = view.lists.ids[_slots(view.lists, best[found].astype(np.uint32))]
+    if view.quantizer.inner_product:
         np.subtract(0, distances, out=distances)
 
 
-def _slots(pages: Array, addresses: Array) -> Array:
-    return pages[addresses // PAGE].astype(np.int64) * PAGE + addresses % PAGE
+def _ranges(starts: Array, stops: Array) -> Array:
+    """All of them, one after another."""
+    counts = stops - starts
+    return np.repeat(stops - counts.cumsum(), counts) + np.arange(counts.sum())
 
 
-@np.errstate(over="ignore")
-def _scores(queries: Array, origin: Array, residuals: Array, inner_product: bool) -> Array:
-    """Lower is better."""
+def _slots(lists: Lists, addresses: Array) -> Array:
+    return lists.directory.pages[addresses // PAGE].astype(np.int64) * PAGE + addresses % PAGE
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _scores(queries: Array, origin: Array, residuals: Array, inner_product: bool, squares: Array) -> Array:
+    """Of every pair. `squares` are the residuals' squared lengths."""
     queries = queries.astype(np.float64)
     if inner_product:
-        return (0 - queries @ (origin + residuals).T).astype(np.float32)
+        return (0 - (queries @ origin)[:, None] - queries @ residuals.T).astype(np.float32)
     queries -= origin
-    norms = np.square(queries).sum(axis=1)[:, None] + np.square(residuals).sum(axis=1)
-    return np.maximum(norms - 2 * queries @ residuals.T, 0).astype(np.float32)
+    return np.maximum(np.square(queries).sum(axis=1)[:, None] + squares - 2 * queries @ residuals.T, 0).astype(
+        np.float32
+    )
 
 
 def _keys(scores: Array, addresses: Array) -> Array:

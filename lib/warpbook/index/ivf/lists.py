@@ -1,6 +1,7 @@
 """The inverted lists: one pool of small pages, on either device."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -8,11 +9,13 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import numpy as np
 
 from warpbook.runtime.arrays import Array, array_module, is_cupy, to_host
+from warpbook.runtime.kernels import ceil_div
 from warpbook.runtime.memory import require_host_memory
 
-PAGE = 32  # rows: a warp reads one byte of each at once, and a list wastes at most 31
+PAGE = 32  # rows: a warp reads one piece of each at once, and a list wastes at most 31
 MAX_PAGES = 2**32 // PAGE - 1  # a search names rows in 32 bits
-RUN_ROWS = 1 << 18  # handled at a time when the whole index is read or written
+RUN_BYTES = 64 << 20  # of rows, handled at a time when the whole index is read or written
+GROWTH = 1.25  # of a pool that is full: few copies, and an index under churn stays near its first size
 
 T = TypeVar("T")
 
@@ -40,32 +43,61 @@ def finish(array: Array) -> None:
         array_module(array).cuda.get_current_stream().synchronize()
 
 
+class Batch(NamedTuple):
+    """Rows on their way into the lists, or out of them."""
+
+    labels: Array  # int32
+    codes: Array  # uint8 (rows, code size)
+    ids: Array  # int64, on either device
+    kept: Array | None = None  # the bytes of the float32 vectors, where the lists keep them too
+
+
 class Directory(NamedTuple):
-    """A row's address is PAGE times its page's place in `pages`, plus its place in the page."""
+    """A row's *address* is PAGE times its page's place in `pages`, plus its place in the page."""
 
     pages: Array  # int32: the pages in use, list after list
     first_page: Array  # int64 (nlist + 1,): where each list starts in `pages`
+    most_pages: Array  # on the host: entry n is what the n + 1 longest lists have together
 
 
-@dataclass(frozen=True)
+def empty_pool(xp: Any, row_bytes: int, piece_bytes: int) -> Array:
+    """A page holds the first piece of each of its rows, then the second, and so on. The last is padded with zeros."""
+    return xp.empty((0, ceil_div(row_bytes, piece_bytes), PAGE, piece_bytes), np.uint8)
+
+
+def bytes_at(pool: Array, slots: Array, row_bytes: int) -> Array:
+    rows = pool[slots // PAGE, :, slots % PAGE].reshape(len(slots), pool.shape[1] * pool.shape[3])
+    return array_module(pool).ascontiguousarray(rows[:, :row_bytes])
+
+
+@dataclass(frozen=True, eq=False)
 class Lists:
     """One state of the lists.
 
-    Appending makes a new state that shares this one's pool, and writes only where this one holds nothing. So an add
-    that fails has nothing to undo, and a search never waits for one. A slot is PAGE * page + place in the page.
+    Appending makes a new state that shares this one's pool, and writes only where this one holds nothing. Removing
+    makes one with other `dead` marks. So a change that fails has nothing to undo, and a search never waits for one.
+    A *slot* is PAGE * page + place in the page. Within a list, later rows have higher slots.
     """
 
-    codes: Array  # uint8 (pages, code_size, PAGE)
-    ids: Array  # (pages * PAGE,), which may lie on the host when the rest does not
+    codes: Array  # see `empty_pool`
+    kept: Array | None  # likewise
+    ids: Array  # by slot, which may lie on the host when the rest does not
     owners: Array  # int32 (pages, 2): a page's list, and its number within that list
     ledger: Array  # int64: each list's size, then each list's last page, then the number of pages in use
-    count: int
+    stored: int = 0  # rows, which like the sizes includes the dead
+    removed: int = 0
+    dead: Array | None = None  # booleans by slot, if any row is
+    reserved: int = 0  # rows for which room is never given back
 
     @classmethod
-    def empty(cls, xp: Any, nlist: int, code_size: int, id_storage: str) -> Self:
+    def empty(cls, nlist: int, codes: Array, kept: Array | None, id_storage: str) -> Self:
+        xp = array_module(codes)
         ids = np.empty(0, np.int64) if id_storage == "host" else xp.empty(0, id_storage)
-        ledger = xp.zeros(2 * nlist + 1, np.int64)
-        return cls(xp.empty((0, code_size, PAGE), np.uint8), ids, xp.empty((0, 2), np.int32), ledger, 0)
+        return cls(codes, kept, ids, xp.empty((0, 2), np.int32), xp.zeros(2 * nlist + 1, np.int64))
+
+    @property
+    def count(self) -> int:
+        return self.stored - self.removed
 
     @property
     def nlist(self) -> int:
@@ -77,103 +109,120 @@ class Lists:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in (self.codes, self.ids, self.owners, self.ledger))
+        arrays = self.codes, self.kept, self.ids, self.owners, self.ledger, self.dead
+        return sum(array.nbytes for array in arrays if array is not None)
+
+    @property
+    def row_bytes(self) -> int:
+        pools = (pool for pool in (self.codes, self.kept) if pool is not None)
+        return int(sum(pool.shape[1] * pool.shape[3] for pool in pools) + self.ids.itemsize)
 
     def pages_for(self, rows: int) -> int:
         """Enough however the rows fall, so that the host need not ask the device."""
         return (rows + (PAGE - 1) * min(rows, self.nlist)) // PAGE
 
     def with_room(self, rows: int, *, spare: bool = False) -> Self:
-        """The same lists with room for `rows` in all. With `spare` the pool grows geometrically if memory allows."""
+        """The same lists with room to store `rows` in all. With `spare` the pool grows by GROWTH if memory allows."""
         needed = self.pages_for(rows)
         if needed <= len(self.codes):
             return self
         if needed > MAX_PAGES:
-            size = needed * PAGE * (self.codes.shape[1] + self.ids.itemsize)
+            size = needed * PAGE * self.row_bytes
             raise MemoryError(f"{rows:,} vectors need {size:,} bytes, and one index holds under {MAX_PAGES * PAGE:,}")
-        generous = min(len(self.codes) * 3 // 2, MAX_PAGES)
+        generous = min(int(len(self.codes) * GROWTH), MAX_PAGES)
         if spare and generous > needed:
-            try:
+            with suppress(MemoryError):
                 return self._in_pool_of(generous)
-            except MemoryError:
-                pass
         return self._in_pool_of(needed)
 
-    def emptied(self) -> Self:
-        """No rows, in a new pool as large as this one."""
+    def trimmed(self) -> Self:
+        """Without the room that `pages_for` set aside in vain, if that is worth a copy."""
+        # With short lists more rows are surely coming, and with long ones the room is under 1%.
+        if self.reserved or not 2 * PAGE <= self.stored / self.nlist <= 64 * PAGE:
+            return self
+        with suppress(MemoryError):
+            return self._in_pool_of(int(self.ledger[-1]))
+        return self
+
+    def emptied(self, rows: int = 0) -> Self:
+        """No rows, in a new pool with room for that many, and for what was reserved."""
         ledger = array_module(self.ledger).zeros_like(self.ledger)
-        return replace(self, ledger=ledger, count=0)._in_pool_of(len(self.codes))
+        empty = replace(self, ledger=ledger, stored=0, removed=0, dead=None)
+        spare = min(len(self.codes), self.pages_for(int(rows * GROWTH)))
+        return empty._in_pool_of(max(spare, self.pages_for(max(rows, self.reserved))))
 
     def _in_pool_of(self, pages: int) -> Self:
-        def moved(old: Array, per_page: int) -> Array:
-            shape, used = (pages * per_page, *old.shape[1:]), self.pages_for(self.count) * per_page
-            if not is_cupy(old):
+        used = min(self.pages_for(self.stored), len(self.codes), pages)
+
+        def moved(old: Array | None, per_page: int, *, zeroed: bool = False) -> Array:
+            if old is None:
+                return None
+            xp, shape = array_module(old), (pages * per_page, *old.shape[1:])
+            if xp is np:
                 require_host_memory(shape, old.dtype, "the index")
-            new = array_module(old).empty(shape, old.dtype)
-            new[:used] = old[:used]
+            new = xp.zeros(shape, old.dtype) if zeroed else xp.empty(shape, old.dtype)
+            if used:
+                new[: used * per_page] = old[: used * per_page]
             return new
 
-        return replace(self, codes=moved(self.codes, 1), ids=moved(self.ids, PAGE), owners=moved(self.owners, 1))
+        return replace(
+            self,
+            codes=moved(self.codes, 1),
+            kept=moved(self.kept, 1),
+            ids=moved(self.ids, PAGE),
+            owners=moved(self.owners, 1),
+            dead=moved(self.dead, PAGE, zeroed=True),
+        )
 
     @made_once
     def directory(self) -> Directory:
         """Made when first read, so that an add costs the same however large the index is."""
-        xp = array_module(self.ledger)
-        first_page = xp.zeros(self.nlist + 1, np.int64)
-        first_page[1:] = ((self.sizes + (PAGE - 1)) // PAGE).cumsum()
-        used = int(self.ledger[-1])
+        xp, counts = array_module(self.ledger), (to_host(self.sizes) + (PAGE - 1)) // PAGE
+        first_page, used = xp.asarray(np.append(0, counts.cumsum())), int(counts.sum())
         pages = xp.empty(used, np.int32)
         pages[first_page[self.owners[:used, 0]] + self.owners[:used, 1]] = xp.arange(used, dtype=np.int32)
         finish(pages)
-        return Directory(pages, first_page)
+        return Directory(pages, first_page, np.sort(counts)[::-1].cumsum())
+
+    def live(self, pages: Array, hidden: Array | None) -> Array:
+        """(pages, PAGE) booleans: which slots hold a row that is not `hidden`."""
+        owners = self.owners[pages].astype(np.int64)
+        left = self.sizes[owners[:, 0]] - owners[:, 1] * PAGE
+        filled = array_module(pages).arange(PAGE) < left[:, None]
+        return filled if hidden is None else filled & ~hidden.reshape(-1, PAGE)[pages]
+
+    def slots(self, hidden: Array | None, part: slice = slice(None)) -> Array:
+        """Those of the rows that are not `hidden`, in order, in this `part` of the directory."""
+        pages = self.directory.pages[part].astype(np.int64)
+        return (pages[:, None] * PAGE + array_module(pages).arange(PAGE))[self.live(pages, hidden)]
 
     def runs(self) -> Iterator[Array]:
-        """The slots of all rows, in order, a few whole lists at a time."""
-        xp, first_page = array_module(self.ledger), to_host(self.directory.first_page)
-        marks = np.arange(0, first_page[-1], RUN_ROWS // PAGE)
+        """The slots of all rows that are not dead, in order, a few whole lists at a time."""
+        first_page = to_host(self.directory.first_page)
+        marks = np.arange(0, first_page[-1], ceil_div(RUN_BYTES, PAGE * (self.row_bytes + 64)))  # 64 for indices
         for start, stop in pairwise(np.unique([*first_page[first_page.searchsorted(marks)], first_page[-1]]).tolist()):
-            pages, places = self.directory.pages[start:stop].astype(np.int64), xp.arange(PAGE)
-            owners = self.owners[pages].astype(np.int64)
-            left = self.sizes[owners[:, 0]] - owners[:, 1] * PAGE
-            yield (pages[:, None] * PAGE + places)[places < left[:, None]]
+            if len(run := self.slots(self.dead, slice(start, stop))):
+                yield run
 
-    def runs_without(self, slots: Array) -> Iterator[Array]:
-        kept = array_module(self.codes).ones(len(self.codes) * PAGE, bool)
-        kept[beside(slots, kept)] = False
-        return (rest for run in self.runs() if len(rest := run[kept[run]]))
-
-    def each(self) -> Iterator[tuple[int, Array, Array]]:
-        """Every non-empty list's number, codes and ids, on the host."""
-        for run in self.runs():
-            labels, codes, ids = (to_host(read(run)) for read in (self.labels_at, self.codes_at, self.ids_at))
-            numbers, starts = np.unique(labels, return_index=True)
-            yield from zip(numbers.tolist(), np.split(codes, starts[1:]), np.split(ids, starts[1:]), strict=True)
+    def live_sizes(self) -> Array:
+        """On the host."""
+        sizes = to_host(self.sizes).copy()
+        if self.dead is not None:
+            sizes -= np.bincount(to_host(self.labels_at(self.dead.nonzero()[0])), minlength=self.nlist)
+        return sizes
 
     def labels_at(self, slots: Array) -> Array:
         return self.owners[:, 0][slots // PAGE]
 
-    def codes_at(self, slots: Array) -> Array:
-        return array_module(slots).ascontiguousarray(self.codes[slots // PAGE, :, slots % PAGE])
-
     def ids_at(self, slots: Array) -> Array:
         return self.ids[beside(slots, self.ids)].astype(np.int64, copy=False)
 
-    def find(self, wanted: Array) -> tuple[Array, Array]:
-        """Every slot whose id is among `wanted`, in order, and those ids. All three are on the host."""
-        slots, ids = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
-        wanted = beside(np.unique(wanted[wanted < 2**63].astype(np.int64)), self.ids)
-        for run in self.runs() if len(wanted) else ():
-            stored = self.ids_at(run)
-            hits = wanted[wanted[:-1].searchsorted(stored)] == stored
-            slots.append(to_host(run[beside(hits, run)]))
-            ids.append(to_host(stored[hits]))
-        return np.concatenate(slots), np.concatenate(ids)
-
-    def first_slots(self, wanted: Array) -> Array:
-        """The first slot of each of the ids `wanted`, on the host."""
-        slots, ids = self.find(wanted)
-        signed = wanted.astype(np.int64)
-        if len(unknown := wanted[~np.isin(signed, ids) | (wanted >= 2**63)]):
-            raise IndexError(f"ids holds {unknown[0]}, which is unknown; each id must be in the index")
-        ids, first = np.unique(ids, return_index=True)
-        return slots[first][ids.searchsorted(signed)]
+    @made_once
+    def by_id(self) -> tuple[Array, Array]:
+        """The ids of all rows that are not dead, in ascending order, and their slots."""
+        slots = self.slots(self.dead)
+        ids = beside(self.ids_at(slots), slots)
+        order = array_module(ids).argsort(ids, kind="stable")
+        ids, slots = ids[order], slots[order].astype(np.uint32)
+        finish(ids)
+        return ids, slots

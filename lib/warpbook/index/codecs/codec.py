@@ -1,0 +1,54 @@
+"""What inverted lists ask of a codec."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from warpbook.index.files.contents import ProductCoding, ScalarCoding
+from warpbook.runtime.arrays import Array, array_module
+
+
+def summing_error(dim: int) -> float:
+    """How far a float32 sum over a vector can be off, as a share of its terms' sizes."""
+    return (dim + 16) * 2.0**-22
+
+
+class Codec(ABC):
+    """A row is its list's origin plus a *residual*. Codes are rows of bytes, exactly as Faiss's files hold them.
+
+    Arrays lie on the device of `origins`, which are (nlist, dim) float32.
+    """
+
+    code_size: int
+    c_name: str  # of its struct in codecs.cuh
+
+    def __init__(self, origins: Array) -> None:
+        self.origins, self.dim, self.xp = origins, origins.shape[1], array_module(origins)
+
+    @property
+    def nbytes(self) -> int:
+        """Of what it has learnt, without the origins."""
+        return 0
+
+    @property
+    @abstractmethod
+    def coding(self) -> ScalarCoding | ProductCoding:
+        """What a file needs to make it again."""
+
+    @abstractmethod
+    def encode(self, x: Array, labels: Array, bad: Array) -> Array:
+        """The codes of C-contiguous float32 rows that go to those lists. One that it cannot hold sets `bad[0]`."""
+
+    @abstractmethod
+    def residuals(self, codes: Array, labels: Array, dtype: type = np.float32) -> Array:
+        """A new (rows, dim) array."""
+
+    def decode(self, codes: Array, labels: Array) -> Array:
+        return self.origins[labels] + self.residuals(codes, labels)
+
+    @abstractmethod
+    def estimate(self, pages: Array, labels: Array, query: Array, inner_product: bool) -> tuple[Array, Array]:
+        """One query's scores in float32, lower being better, and how far each may be off. For the CPU.
+
+        `pages` is (pages, rows, code_size), which it may overwrite, and `labels` holds each page's list.
+        """

@@ -1,0 +1,70 @@
+"""Optimized product quantization: a rotation after which the slices of a residual are coded with less error."""
+
+import numpy as np
+
+from warpbook.index.codecs.product import Product
+from warpbook.ops.kmeans.sampling import sample, sample_rows
+from warpbook.runtime.arrays import Array, array_module, to_host
+
+ROWS_PER_CODEWORD = 128  # enough to place the codewords roughly; the index trains its own afterwards
+TRIAL_ROUNDS, ROUNDS = 4, 16  # the better start shows after a few rounds, and later ones gain under 0.2% each
+
+
+def rotated(x: Array, rotation: Array) -> Array:
+    """In float64, so that a row's result does not depend on how the product of its batch was summed."""
+    with np.errstate(over="ignore", invalid="ignore"):  # rows that are not finite are refused afterwards
+        return (x.astype(np.float64) @ rotation.T.astype(np.float64)).astype(np.float32)
+
+
+def train_rotation(residuals: Array, m: int, nbits: int, seed: int) -> Array:
+    """An orthonormal (dim, dim) matrix. Whether the given axes or the principal ones start better depends on the data."""
+    x = sample(residuals, ROWS_PER_CODEWORD << nbits, seed)
+    starts = np.eye(x.shape[1]), _balanced_principal_axes(x, m)
+    trials = [_Trial(x, start, m, nbits, seed) for start in starts]
+    best = min(trials, key=lambda trial: trial.improve(TRIAL_ROUNDS))
+    best.improve(ROUNDS)
+    return best.rotation.astype(np.float32)
+
+
+def _balanced_principal_axes(x: Array, m: int) -> Array:
+    """Dealt out, widest first, so that every slice spans about the same volume."""
+    wide = x.astype(np.float64)
+    variances, axes = np.linalg.eigh(to_host(wide.T @ wide))
+    spreads = np.log(np.maximum(variances, 1e-12 * variances[-1] + 1e-300))
+    volumes, owners = np.zeros(m), np.empty(len(axes), np.intp)
+    for hand in np.arange(len(axes))[::-1].reshape(-1, m):
+        owners[hand] = takers = volumes.argsort(kind="stable")
+        volumes[takers] += spreads[hand]
+    return axes.T[owners.argsort(kind="stable")]
+
+
+class _Trial:
+    """Takes turns at a k-means step for the codewords, and at the rotation that brings the rows nearest to them."""
+
+    def __init__(self, x: Array, rotation: Array, m: int, nbits: int, seed: int) -> None:
+        self.xp = array_module(x)
+        self.x, self.rotation = x.astype(np.float64), self.xp.asarray(rotation)
+        firsts = rotated(x[sample_rows(len(x), 2**nbits, seed)], self.rotation)
+        self.codebooks = self.xp.ascontiguousarray(firsts.reshape(2**nbits, m, -1).transpose(1, 0, 2))
+        # Whole multiples of this add up exactly, so that the order of a GPU's atomics cannot show.
+        self.grain = float(self.xp.abs(x).max()) * 2.0**-24 or 1.0
+
+    def improve(self, rounds: int) -> float:
+        """Returns the squared error that is left."""
+        xp, origin, labels = self.xp, self.xp.zeros_like(self.x[:1], np.float32), self.xp.zeros(len(self.x), np.int32)
+        for _ in range(rounds):
+            codec, rows = Product(origin, self.codebooks), rotated(self.x, self.rotation)
+            codes = codec.encode(rows, labels, None)
+            self.codebooks = self._means(rows, codec.words(codes))
+            decoded = Product(origin, self.codebooks).residuals(codes, labels, np.float64)
+            left, _, right = np.linalg.svd(to_host(decoded.T @ self.x))
+            self.rotation = xp.asarray(left @ right)
+        return float(xp.square(decoded - rows).sum())
+
+    def _means(self, rows: Array, words: Array) -> Array:
+        """A codeword that no row chose stays where it is."""
+        xp, shape, size = self.xp, self.codebooks.shape, self.codebooks.size
+        places = (words[..., None] * shape[2] + xp.arange(shape[2])).ravel()
+        sums = xp.bincount(places, xp.rint(rows.ravel().astype(np.float64) / self.grain), size).reshape(shape)
+        counts = xp.bincount(words.ravel(), minlength=size // shape[2]).reshape(*shape[:2], 1)
+        return xp.where(counts > 0, sums * self.grain / xp.maximum(counts, 1), self.codebooks).astype(np.float32)

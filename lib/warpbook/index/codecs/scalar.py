@@ -1,0 +1,139 @@
+"""The codecs that store each value by itself: Faiss's IVF-Flat, and its float16 and 8-bit scalar quantizers."""
+
+from abc import abstractmethod
+
+import numpy as np
+
+from warpbook.index.codecs.codec import Codec, summing_error
+from warpbook.index.files.contents import ScalarCoding
+from warpbook.runtime.arrays import Array, to_host
+
+STORAGES = ("float32", "float16", "int8")
+RANGE_ROWS = 100_000  # from which 8 bits learn their ranges, as in Faiss. More would only widen them for rare values.
+
+
+class ScalarCodec(Codec):
+    storage: str
+
+    def __init__(self, origins: Array) -> None:
+        super().__init__(origins)
+        self.code_size = self.dim * np.dtype(self.storage).itemsize
+
+    @property
+    def coding(self) -> ScalarCoding:
+        return ScalarCoding(self.storage)
+
+    @abstractmethod
+    def values(self, codes: Array) -> Array:
+        """The float32 numbers that codes stand for. It may be a view of them."""
+
+    def residuals(self, codes: Array, labels: Array, dtype: type = np.float32) -> Array:
+        return self.values(codes).astype(dtype, copy=False)
+
+    def offsets(self, labels: Array) -> Array:
+        """What turns `values` into rows."""
+        return self.origins[labels]
+
+    def estimate(self, pages: Array, labels: Array, query: Array, inner_product: bool) -> tuple[Array, Array]:
+        values, offsets, error = self.values(pages), self.offsets(labels), summing_error(self.dim)
+        if inner_product:
+            lengths = np.sqrt(_squares(values)) + np.sqrt(_squares(offsets))[:, None]
+            return -(values @ query) - (offsets @ query)[:, None], error * np.sqrt(_squares(query)) * lengths
+        targets = query - offsets
+        values -= targets[:, None]
+        scores = _squares(values)
+        return scores, error * (scores + _squares(targets)[:, None])
+
+    def _subtract_origins(self, x: Array, labels: Array) -> Array:
+        origins = self.origins.take(labels, axis=0)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return self.xp.subtract(x, origins, out=origins)
+
+
+def _squares(vectors: Array) -> Array:
+    """Squared lengths, with room for those that underflow."""
+    return np.einsum("...i,...i->...", vectors, vectors) + np.float32(2.0**-120)
+
+
+class Float32(ScalarCodec):
+    """The rows themselves. Origins serve only a scan, since residuals round better than rows do."""
+
+    storage, c_name = "float32", "Float32"
+
+    def encode(self, x: Array, labels: Array, bad: Array) -> Array:
+        return x.view(np.uint8)
+
+    def values(self, codes: Array) -> Array:
+        return codes.view(np.float32)
+
+    def residuals(self, codes: Array, labels: Array, dtype: type = np.float32) -> Array:
+        return self.xp.subtract(self.values(codes), self.origins[labels], dtype=dtype)
+
+    def decode(self, codes: Array, labels: Array) -> Array:
+        return self.values(codes)
+
+    def offsets(self, labels: Array) -> Array:
+        return np.zeros((len(labels), self.dim), np.float32)
+
+
+class Float16(ScalarCodec):
+    storage, c_name = "float16", "Float16"
+
+    def encode(self, x: Array, labels: Array, bad: Array) -> Array:
+        with np.errstate(over="ignore"):
+            halves = self._subtract_origins(x, labels).astype(np.float16)
+        bad |= self.xp.isinf(halves).any()
+        return halves.view(np.uint8)
+
+    def values(self, codes: Array) -> Array:
+        if self.xp is not np:
+            return codes.view(np.float16).astype(np.float32)
+        # NumPy converts float16 one value at a time. Moving the bits and then the exponent is three times as fast.
+        bits = codes.view(np.int16).astype(np.int32)
+        bits <<= 13
+        bits &= ~0x70000000
+        values = bits.view(np.float32)
+        values *= np.float32(2.0**112)
+        return values
+
+
+class Int8(ScalarCodec):
+    """Each dimension's range is cut into 255 steps, and a code stands for the middle of its step."""
+
+    storage, c_name = "int8", "Int8"
+
+    def __init__(self, origins: Array, minimum: Array, range: Array) -> None:
+        super().__init__(origins)
+        self._coding = ScalarCoding("int8", np.array(minimum), np.array(range))
+        steps = range.astype(np.float64) / 255
+        parts = minimum, np.where(range == 0, np.inf, range), steps, minimum + 128.5 * steps
+        # A residual is middle + step × (code - 128), which is what signed tensor cores need.
+        self._minimum, self._range, self.steps, self.middles = self.xp.asarray(np.array(parts, np.float32))
+
+    @classmethod
+    def trained(cls, origins: Array, x: Array, labels: Array) -> "Int8":
+        residuals = x - origins[labels]
+        lowest, highest = to_host(residuals.min(axis=0)), to_host(residuals.max(axis=0))
+        return cls(origins, lowest, highest - lowest)
+
+    @property
+    def nbytes(self) -> int:
+        return int(4 * self.steps.nbytes)
+
+    @property
+    def coding(self) -> ScalarCoding:
+        return self._coding
+
+    def encode(self, x: Array, labels: Array, bad: Array) -> Array:
+        shares = self._subtract_origins(x, labels)
+        with np.errstate(over="ignore", invalid="ignore"):  # a row that is not finite is refused afterwards
+            shares -= self._minimum
+            shares /= self._range
+            shares *= np.float32(255)
+            return shares.clip(0, 255, out=shares).astype(np.uint8)
+
+    def values(self, codes: Array) -> Array:
+        values = (codes ^ np.uint8(128)).view(np.int8).astype(np.float32)
+        values *= self.steps
+        values += self.middles
+        return values
