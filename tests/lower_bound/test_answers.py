@@ -5,6 +5,7 @@ import itertools
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -60,14 +61,6 @@ def random_bits(rng, dtype, count):
     with np.errstate(invalid="ignore"):
         values = rng.integers(0, 256, count * np.dtype(dtype).itemsize, np.uint8).view(dtype)
         return values * values.dtype.type(1)  # quiets signalling NaNs, about which NumPy would warn
-
-
-@pytest.fixture
-def guided(monkeypatch):
-    """Builds a tree or table for as few needles as a test can afford."""
-    monkeypatch.setattr(plan, "NEEDLES_FOR_A_GUIDE", 1)
-    monkeypatch.setattr(plan, "NEEDLES_PER_ENTRY", 0)
-    monkeypatch.setattr(plan, "WARPS_PER_SM", 0)
 
 
 @pytest.mark.parametrize(
@@ -132,6 +125,23 @@ def test_python_numbers_that_no_array_type_holds(device, guided, dtype):
     assert_exact([[answer] for answer in search_all(haystack, 2**64 + 1, device)], haystack, [2**64 + 1])
 
 
+@pytest.mark.parametrize("needle", [2**63 + 1, np.uint64(2**63 + 1), np.array(2**63 + 1, np.uint64)], ids=repr)
+def test_no_list_is_rounded(device, needle):
+    for keys in ([1, 2**63 + 1], (np.int8(1), np.uint64(2**63 + 1)), range(2**63 - 1, 2**63 + 2, 2)):
+        assert wb.binary_search(keys, [-1, needle, 2**63], device=device).tolist() == [False, True, False]
+    assert wb.lower_bound([-1, 0.5, 2**63], needle, device=device) == 3
+    for keys in ([-1, needle], [0.5, 2**53 + 1], [0, 2**64 + 1], [1j, needle]):
+        with pytest.raises(ValueError, match=r"haystack holds .*round"):
+            wb.binary_search(keys, needle, device=device)
+    with pytest.raises(ValueError, match=r"needles holds .*round"):
+        wb.binary_search([1], [1j, needle], device=device)
+
+
+def test_pandas_integers_with_a_gap_are_not_rounded(device):
+    needles = pd.Series([2**60 + 1, None], dtype="Int64")
+    assert wb.lower_bound([2**60, 2**60 + 1], needles, device=device).tolist() == [1, 2]
+
+
 @pytest.mark.parametrize("needle_count", [1, 33, 257, 1057, 8449])
 def test_ragged_sizes(device, needle_count):
     rng = np.random.default_rng(needle_count)
@@ -146,18 +156,24 @@ SHAPES_OF_KEYS = {
     "log-normal": lambda rng, size: rng.lognormal(0, 8, size),
     "clustered": lambda rng, size: rng.choice(rng.uniform(0, 1e6, 50), size) + rng.normal(size=size),
     "duplicates": lambda rng, size: rng.zipf(1.5, size),
+    "bursts": lambda rng, size: np.cumsum(rng.pareto(1.1, size)),
+    "even runs": lambda rng, size: np.arange(size) // 16,
+    "even but for a few": lambda rng, size: np.arange(size) + 40 * (rng.random(size) < 0.01),
     "constant": lambda rng, size: np.full(size, 7),
     "mostly not finite": lambda rng, size: rng.choice([-INF, -3e38, 3e38, INF, NAN], size),
 }
 
 
 @pytest.mark.parametrize("shape", SHAPES_OF_KEYS)
-def test_keys_that_defeat_interpolation(device, guided, shape):
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_keys_that_defeat_interpolation(device, guided, shape, dtype):
     rng = np.random.default_rng(1)
     for size in (2**14, 2**14 + 1, 2**15 - 1, 100_003):
-        haystack = np.sort(SHAPES_OF_KEYS[shape](rng, size).astype(np.float32))
+        keys = SHAPES_OF_KEYS[shape](rng, size)
+        haystack = np.sort((keys if dtype == "float32" else np.nan_to_num(keys).clip(-4e18, 4e18)).astype(dtype))
         picked = np.concatenate([haystack[:70], haystack[-70:], rng.choice(haystack, 1000)])
-        needles = np.concatenate([picked, np.nextafter(picked, INF), np.nextafter(picked, -INF)])
+        beside = [np.nextafter(picked, end * INF) if dtype == "float32" else picked + end for end in (1, -1)]
+        needles = np.concatenate([picked, *beside])
         assert_as_numpy(search_all(haystack, needles, device), haystack, needles)
 
 
@@ -195,10 +211,11 @@ def test_an_index_answers_alike_and_stays_small(device, dtype, size):
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
 def test_every_kernel(gpu_path, dtype):
     rng = np.random.default_rng(4)
-    haystack = np.sort(random_bits(rng, dtype, 30_001))
+    haystack = np.sort(random_bits(rng, dtype, 200_001))
     index = wb.SortedIndex(haystack, device=gpu_path)
     needles = rng.choice(haystack, 9001)
     np.testing.assert_array_equal(index.lower_bound(needles), np.searchsorted(haystack, needles))
+    assert_as_numpy(search_all(haystack[::40], needles, gpu_path), haystack[::40], needles)
     if dtype == "float32":
         assert_as_numpy(search_all(haystack, needles[:9], gpu_path), haystack, needles[:9])
 

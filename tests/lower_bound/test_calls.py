@@ -1,12 +1,16 @@
 """Layouts, out=, errors, streaming, streams and graphs."""
 
 import copy
+import pickle
+import pickletools
 
 import numpy as np
 import pytest
 
 import warpbook as wb
 from warpbook.ops.lower_bound import plan
+from warpbook.ops.lower_bound.search import Search
+from warpbook.runtime.arrays import to_host
 
 KEYS = np.sort(np.random.default_rng(0).integers(0, 60_000, 40_000)).astype(np.float32)
 NEEDLES = np.random.default_rng(1).integers(-10, 60_010, (12, 14, 16)).astype(np.float32)
@@ -22,11 +26,6 @@ LAYOUTS = {
     "one": lambda x: x[3, 4, 5, ...],
     "none": lambda x: x[:, :0],
 }
-
-
-@pytest.fixture
-def xp(device):
-    return pytest.importorskip("cupy") if device == "cuda" else np
 
 
 def assert_equal(actual, expected):
@@ -68,10 +67,8 @@ def test_scalars_lists_and_bools(device):
     assert_equal(wb.lower_bound([], [], device=device), np.empty(0, np.int64))
 
 
-def test_bfloat16(device, monkeypatch):
+def test_bfloat16(device, guided):
     torch = pytest.importorskip("torch")
-    monkeypatch.setattr(plan, "NEEDLES_FOR_A_GUIDE", 1)
-    monkeypatch.setattr(plan, "NEEDLES_PER_ENTRY", 0)
     needles = torch.arange(-(2**15), 2**15, 7).to(torch.int16).view(torch.bfloat16)
     keys = needles[::3].sort().values
     for asked in (needles, needles.float() * 1.001):
@@ -93,10 +90,15 @@ def test_out_may_overlap_the_needles(device, xp):
         ({"haystack": ["a", "b"]}, TypeError, "haystack holds"),
         ({"needles": None}, TypeError, "needles holds"),
         ({"needles": [[1], [2, 3]]}, ValueError, "needles is not a rectangular"),
-        ({"out": np.empty(2, np.int32)}, ValueError, r"out is int32 \(2,\); it must be int64 \(2,\)"),
+        ({"out": np.empty(2, np.int16)}, ValueError, r"out is int16 \(2,\); it must be int64 \(2,\)"),
         ({"out": np.empty(3, np.int64)}, ValueError, r"out is int64 \(3,\)"),
         ({"max_memory": 0}, ValueError, "max_memory is 0"),
-        ({"max_memory": 3}, MemoryError, "needs .* bytes; max_memory leaves"),
+        ({"max_memory": 3}, MemoryError, "max_memory is 3 bytes; this call needs at least"),
+        ({"descending": "yes"}, TypeError, "descending is 'yes'"),
+        ({"sorter": KEYS}, TypeError, "sorter holds float32"),
+        ({"sorter": [0, 1]}, ValueError, r"sorter has shape \(2,\); it must have the haystack's"),
+        ({"sorter": np.arange(len(KEYS)) + 1}, ValueError, "sorter holds 40000; its positions must be from 0 to 39999"),
+        ({"sorter": np.arange(len(KEYS)) - 1}, ValueError, "sorter holds -1"),
     ],
 )
 def test_bad_arguments(device, arguments, error, message):
@@ -119,7 +121,7 @@ def test_a_wrong_out_on_the_gpu_is_refused():
     import cupy as cp
 
     keys = cp.asarray(KEYS)
-    for out in (cp.empty(2, np.int32), cp.empty(3, np.int64), cp.empty(2, bool), [0, 0]):
+    for out in (cp.empty(2, np.int16), cp.empty(3, np.int64), cp.empty(2, bool), [0, 0]):
         with pytest.raises((ValueError, TypeError), match="out is"):
             wb.lower_bound(keys, keys[:2], out=out)
 
@@ -210,3 +212,72 @@ def test_a_copy_of_an_index_stands_alone(device, xp):
     index = copy.deepcopy(wb.SortedIndex(keys, device=device))
     keys[...] = 0
     assert_equal(index.lower_bound(NEEDLES), np.searchsorted(KEYS, NEEDLES))
+
+
+def test_a_pickle_keeps_the_options_and_names_only_the_public_class(device):
+    index = wb.SortedIndex([10, 30, 20], descending=True, sorter=[1, 2, 0], device=device)
+    stored = pickle.dumps(index)
+    assert {word for _, word, _ in pickletools.genops(stored) if "warpbook" in str(word)} == {"warpbook"}
+    assert pickle.loads(stored).upper_bound([35, 20, 5]).tolist() == [0, 2, 3]
+
+
+def test_int32_answers(device, xp):
+    keys = xp.asarray(KEYS)
+    for needles in (xp.asarray(NEEDLES), MANY, [2**70, -1, 2.5]):
+        whole = xp.full((*np.shape(needles), 2), -1, np.int32)
+        wb.upper_bound(keys, needles, out=whole[..., 0], device=device)
+        expected = np.searchsorted(KEYS, np.float64(to_host(needles)), "right").astype(np.int32)
+        assert_equal(whole, np.stack([expected, np.full_like(expected, -1)], axis=-1))
+
+
+def test_int32_answers_are_refused_where_they_may_not_fit():
+    out = np.empty(1, np.int32)
+    assert wb.upper_bound(np.broadcast_to(0, 2**31 - 1), [0], out=out, device="cpu").tolist() == [2**31 - 1]
+    with pytest.raises(ValueError, match="out is int32, which cannot hold position 2,147,483,648"):
+        wb.upper_bound(np.broadcast_to(0, 2**31), [0], out=out, device="cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_a_repeated_call_skips_the_checks_and_reads_its_new_arrays(library, guided, monkeypatch):
+    xp = pytest.importorskip(library)
+    give = xp.asarray if library == "cupy" else lambda x: xp.from_numpy(x.copy()).cuda()
+    index = wb.SortedIndex(give(KEYS))
+    for shift in (0, 7):
+        keys, needles, sorter = KEYS + shift, NEEDLES - shift, np.roll(np.arange(len(KEYS)), -shift)
+        found = [
+            wb.lower_bound(give(keys), give(needles)),
+            wb.upper_bound(give(keys), give(needles), out=give(np.zeros(needles.shape, np.int32))),
+            wb.searchsorted(give(np.roll(keys, shift)), give(needles), sorter=give(sorter)),
+            wb.lower_bound(give(keys[::-1]), give(needles), descending=True),
+            index.lower_bound(give(needles)),
+            index.binary_search(give(needles)),
+        ]
+        lower, upper = np.searchsorted(keys, needles), np.searchsorted(keys, needles, "right")
+        expected = [lower, upper, lower, len(keys) - upper, np.searchsorted(KEYS, needles), np.isin(needles, KEYS)]
+        assert [x.tolist() for x in found] == [x.tolist() for x in expected]
+        monkeypatch.setattr(Search, "answer", None)
+
+
+@pytest.mark.gpu
+def test_a_search_that_builds_its_tree_replays_in_a_pytorch_graph():
+    torch = pytest.importorskip("torch")
+    keys, needles = torch.from_numpy(KEYS**2).cuda(), torch.from_numpy(MANY**2).cuda()
+    index = wb.SortedIndex(keys.clone())
+    wb.lower_bound(keys, needles), index.upper_bound(needles)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        lower, upper = wb.lower_bound(keys, needles), index.upper_bound(needles)
+    bystanders = [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in (10**4, 10**5, 10**6)]
+    keys.copy_(torch.from_numpy(KEYS)), needles.copy_(torch.from_numpy(MANY))
+    graph.replay()
+    assert_equal(lower.cpu().numpy(), np.searchsorted(KEYS, MANY))
+    assert_equal(upper.cpu().numpy(), np.searchsorted(KEYS**2, MANY, "right"))
+    assert not any(x.any() for x in bystanders)
+
+
+def test_the_bfloat16_of_numpy_and_cupy(device, xp):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    keys, needles = KEYS.astype(bfloat16), NEEDLES.astype(bfloat16)
+    for asked in (needles, needles, NEEDLES):
+        expected = np.searchsorted(np.float32(keys), np.float32(asked))
+        assert_equal(wb.lower_bound(xp.asarray(keys), xp.asarray(asked), device=device), expected)

@@ -10,6 +10,9 @@ from warpbook.bench.harness.cases import Skip
 from warpbook.bench.harness.data import read_data
 from warpbook.runtime.arrays import Array, is_cupy
 
+PARETO_SHAPE = 1.2  # as is usual for the pauses in network traffic
+FIRST_TIMESTAMP = int(np.datetime64("2024-01-01", "ns").astype(np.int64))
+
 
 def ramp(xp: Any, indices: Array, size: int, dtype: str) -> Array:
     """The keys at these positions of the ramp 0, 1, 2… A type too narrow for it rises over its finite range."""
@@ -37,6 +40,12 @@ def draw(xp: Any, distribution: str, count: int, size: int, dtype: str, seed: in
         case _:  # duplicates: the k-th most common value takes a share of about 1/k
             values = xp.floor(size**uniform)
     return _as_keys(values, dtype)
+
+
+def timestamps(xp: Any, count: int, seed: int) -> Array:
+    """Nanoseconds since 1970, in bursts: the gaps are at least a microsecond, and follow a Pareto law."""
+    gaps = 1000 * (1 - xp.random.default_rng(seed).random(count)) ** (-1 / PARETO_SHAPE)
+    return FIRST_TIMESTAMP + xp.cumsum(gaps.astype(np.int64))
 
 
 def _as_keys(values: Array, dtype: str) -> Array:

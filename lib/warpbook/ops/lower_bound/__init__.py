@@ -1,5 +1,5 @@
 """Searching sorted arrays."""
 
-from warpbook.ops.lower_bound.api import SortedIndex, binary_search, lower_bound, upper_bound
+from warpbook.ops.lower_bound.api import binary_search, lower_bound, searchsorted, upper_bound
 
-__all__ = ["SortedIndex", "binary_search", "lower_bound", "upper_bound"]
+__all__ = ["binary_search", "lower_bound", "searchsorted", "upper_bound"]

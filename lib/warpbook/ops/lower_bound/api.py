@@ -1,142 +1,156 @@
 """The public sorted searches."""
 
-from functools import partial
-from typing import Any
+from typing import Any, Literal
 
-from warpbook.ops.lower_bound import gpu
 from warpbook.ops.lower_bound.cpu import Question
-from warpbook.ops.lower_bound.plan import NO_LIMIT
-from warpbook.ops.lower_bound.search import Search, guide_bytes, keys_of, place_haystack, require_sorted
+from warpbook.ops.lower_bound.haystack import Haystack
+from warpbook.ops.lower_bound.search import Search
 from warpbook.runtime.arrays import ArrayLike
 from warpbook.runtime.call import Call
-from warpbook.runtime.checks import whole_number
-from warpbook.runtime.memory import refuse_capture
+from warpbook.runtime.checks import one_of
+from warpbook.runtime.devices import held_arch
+from warpbook.runtime.shortcuts import Shortcuts
+
+SIDES = {"left": Question.LOWER_BOUND, "right": Question.UPPER_BOUND}
+
+_shortcuts = Shortcuts()
 
 
 def lower_bound(
     haystack: ArrayLike,
     needles: ArrayLike,
     *,
+    descending: bool = False,
+    sorter: ArrayLike | None = None,
     check: bool = False,
     out: ArrayLike | None = None,
     device: str | None = None,
     max_memory: int | None = None,
     progress: bool = False,
 ) -> Any:
-    """For each needle, how many keys of the sorted 1-D `haystack` are less than it: int64, in the needles' shape.
+    """For each needle, how many keys of the sorted `haystack` come before it.
 
-    This is `numpy.searchsorted(haystack, needles)`, except that mixed types are compared without rounding.
-    `check=True` refuses an unsorted haystack. Needles on the host stream through the GPU within `max_memory` bytes.
+    This is `numpy.searchsorted(haystack, needles)`, except that mixed types and units are compared without rounding.
+
+    Args:
+        haystack: 1-D and in ascending order, with any NaN or NaT last: numbers, times or durations.
+        needles: Values of any shape to look for.
+        descending: The haystack is in the reverse of that order, with any NaN or NaT first.
+        sorter: Positions that put an unsorted haystack in order, as `argsort` gives them.
+        check: Read the whole haystack first, and refuse it if it is out of order. This waits for the GPU.
+        out: An int64 array for the result, or an int32 one if the haystack has fewer than 2**31 keys.
+        device: "cpu", "cuda" or "cuda:N". By default that of a GPU input, else the GPU if there is one.
+        max_memory: Bytes of scratch. Needles on the host stream through the GPU within it.
+        progress: Show a bar, for needles on the host.
+
+    Returns:
+        int64 positions, in the needles' shape and kind of array; or `out`.
+
+    >>> wb.lower_bound([10, 20, 20, 30], [5, 20, 25.5]).tolist()
+    [0, 1, 3]
+    >>> wb.lower_bound([30, 20, 20, 10], [5, 20, 25.5], descending=True).tolist()
+    [4, 1, 1]
     """
-    return _search(Question.LOWER_BOUND, haystack, needles, check, out, device, max_memory, progress)
+    options = Question.LOWER_BOUND, False, descending, check, device, max_memory, progress
+    return _search(options, needles, haystack, sorter, out)
 
 
 def upper_bound(
     haystack: ArrayLike,
     needles: ArrayLike,
     *,
+    descending: bool = False,
+    sorter: ArrayLike | None = None,
     check: bool = False,
     out: ArrayLike | None = None,
     device: str | None = None,
     max_memory: int | None = None,
     progress: bool = False,
 ) -> Any:
-    """For each needle, how many keys are less than or equal to it. Otherwise as `lower_bound`."""
-    return _search(Question.UPPER_BOUND, haystack, needles, check, out, device, max_memory, progress)
+    """For each needle, how many keys of the sorted `haystack` come before it or equal it.
+
+    The arguments and the result are those of `lower_bound`. One less is the latest key as of each needle:
+
+    >>> quotes = np.array(["2024-03-01T09:30:00", "2024-03-01T09:30:02"], "datetime64[s]")
+    >>> trades = np.array(["2024-03-01T09:30:01.999", "2024-03-01T09:30:02.000"], "datetime64[ms]")
+    >>> (wb.upper_bound(quotes, trades) - 1).tolist()
+    [0, 1]
+    """
+    options = Question.UPPER_BOUND, False, descending, check, device, max_memory, progress
+    return _search(options, needles, haystack, sorter, out)
 
 
 def binary_search(
     haystack: ArrayLike,
     needles: ArrayLike,
     *,
+    descending: bool = False,
+    sorter: ArrayLike | None = None,
     check: bool = False,
     out: ArrayLike | None = None,
     device: str | None = None,
     max_memory: int | None = None,
     progress: bool = False,
 ) -> Any:
-    """For each needle, whether some key equals it, as a bool. NaN equals NaN. Otherwise as `lower_bound`."""
-    return _search(Question.BINARY_SEARCH, haystack, needles, check, out, device, max_memory, progress)
+    """For each needle, whether some key of the sorted `haystack` equals it. NaN equals NaN, and NaT equals NaT.
 
+    The arguments are those of `lower_bound`. The result, and so `out`, holds a bool for each needle.
 
-class SortedIndex:
-    """A haystack, checked and prepared once for many searches.
-
-    It refers to the haystack, which must not change while the index is in use, and adds at most 10% to its size.
+    >>> wb.binary_search([10, 20, np.nan], [5, 20, np.nan]).tolist()
+    [False, True, True]
     """
+    options = Question.BINARY_SEARCH, False, descending, check, device, max_memory, progress
+    return _search(options, needles, haystack, sorter, out)
 
-    def __init__(self, haystack: ArrayLike, *, device: str | None = None) -> None:
-        self._made_from = (haystack, device)
-        with Call(device, haystack) as call:
-            self._device = call.card or "cpu"
-            self._haystack = place_haystack(call, haystack)
-            if isinstance(self._haystack, gpu.Haystack):
-                refuse_capture("making a SortedIndex")
-                self._haystack.build_guide(NO_LIMIT, self._haystack.keys.nbytes // 10)
-            require_sorted(self._haystack)  # last, because it waits: the index is then ready for any stream
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle builds its own index, since this one holds addresses on the card."""
-        haystack, device = self._made_from
-        return partial(SortedIndex, device=device), (haystack,)
+def searchsorted(
+    a: ArrayLike,
+    v: ArrayLike,
+    side: Literal["left", "right"] = "left",
+    sorter: ArrayLike | None = None,
+    *,
+    descending: bool = False,
+    check: bool = False,
+    out: ArrayLike | None = None,
+    device: str | None = None,
+    max_memory: int | None = None,
+    progress: bool = False,
+) -> Any:
+    """NumPy's `searchsorted`, with PyTorch's batches: where each value of `v` would go in `a` to keep it in order.
 
-    def __len__(self) -> int:
-        return len(keys_of(self._haystack))
+    Args:
+        a: The haystack. With more than one axis it is a batch of them, each sorted along the last axis.
+        v: The needles. For a batch it has the axes of `a`, with a last one of any length: a row for each haystack.
+        side: "left" gives the `lower_bound`, and "right" the `upper_bound`.
+        sorter: Positions, in the shape of `a`, that put each haystack in order.
+        descending, check, out, device, max_memory, progress: As for `lower_bound`.
 
-    @property
-    def nbytes(self) -> int:
-        """The memory that the index adds to its haystack."""
-        return guide_bytes(self._haystack)
+    Returns:
+        int64 positions, in the shape and kind of array of `v`; or `out`.
 
-    def lower_bound(
-        self, needles: ArrayLike, *, out: ArrayLike | None = None, max_memory: int | None = None, progress: bool = False
-    ) -> Any:
-        """For each needle, how many keys are less than it."""
-        return self._search(Question.LOWER_BOUND, needles, out, max_memory, progress)
-
-    def upper_bound(
-        self, needles: ArrayLike, *, out: ArrayLike | None = None, max_memory: int | None = None, progress: bool = False
-    ) -> Any:
-        """For each needle, how many keys are less than or equal to it."""
-        return self._search(Question.UPPER_BOUND, needles, out, max_memory, progress)
-
-    def binary_search(
-        self, needles: ArrayLike, *, out: ArrayLike | None = None, max_memory: int | None = None, progress: bool = False
-    ) -> Any:
-        """For each needle, whether some key equals it."""
-        return self._search(Question.BINARY_SEARCH, needles, out, max_memory, progress)
-
-    def _search(
-        self, question: Question, needles: ArrayLike, out: ArrayLike | None, max_memory: int | None, progress: bool
-    ) -> Any:
-        if max_memory is None and isinstance(self._haystack, gpu.Haystack):
-            answers = gpu.search_plainly(self._haystack, needles, out, question, may_build=False)
-            if answers is not None:
-                return answers
-        with Call(self._device, needles, out) as call:
-            return Search(call, self._haystack, question, _budget(max_memory), progress, False).answer(needles, out)
+    >>> wb.searchsorted([30, 10, 20], [20, 25], "right", sorter=[1, 2, 0]).tolist()
+    [2, 2]
+    >>> wb.searchsorted([[1, 3, 5], [2, 4, 6]], [[3, 6], [3, 6]]).tolist()
+    [[1, 3], [1, 2]]
+    """
+    options = SIDES[one_of(side, "side", SIDES)], True, descending, check, device, max_memory, progress
+    return _search(options, v, a, sorter, out)
 
 
 def _search(
-    question: Question,
-    haystack: ArrayLike,
-    needles: ArrayLike,
-    check: bool,
-    out: ArrayLike | None,
-    device: str | None,
-    max_memory: int | None,
-    progress: bool,
+    options: tuple[Question, bool, bool, bool, str | None, int | None, bool], *operands: ArrayLike | None
 ) -> Any:
-    if device in (None, "cuda") and not check and max_memory is None and (plain := gpu.plain_haystack(haystack)):
-        answers = gpu.search_plainly(plain, needles, out, question, may_build=True)
-        if answers is not None:
-            return answers
-    with Call(device, needles, haystack, out) as call:
-        placed = place_haystack(call, haystack)
+    key = options, held_arch()
+    if (result := _shortcuts.take(key, operands)) is not None:
+        return result
+    question, batches, descending, check, device, max_memory, progress = options
+    needles, keys, sorter, out = operands
+    with Call(device, *operands) as call:
+        haystack = Haystack.place(call, keys, sorter, descending, batches=batches)
         if check:
-            require_sorted(placed)
-        return Search(call, placed, question, _budget(max_memory), progress, True).answer(needles, out)
-
-
-def _budget(max_memory: int | None) -> int:
-    return NO_LIMIT if max_memory is None else whole_number(max_memory, "max_memory", at_least=1)
+            haystack.require_sorted()
+        found = Search(call, haystack, question, max_memory, progress).answer(needles, out)
+        if found.launcher and not check:
+            arrays = found.needles, haystack.keys, haystack.sorter, found.answers
+            _shortcuts.learn(key, operands, found.launcher, arrays, found.result)
+        return found.result

@@ -4,83 +4,87 @@
 We move each needle to a neighbouring value of the key type instead, and remember which side it was on.
 """
 
-import math
-import sys
+import itertools
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Values = NDArray[Any]
 
+NEEDLES_FOR_A_CALL = 16  # for fewer in a batch's row, calling NumPy's search takes longer than the search
+CHECK_CHUNK = 1 << 20  # keys: the check's temporaries stay small beside a large haystack
+
 
 class Question(IntEnum):
-    """What to report about each needle. The kernels use the same numbers."""
+    """What to report about each needle."""
 
     LOWER_BOUND = 0
     UPPER_BOUND = 1
     BINARY_SEARCH = 2
 
 
-ANSWER_TYPES = (np.dtype(np.int64), np.dtype(np.int64), np.dtype(bool))  # by question
+class Beside(NamedTuple):
+    """Needles that the key type may not hold, each as a value of that type with no other between the two."""
+
+    values: Values
+    sides: Values  # the sign of the needle less its value
 
 
-def search(haystack: Values, needles: Values, question: Question) -> Values:
-    """Answers for a 1-D array of needles."""
-    upper = question is Question.UPPER_BOUND
-    if needles.dtype == haystack.dtype:
-        positions = np.searchsorted(haystack, needles, side="right" if upper else "left")
-    else:
-        keys = nearest(needles, haystack.dtype)
-        above = compare(needles, keys) + upper > 0
-        positions = np.empty(len(needles), np.int64)
-        positions[above] = np.searchsorted(haystack, keys[above], side="right")
-        positions[~above] = np.searchsorted(haystack, keys[~above], side="left")
+def search(keys: Values, sorter: Values | None, descending: bool, needles: Values, question: Question) -> Values:
+    """Answers for the needles, which for a batch of haystacks have a row for each."""
+    if descending:  # read backwards it is ascending, and the other bound counts from the other end
+        keys, sorter = (keys[..., ::-1], None) if sorter is None else (keys, sorter[..., ::-1])
+    size = keys.shape[-1]
+    rows = needles.reshape(*keys.shape[:-1], -1)
     if question is not Question.BINARY_SEARCH:
-        return positions
-    found: Values = positions < len(haystack)
-    found[found] = compare(haystack[positions[found]], needles[found]) == 0
-    return found
+        counts = _count_preceding(keys, sorter, rows, (question is Question.UPPER_BOUND) != descending)
+        return (size - counts if descending else counts).reshape(needles.shape)
+    if not size:
+        return np.zeros(needles.shape, bool)
+    counts = _count_preceding(keys, sorter, rows, upper=False)
+    found: Values = compare(_take(keys, sorter, counts.clip(max=size - 1)), rows) == 0
+    return found.reshape(needles.shape)
 
 
-def first_disorder(haystack: Values) -> int | None:
-    """The first position whose key sorts before its predecessor, if there is one."""
-    chunk = 1 << 20
-    for start in range(1, len(haystack), chunk):
-        keys = haystack[start - 1 : start + chunk]
-        descents = compare(keys[:-1], keys[1:]) > 0
-        if descents.any():
-            return start + int(descents.argmax())
+def _count_preceding(keys: Values, sorter: Values | None, needles: Values, upper: bool) -> Values:
+    counts = np.zeros(needles.shape, np.int64)
+    if keys.ndim > 1 and needles.shape[-1] < NEEDLES_FOR_A_CALL:  # all rows halve their choices together
+        choices = keys.shape[-1] + 1
+        while half := choices // 2:
+            counts += half * (compare(_take(keys, sorter, counts + half - 1), needles) < upper)
+            choices -= half
+    elif keys.ndim > 1:
+        for row in np.ndindex(keys.shape[:-1]):
+            counts[row] = _count_preceding(keys[row], None if sorter is None else sorter[row], needles[row], upper)
+    elif needles.dtype == keys.dtype:
+        return np.searchsorted(keys, needles, "right" if upper else "left", sorter)
+    else:
+        values = nearest(needles, keys.dtype)
+        above = compare(needles, values) + upper > 0
+        counts[above] = np.searchsorted(keys, values[above], "right", sorter)
+        counts[~above] = np.searchsorted(keys, values[~above], "left", sorter)
+    return counts
+
+
+def _take(keys: Values, sorter: Values | None, positions: Values) -> Values:
+    return np.take_along_axis(keys, positions if sorter is None else np.take_along_axis(sorter, positions, -1), -1)
+
+
+def first_disorder(keys: Values, sorter: Values | None, descending: bool) -> int | None:
+    """The first key that is out of order, if there is one, counting through all haystacks."""
+    size = keys.shape[-1]
+    keys, sorter = keys.reshape(-1, size), None if sorter is None else sorter.reshape(-1, size)
+    height = max(1, CHECK_CHUNK // size)
+    for top, left in itertools.product(range(0, len(keys), height), range(1, size, CHECK_CHUNK)):
+        rows, columns = slice(top, top + height), slice(left - 1, left + CHECK_CHUNK)
+        part = keys[rows, columns] if sorter is None else np.take_along_axis(keys[rows], sorter[rows, columns], -1)
+        order = compare(part[:, :-1], part[:, 1:])
+        if (wrong := order < 0 if descending else order > 0).any():
+            row, column = divmod(int(wrong.argmax()), wrong.shape[1])
+            return int((top + row) * size + left + column)
     return None
-
-
-def too_precise_for_numpy(needles: object) -> Values | None:
-    """Real Python numbers as an object array, if NumPy would round or refuse an integer among them."""
-    if not isinstance(needles, int | list | tuple | range):
-        return None
-    numbers = np.array(needles, object)
-    if not any(isinstance(x, int) and abs(x) > 2**53 for x in numbers.flat):
-        return None
-    all_real = all(isinstance(x, int | float) for x in numbers.flat)
-    return numbers if all_real and np.array(needles).dtype.kind in "fO" else None
-
-
-def place_python_numbers(numbers: Values, dtype: np.dtype[Any]) -> tuple[Values, Values]:
-    """For each number, a value of `dtype` with no other between the two, and the sign of their difference."""
-
-    def nearby(x: float) -> float:
-        if dtype.kind in "iu":
-            return int(max(np.iinfo(dtype).min, min(np.iinfo(dtype).max, x)))  # NaN goes to the top
-        return float(x) if x != x or abs(x) <= sys.float_info.max else math.inf if x > 0 else -math.inf
-
-    with np.errstate(over="ignore"):
-        keys = np.array([nearby(x) for x in numbers.flat], dtype)
-    pairs = zip(numbers.flat, keys.real.tolist(), strict=True)
-    side = np.array([(x > key or (x != x and key == key)) - (x < key) for x, key in pairs])
-    if dtype.kind == "c":
-        keys.imag[side != 0] = side[side != 0] * np.inf
-    return keys.reshape(numbers.shape), side.reshape(numbers.shape)
 
 
 def nearest(x: Values, dtype: np.dtype[Any]) -> Values:

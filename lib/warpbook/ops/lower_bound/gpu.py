@@ -1,164 +1,250 @@
 """Launches the sorted searches."""
 
-import sys
-from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from warpbook.ops.lower_bound import plan
-from warpbook.ops.lower_bound.cpu import ANSWER_TYPES, Question
-from warpbook.runtime.arrays import Array, is_cupy
-from warpbook.runtime.devices import Card, choose_card
-from warpbook.runtime.kernels import Kernel, c_type, ceil_div, kernel, record
-from warpbook.runtime.memory import refuse_capture
+from warpbook.ops.lower_bound.cpu import Question
+from warpbook.runtime.arrays import Array
+from warpbook.runtime.devices import Card
+from warpbook.runtime.kernels import Kernel, c_type, ceil_div, kernel
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.shortcuts import Launcher
+from warpbook.runtime.structs import Bool, Pointer, Struct, i32, i64
 
-DIRECT = Path(__file__).parent / "kernels/direct.cu"
-TREE = Path(__file__).parent / "kernels/tree.cu"
+KERNELS = Path(__file__).parent / "kernels"
+DIRECT, RESIDENT, TREE = KERNELS / "direct.cu", KERNELS / "resident.cu", KERNELS / "tree.cu"
 
-BFLOAT16 = "BFloat16"
+BFLOAT16, TICKS = "BFloat16", "i64"
 C_TYPES = {np.dtype(code): c_type(code) for code in "bBhHiIqQefd"} | {
     np.dtype(bool): "u8",
     np.dtype(np.complex64): "Pair<float>",
     np.dtype(np.complex128): "Pair<double>",
 }
-NEEDLES_PER_LOOKUP_THREAD = 4
-TREE_BLOCKS_PER_SM = 3  # as many as run at once, so that each copies the top only once
+CHECK_BLOCKS_PER_SM = 32  # enough to keep the memory busy, and few enough that an unsorted haystack makes few atomics
 
 
-class Haystack:
-    """Sorted keys on a card, and the guide to them if one has been built."""
-
-    __slots__ = ("_fields", "_guide_argument", "_memory", "card", "guide", "key_type", "keys")
-
-    def __init__(self, card: Card, keys: Array, key_type: str) -> None:
-        self.card, self.keys, self.key_type = card, keys, key_type
-        self.guide: plan.Guide | None = None
-        self._fields = (keys.data.ptr, keys.size, keys.strides[0] // keys.itemsize)
-
-    def first_disorder(self) -> int | None:
-        """The first position whose key sorts before its predecessor, if there is one. Waits for the card."""
-        import cupy as cp
-
-        size = self.keys.size
-        position = cp.full(1, size, np.uint64)
-        find = _kernel(self.card, "find_disorder", self.key_type)
-        find(min(size // find.threads + 1, 32 * self.card.sm_count), record(*self._fields), position)
-        first = int(position.get()[0])
-        return first if first < size else None
-
-    def build_guide(self, needles: int, budget: int) -> None:
-        """Builds a tree or table of at most `budget` bytes, if so many needles would repay it."""
-        guide = plan.plan_guide(self.card, self.keys.size, self.keys.itemsize, needles, budget)
-        if guide is None:
-            return
-        refuse_capture("a search for many needles without a SortedIndex")
-        self.guide, self._memory = guide, sys.modules["cupy"].cuda.alloc(guide.nbytes)
-        if isinstance(guide, plan.Table):
-            lanes = plan.plan_lanes(self.card, guide.entries)
-            build, threads = _kernel(self.card, "build_table", self.key_type, lanes), guide.entries * lanes
-            self._guide_argument: object = self._memory.ptr
-        else:
-            build = _kernel(self.card, "build_tree", self.key_type, plan.TOP_LEVELS)
-            top, threads = self._memory.ptr, guide.nbytes // guide.key_bytes
-            self._guide_argument = record(top, top + guide.top_bytes, guide.fanout, guide.spacing)
-        build(ceil_div(threads, build.threads), record(*self._fields), self._guide_argument)
-
-    def search(self, needles: Array, needle_type: str, answers: Array, question: Question) -> None:
-        """Fills `answers`, which has the needles' shape. Both may have any strides. Allocates nothing."""
-        for count, layout in _batches(needles, answers):
-            self.launch(needle_type, question, count, layout)
-
-    def launch(self, needle_type: str, question: Question, count: int, layout: tuple[int, ...]) -> None:
-        """One kernel, for needles and answers laid out as `_batches` describes them."""
-        card, guide, batch = self.card, self.guide, record(*self._fields, question, count, *layout)
-        if guide is None:
-            lanes = plan.plan_lanes(card, count)
-            search = _kernel(card, "search_directly", self.key_type, needle_type, lanes)
-            search(ceil_div(count * lanes, search.threads), batch)
-        elif isinstance(guide, plan.Table):
-            search = _kernel(card, "search_table", self.key_type, needle_type, NEEDLES_PER_LOOKUP_THREAD)
-            search(ceil_div(count, search.threads * NEEDLES_PER_LOOKUP_THREAD), batch, self._guide_argument)
-        else:
-            search = _kernel(card, "search_tree", self.key_type, needle_type, plan.TOP_LEVELS)
-            blocks = min(ceil_div(count, search.threads), TREE_BLOCKS_PER_SM * card.sm_count)
-            search(blocks, batch, self._guide_argument)
+class Guide(Struct, source=KERNELS / "batch.cuh"):
+    memory: Pointer
+    fanout: i32
+    spacing: i32
 
 
-def plain_haystack(keys: Any) -> Haystack | None:
-    """`keys` as a Haystack, if it is a CuPy vector that a kernel can read as it is."""
-    if not is_cupy(keys) or keys.ndim != 1:
+class Haystack(Struct, source=KERNELS / "batch.cuh", name="Haystack<float>"):
+    keys: Pointer
+    sorter: Pointer
+    size: i64
+    step: i64
+    sorter_step: i64
+    next_keys: i64
+    next_sorter: i64
+    guide: Guide
+
+
+class Steps(Struct, source=KERNELS / "batch.cuh"):
+    row: i64
+    column: i64
+
+
+class Batch(Struct, source=KERNELS / "batch.cuh", name="Batch<Haystack<float>, float>"):
+    haystack: Haystack
+    haystacks: i64
+    needles: Pointer
+    answers: Pointer
+    size: i64
+    needles_each: i64
+    columns: i64
+    needle_steps: Steps
+    answer_steps: Steps
+    answer_bytes: i32
+    upper: Bool
+    descending: Bool
+
+
+class Check(Struct, source=DIRECT, name="Check<Haystack<float>>"):
+    haystack: Haystack
+    count: i64
+    first: Pointer
+    descending: Bool
+
+
+class Built(NamedTuple):
+    """A table or tree that outlives the launch which built it."""
+
+    guide: plan.Guide
+    memory: Array
+
+
+class Keys(NamedTuple):
+    """One haystack, or a batch of them, as the kernels see it."""
+
+    card: Card
+    keys: Array
+    key_type: str
+    sorter: Array | None
+    descending: bool
+
+    @property
+    def c_type(self) -> str:
+        return f"Haystack<{self.key_type}, {'void' if self.sorter is None else C_TYPES[self.sorter.dtype]}>"
+
+    @property
+    def size(self) -> int:
+        return int(self.keys.shape[-1])
+
+    def struct(
+        self, guide: plan.Guide | None, row_strides: tuple[int, int], keys: int = 0, sorter: int = 0, memory: int = 0
+    ) -> Haystack:
+        """The haystack at these addresses, in ascending order: a descending one is read from its far end."""
+        step, sorter_step = _last_step(self.keys), 0 if self.sorter is None else _last_step(self.sorter)
+        if self.descending and self.sorter is None:
+            keys, step = keys + (self.size - 1) * self.keys.strides[-1], -step
+        elif self.descending and self.sorter is not None:
+            sorter, sorter_step = sorter + (self.size - 1) * self.sorter.strides[-1], -sorter_step
+        fanout, spacing = (guide.fanout, guide.spacing) if isinstance(guide, plan.Tree) else (0, 0)
+        return Haystack(
+            keys=keys,
+            sorter=sorter,
+            size=self.size,
+            step=step,
+            sorter_step=sorter_step,
+            next_keys=row_strides[0] // self.keys.itemsize,
+            next_sorter=0 if self.sorter is None else row_strides[1] // self.sorter.itemsize,
+            guide=Guide(memory=memory, fanout=fanout, spacing=spacing),
+        )
+
+    def addresses(self) -> tuple[int, int]:
+        return self.keys.data.ptr, 0 if self.sorter is None else self.sorter.data.ptr
+
+
+def order_ticks(ticks: Array) -> Array:
+    """Makes our own copy of some times sort as integers do. NaT is the least of all, and one less wraps to the top."""
+    ticks -= 1
+    return ticks
+
+
+def build(keys: Keys, needles: int, budget: int) -> Built | None:
+    """A guide of at most `budget` bytes to one haystack, if so many needles would repay it."""
+    guide = plan.plan_guide(keys.card, keys.size, keys.keys.itemsize, needles, budget)
+    if guide is None:
         return None
-    memory = keys.data
-    if (memory.ptr | keys.strides[0]) % keys.itemsize:
-        return None
-    return Haystack(_card(memory.device_id), keys, C_TYPES[keys.dtype])
+    memory = cp.empty(guide.nbytes, np.uint8)
+    builder, blocks = _builder(keys, guide)
+    builder(blocks, keys.struct(guide, (0, 0), *keys.addresses(), memory.data.ptr))
+    return Built(guide, memory)
 
 
-def search_plainly(haystack: Haystack, needles: Any, out: Any, question: Question, may_build: bool) -> Array | None:
-    """The answers for contiguous CuPy needles on the current card. None for any other call, or a wrong one.
-
-    Most searches take the card less time than the general call takes Python, so the commonest gets this short cut.
-    """
-    cp = sys.modules["cupy"]
-    if type(needles) is not cp.ndarray or not (count := needles.size):
-        return None
-    memory, index, dtype = needles.data, haystack.card.index, ANSWER_TYPES[question]
-    if not (memory.device_id == index == cp.cuda.runtime.getDevice() and needles.flags.c_contiguous):
-        return None
-    if memory.ptr % needles.itemsize:
-        return None
-    if out is None:
-        out = cp.ndarray(needles.shape, dtype)
-    elif not (
-        type(out) is cp.ndarray
-        and (out.shape, out.dtype, out.data.device_id, out.data.ptr % out.itemsize) == (needles.shape, dtype, index, 0)
-        and out.flags.c_contiguous
-        and not (cp.may_share_memory(out, needles) or cp.may_share_memory(out, haystack.keys))
-    ):
-        return None
-    if may_build and count >= plan.NEEDLES_FOR_A_GUIDE:
-        haystack.build_guide(count, plan.NO_LIMIT)
-    haystack.launch(C_TYPES[needles.dtype], question, count, (memory.ptr, out.data.ptr, count, 0, 1, 0, 1))
-    return out
+def first_disorder(keys: Keys) -> int | None:
+    """The first key that is out of order, if there is one, counting through all haystacks. Waits for the card."""
+    if keys.keys.ndim > 2:
+        rows, sorter = (None if x is None else x.reshape(-1, keys.size) for x in (keys.keys, keys.sorter))
+        keys = keys._replace(keys=rows, sorter=sorter)
+    count, row_strides = keys.keys.size, (keys.keys.strides[0], 0 if keys.sorter is None else keys.sorter.strides[0])
+    first = cp.full(1, count, np.uint64)
+    find = kernel(keys.card, DIRECT, f"find_disorder<{keys.c_type}>")
+    check = Check(
+        haystack=keys.struct(None, row_strides, *keys.addresses()),
+        count=count,
+        first=first,
+        descending=keys.descending,
+    )
+    find(min(ceil_div(count, find.threads), CHECK_BLOCKS_PER_SM * keys.card.sm_count), check)
+    position = int(first.get()[0])
+    return position if position < count else None
 
 
-@cache
-def _card(index: int) -> Any:
-    """Read once: these kernels are the same whatever WARPBOOK_ARCH says, and reading it is slow."""
-    return choose_card(None, index)
+def launcher(
+    keys: Keys, built: Built | None, needles: Array, needle_type: str, answers: Array, question: Question, budget: int
+) -> Launcher:
+    """Takes the needles, the keys, the sorter and the answers, in any layout. It may build a guide within `budget`."""
+    card, size, key_bytes = keys.card, keys.size, keys.keys.itemsize
+    if keys.keys.ndim == 1:
+        guide = built.guide if built else plan.plan_guide(card, size, key_bytes, needles.size, budget)
+    else:
+        guide = plan.plan_guide(card, size, key_bytes, needles.shape[-1], budget)
+    batch, launches = _lay_out(keys, guide, needles, answers, question)
+    route = guide or plan.plan_unguided(card, size, key_bytes, batch.haystacks, batch.needles_each)
+    search, blocks = _searcher(keys, route, needle_type, batch)
+    shared, threads = (route.shared_bytes, route.threads) if isinstance(route, plan.Resident) else (0, 0)
+    builder, build_blocks = _builder(keys, guide) if guide and not built else (None, 0)
+    own_guide = built.memory.data.ptr if built else 0
+    builds_each = keys.keys.ndim > 1  # each launch of a batch has another haystack
+    fill = batch.filler("needles", "answers", "haystack.keys", "haystack.sorter", "haystack.guide.memory")
+    first_key, first_index = batch.haystack.keys, batch.haystack.sorter
+    launches = [(n, a, k + first_key, s + first_index) for n, a, k, s in launches]
+
+    def run(stream: int, needles: int, keys: int, sorter: int, answers: int, scratch: int) -> None:
+        builds = True
+        for to_needles, to_answers, to_keys, to_sorter in launches:
+            arguments = fill(
+                needles + to_needles, answers + to_answers, keys + to_keys, sorter + to_sorter, own_guide or scratch
+            )
+            if builder and builds:
+                builder.enqueue(stream, build_blocks, arguments[: Haystack.c_size])  # a batch begins with its haystack
+                builds = builds_each
+            search.enqueue(stream, blocks, arguments, shared, threads)
+
+    return Launcher(run, guide.nbytes if guide and builder else 0)
 
 
-@cache
-def _kernel(card: Card, name: str, *arguments: object) -> Kernel:
-    return kernel(card, TREE if name.endswith("tree") else DIRECT, f"{name}<{', '.join(map(str, arguments))}>")
+def _lay_out(
+    keys: Keys, guide: plan.Guide | None, needles: Array, answers: Array, question: Question
+) -> tuple[Batch, list[tuple[int, ...]]]:
+    """What each launch walks, and its offsets into the needles, the answers, the keys and the sorter."""
+    nowhere, is_batch = (0,) * needles.ndim, keys.keys.ndim > 1
+    if is_batch:
+        strides = needles.strides, answers.strides, keys.keys.strides, getattr(keys.sorter, "strides", nowhere)
+        axes = plan.merge_axes(needles.shape[:-1], *(steps[:-1] for steps in strides))
+        launches, walked = plan.split_axes(axes, 0 if guide else 1, arrays=4)  # a guide serves one haystack at a time
+        walked = [*(walked or [(1, 0, 0, 0, 0)]), (needles.shape[-1], needles.strides[-1], answers.strides[-1], 0, 0)]
+    else:
+        axes = plan.merge_axes(needles.shape, needles.strides, answers.strides, nowhere, nowhere)
+        launches, walked = plan.split_axes(axes, 2, arrays=4)
+    (rows, needle_row, answer_row, next_keys, next_sorter), (columns, needle_column, answer_column, _, _) = walked
+    is_flat = (needle_row, answer_row) == (columns * needle_column, columns * answer_column)
+    batch = Batch(
+        haystack=keys.struct(guide, (next_keys, next_sorter)),
+        haystacks=rows if is_batch else 1,
+        needles=0,
+        answers=0,
+        size=rows * columns,
+        needles_each=columns if is_batch else rows * columns,
+        columns=rows * columns if is_flat else columns,  # one long row spares the kernel a division
+        needle_steps=Steps(row=needle_row // needles.itemsize, column=needle_column // needles.itemsize),
+        answer_steps=Steps(row=answer_row // answers.itemsize, column=answer_column // answers.itemsize),
+        answer_bytes=answers.itemsize,
+        upper=question is not Question.BINARY_SEARCH and (question is Question.UPPER_BOUND) != keys.descending,
+        descending=keys.descending,
+    )
+    return batch, launches
 
 
-def _batches(needles: Array, answers: Array) -> Iterator[tuple[int, tuple[int, ...]]]:
-    """The size and layout of each launch's needles, in the order of `Batch` in batch.cuh."""
-    starts = (needles.data.ptr, answers.data.ptr)
-    axes = merge_axes(needles.shape, needles.strides, answers.strides)
-    if len(axes) > 2:  # a kernel walks rows and columns, so the shortest axis becomes separate launches
-        shortest = needles.shape.index(min(size for size in needles.shape if size > 1))
-        for pair in zip(needles.swapaxes(0, shortest), answers.swapaxes(0, shortest), strict=True):
-            yield from _batches(*pair)
-        return
-    (_, needle_row, answer_row), (columns, needle_column, answer_column) = [(1, 0, 0), (1, 0, 0), *axes][-2:]
-    needle_steps = (needle_row // needles.itemsize, needle_column // needles.itemsize)
-    answer_steps = (answer_row // answers.itemsize, answer_column // answers.itemsize)
-    yield needles.size, (*starts, columns, *needle_steps, *answer_steps)
+def _searcher(keys: Keys, route: plan.Route, needle_type: str, batch: Batch) -> tuple[Kernel, int]:
+    """The kernel, and its blocks."""
+    card, types = keys.card, f"{keys.c_type}, {needle_type}"
+    match route:
+        case plan.Direct(lanes):
+            search = kernel(card, DIRECT, f"search_directly<{types}, {lanes}>")
+            return search, ceil_div(batch.size * lanes, search.threads)
+        case plan.Resident(blocks_each):
+            return kernel(card, RESIDENT, f"search_resident<{types}>"), batch.haystacks * blocks_each
+        case plan.Table():
+            search = kernel(card, DIRECT, f"search_table<{types}>")
+            return search, ceil_div(batch.size, search.threads * plan.NEEDLES_PER_THREAD)
+        case plan.Tree():
+            search = kernel(card, TREE, f"search_tree<{types}>")
+            return search, min(ceil_div(batch.size, search.threads), plan.tree_blocks_per_sm(card) * card.sm_count)
 
 
-def merge_axes(
-    shape: tuple[int, ...], needle_strides: tuple[int, ...], answer_strides: tuple[int, ...]
-) -> list[tuple[int, int, int]]:
-    """The fewest (size, needle stride, answer stride) that visit the same pairs, outermost first."""
-    merged: list[tuple[int, int, int]] = []
-    axes = (axis for axis in zip(shape, needle_strides, answer_strides, strict=True) if axis[0] > 1)
-    for size, needle_stride, answer_stride in sorted(axes, key=lambda axis: -abs(axis[2])):
-        whole = (size * needle_stride, size * answer_stride)
-        outer_size = merged.pop()[0] if merged and merged[-1][1:] == whole else 1
-        merged.append((outer_size * size, needle_stride, answer_stride))
-    return merged
+def _builder(keys: Keys, guide: plan.Guide) -> tuple[Kernel, int]:
+    if isinstance(guide, plan.Tree):
+        return kernel(keys.card, TREE, f"build_tree<{keys.c_type}>"), plan.SPANS
+    lanes = plan.plan_direct(keys.card, guide.entries).lanes
+    builder = kernel(keys.card, DIRECT, f"build_table<{keys.c_type}, {lanes}>")
+    return builder, guide.entries * lanes // builder.threads
+
+
+def _last_step(array: Array) -> int:
+    return int(array.strides[-1] // array.itemsize)

@@ -1,19 +1,47 @@
-"""Chooses how to search, from sizes alone."""
+"""Chooses how to search, from sizes and strides alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import ceil_div
+from warpbook.runtime.kernels import WARP, ceil_div, round_up
+
+NO_LIMIT = 1 << 62  # as a budget or a count of needles
+
+WARPS_PER_SM = 64  # a warp per needle is quicker than a thread per needle as long as all the warps run at once
+NEEDLES_PER_THREAD = 4  # in the table's and the resident kernel
 
 # A guide costs a launch and a trip to memory before the search can start. Fewer needles do not repay that.
 NEEDLES_FOR_A_GUIDE = 1 << 17
 NEEDLES_PER_ENTRY = 8  # a table's entry costs a binary search that shares no reads with its neighbours
-NEEDLES_PER_SAMPLE = 6  # each sample costs a trip to memory, but sparser ones make for worse guesses
-MIN_SPACING = 32  # keys per sample: a guess among fewer is no better
-TOP_LEVELS = 10  # a deeper top takes more instructions than it saves, and the room of L1
-WARPS_PER_SM = 64  # a warp per needle is quicker than a thread per needle as long as all the warps run at once
-NO_LIMIT = 1 << 62  # as a budget or a count of needles
+NEEDLES_PER_SAMPLE = 3  # a sample costs a trip to memory, and half as many samples cost a needle up to one more
+SAMPLE_BYTES = 256  # of haystack for each sample, at least: four trips to memory, of which a needle makes one or two
+L2_SHARES = 3  # the tree must stay in L2 while the haystack flows through it, and each half of L2 keeps its own copy
+BURST_BYTES, NODES, SPANS, MOST_FANOUT = 64, 1024, 1022, 4096  # as in tree.cu
+
+# A block copies the haystack before its first needle. Each needle saves about as many reads as this many keys take.
+RESIDENT_KEYS_PER_NEEDLE = 16
+RESIDENT_BYTES = 64 << 10  # every card has so much, and a larger copy would leave an SM with one block
+FEWEST_THREADS, MOST_THREADS = 64, 1024  # in a resident block
+THREADS_PER_SM = 2048  # the most that any card runs at once
+NEEDLES_PER_COPIED_KEY = 8  # with so many the copy hardly counts, and more blocks let the SMs finish together
+
+
+@dataclass(frozen=True)
+class Direct:
+    """A binary search for each needle, by so many threads."""
+
+    lanes: int
+
+
+@dataclass(frozen=True)
+class Resident:
+    """Each block searches its own copy of one haystack."""
+
+    blocks_each: int
+    threads: int
+    shared_bytes: int
 
 
 @dataclass(frozen=True)
@@ -36,15 +64,13 @@ class Tree:
     key_bytes: int
 
     @property
-    def top_bytes(self) -> int:
-        return self.key_bytes << TOP_LEVELS
-
-    @property
     def nbytes(self) -> int:
-        return self.top_bytes + self.key_bytes * (((1 << TOP_LEVELS) - 2) * self.fanout + 1)
+        return NODES * (self.key_bytes + 1) + SPANS * (self.fanout + 1) * (self.key_bytes + 2)
 
 
 Guide: TypeAlias = Table | Tree
+Route: TypeAlias = Direct | Resident | Guide
+Axis: TypeAlias = tuple[int, ...]  # its size, and the stride of each array along it
 
 
 def plan_guide(card: Card, size: int, key_bytes: int, needles: int, budget: int) -> Guide | None:
@@ -54,16 +80,68 @@ def plan_guide(card: Card, size: int, key_bytes: int, needles: int, budget: int)
     if key_bytes <= 2:
         table = Table(256**key_bytes)
         return table if needles >= NEEDLES_PER_ENTRY * table.entries and table.nbytes <= budget else None
-    top_gaps = (1 << TOP_LEVELS) - 2
-    # The samples must stay in L2 while the haystack flows through it.
-    room = min(card.l2_bytes // 6, budget) // key_bytes - top_gaps - 3
-    if room < top_gaps:
+    if resident_bytes(size, key_bytes) <= RESIDENT_BYTES:
         return None
-    fanout = max(1, min(room, needles // NEEDLES_PER_SAMPLE, size // MIN_SPACING) // top_gaps)
-    spacing = ceil_div(size, top_gaps * fanout)
-    return Tree(fanout, spacing, key_bytes) if spacing < 1 << 30 else None  # the kernel counts a gap's keys in an int
+    room = min(card.l2_bytes // L2_SHARES, budget) - Tree(0, 0, key_bytes).nbytes
+    most_fanout = min(room // (key_bytes + 2) // SPANS, max(1, int(needles / NEEDLES_PER_SAMPLE) // SPANS), MOST_FANOUT)
+    if most_fanout < 1:
+        return None
+    # Samples that begin a burst leave the fewest bursts between them.
+    spacing = round_up(ceil_div(size, SPANS * most_fanout), BURST_BYTES // key_bytes)
+    spacing = max(spacing, min(SAMPLE_BYTES // key_bytes, ceil_div(size, SPANS)))
+    fanout = ceil_div(size, SPANS * spacing)
+    return Tree(fanout, spacing, key_bytes) if fanout * spacing < 1 << 30 else None  # the kernel counts them in an int
 
 
-def plan_lanes(card: Card, needles: int) -> int:
-    """How many threads search for one needle. Few needles leave threads idle, which can shorten the search."""
-    return 32 if needles <= WARPS_PER_SM * card.sm_count else 1
+def plan_unguided(card: Card, size: int, key_bytes: int, haystacks: int, needles_each: int) -> Direct | Resident:
+    """How to search so many haystacks of `size` keys, with nothing built beforehand."""
+    direct, shared_bytes = plan_direct(card, haystacks * needles_each), resident_bytes(size, key_bytes)
+    if direct.lanes > 1 or not size or shared_bytes > RESIDENT_BYTES:
+        return direct
+    if needles_each < max(FEWEST_THREADS, size // RESIDENT_KEYS_PER_NEEDLE):
+        return direct
+    # A thread for every 64 bytes lets the blocks that fit in an SM's shared memory fill it with threads.
+    threads = max(min(256, round_up(ceil_div(needles_each, NEEDLES_PER_THREAD), WARP)), shared_bytes // 64)
+    threads = min(max(threads, FEWEST_THREADS), MOST_THREADS)
+    to_fill = ceil_div(card.sm_count * THREADS_PER_SM, threads * haystacks)
+    blocks_each = max(to_fill, needles_each // (NEEDLES_PER_COPIED_KEY * size))
+    return Resident(min(blocks_each, ceil_div(needles_each, threads * NEEDLES_PER_THREAD)), threads, shared_bytes)
+
+
+def plan_direct(card: Card, needles: int) -> Direct:
+    """Few needles leave threads idle, which can shorten the search."""
+    return Direct(WARP if needles <= WARPS_PER_SM * card.sm_count else 1)
+
+
+def tree_blocks_per_sm(card: Card) -> int:
+    """As many as run at once, so that each copies the top only once."""
+    return 2 if card.arch == 75 else 3
+
+
+def resident_bytes(size: int, key_bytes: int) -> int:
+    return key_bytes << (size - 1).bit_length()
+
+
+def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[Axis]:
+    """The fewest axes that visit the same elements of several arrays, in the second array's order, outermost first."""
+    merged: list[Axis] = []
+    axes = (axis for axis in zip(shape, *strides, strict=True) if axis[0] > 1)
+    for size, *steps in sorted(axes, key=lambda axis: -abs(axis[2])):
+        whole = tuple(size * step for step in steps)
+        outer_size = merged.pop()[0] if merged and merged[-1][1:] == whole else 1
+        merged.append((outer_size * size, *steps))
+    return merged
+
+
+def split_axes(axes: list[Axis], count: int, arrays: int) -> tuple[list[tuple[int, ...]], list[Axis]]:
+    """A kernel walks the `count` longest axes. The others become launches: returns their offsets, and those axes."""
+    walked = [(1, *[0] * arrays)] * (count - len(axes)) + axes
+    launches = [(0,) * arrays]
+    while len(walked) > count:
+        size, *steps = walked.pop(walked.index(min(walked)))
+        launches = [
+            tuple(offset + i * step for offset, step in zip(launch, steps, strict=True))
+            for launch in launches
+            for i in range(size)
+        ]
+    return launches, walked

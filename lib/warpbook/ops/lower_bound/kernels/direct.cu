@@ -2,11 +2,12 @@
 #include "batch.cuh"
 
 constexpr int THREADS = 256;
+constexpr int EACH = 4;  // needles that a thread looks up at once: one narrow load each would leave the memory idle
 
 // How many keys precede the cut. Each step is one trip to memory, in which LANES threads test a key each
 // and keep one of LANES + 1 pieces. LANES is a whole warp, or 1 for a plain binary search.
-template <int LANES, class Key>
-__device__ i64 count_preceding(const Haystack<Key>& haystack, Cut<Key> cut) {
+template <int LANES, class Keys, class Key>
+__device__ i64 count_preceding(const Keys& haystack, Cut<Key> cut) {
   if (cut.after_all) return haystack.size;
   i64 low = 0;
   // The answer is one of `choices` positions from `low` on.
@@ -24,27 +25,30 @@ __device__ i64 count_preceding(const Haystack<Key>& haystack, Cut<Key> cut) {
   return low;
 }
 
-template <class Key, class Needle, int LANES>
-__global__ void __launch_bounds__(THREADS) search_directly(Batch<Key, Needle> batch) {
+template <class Keys, class Needle, int LANES>
+__global__ void __launch_bounds__(THREADS) search_directly(Batch<Keys, Needle> batch) {
   i64 i = grid_thread() / LANES;
   if (i >= batch.size) return;
   Needle needle = batch[i];
-  i64 position = count_preceding<LANES>(batch.haystack, batch.cut(needle));
-  if (threadIdx.x % LANES == 0) batch.answer(i, needle, position);
+  Keys haystack = batch.haystacks == 1 ? batch.haystack : batch.haystack.in_batch(u64(i) / batch.needles_each);
+  i64 count = count_preceding<LANES>(haystack, batch.cut(needle));
+  if (threadIdx.x % LANES == 0) batch.answer(i, needle, haystack, count);
 }
 
 // Narrow keys have so few cuts that we can search for them all. The table is indexed by a limit's bits.
-template <class Key, int LANES>
-__global__ void __launch_bounds__(THREADS) build_table(Haystack<Key> haystack, i64* table) {
+template <class Keys, int LANES>
+__global__ void __launch_bounds__(THREADS) build_table(Keys haystack) {
+  using Key = typename Keys::Key;
+  i64* table = static_cast<i64*>(haystack.guide.memory);
   Bits<Key> limit = grid_thread() / LANES;  // the blocks divide the entries evenly
   i64 position = count_preceding<LANES>(haystack, Cut<Key>{bit_cast<Key>(limit), false});
   if (threadIdx.x % LANES == 0) table[limit] = position;
 }
 
-// A thread takes several needles at once, because one narrow load each would leave the memory idle.
-template <class Key, class Needle, int EACH>
-__global__ void __launch_bounds__(THREADS)
-search_table(Batch<Key, Needle> batch, const i64* __restrict__ table) {
+template <class Keys, class Needle>
+__global__ void __launch_bounds__(THREADS) search_table(Batch<Keys, Needle> batch) {
+  using Key = typename Keys::Key;
+  const i64* table = static_cast<const i64*>(batch.haystack.guide.memory);
   i64 start = i64(blockIdx.x) * THREADS * EACH + threadIdx.x;
   Needle needles[EACH];
   i64 positions[EACH];
@@ -53,20 +57,33 @@ search_table(Batch<Key, Needle> batch, const i64* __restrict__ table) {
 #pragma unroll
   for (int j = 0; j < EACH; ++j) {
     Cut<Key> cut = batch.cut(needles[j]);
-    positions[j] = cut.after_all ? batch.haystack.size : table[bit_cast<Bits<Key>>(cut.limit)];
+    positions[j] = cut.after_all ? batch.haystack.size : __ldg(table + bit_cast<Bits<Key>>(cut.limit));
   }
 #pragma unroll
   for (int j = 0; j < EACH; ++j) {
-    if (i64 i = start + j * THREADS; i < batch.size) batch.answer(i, needles[j], positions[j]);
+    if (i64 i = start + j * THREADS; i < batch.size) batch.answer(i, needles[j], batch.haystack, positions[j]);
   }
 }
 
-// Lowers `position` to the first key that sorts before its predecessor.
-template <class Key>
-__global__ void __launch_bounds__(THREADS) find_disorder(Haystack<Key> haystack, u64* position) {
-  for (i64 i = grid_thread() + 1; i < haystack.size; i += grid_threads()) {
-    if (compare(haystack[i - 1], haystack[i]) > 0) {
-      atomicMin(position, u64(i));
+template <class Keys>
+struct Check {
+  Keys haystack;
+  i64 count;  // of keys in all haystacks
+  u64* first;
+  bool descending;
+};
+
+// Lowers `first` to the first key that is out of order, counting in the caller's order through all haystacks.
+template <class Keys>
+__global__ void __launch_bounds__(THREADS) find_disorder(Check<Keys> check) {
+  const i64 size = check.haystack.size;
+  for (i64 i = grid_thread(); i < check.count; i += grid_threads()) {
+    const i64 number = i < size ? 0 : u64(i) / size, position = i - number * size;
+    if (position == 0) continue;
+    const Keys haystack = check.haystack.in_batch(number);
+    const i64 later = check.descending ? size - position : position;
+    if (compare(haystack[later - 1], haystack[later]) > 0) {
+      atomicMin(check.first, u64(i));
       return;
     }
   }

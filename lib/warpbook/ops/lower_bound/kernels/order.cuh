@@ -154,16 +154,22 @@ __device__ Cut<Key> cut_at(Needle needle, bool upper) {
   }
 }
 
-// Roughly how far x lies on the way from low to high. Only ever a hint, and it may be NaN.
+// How far x lies on the way from low to high, from 0 to 1. It is rough, and 0 throughout where an end is not finite,
+// but it never falls as x grows. Integers may be moved `back` by less than one.
 template <class T>
-__device__ float fraction(T low, T high, T x) {
+__device__ float share_of(T low, T high, T x, float back = 0) {
   if constexpr (is_pair<T>) {
-    return low.first == high.first ? fraction(low.second, high.second, x.second)
-                                   : fraction(low.first, high.first, x.first);
+    if (nan_group(high)) return 0;
+    return low.first == high.first ? share_of(low.second, high.second, x.second)
+                                   : share_of(low.first, high.first, x.first);
   } else if constexpr (is_integer<T>) {
     using U = Bits<T>;
-    return __fdividef(U(U(x) - U(low)), U(U(high) - U(low)));
+    return __saturatef(__fdividef(float(U(U(x) - U(low))) - back, U(U(high) - U(low))));
   } else {
-    return __fdividef(number(x) - number(low), number(high) - number(low));
+    return __saturatef(__fdividef(number(x) - number(low), number(high) - number(low)));  // NaN becomes 0
   }
 }
+
+// A cut through integers lies half a step below its limit.
+template <class T>
+__device__ float share_of(T low, T high, Cut<T> cut) { return share_of(low, high, cut.limit, 0.5f); }

@@ -1,104 +1,185 @@
-// Many needles: narrow each one down through two levels of samples, then finish in the haystack.
+// Many needles in a large haystack: narrow each one down in cache, so that it costs one or two trips to memory.
 //
-//   top       every `fanout`-th sample     shared memory   binary search
-//   samples   every `spacing`-th key       L2              interpolate, then gallop
-//   haystack                               DRAM            interpolate, then gallop
+//   top       every `fanout`-th sample, which cuts the keys into spans   shared memory   binary search
+//   cells     a span's range of values, cut into `fanout` equal parts    L2              one look-up
+//   samples   every `spacing`-th key                                     L2              binary search within the cell
+//   haystack                                                             DRAM            interpolate, then gallop
 //
-// Both levels start with the first key and are padded with the last, so a cut that lies inside the
-// haystack's range always has a known key on either side.
+// The top and the samples start with the first key and are padded with the last, so a cut that lies inside the
+// haystack's range always has a known key on either side. A span of evenly spaced keys needs no cells or samples.
 #include "batch.cuh"
+#include "heap.cuh"
 
 constexpr int THREADS = 512;
-constexpr int BLOCKS_PER_SM = 3;  // four would leave too few registers for wide keys
+constexpr int BLOCKS_PER_SM = ARCH == 75 ? 2 : 3;  // Turing has 1,024 threads, and four would leave too few registers
+constexpr int BUILD_THREADS = 256;                 // so that a large card builds all spans at once
+constexpr int LEVELS = 10;                         // a deeper top takes more instructions than it saves
+constexpr int NODES = 1 << LEVELS, SPANS = NODES - 2;
+constexpr int MOST_FANOUT = 4096;
+constexpr int BURST_BYTES = 64;  // what one trip to memory brings into L2
+constexpr int STRAY = 2;         // how many places an even span's keys may be off its line: as far as rounding moves them
+// A scattered needle holds several lines of L1 while it is searched, and with more at once they evict each other's.
+constexpr int THREADS_IF_SCATTERED = 320;
+constexpr bool EDGE = true;
 
 template <class Key>
-struct Tree {
-  // In breadth-first order, so that a level's nodes spread over the banks: the root at 1, and the
-  // children of i at 2i and 2i + 1.
-  Key* top;
-  Key* samples;
-  i64 fanout, spacing;
+struct alignas(16) Top {
+  Key nodes[NODES];
+  bool is_even[NODES];  // by span
 };
 
-template <class Key, int LEVELS>
-__global__ void __launch_bounds__(256) build_tree(Haystack<Key> haystack, Tree<Key> tree) {
-  constexpr int NODES = 1 << LEVELS;
-  i64 i = grid_thread(), last = haystack.size - 1;
-  if (i < NODES) {
-    int node = max(int(i), 1), depth = 31 - __clz(node);
-    i64 rank = ((2 * node + 1) << (LEVELS - 1 - depth)) - NODES - 1;
-    tree.top[i] = haystack[min(rank * tree.fanout * tree.spacing, last)];
-  } else if ((i -= NODES) <= (NODES - 2) * tree.fanout) {
-    tree.samples[i] = haystack[min(i * tree.spacing, last)];
+// A guide's memory holds the top, then the samples, then the cells.
+template <class Key>
+struct Tree {
+  Top<Key>* top;
+  Key* samples;
+  u16* cells;  // for each span, fanout + 1 times: the first of its samples that lies in this cell or beyond
+
+  __device__ explicit Tree(Guide guide)
+      : top(static_cast<Top<Key>*>(guide.memory)),
+        samples(reinterpret_cast<Key*>(top + 1)),
+        cells(reinterpret_cast<u16*>(samples + SPANS * (guide.fanout + 1))) {}
+
+  __device__ static constexpr i64 bytes(int fanout) { return sizeof(Top<Key>) + SPANS * (fanout + 1) * (sizeof(Key) + sizeof(u16)); }
+};
+
+__device__ inline int cell_at(float share, int fanout) { return min(int(share * fanout), fanout - 1); }
+
+// One block for each span.
+template <class Keys>
+__global__ void __launch_bounds__(BUILD_THREADS) build_tree(Keys haystack) {
+  using Key = typename Keys::Key;
+  __shared__ u16 cell_of[MOST_FANOUT];
+  const Tree<Key> tree(haystack.guide);
+  const int span = blockIdx.x, fanout = haystack.guide.fanout, spacing = haystack.guide.spacing;
+  const i64 last = haystack.size - 1, base = min(i64(span) * fanout * spacing, last);
+  const int length = min(i64(fanout) * spacing, last - base);
+
+  // Each lane holds one key against the line. Their distances vary, so that no pattern in the keys keeps step.
+  const int place = length * (lane() + float(lane() * lane() % 31) / 31) / WARP;
+  const Key below = haystack[base], above = haystack[base + length], tried = haystack[base + min(place, length)];
+  const bool is_even = __all_sync(ALL_LANES, abs(share_of(below, above, tried) * length - place) <= STRAY);
+  if (threadIdx.x == 0) {
+    tree.top->nodes[node_of(span, LEVELS)] = below;
+    tree.top->is_even[span] = is_even;
+    if (span == SPANS - 1) {
+      tree.top->nodes[node_of(SPANS, LEVELS)] = tree.top->nodes[0] = above;
+      tree.top->is_even[SPANS] = tree.top->is_even[SPANS + 1] = false;
+    }
+  }
+  if (is_even || compare(below, above) == 0) return;  // no cut falls between equal keys
+
+  Key* samples = tree.samples + span * (fanout + 1);
+#pragma unroll 4
+  for (int j = threadIdx.x; j <= fanout; j += BUILD_THREADS) {
+    Key key = samples[j] = haystack[base + min(j * spacing, length)];
+    if (j < fanout) cell_of[j] = cell_at(share_of(below, above, key), fanout);
+  }
+  __syncthreads();
+  for (int cell = threadIdx.x; cell <= fanout; cell += BUILD_THREADS) {
+    int low = 1, high = fanout;
+    while (low < high) {
+      int middle = (low + high) / 2;
+      if (cell_of[middle] < cell) low = middle + 1;
+      else high = middle;
+    }
+    tree.cells[span * (fanout + 1) + cell] = low;
   }
 }
 
 // The keys before `low` precede the cut, and those from `high` on do not.
-// `below` and `above` are the keys at low - 1 and at high.
-template <class Key>
 struct Bracket {
   int low, high;
-  Key below, above;
 
-  // Moves one end to position `at`, and says whether it was the low one.
-  __device__ bool test(const Key* keys, i64 step, int at, Cut<Key> cut) {
-    Key key = keys[at * step];
-    bool precedes = cut.follows(key);
-    if (precedes) low = at + 1, below = key;
-    else high = at, above = key;
+  __device__ bool is_open() const { return low < high; }
+
+  // Moves one end to position `at`.
+  __device__ bool narrow(int at, bool precedes) {
+    if (precedes) low = at + 1;
+    else high = at;
     return precedes;
-  }
-
-  // Shrinks to one position. Between two nearby samples most data is close to a straight line, so the
-  // first key tested is found by interpolation, and the next ones lie beside it, mostly in the same sector.
-  // The strides double until they halve the bracket, so the worst guess only doubles a binary search's steps.
-  __device__ void close_in(const Key* keys, i64 step, Cut<Key> cut) {
-    if (low >= high) return;
-    int count = high - low, guess = min(int(__saturatef(fraction(below, above, cut.limit)) * count), count - 1);
-    bool upwards = test(keys, step, low + guess, cut);
-    // A guess at the very end is the mark of duplicates or of a gap: after one neighbour, go straight to halving.
-    u32 growth = guess == 0 || guess == count - 1 ? ~0u : 1;
-    for (u32 stride = 0; low < high; stride = 2 * stride | growth) {
-      int skip = min(stride, u32(high - low) / 2);
-      test(keys, step, upwards ? low + skip : high - 1 - skip, cut);
-    }
   }
 };
 
-template <int LEVELS, class Key>
-__device__ i64 descend(const Haystack<Key>& haystack, const Tree<Key>& tree, const Key* top, Cut<Key> cut) {
-  u32 offset = sizeof(Key);  // of the node in bytes, which saves an instruction per level
-#pragma unroll
-  for (int level = 0; level < LEVELS; ++level) {
-    Key key = *reinterpret_cast<const Key*>(reinterpret_cast<const char*>(top) + offset);
-    offset *= 2;
-    if (cut.follows(key)) offset += sizeof(Key);
+// How many of a span's samples precede the cut. `share_of` keeps the order, so only the cut's own cell is in doubt.
+template <class Key>
+__device__ int count_samples(const Key* samples, const u16* cell, Cut<Key> cut) {
+  Bracket bracket{cell[0], cell[1]};
+  auto test = [&](int at) { return bracket.narrow(at, cut.follows(samples[at])); };
+  // A crowded cell is mostly one long run of equal keys, and the cut then lies at one of its ends.
+  if (bracket.high - bracket.low > 8 && test(bracket.low)) test(bracket.high - 1);
+  while (bracket.is_open()) test((bracket.low + bracket.high) / 2);
+  return bracket.low;
+}
+
+// The cut lies between the keys at `base` and `base + length`, at about this share of the way. How many keys precede it?
+// The search spreads from that guess: to its neighbour, to the end of the burst that memory has already sent, and on
+// by doubling numbers of bursts, until the strides come to halve the bracket.
+template <class Keys, class Key>
+__device__ i64 close_in(const Keys& haystack, i64 base, int length, float share, Cut<Key> cut) {
+  constexpr int BURST = BURST_BYTES / sizeof(Key);
+  Bracket bracket{1, length};
+  if (!bracket.is_open()) return base + length;
+  auto test = [&](int at) { return bracket.narrow(at, cut.follows(haystack[base + at])); };
+
+  const int guess = min(max(int(share * length + 0.5f), 1), length - 1);
+  const bool upwards = test(guess);
+  auto step = [&](int skip) { test(upwards ? bracket.low + skip : bracket.high - 1 - skip); };
+  if (bracket.is_open()) step(0);
+  const int rest_of_burst = (upwards ? -bracket.low : bracket.high) & (BURST - 1);
+  if (EDGE && rest_of_burst && rest_of_burst < bracket.high - bracket.low) step(rest_of_burst - 1);
+  for (u32 stride = EDGE ? BURST - 1 : 1; bracket.is_open(); stride = 2 * stride + 1) {
+    step(min(stride, u32(bracket.high - bracket.low) / 2));
   }
-  int node = offset / sizeof(Key), rank = node - (1 << LEVELS), fanout = tree.fanout, spacing = tree.spacing;
-  if (cut.after_all || rank == (1 << LEVELS) - 1) return haystack.size;
-  if (rank == 0) return 0;
-
-  // The neighbours are where the path last turned right, and where it last turned left.
-  Bracket<Key> bracket{(rank - 1) * fanout + 1, rank * fanout, top[node >> __ffs(node)], top[node >> __ffs(~node)]};
-  bracket.close_in(tree.samples, 1, cut);
-
-  i64 last = haystack.size - 1, base = min(i64(bracket.low - 1) * spacing, last);
-  bracket.low = 1, bracket.high = min(i64(spacing), last - base);
-  bracket.close_in(haystack.keys + base * haystack.step, haystack.step, cut);
   return base + bracket.low;
 }
 
-template <class Key, class Needle, int LEVELS>
-__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) search_tree(Batch<Key, Needle> batch, Tree<Key> tree) {
-  __shared__ Key top[1 << LEVELS];
-  i64 i = grid_thread();
+template <class Keys, class Key>
+__device__ i64 count_preceding(const Keys& haystack, const Top<Key>& top, Cut<Key> cut) {
+  u32 leaves[1];
+  descend(top.nodes, LEVELS, {cut}, leaves);
+  const int leaf = leaves[0], span = leaf - NODES - 1;
+  if (cut.after_all || span == SPANS) return haystack.size;
+  if (span < 0) return 0;
+
+  // The span's ends are where the path last turned right, and where it last turned left.
+  float share = share_of(top.nodes[leaf >> __ffs(leaf)], top.nodes[leaf >> __ffs(~leaf)], cut);
+  const int fanout = haystack.guide.fanout, spacing = haystack.guide.spacing;
+  int sample = span * fanout, length = fanout * spacing;
+  if (!top.is_even[span]) {
+    const Tree<Key> tree(haystack.guide);
+    const Key* samples = tree.samples + span * (fanout + 1);
+    const int count = count_samples(samples, tree.cells + span * (fanout + 1) + cell_at(share, fanout), cut);
+    share = share_of(samples[count - 1], samples[count], cut);
+    sample += count - 1, length = spacing;
+  }
+  const i64 last = haystack.size - 1, base = min(i64(sample) * spacing, last);
+  return close_in(haystack, base, min(i64(length), last - base), share, cut);
+}
+
+// Judged by a pair of neighbours for each lane, and so alike in every warp.
+template <class Keys, class Needle>
+__device__ bool seem_sorted(const Batch<Keys, Needle>& batch) {
+  const i64 i = (batch.size - 1) / WARP * lane();
+  const int order = compare(batch[i], batch[min(i + 1, batch.size - 1)]);
+  return __all_sync(ALL_LANES, order <= 0) || __all_sync(ALL_LANES, order >= 0);
+}
+
+template <class Keys, class Needle>
+__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) search_tree(Batch<Keys, Needle> batch) {
+  __shared__ Top<typename Keys::Key> top;
+  const bool is_crowded = batch.size > 2 * grid_threads() && !seem_sorted(batch);
+  const int threads = is_crowded ? THREADS_IF_SCATTERED : THREADS, stride = gridDim.x * threads;
+  i64 i = blockIdx.x * threads + threadIdx.x;
   Needle next = batch[min(i, batch.size - 1)];  // always one needle ahead, to hide the wait for it
-#pragma unroll 2
-  for (int node = threadIdx.x; node < 1 << LEVELS; node += THREADS) top[node] = tree.top[node];
+  for (int word = threadIdx.x; word < sizeof top / sizeof(uint4); word += THREADS) {
+    reinterpret_cast<uint4*>(&top)[word] = static_cast<const uint4*>(batch.haystack.guide.memory)[word];
+  }
   __syncthreads();
-  for (; i < batch.size; i += grid_threads()) {
+  if (threadIdx.x >= threads) return;
+  for (; i < batch.size; i += stride) {
     Needle needle = next;
-    if (i + grid_threads() < batch.size) next = batch[i + grid_threads()];
-    batch.answer(i, needle, descend<LEVELS>(batch.haystack, tree, top, batch.cut(needle)));
+    if (i + stride < batch.size) next = batch[i + stride];
+    batch.answer(i, needle, batch.haystack, count_preceding(batch.haystack, top, batch.cut(needle)));
   }
 }

@@ -1,0 +1,53 @@
+// Small haystacks, as in bucketing and in batches: a block copies one into shared memory and searches it there.
+#include "batch.cuh"
+#include "heap.cuh"
+
+constexpr int MOST_THREADS = 1024;
+constexpr int BLOCKS_PER_SM = __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 ? 2 : 1;
+constexpr int EACH = 4;  // needles that a thread takes at once: one load each would leave the memory idle
+
+// The tree and the spare place at 0 hold 2^levels keys. The haystack is padded to that with its last.
+__host__ __device__ constexpr int levels_for(i64 size) {
+  int levels = 0;
+  while (i64(1) << levels < size) ++levels;
+  return levels;
+}
+
+template <class Keys, class Needle>
+__global__ void __launch_bounds__(MOST_THREADS, BLOCKS_PER_SM) search_resident(Batch<Keys, Needle> batch) {
+  using Key = typename Keys::Key;
+  Key* nodes = reinterpret_cast<Key*>(dynamic_shared());
+  const u32 blocks_each = gridDim.x / u32(batch.haystacks), number = blockIdx.x / blocks_each;
+  const Keys haystack = batch.haystack.in_batch(number);
+  const int size = haystack.size, levels = levels_for(size), threads = blockDim.x;
+
+  const i64 end = (number + 1) * batch.needles_each, stride = i64(blocks_each) * threads * EACH;
+  i64 start = end - batch.needles_each + i64(blockIdx.x % blocks_each) * threads * EACH + threadIdx.x;
+  Needle needles[EACH];
+  auto load_needles = [&] {
+#pragma unroll
+    for (int j = 0; j < EACH; ++j) needles[j] = batch[min(start + j * threads, end - 1)];
+  };
+
+  load_needles();  // they arrive together with the keys
+#pragma unroll 8
+  for (int rank = threadIdx.x; rank < 1 << levels; rank += threads) {
+    nodes[node_of(rank, levels)] = haystack[min(rank, size - 1)];
+  }
+  __syncthreads();
+
+  const Key last = nodes[0];
+  while (start < end) {
+    Cut<Key> cuts[EACH];
+    u32 leaves[EACH];
+#pragma unroll
+    for (int j = 0; j < EACH; ++j) cuts[j] = batch.cut(needles[j]);
+    descend(nodes, levels, cuts, leaves);
+#pragma unroll
+    for (int j = 0; j < EACH; ++j) {
+      int count = cuts[j].after_all || cuts[j].follows(last) ? size : min(int(leaves[j]) - (1 << levels), size);
+      if (i64 i = start + j * threads; i < end) batch.answer(i, needles[j], haystack, count);
+    }
+    if ((start += stride) < end) load_needles();
+  }
+}

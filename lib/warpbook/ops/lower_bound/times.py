@@ -1,0 +1,159 @@
+"""Times and durations: reading them from NumPy, pandas and Python, and changing their unit without rounding.
+
+NumPy casts both sides of a search to the finer unit, which copies the haystack and can overflow. We restate each
+needle in the keys' unit instead, and remember on which side of that value it lies.
+"""
+
+import datetime
+import sys
+from fractions import Fraction
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warpbook.ops.lower_bound.cpu import Beside, Values
+from warpbook.runtime.arrays import ArrayLike
+
+NAT = np.iinfo(np.int64).min  # how NumPy stores "not a time"
+MOST_TICKS = np.iinfo(np.int64).max
+
+# Each unit's length. Years and months have none in seconds, so they are counted apart.
+MONTHS = {"Y": 12, "M": 1}
+SECONDS = {"W": Fraction(604_800), "D": Fraction(86_400), "h": Fraction(3600), "m": Fraction(60)} | {
+    unit: Fraction(1, 1000**power) for power, unit in enumerate(["s", "ms", "us", "ns", "ps", "fs", "as"])
+}
+MONTHS_PER_ERA, DAYS_PER_ERA = 4800, 146_097  # the calendar repeats every 400 years
+
+NAIVE, ZONED, DURATIONS = "times without a zone", "times with a zone", "durations"
+_SCALARS = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
+
+
+class Times(NamedTuple):
+    values: Values  # datetime64, in UTC if they had a zone, or timedelta64
+    kind: str | None  # NAIVE, ZONED or DURATIONS; None for bare NaTs, which go with any of them
+
+
+def as_times(value: ArrayLike, name: str) -> Times | None:
+    """`value` as a NumPy array of times or durations, or None if it holds something else."""
+    code = getattr(getattr(value, "dtype", None), "kind", None)
+    if code in ("M", "m") and type(value).__module__.startswith("pandas"):
+        pandas = sys.modules["pandas"]
+        if code == "m":
+            return Times(pandas.TimedeltaIndex(value).to_numpy(), DURATIONS)
+        index = pandas.DatetimeIndex(value)
+        return Times(index.to_numpy(f"M8[{index.unit}]"), NAIVE if index.tz is None else ZONED)
+    if code in ("M", "m") and not isinstance(value, np.generic):
+        return Times(np.asanyarray(value), NAIVE if code == "M" else DURATIONS)
+    if code == "O" or isinstance(value, (list, tuple, *_SCALARS)):
+        first = value if code != "O" else np.asarray(value).ravel()[:1].tolist()
+        while isinstance(first, list | tuple) and first:
+            first = first[0]
+        if isinstance(first, _SCALARS):
+            return _of_scalars(np.array(value, object) if code == "O" else _nested(value), name)
+    return None
+
+
+def _nested(value: Any) -> Values:
+    """An object array of the scalars themselves: NumPy would turn a lone datetime64 into a `datetime` or an int."""
+    return np.array([value], object)[0, ...]
+
+
+def _of_scalars(scalars: Values, name: str) -> Times:
+    parts = [_of_scalar(scalar, name) for scalar in scalars.flat]
+    kinds = sorted({kind for _, kind in parts if kind})
+    if len(kinds) > 1:
+        raise TypeError(f"{name} holds both {kinds[0]} and {kinds[1]}; it must hold one kind")
+    known = [value for value, kind in parts if kind]
+    dtype = np.result_type(*{value.dtype for value in known} or {np.dtype("M8")})
+    values = np.full(len(parts), "NaT", dtype)
+    for unit in {value.dtype for value in known}:
+        places = [place for place, (value, kind) in enumerate(parts) if kind and value.dtype == unit]
+        values[places], sides = in_unit(np.array([parts[place][0] for place in places], unit), dtype, round_up=False)
+        if sides.any():
+            raise ValueError(f"{name} holds a {unit} that its finest unit, {dtype}, cannot hold; give it one unit")
+    return Times(values.reshape(scalars.shape), kinds[0] if kinds else None)
+
+
+def _of_scalar(scalar: Any, name: str) -> tuple[Any, str | None]:
+    if not isinstance(scalar, _SCALARS):
+        raise TypeError(f"{name} holds a {type(scalar).__name__} among times; a missing time must be NaT")
+    if scalar != scalar:
+        return None, None
+    exact = scalar.to_numpy() if hasattr(scalar, "to_numpy") else None  # pandas' own scalars have nanoseconds
+    if isinstance(scalar, datetime.timedelta | np.timedelta64):
+        if exact is None and isinstance(scalar, datetime.timedelta):
+            ticks = scalar // datetime.timedelta(microseconds=1)
+            if abs(ticks) > MOST_TICKS:
+                raise ValueError(f"{name} holds {scalar}, which timedelta64[us] cannot hold; use a coarser unit")
+        return np.timedelta64(scalar) if exact is None else exact, DURATIONS
+    if isinstance(scalar, datetime.datetime) and (offset := scalar.utcoffset()) is not None:
+        return np.datetime64(scalar.replace(tzinfo=None)) - np.timedelta64(offset) if exact is None else exact, ZONED
+    return np.datetime64(scalar) if exact is None else exact, NAIVE
+
+
+def in_unit(times: Values, dtype: np.dtype[Any], *, round_up: bool) -> Beside:
+    """Each time as a neighbouring one of `dtype`: the earlier or the later, unless that is out of range."""
+    (unit, count), (new_unit, new_count) = np.datetime_data(times.dtype), np.datetime_data(dtype)
+    ticks = times.astype(np.int64)
+    if (unit, count) == (new_unit, new_count) or "generic" in (unit, new_unit):
+        return Beside(ticks.view(dtype), np.zeros(ticks.shape, np.int8))
+    missing = ticks == NAT
+    ticks[missing] = 0
+    inexact = np.zeros(ticks.shape, bool)
+    if (unit in MONTHS) != (new_unit in MONTHS):
+        if dtype.kind == "m":
+            raise TypeError(f"{times.dtype} cannot be compared with {dtype}: months and years vary in length")
+        if unit in MONTHS:
+            ticks, unit = _first_days(_product(ticks, count * MONTHS[unit])), "D"
+        else:
+            days, inexact = _scaled(ticks, count * SECONDS[unit] / SECONDS["D"])
+            ticks, unit = _months(days), "M"
+            inexact |= _first_days(ticks) != days
+        count = 1
+    lengths = MONTHS if unit in MONTHS else SECONDS
+    ticks, rounded = _scaled(ticks, Fraction(count * lengths[unit], new_count * lengths[new_unit]))
+    sides = (inexact | rounded).astype(np.int8)
+    if round_up:
+        ticks, sides = ticks + sides, -sides
+    sides[ticks > MOST_TICKS], sides[ticks < -MOST_TICKS] = 1, -1
+    ticks = ticks.clip(-MOST_TICKS, MOST_TICKS).astype(np.int64, copy=False)
+    ticks[missing] = NAT
+    return Beside(ticks.view(dtype), sides)
+
+
+def _scaled(ticks: Values, ratio: Fraction) -> tuple[Values, Values]:
+    """The products rounded down, and where that changed them."""
+    ticks = _product(ticks, ratio.numerator)
+    if ratio.denominator == 1:
+        return ticks, np.zeros(ticks.shape, bool)
+    if ratio.denominator > MOST_TICKS:
+        ticks = ticks.astype(object)
+    return ticks // ratio.denominator, ticks % ratio.denominator != 0
+
+
+def _product(ticks: Values, factor: int) -> Values:
+    """In int64 while that holds it with room to spare, and otherwise in Python's integers."""
+    if factor == 1:
+        return ticks
+    fits = int(abs(ticks).max(initial=1)) * factor <= MOST_TICKS // 2
+    return (ticks if fits else ticks.astype(object)) * factor
+
+
+def _first_days(months: Values) -> Values:
+    """The day on which each month begins. Both count from 1970."""
+    within = _month_starts()[(months % MONTHS_PER_ERA).astype(np.int64)]
+    days: Values = _product(months // MONTHS_PER_ERA, DAYS_PER_ERA) + within
+    return days
+
+
+def _months(days: Values) -> Values:
+    """The month in which each day lies."""
+    within = np.searchsorted(_month_starts(), (days % DAYS_PER_ERA).astype(np.int64), side="right") - 1
+    months: Values = days // DAYS_PER_ERA * MONTHS_PER_ERA + within
+    return months
+
+
+@cache
+def _month_starts() -> Values:
+    return np.arange(MONTHS_PER_ERA).view("M8[M]").astype("M8[D]").view(np.int64)
