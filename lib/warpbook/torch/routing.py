@@ -171,11 +171,13 @@ def _multiply(
     if any(x.dtype is not torch.float32 or x.device != a.device for x in (*operands, a if out is None else out)):
         return None
     *addends, a, b = (x.detach() if x.requires_grad else x for x in operands)
+    if out is not None and out.shape != (*a.shape[:-1], b.shape[-1]):  # PyTorch resizes it
+        return None
     try:
         if in_place or (addends and out is not None and out.is_set_to(addends[0])):
             gemm(a, b, addends[0], alpha=alpha, beta=beta)
             return operands[0] if in_place else out
         bias = None if not (addends and beta) else addends[0] if beta == 1 else beta * addends[0]
         return gemm(a, b, out, alpha=alpha, bias=bias)
-    except (ValueError, TypeError):  # nothing has been written: an `out` to be resized, for instance
+    except (ValueError, TypeError):  # such as operands that overlap `out`; nothing has been written
         return None
