@@ -67,12 +67,12 @@ def kernels_for(card: Card, dim: int, inner_product: bool) -> list[tuple[Path, s
     """What finding the nearest centre will ask for, if its arrays are aligned; the slowest to compile first."""
     rows = "ROWS" if dim % 4 else "ALIGNED_ROWS"
     packing = ("find_origin<>", f"pack_rows<{rows}>", f"survey_centres<{rows}>", f"pack_centres<{rows}>")
-    stages = (SETTLE, _settle(inner_product, rows)), (SCAN, plan.scan_kernel(card, dim)), (CHOOSE, f"choose<{rows}>")
-    return [*stages, *((PACK, name) for name in packing)]
-
-
-def _settle(inner_product: bool, rows: str) -> str:
-    return f"settle<{'INNER_PRODUCT' if inner_product else 'L2'}, {rows}>"
+    return [
+        (SETTLE, plan.settle_kernel(rows, inner_product)),
+        (SCAN, plan.scan_kernel(card, dim)),
+        (CHOOSE, plan.choose_kernel(rows, dim)),
+        *((PACK, name) for name in packing),
+    ]
 
 
 def find_origin(x: Array) -> Array:
@@ -147,6 +147,6 @@ class Centres:
         arguments, stream = bytes(assignment), cp.cuda.get_current_stream().ptr
         both = self._layout if self._layout == layout(rows.values.data) else "ROWS"
         kernel(card, SCAN, plan.scan_kernel(card, dim)).enqueue(stream, jobs.blocks, arguments, card.max_shared)
-        enqueue(card, CHOOSE, f"choose<{both}>", jobs.row_lanes * count, arguments)
-        settle = kernel(card, SETTLE, _settle(self.inner_product, both))
+        enqueue(card, CHOOSE, plan.choose_kernel(both, dim), jobs.row_lanes * count, arguments)
+        settle = kernel(card, SETTLE, plan.settle_kernel(both, self.inner_product))
         settle.enqueue(stream, ceil_div(count, jobs.block_rows), arguments)

@@ -14,6 +14,7 @@ MAX_SLICE_TILES = 32  # a nomination has one bit for each
 MAX_NOMINATIONS = 2**20  # in one launch: enough to fill any card, in 128 MB
 JOB_OVERHEAD_TILES = 2  # loading a band and writing its nominations take about as long as this many tiles
 SM_THREADS = 2048  # the most that any card's SM holds
+MAX_SHORT_DIM = 16  # a row that would leave most of an octet idle, and that mostly has several nominees
 SETTLE_BLOCKS = 2  # to an SM, by their registers
 MIN_BLOCK_ROWS = 128  # among fewer, `settle` finds too few rows that share a crowd
 MAX_BLOCK_ROWS = 2048  # what it can sort in shared memory
@@ -49,6 +50,14 @@ def max_held_tiles(card: Card) -> int:
 def scan_kernel(card: Card, dim: int) -> str:
     depth = ceil_div(dim, TILE_K)
     return f"scan<{depth if depth <= max_held_tiles(card) else 0}>"
+
+
+def choose_kernel(layout: str, dim: int) -> str:
+    return f"choose<{layout}, {'true' if dim <= MAX_SHORT_DIM else 'false'}>"
+
+
+def settle_kernel(layout: str, inner_product: bool) -> str:
+    return f"settle<{'INNER_PRODUCT' if inner_product else 'L2'}, {layout}>"
 
 
 @lru_cache(maxsize=256)

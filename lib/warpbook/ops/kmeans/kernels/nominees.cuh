@@ -51,6 +51,7 @@ struct Assignment {
 
   __device__ float limit(i64 row) const {
     float lowest = infinity();
+#pragma unroll 2
     for (int slice = 0; slice < slices; ++slice) lowest = fminf(lowest, nomination(row, slice, lane() % QUAD).limit);
     return lowest;
   }
@@ -75,6 +76,7 @@ struct Tally {
   int slot = -1;  // a nominee's
 
   __device__ Tally(const Assignment& job, i64 row) : limit(job.limit(row)) {
+#pragma unroll 2
     for (int slice = 0; slice < job.slices; ++slice) {
       Nomination own = job.standing(row, slice, lane() % QUAD, limit);
 #pragma unroll

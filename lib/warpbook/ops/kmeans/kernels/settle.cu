@@ -16,8 +16,16 @@ struct Stage {
   Quad<float> rows[WARP][QUAD + 1], centres[RUN_SLOTS][QUAD + 1];
 };
 
+// While narrowing, a quad is the four lanes that differ in bits 1 and 2. Then a lane shares its rows with one
+// neighbour and its centres with another, which halves the passes that a 16-byte read of shared memory takes.
+__device__ int narrowing_lane() { return lane() / 2 % QUAD; }
+__device__ float narrowing_min(float value) {
+  value = fminf(value, __shfl_xor_sync(ALL_LANES, value, 2));
+  return fminf(value, __shfl_xor_sync(ALL_LANES, value, 4));
+}
+
 // Which of the warp's 32 rows is this quad's r-th.
-__device__ int quad_row(int r) { return r * WARP_QUADS + lane() / QUAD; }
+__device__ int quad_row(int r) { return r * WARP_QUADS + lane() % 2 * 4 + lane() / 8; }
 
 // Each lane's costs for its quad's rows, at its places of the run that starts at `first_slot`.
 template <Layout LAYOUT>
@@ -25,7 +33,7 @@ __device__ __forceinline__ void cost_run(float (&sums)[QUAD_ROWS][PLACES], const
                                          const int (&rows)[QUAD_ROWS], const RowCosts (&costs)[QUAD_ROWS],
                                          int first_slot, Stage& stage) {
   const Matrix<float> &x = job.rows.values, &centres = job.centres.values;
-  const int quad_lane = lane() % QUAD;
+  const int quad_lane = narrowing_lane();
   int ids[QUAD_ROWS];
 #pragma unroll
   for (int r = 0; r < QUAD_ROWS; ++r) {
@@ -77,9 +85,9 @@ __device__ __forceinline__ void mark(Nomination& own, const float (&sums)[PLACES
 }
 
 // Replaces the nominations of `count` rows, at most 32, by those that float32 leaves of them.
-template <Layout LAYOUT>
+template <Metric METRIC, Layout LAYOUT>
 __device__ void narrow(const Assignment& job, int first_row, const u16* order, int count, Stage& stage) {
-  const int quad_lane = lane() % QUAD, dim = job.rows.values.dim;
+  const int quad_lane = narrowing_lane(), dim = job.rows.values.dim;
   int rows[QUAD_ROWS];
   float limits[QUAD_ROWS];
   RowCosts costs[QUAD_ROWS];
@@ -87,7 +95,7 @@ __device__ void narrow(const Assignment& job, int first_row, const u16* order, i
   for (int r = 0; r < QUAD_ROWS; ++r) {
     rows[r] = first_row + order[min(quad_row(r), count - 1)];
     limits[r] = job.limit(rows[r]);
-    costs[r] = RowCosts(job, rows[r]);
+    if constexpr (METRIC != L2) costs[r] = RowCosts(job, rows[r]);
   }
   for (int slice = 0; slice < job.slices; ++slice) {
     Nomination narrowed[QUAD_ROWS] = {};
@@ -110,7 +118,7 @@ __device__ void narrow(const Assignment& job, int first_row, const u16* order, i
     }
 #pragma unroll
     for (int r = 0; r < QUAD_ROWS; ++r) {
-      narrowed[r].limit = costs[r].limit(warp_reduce<QUAD>(narrowed[r].best, Min{}), dim);
+      narrowed[r].limit = costs[r].limit(narrowing_min(narrowed[r].best), dim);
       if (quad_row(r) < count) job.nomination(rows[r], slice, quad_lane) = narrowed[r];
     }
   }
@@ -142,6 +150,7 @@ __device__ void sort_rows(const int* labels, int count, int (&ends)[BUCKETS], u1
   __shared__ int of_warp[WARPS];
   ends[threadIdx.x] = 0;
   __syncthreads();
+#pragma unroll 2
   for (int row = threadIdx.x; row < count; row += THREADS)
     if (labels[row] < 0) atomicAdd(&ends[~labels[row]], 1);
   __syncthreads();
@@ -149,9 +158,11 @@ __device__ void sort_rows(const int* labels, int count, int (&ends)[BUCKETS], u1
   int end = warp_inclusive_sum(size);
   if (lane() == WARP - 1) of_warp[threadIdx.x / WARP] = end;
   __syncthreads();
+#pragma unroll 1
   for (int warp = 0; warp < threadIdx.x / WARP; ++warp) end += of_warp[warp];
   ends[threadIdx.x] = end - size;
   __syncthreads();
+#pragma unroll 2
   for (int row = threadIdx.x; row < count; row += THREADS)
     if (labels[row] < 0) order[atomicAdd(&ends[~labels[row]], 1)] = row;
   __syncthreads();
@@ -168,7 +179,7 @@ __global__ void __launch_bounds__(THREADS, 2) settle(const Assignment job) {
   const int crowded = ends[NEAR_TIES - 1], left = ends[NEAR_TIES];
   const int share = ceil_div(crowded, WARPS), end = min(crowded, (warp + 1) * share);
   for (int first = warp * share; first < end; first += WARP)
-    narrow<LAYOUT>(job, first_row, order + first, min(WARP, end - first), rooms[warp].stage);
+    narrow<METRIC, LAYOUT>(job, first_row, order + first, min(WARP, end - first), rooms[warp].stage);
   __syncthreads();
 
   // Neighbours in the order go to different warps, since a warp measures its rows one after another.
