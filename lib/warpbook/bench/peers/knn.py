@@ -3,7 +3,7 @@
 import math
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -13,12 +13,15 @@ import psutil
 
 from warpbook.bench.harness.cases import Skip
 from warpbook.datasets import blobs
-from warpbook.ops.knn import plan
+from warpbook.ops.knn import gpu
 from warpbook.runtime.arrays import Array, array_module, is_cupy
 from warpbook.runtime.devices import choose_card
+from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import chunk_slices, download
 
 TILE_PAIRS = 1 << 30  # multiply-then-select is fastest with few, large tiles: 4 GB of float32
+RERANKED_PER_NEIGHBOUR = 4  # enough for a recall of 1.000 on sentence embeddings
+KMEANS_ITERATIONS = 10  # as in `kmeans`
 
 
 def array_knn(queries: Array, database: Array, k: int, metric: str) -> tuple[Array, Array]:
@@ -41,17 +44,91 @@ def array_knn(queries: Array, database: Array, k: int, metric: str) -> tuple[Arr
 
 def torch_knn(queries: Any, database: Any, k: int, metric: str) -> tuple[Any, Any]:
     """`addmm`, then `topk`, in the inputs' own floating-point type."""
-    torch = import_module("torch")
-    q, x = (v if v.is_floating_point() else v.float() for v in (queries, database))
-    if metric == "cosine":
-        q, x = torch.nn.functional.normalize(q), torch.nn.functional.normalize(x)
-    squares = torch.linalg.vector_norm(x, dim=1).square() if metric == "l2" else None
-    found = [
-        (torch.addmm(squares, block, x.T, alpha=-2) if metric == "l2" else block @ x.T).topk(k, largest=metric != "l2")
-        for block in q.split(max(1, TILE_PAIRS // len(x)))
-    ]
-    scores, ids = (torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*found, strict=True))
+    q, x = _torch_rows(queries, metric), _torch_rows(database, metric)
+    tiles = _torch_scores(q, x, _torch_squares(x, metric))
+    scores, ids = _joined([scores.topk(k, largest=metric != "l2") for _, scores in tiles])
     return scores + q.square().sum(1, keepdim=True) if metric == "l2" else scores, ids
+
+
+def _torch_rows(vectors: Any, metric: str) -> Any:
+    rows = vectors if vectors.is_floating_point() else vectors.float()
+    return import_module("torch").nn.functional.normalize(rows) if metric == "cosine" else rows
+
+
+def _torch_squares(x: Any, metric: str) -> Any:
+    return import_module("torch").linalg.vector_norm(x, dim=1).square() if metric == "l2" else None
+
+
+def _torch_scores(q: Any, x: Any, squares: Any) -> Iterator[tuple[slice, Any]]:
+    """For blocks of queries: inner products, or with `squares` the distances less each query's own square."""
+    for block in chunk_slices(len(q), max(1, TILE_PAIRS // len(x))):
+        yield block, q[block] @ x.T if squares is None else squares.addmm(q[block], x.T, alpha=-2)
+
+
+def _joined(found: list[Any]) -> Any:
+    return found[0] if len(found) == 1 else tuple(map(import_module("torch").cat, zip(*found, strict=True)))
+
+
+def with_float16_copy(q: Any, x: Any, k: int, metric: str) -> tuple[Any, ...]:
+    """The arguments of `torch_reranked`, with all that can be made of the database beforehand."""
+    rows = _torch_rows(x, metric).float()
+    squares = _torch_squares(rows, metric)
+    return q, rows, rows.half(), None if squares is None else squares.half(), k, metric
+
+
+def torch_reranked(queries: Any, x: Any, halves: Any, squares: Any, k: int, metric: str) -> tuple[Any, Any]:
+    """A float16 product picks a few times k rows, with no promise that they hold the nearest. float32 ranks those."""
+    q, largest, found = _torch_rows(queries, metric).float(), metric != "l2", []
+    width = min(len(x), RERANKED_PER_NEIGHBOUR * k)
+    picked = import_module("torch").cat(
+        [scores.topk(width, largest=largest, sorted=False)[1] for _, scores in _torch_scores(q.half(), halves, squares)]
+    )
+    for block in chunk_slices(len(q), max(1, TILE_PAIRS // (width * x.shape[1]))):
+        rows, own = x[picked[block]], q[block, None]
+        scores, places = (rows.mul_(own) if largest else rows.sub_(own).square_()).sum(2).topk(k, largest=largest)
+        found.append((scores, picked[block].gather(1, places)))
+    distances, ids = _joined(found)
+    return distances, ids
+
+
+def torch_filtered(queries: Any, database: Any, k: int, metric: str, allowed: Any) -> tuple[Any, Any]:
+    """Searches a copy of the allowed rows."""
+    if len(allowed) == len(database):
+        return torch_knn(queries, database, k, metric)
+    distances, places = torch_knn(queries, database[allowed], k, metric)
+    return distances, allowed[places]
+
+
+def torch_range(queries: Any, database: Any, radius: float, metric: str) -> tuple[Any, Any, Any]:
+    """Multiply, then compare. Each query's rows come in their own order, not nearest first."""
+    torch, q, x = import_module("torch"), _torch_rows(queries, metric), _torch_rows(database, metric)
+    own_squares, found = q.square().sum(1) * (metric == "l2"), []
+    for block, scores in _torch_scores(q, x, _torch_squares(x, metric)):
+        inside = scores < radius - own_squares[block, None] if metric == "l2" else scores > radius
+        query, row = inside.nonzero(as_tuple=True)
+        found.append((query + block.start, scores[query, row] + own_squares[block][query], row))
+    query, distances, ids = _joined(found)
+    return torch.searchsorted(query.contiguous(), torch.arange(len(q) + 1, device=q.device)), distances, ids
+
+
+def torch_graph(x: Any, k: int) -> tuple[Any, Any]:
+    """Drops each row's nearest, which is itself unless it has a duplicate."""
+    distances, ids = torch_knn(x, x, k + 1, "l2")
+    return distances[:, 1:], ids[:, 1:]
+
+
+def torch_kmeans(x: Any, k: int) -> tuple[Any, Any]:
+    """Lloyd's algorithm from evenly spaced rows: `addmm` and `argmin`, then `index_add`."""
+    torch, centres = import_module("torch"), x[:: len(x) // k][:k]
+
+    def nearest(centres: Any) -> Any:
+        return torch.cat([scores.argmin(1) for _, scores in _torch_scores(x, centres, _torch_squares(centres, "l2"))])
+
+    for _ in range(KMEANS_ITERATIONS):
+        labels = nearest(centres)
+        sums, counts = torch.zeros_like(centres).index_add_(0, labels, x), labels.bincount(minlength=k)[:, None]
+        centres = torch.where(counts > 0, sums / counts, centres)
+    return centres, nearest(centres)
 
 
 def faiss_knn(queries: Array, database: Array, k: int, metric: str) -> Any:
@@ -88,14 +165,16 @@ def flashlib_knn(queries: Any, database: Any, k: int, metric: str) -> Any:
     return import_module("flashlib").flash_knn(queries, database, k)
 
 
-def fallback(queries: Array, database: Array, k: int, metric: str) -> dict[str, float]:
-    """The column `fallback_percent`: the queries that the tensor-core path cannot answer, if it could run at all."""
-    card = choose_card(None, database.data.device_id) if is_cupy(database) else None
-    if card is None or not plan.worth_filtering(card, plan.MIN_FILTERED_PRODUCTS, len(database), database.shape[1], k):
-        return {"fallback_percent": math.nan}
-    from warpbook.ops.knn import gpu
+def flashlib_kmeans(x: Any, k: int) -> tuple[Any, Any]:
+    labels, centres, _ = import_module("flashlib").flash_kmeans(x, k, max_iters=KMEANS_ITERATIONS)
+    return centres, labels
 
-    return {"fallback_percent": 100 * gpu.fallback_share(card, queries, database, k, metric)}
+
+def fallback(queries: Array, database: Array, k: int, metric: str) -> dict[str, float]:
+    """The column `fallback_percent`: the queries that a first scan on the GPU leaves in doubt, if one can run."""
+    card = choose_card(None, database.data.device_id) if is_cupy(database) else None
+    share = math.nan if card is None else gpu.fallback_share(card, queries, database, k, metric)
+    return {"fallback_percent": 100 * share}
 
 
 def peak_memory(call: Callable[[], Any]) -> dict[str, float]:
@@ -103,8 +182,6 @@ def peak_memory(call: Callable[[], Any]) -> dict[str, float]:
 
     On the GPU that is all that a fresh pool comes to hold. The host's is polled, with no pinned buffer left to reuse.
     """
-    import cupy as cp
-
     pool, process = cp.cuda.MemoryPool(), psutil.Process()
     cp.get_default_pinned_memory_pool().free_all_blocks()
     resident, done = [process.memory_info().rss], threading.Event()
@@ -128,16 +205,13 @@ class HostBlobs:
     """A database on the host that can be pinned in place, since making a second would take seconds."""
 
     def __init__(self, rows: int, dim: int) -> None:
-        import cupy as cp
-
         self._rows = np.empty((rows, dim), np.float32)
         self._unpin: Any = None
         for seed, span in enumerate(chunk_slices(rows, max(1, (1 << 27) // dim))):
             download(blobs(span.stop - span.start, dim, seed=2 + seed, xp=cp), self._rows[span])
 
     def rows(self, pinned: bool) -> Array:
-        from cupy.cuda import runtime
-
+        runtime = cp.cuda.runtime
         if pinned and not self._unpin:
             runtime.hostRegister(self._rows.ctypes.data, self._rows.nbytes, 0)
             self._unpin = weakref.finalize(self, lambda rows: runtime.hostUnregister(rows.ctypes.data), self._rows)
