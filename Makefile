@@ -22,7 +22,7 @@ EXTRAS_test := $(or $(EXTRAS_run),compile) dask test $(if $(filter cu12,$(TARGET
 comma := ,
 commas = $(subst $() $(),$(comma),$(strip $(1)))
 
-.PHONY: run test lab lock
+.PHONY: run test test-lowest test-clients lab lock
 
 run: .venv/installed-$(TARGET)-run
 	$(BIN)/warpbook run $(ARGS)
@@ -32,6 +32,25 @@ test: .venv/installed-$(TARGET)-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+# These two need uv, and each has an environment of its own under SCRATCH.
+SCRATCH ?= .venv/scratch
+scratch_install = uv pip install --quiet --python $(SCRATCH)/$(1)/bin/python
+
+# The oldest Python, and the oldest release of each dependency, that pyproject.toml allows. The test tools are current.
+test-lowest:
+	uv venv --quiet --clear --python 3.11 $(SCRATCH)/lowest
+	uv pip compile pyproject.toml --quiet --python-version 3.11 --resolution lowest-direct \
+	  $(addprefix --extra ,$(filter-out test,$(EXTRAS_test))) -o $(SCRATCH)/lowest/versions.txt
+	$(call scratch_install,lowest) --constraint $(SCRATCH)/lowest/versions.txt --editable ".[$(call commas,$(EXTRAS_test))]"
+	$(SCRATCH)/lowest/bin/pytest $(ARGS)
+
+# The current LangChain, LlamaIndex and datasets, on warpbook.faiss.
+test-clients:
+	uv venv --quiet --clear --python $(PYTHON) $(SCRATCH)/clients
+	$(call scratch_install,clients) --editable ".[$(call commas,$(EXTRAS_run) test)]" \
+	  faiss-cpu datasets langchain-community llama-index-vector-stores-faiss
+	$(SCRATCH)/clients/bin/pytest tests/faiss/test_clients.py $(ARGS)
 
 lab: .venv/installed-$(TARGET)-lab
 	$(BIN)/jupyter lab notebooks $(ARGS)

@@ -1,0 +1,234 @@
+"""Faiss's names on warpbook's indexes: `import warpbook.faiss as faiss`. It does not need Faiss."""
+
+import re
+import sys
+import warnings
+from typing import Any
+
+from warpbook import released
+from warpbook.faiss.base import Index
+from warpbook.faiss.clustering import Clustering, ClusteringParameters, Kmeans
+from warpbook.faiss.conventions import (
+    METRIC_INNER_PRODUCT,
+    METRIC_L2,
+    copy_array_to_vector,
+    rev_swig_ptr,
+    swig_ptr,
+    vector_to_array,
+)
+from warpbook.faiss.conventions import nearest_name as _nearest_name
+from warpbook.faiss.conventions import not_offered as _not_offered
+from warpbook.faiss.factory import (
+    ParameterSpace,
+    downcast_index,
+    extract_index_ivf,
+    index_factory,
+    try_extract_index_ivf,
+)
+from warpbook.faiss.files import (
+    IO_FLAG_MMAP,
+    IO_FLAG_MMAP_IFC,
+    IO_FLAG_ONDISK_SAME_DIR,
+    IO_FLAG_READ_ONLY,
+    IO_FLAG_SKIP_PRECOMPUTE_TABLE,
+    clone_index,
+    deserialize_index,
+    read_index,
+    serialize_index,
+    write_index,
+)
+from warpbook.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2
+from warpbook.faiss.functions import (
+    eval_intersection,
+    knn,
+    normalize_L2,
+    omp_get_max_threads,
+    omp_set_num_threads,
+    rand,
+    randn,
+)
+from warpbook.faiss.gpu import (
+    GpuClonerOptions,
+    GpuIndexFlat,
+    GpuIndexFlatConfig,
+    GpuIndexFlatIP,
+    GpuIndexFlatL2,
+    GpuMultipleClonerOptions,
+    StandardGpuResources,
+    get_num_gpus,
+    index_cpu_to_all_gpus,
+    index_cpu_to_gpu,
+    index_cpu_to_gpu_multiple_py,
+    index_cpu_to_gpus_list,
+    index_gpu_to_cpu,
+    knn_gpu,
+)
+from warpbook.faiss.ivf import DirectMap, IndexIVF, IndexIVFFlat, IndexIVFPQ, IndexIVFScalarQuantizer, ScalarQuantizer
+from warpbook.faiss.selectors import (
+    IDSelector,
+    IDSelectorAll,
+    IDSelectorAnd,
+    IDSelectorArray,
+    IDSelectorBatch,
+    IDSelectorBitmap,
+    IDSelectorNot,
+    IDSelectorOr,
+    IDSelectorRange,
+    IDSelectorXOr,
+    IndexRefineSearchParameters,
+    PyCallbackIDSelector,
+    SearchParameters,
+    SearchParametersIVF,
+)
+from warpbook.faiss.streams import (
+    BufferedIOReader,
+    BufferedIOWriter,
+    FileIOReader,
+    FileIOWriter,
+    IOReader,
+    IOWriter,
+    PyCallbackIOReader,
+    PyCallbackIOWriter,
+    VectorIOReader,
+    VectorIOWriter,
+)
+from warpbook.faiss.transforms import LinearTransform, NormalizationTransform, OPQMatrix, VectorTransform
+from warpbook.faiss.wrappers import IndexIDMap, IndexIDMap2, IndexPreTransform, IndexRefineFlat
+
+__version__ = "1.16.1"  # of the Faiss whose behaviour this follows; other libraries compare it
+
+# Faiss's second names for the same things.
+GpuParameterSpace = ParameterSpace
+IVFSearchParameters = SearchParametersIVF
+downcast_VectorTransform = downcast_index
+vector_float_to_array = vector_to_array
+
+__all__ = [
+    "IO_FLAG_MMAP",
+    "IO_FLAG_MMAP_IFC",
+    "IO_FLAG_ONDISK_SAME_DIR",
+    "IO_FLAG_READ_ONLY",
+    "IO_FLAG_SKIP_PRECOMPUTE_TABLE",
+    "METRIC_INNER_PRODUCT",
+    "METRIC_L2",
+    "BufferedIOReader",
+    "BufferedIOWriter",
+    "Clustering",
+    "ClusteringParameters",
+    "DirectMap",
+    "FileIOReader",
+    "FileIOWriter",
+    "GpuClonerOptions",
+    "GpuIndexFlat",
+    "GpuIndexFlatConfig",
+    "GpuIndexFlatIP",
+    "GpuIndexFlatL2",
+    "GpuMultipleClonerOptions",
+    "GpuParameterSpace",
+    "IDSelector",
+    "IDSelectorAll",
+    "IDSelectorAnd",
+    "IDSelectorArray",
+    "IDSelectorBatch",
+    "IDSelectorBitmap",
+    "IDSelectorNot",
+    "IDSelectorOr",
+    "IDSelectorRange",
+    "IDSelectorXOr",
+    "IOReader",
+    "IOWriter",
+    "IVFSearchParameters",
+    "Index",
+    "IndexFlat",
+    "IndexFlatIP",
+    "IndexFlatL2",
+    "IndexIDMap",
+    "IndexIDMap2",
+    "IndexIVF",
+    "IndexIVFFlat",
+    "IndexIVFPQ",
+    "IndexIVFScalarQuantizer",
+    "IndexPreTransform",
+    "IndexRefineFlat",
+    "IndexRefineSearchParameters",
+    "Kmeans",
+    "LinearTransform",
+    "NormalizationTransform",
+    "OPQMatrix",
+    "ParameterSpace",
+    "PyCallbackIDSelector",
+    "PyCallbackIOReader",
+    "PyCallbackIOWriter",
+    "ScalarQuantizer",
+    "SearchParameters",
+    "SearchParametersIVF",
+    "StandardGpuResources",
+    "VectorIOReader",
+    "VectorIOWriter",
+    "VectorTransform",
+    "clone_index",
+    "copy_array_to_vector",
+    "deserialize_index",
+    "downcast_VectorTransform",
+    "downcast_index",
+    "eval_intersection",
+    "extract_index_ivf",
+    "get_num_gpus",
+    "index_cpu_to_all_gpus",
+    "index_cpu_to_gpu",
+    "index_cpu_to_gpu_multiple_py",
+    "index_cpu_to_gpus_list",
+    "index_factory",
+    "index_gpu_to_cpu",
+    "install",
+    "knn",
+    "knn_gpu",
+    "normalize_L2",
+    "omp_get_max_threads",
+    "omp_set_num_threads",
+    "rand",
+    "randn",
+    "read_index",
+    "rev_swig_ptr",
+    "serialize_index",
+    "swig_ptr",
+    "try_extract_index_ivf",
+    "vector_float_to_array",
+    "vector_to_array",
+    "write_index",
+]
+
+# Faiss's pickles name one of these modules, after the processor that they were made on.
+_BUILDS = ("swigfaiss", "swigfaiss_avx2", "swigfaiss_avx512", "swigfaiss_avx512_spr", "swigfaiss_sve")
+# Where spelling would point to the wrong thing. The first that matches counts.
+_NEAREST = {
+    r"^Index.*(HNSW|NSG|NNDescent|Cagra|SVS)": "IndexFlatL2, which is exact and on a GPU quick, or IndexIVFFlat",
+    r"^Index(Shards|Replicas)": "one index on one GPU, or warpbook.cluster",
+    r"^IndexBinary": "IndexFlatL2 over np.unpackbits of the codes, whose distance is Hamming's",
+    r"^(IndexPQ|IndexLSH|Index.*RaBitQ|ProductQuantizer)": "IndexIVFPQ",
+    r"^(PCAMatrix|RandomRotationMatrix|ITQ)": "OPQMatrix",
+    r"^SearchParameters": "SearchParametersIVF",
+    r"^METRIC_": "METRIC_L2 or METRIC_INNER_PRODUCT",
+}
+
+
+def install() -> None:
+    """Makes `import faiss` give this module from now on, also inside other libraries. Call it before importing them.
+
+    If the real Faiss has been imported already, it only warns.
+    """
+    module = sys.modules[__name__]
+    if sys.modules.get("faiss") not in (None, module):
+        warnings.warn("faiss is already imported, so warpbook.faiss.install() has changed nothing", stacklevel=2)
+        return
+    sys.modules.update(dict.fromkeys(["faiss", *(f"faiss.{build}" for build in _BUILDS)], module))
+
+
+def __getattr__(name: str) -> Any:
+    if name in _BUILDS:
+        return sys.modules[__name__]
+    advice = (advice for family, advice in _NEAREST.items() if re.search(family, name))
+    raise AttributeError(_not_offered(f"faiss.{name}", next(advice, None) or _nearest_name(name, __all__)))
+
+
+released.publish(globals())

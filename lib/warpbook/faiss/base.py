@@ -1,0 +1,307 @@
+"""`Index`: Faiss's calls with its checks and its results, over a few methods that each kind of index fills in."""
+
+import copy
+import threading
+from importlib import import_module
+from typing import Any, Self
+
+import numpy as np
+
+from warpbook.faiss.conventions import (
+    FARTHEST,
+    Strict,
+    as_ids,
+    as_rows,
+    delivered,
+    given,
+    metric_name,
+    runtime_errors,
+)
+from warpbook.faiss.selectors import IDSelector, IDSelectorArray, SearchParameters
+from warpbook.index.base import Index as NativeIndex
+from warpbook.runtime.arrays import Array, ArrayLike
+
+Found = tuple[Array, Array]
+Ranges = tuple[Array, Array, Array]
+
+WAITING_VALUES = 1 << 18  # an add on a GPU costs about as much as copying this many values once more
+SAFE_VALUE = 3e4  # every kind of storage takes this, so an add that waits cannot be refused later
+
+
+class Index(Strict):
+    """What every index does. `d` is the length of a vector, and `ntotal` the number of vectors.
+
+    Arrays come in as NumPy arrays, are converted to float32 and int64, and go out as such.
+
+    >>> index = faiss.IndexFlatL2(2)
+    >>> index.add(np.float32([[0, 0], [3, 4]]))
+    >>> distances, ids = index.search(np.float32([[3, 3]]), 2)
+    >>> index.ntotal, distances.tolist(), ids.tolist()
+    (2, [[1.0, 18.0]], [[1, 0]])
+    """
+
+    d: int = given()
+    metric_type: int = given()
+    metric_arg = 0.0  # neither metric reads it
+    verbose = False
+    own_fields = False
+    referenced_objects = ()
+
+    def __init__(self, d: int, metric: int) -> None:
+        metric_name(metric)
+        self.d, self.metric_type = d, metric
+
+    @property
+    def ntotal(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def is_trained(self) -> bool:
+        return True
+
+    @is_trained.setter
+    def is_trained(self, trained: bool) -> None:
+        if trained != self.is_trained:
+            raise self._lacks("setting is_trained")
+
+    def train(self, x: ArrayLike) -> None:
+        """Learns whatever the index needs before vectors can be added, from the n × d sample `x`."""
+        rows = as_rows(x, self.d)
+        with runtime_errors:
+            self._train(rows)
+
+    def add(self, x: ArrayLike) -> None:
+        """Adds the rows of `x`, with ids that count on from `ntotal`."""
+        rows = as_rows(x, self.d)
+        with runtime_errors:
+            self._add(rows, None)
+
+    def add_with_ids(self, x: ArrayLike, ids: ArrayLike) -> None:
+        """Adds the rows of `x` under `ids`. Only an IVF index and an id map can."""
+        rows = as_rows(x, self.d)
+        with runtime_errors:
+            self._add(rows, as_ids(ids, len(rows)))
+
+    def search(
+        self,
+        x: ArrayLike,
+        k: int,
+        *,
+        params: SearchParameters | None = None,
+        D: Array | None = None,
+        I: Array | None = None,  # noqa: E741
+    ) -> Found:
+        """The n × k distances and ids of each query's nearest vectors, in `D` and `I` if they are given.
+
+        Where vectors run out, or a query is not finite, the id is -1 and the distance is the worst float32.
+        """
+        queries = as_rows(x, self.d)
+        if not k > 0:
+            raise AssertionError(f"k is {k}; it must be at least 1")
+        with runtime_errors:
+            try:
+                distances, ids = self._search(queries, k, params)
+            except ValueError:
+                if (finite := np.isfinite(queries).all(axis=1)).all():
+                    raise
+                distances = np.full((len(queries), k), FARTHEST[self.metric_type])
+                ids = np.full((len(queries), k), -1)
+                distances[finite], ids[finite] = self._search(queries[finite], k, params)
+        return delivered(distances, D, "D"), delivered(ids, I, "I")
+
+    def assign(self, x: ArrayLike, k: int, labels: Array | None = None) -> Array:
+        """The ids that `search` gives."""
+        return self.search(x, k, I=labels)[1]
+
+    def range_search(self, x: ArrayLike, thresh: float, *, params: SearchParameters | None = None) -> Ranges:
+        """`(lims, D, I)`: query i has `lims[i]:lims[i + 1]`, with a distance below `thresh` or a product above it."""
+        queries = as_rows(x, self.d)
+        with runtime_errors:
+            return self._range_search(queries, float(thresh), params)
+
+    def search_and_reconstruct(
+        self,
+        x: ArrayLike,
+        k: int,
+        *,
+        params: SearchParameters | None = None,
+        D: Array | None = None,
+        I: Array | None = None,  # noqa: E741
+        R: Array | None = None,
+    ) -> tuple[Array, Array, Array]:
+        """What `search` gives, and the n × k × d vectors that it found; NaN where the id is -1."""
+        distances, ids = self.search(x, k, params=params, D=D, I=I)
+        vectors, found = np.full((*ids.shape, self.d), np.nan, np.float32), ids != -1
+        with runtime_errors:
+            vectors[found] = self._vectors(ids[found])
+        return distances, ids, delivered(vectors, R, "R")
+
+    def reconstruct(self, key: int, x: Array | None = None) -> Array:
+        """The stored vector with the id `key`, in `x` if that is given."""
+        return delivered(self.reconstruct_batch([key])[0], x, "x")
+
+    def reconstruct_batch(self, key: ArrayLike, x: Array | None = None) -> Array:
+        """The stored vector of each id in `key`."""
+        self._require_lookup()
+        with runtime_errors:
+            return delivered(self._vectors(as_ids(key)), x, "x")
+
+    def reconstruct_n(self, n0: int = 0, ni: int = -1, x: Array | None = None) -> Array:
+        """The `ni` stored vectors whose ids count on from `n0`; by default, all."""
+        count = self.ntotal - n0 if ni == -1 else ni
+        with runtime_errors:
+            return delivered(self._consecutive(n0, count), x, "x")
+
+    def remove_ids(self, x: IDSelector | ArrayLike) -> int:
+        """Removes the ids of an array or a selector, and returns how many vectors went. A flat index renumbers."""
+        selector = x if isinstance(x, IDSelector) else IDSelectorArray(as_ids(x))
+        with runtime_errors:
+            return self._remove(selector, renumber=False)
+
+    def reset(self) -> None:
+        """Removes every vector, and keeps the training."""
+        raise self._lacks("reset")
+
+    def merge_from(self, otherIndex: Self, add_id: int = 0) -> None:
+        """Moves here the vectors of an index of the same kind and training, with `add_id` added to their ids."""
+        self.check_compatible_for_merge(otherIndex)
+        with runtime_errors:
+            self._merge(otherIndex, add_id)
+
+    def check_compatible_for_merge(self, otherIndex: Self) -> None:
+        """Raises a RuntimeError unless `merge_from` can take that index."""
+        if otherIndex is self:
+            raise RuntimeError("an index cannot be merged into itself")
+        if not isinstance(otherIndex, Index) or otherIndex._kind() != self._kind():
+            raise RuntimeError(f"{otherIndex!r} cannot be merged into {self!r}: their kinds or their training differ")
+
+    def __repr__(self) -> str:
+        return f"<warpbook.faiss.{type(self).__name__} of {self.ntotal:,} vectors, d={self.d}>"
+
+    def __getstate__(self) -> dict[str, bytes]:
+        """As Faiss's, so that its pickles open too."""
+        return {"this": import_module("warpbook.faiss").serialize_index(self).tobytes()}
+
+    def __setstate__(self, state: dict[str, bytes]) -> None:
+        vars(self).update(vars(import_module("warpbook.faiss").deserialize_index(state["this"])))
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
+        clone = object.__new__(type(self))
+        vars(clone).update(copy.deepcopy(vars(self), memo))
+        return clone
+
+    def _lacks(self, what: str) -> RuntimeError:
+        return RuntimeError(f"{what} not implemented for this type of index, {type(self).__name__}")
+
+    def _train(self, x: Array) -> None:
+        pass
+
+    def _add(self, x: Array, ids: Array | None) -> None:
+        raise self._lacks("add")
+
+    def _search(self, x: Array, k: int, params: SearchParameters | None) -> Found:
+        raise self._lacks("search")
+
+    def _range_search(self, x: Array, radius: float, params: SearchParameters | None) -> Ranges:
+        raise self._lacks("range_search")
+
+    def _vectors(self, ids: Array) -> Array:
+        raise self._lacks("reconstruct")
+
+    def _require_lookup(self) -> None:
+        """Raises where Faiss cannot find a vector by its id, so that a program which runs here runs there too."""
+
+    def _consecutive(self, first: int, count: int) -> Array:
+        self._require_lookup()
+        return self._vectors(np.arange(first, first + count))
+
+    def _remove(self, selector: IDSelector, renumber: bool) -> int:
+        """With `renumber`, the ids are row numbers, and stay so."""
+        raise self._lacks("remove_ids")
+
+    def _kind(self) -> tuple[Any, ...]:
+        """Equal for indexes that can be merged."""
+        raise self._lacks("merge_from")
+
+    def _merge(self, other: Self, add_id: int) -> None:
+        raise self._lacks("merge_from")
+
+
+class Holder(Index):
+    """An index whose vectors lie in one of warpbook's. Small adds wait on the host, and go in together."""
+
+    def __init__(self, d: int, metric: int, native: NativeIndex[Any]) -> None:
+        super().__init__(d, metric)
+        self._lock = threading.RLock()
+        self._replace(native)
+
+    @property
+    def ntotal(self) -> int:
+        return self._count
+
+    def reset(self) -> None:
+        with self._lock:
+            self._native.reset()
+            self._replace(self._native)
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
+        native = self._ready()
+        memo[id(native)] = native._copy_to(memo.get("device", native.device))
+        memo[id(self._lock)] = threading.RLock()
+        clone = super().__deepcopy__(memo)
+        clone._take(clone._native)
+        return clone
+
+    def _replace(self, native: NativeIndex[Any]) -> None:
+        """Follows every change but an add. `_version` is a new object whenever the ids may differ."""
+        self._take(native)
+        self._waiting: list[tuple[Array, Array | None]] = []
+        self._count, self._waiting_values, self._version = len(native), 0, object()
+
+    def _take(self, native: NativeIndex[Any]) -> None:
+        self._native: Any = native
+
+    def _append(self, x: Array, ids: Array | None) -> None:
+        with self._lock:
+            if 0 < x.size < WAITING_VALUES and np.abs(x).max() < SAFE_VALUE:
+                if self._waiting_values >= WAITING_VALUES:
+                    self._ready()
+                self._waiting.append((x.copy(), ids))
+                values, count = self._waiting_values + x.size, self._count + len(x)
+                vars(self).update(_waiting_values=values, _count=count, _version=object())
+            else:
+                self._ready().add(x, ids)
+                self._replace(self._native)
+
+    def _ready(self) -> Any:
+        """warpbook's index, with every vector in it."""
+        if self._waiting:
+            with self._lock:
+                if self._waiting:
+                    rows, ids = zip(*self._waiting, strict=True)
+                    self._native.add(np.concatenate(rows), None if ids[0] is None else np.concatenate(ids))
+                    self._waiting, self._waiting_values = [], 0
+        return self._native
+
+    def _ids(self) -> Array:
+        return self._ready().ids
+
+    def _vectors(self, ids: Array) -> Array:
+        return self._ready().reconstruct(ids) if len(ids) else np.empty((0, self.d), np.float32)
+
+    def _filter(self, params: SearchParameters | None) -> dict[str, Any]:
+        return {} if params is None or params.sel is None else params.sel._filter(self)
+
+
+def padded(found: Found, metric: int) -> Found:
+    """Faiss marks a missing result with the worst finite distance. Missing results come last."""
+    distances, ids = found
+    if len(ids) and (ids[0, -1] if len(ids) == 1 else ids[:, -1].min()) < 0:
+        distances[ids == -1] = FARTHEST[metric]
+    return found
+
+
+def in_order_of_id(offsets: Array, distances: Array, ids: Array) -> Ranges:
+    """Faiss gives a range in the order stored, and programs rely on that for a flat index."""
+    order = np.lexsort((ids, np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))))
+    return offsets.astype(np.uint64), distances[order], ids[order]

@@ -1,0 +1,443 @@
+"""The indexes with inverted lists, over `IVFIndex` and `IVFPQIndex`.
+
+Whatever those have no call for is done on their `Contents`, the plain data that they are saved as and loaded from.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from warpbook.faiss.base import Found, Holder, Index, Ranges, in_order_of_id, padded
+from warpbook.faiss.clustering import ClusteringParameters, cluster, imbalance
+from warpbook.faiss.conventions import (
+    METRIC_L2,
+    Fixed,
+    Strict,
+    Vector,
+    as_ids,
+    as_rows,
+    given,
+    metric_name,
+    refusal,
+    runtime_errors,
+)
+from warpbook.faiss.flat import IndexFlat
+from warpbook.faiss.selectors import IDSelector, IDSelectorArray, SearchParameters, SearchParametersIVF
+from warpbook.index import IVFIndex, IVFPQIndex
+from warpbook.index.files.contents import IVFContents, ProductCoding, Run, ScalarCoding
+from warpbook.runtime.arrays import Array, ArrayLike
+
+TRAINING_SETTINGS = ("niter", "nredo", "spherical", "int_centroids", "max_points_per_centroid")
+
+
+class DirectMap(Strict):
+    """The ways in which Faiss finds a vector by its id. Each allows other calls, and is kept in the index's file."""
+
+    NoMap, Array, Hashtable = 0, 1, 2
+    type: int = given()
+
+    def __init__(self, kind: int = 0) -> None:
+        self.type = kind
+
+    def no(self) -> bool:
+        return self.type == self.NoMap
+
+
+class InvertedLists(Strict):
+    """The sizes and ids of an index's lists, as they were when `index.invlists` was read."""
+
+    def __init__(self, index: "IndexIVF") -> None:
+        self._index, self._sizes = index, index._ready().list_sizes
+        self._hold(nlist=index.nlist, code_size=index.code_size)
+
+    def list_size(self, list_no: int) -> int:
+        return int(self._sizes[list_no])
+
+    def get_ids(self, list_no: int) -> Array:
+        return self._index._ids()[self._sizes[:list_no].sum() :][: self._sizes[list_no]]
+
+    def compute_ntotal(self) -> int:
+        return int(self._sizes.sum())
+
+    def imbalance_factor(self) -> float:
+        return imbalance(self._sizes)
+
+
+class IndexIVF(Holder):
+    """Keeps each vector in the list of its nearest of `nlist` centres, and searches `nprobe` of the lists.
+
+    `quantizer` is a flat index for the centres. Training fills it, unless it holds `nlist` vectors already.
+    """
+
+    nlist: int = given()
+    nprobe = 1
+    max_codes = Fixed(0, "nprobe")
+    clustering_index = None  # where Faiss trains; the centres do not depend on it
+    quantizer_trains_alone = 0
+    parallel_mode = 0
+    own_invlists = True
+
+    def __init__(
+        self, quantizer: Index, d: int, nlist: int, metric: int, coding: ScalarCoding | ProductCoding, by_residual: bool
+    ) -> None:
+        self.d, self.nlist, self.quantizer = d, nlist, quantizer
+        self._hold(cp=ClusteringParameters(), direct_map=DirectMap())
+        self.cp.niter, self.cp.spherical = 10, metric != METRIC_L2
+        self._usual_training = self._training()
+        untrained = IVFContents(
+            dim=d,
+            metric=metric_name(metric),
+            nlist=nlist,
+            nprobe=1,
+            coding=coding,
+            by_residual=by_residual,
+            centres=None,
+            centres_inner_product=quantizer.metric_type != METRIC_L2,
+            sizes=np.zeros(0, np.int64),
+            runs=list,
+        )
+        with runtime_errors:
+            super().__init__(d, metric, native_index(untrained, None))
+        self._coding, self._by_residual = coding, by_residual
+
+    @property
+    def quantizer(self) -> Any:
+        return self._quantizer
+
+    @quantizer.setter
+    def quantizer(self, quantizer: Index) -> None:
+        if not isinstance(quantizer, IndexFlat):
+            raise refusal(f"a quantizer of type {type(quantizer).__name__}", "IndexFlatL2 or IndexFlatIP")
+        if quantizer.d != self.d:
+            raise RuntimeError(f"the quantizer has d = {quantizer.d}; it must have the index's, {self.d}")
+        self._quantizer = quantizer
+
+    @property
+    def is_trained(self) -> bool:
+        return bool(self._native.is_trained)
+
+    @is_trained.setter
+    def is_trained(self, trained: bool) -> None:
+        """Takes the quantizer's centres as they are, or forgets the training of an empty index."""
+        if trained == self.is_trained:
+            return
+        if self.ntotal:
+            raise RuntimeError("the index holds vectors, so it stays trained; call reset() first")
+        with runtime_errors:
+            if trained:
+                self._rebuild(centres=self._centres(), coding=self._given_coding(), runs=[])
+            else:
+                self._rebuild(centres=None, coding=self._coding, runs=[])
+
+    @property
+    def by_residual(self) -> bool:
+        return self._by_residual
+
+    @by_residual.setter
+    def by_residual(self, by_residual: bool) -> None:
+        if by_residual != self._by_residual:
+            if self.is_trained or isinstance(self, IndexIVFFlat):
+                raise refusal("changing by_residual of a trained or flat index", "setting it before train()")
+            self._rebuild(by_residual=bool(by_residual))
+            self._by_residual = bool(by_residual)
+
+    @property
+    def code_size(self) -> int:
+        return self._coding.code_size(self.d)
+
+    @property
+    def invlists(self) -> InvertedLists:
+        return InvertedLists(self)
+
+    def get_list_size(self, list_no: int) -> int:
+        """How many vectors that list holds."""
+        return self.invlists.list_size(list_no)
+
+    def check_ids_sorted(self) -> bool:
+        """Whether the ids ascend within every list."""
+        ids, labels = self._ids(), np.repeat(np.arange(self.nlist), self._ready().list_sizes)
+        return not ((ids[1:] < ids[:-1]) & (labels[1:] == labels[:-1])).any()
+
+    def make_direct_map(self, new_maintain_direct_map: bool = True) -> None:
+        """Allows `reconstruct` and `update_vectors`, and rules out `add_with_ids`, `remove_ids` and `merge_from`."""
+        self.set_direct_map_type(DirectMap.Array if new_maintain_direct_map else DirectMap.NoMap)
+
+    def set_direct_map_type(self, type: int) -> None:
+        """As `make_direct_map`. `DirectMap.Hashtable` also allows ids of your own, and their removal."""
+        if type not in (DirectMap.NoMap, DirectMap.Array, DirectMap.Hashtable):
+            raise RuntimeError(f"type is {type!r}; it must be DirectMap.NoMap, Array or Hashtable")
+        if type == DirectMap.Array and self.ntotal and not 0 <= (ids := self._ids()).min() <= ids.max() < len(ids):
+            raise RuntimeError("direct map supported only for sequential ids; use DirectMap.Hashtable")
+        self.direct_map = DirectMap(type)
+
+    def update_vectors(self, keys: ArrayLike, x: ArrayLike) -> None:
+        """Replaces the vectors of the ids in `keys` by the rows of `x`."""
+        rows = as_rows(x, self.d)
+        self.reconstruct_batch(ids := as_ids(keys, len(rows)))  # refuses an unknown id
+        with self._lock, runtime_errors:
+            self._ready().upsert(rows, ids)
+            self._replace(self._native)
+
+    def _training(self) -> list[Any]:
+        return [getattr(self.cp, name) for name in TRAINING_SETTINGS]
+
+    def _centres(self) -> Array:
+        if (held := self.quantizer.ntotal) != self.nlist:
+            raise RuntimeError(f"the quantizer holds {held} centres; it must hold nlist = {self.nlist}")
+        return self.quantizer.reconstruct_n()
+
+    def _given_coding(self) -> ScalarCoding | ProductCoding:
+        """What the codes mean, as far as that is known without training."""
+        return self._coding
+
+    def _train(self, x: Array) -> None:
+        filled, seed = self.quantizer.ntotal == self.nlist, abs(self.cp.seed)
+        if self.is_trained and filled and isinstance(self, IndexIVFFlat):
+            return
+        if self.ntotal:
+            raise RuntimeError(f"the index holds {self.ntotal:,} vectors; call reset() before training it again")
+        centres = self._centres() if filled else None
+        if not filled and self._training() != self._usual_training:
+            metric = "inner_product" if self.cp.spherical else "l2"
+            centres = cluster(x, self.nlist, self.cp, metric, start=x[:0])[0]
+        native = self._built(centres=None, coding=self._coding, runs=[])
+        native._train(x, seed=seed, centres=centres)
+        if not filled:
+            self.quantizer.reset()
+            self.quantizer.add(_contents_of(native).centres)
+        self._adopt(native)
+
+    def _ready(self) -> Any:
+        native = super()._ready()
+        if native.is_trained and self._quantizer._version is not self._centres_version:
+            with self._lock:  # the program has changed the quantizer, whose centres Faiss would now use
+                self._rebuild(centres=self._centres())
+        return self._native
+
+    def _built(self, runs: Iterable[Run] | None = None, **changes: Any) -> Any:
+        """Another of warpbook's indexes, like this one but for `changes` to its contents and the rows in `runs`."""
+        native = super()._ready()
+        contents = replace(_contents_of(native), centres_inner_product=self.quantizer.metric_type != METRIC_L2)
+        run = _joined(_runs_of(native) if runs is None else list(runs))
+        sizes = np.bincount(run[0].labels, minlength=self.nlist) if run else np.zeros(self.nlist, np.int64)
+        return native_index(replace(contents, sizes=sizes, runs=lambda: run, **changes), native.device)
+
+    def _rebuild(self, runs: Iterable[Run] | None = None, **changes: Any) -> None:
+        self._adopt(self._built(runs, **changes))
+
+    def _adopt(self, native: Any) -> None:
+        """`native` has the quantizer's centres."""
+        self._replace(native)
+        self._centres_version = self.quantizer._version
+
+    def _take(self, native: Any) -> None:
+        native._widens_probes = False  # under a filter too, Faiss reads only `nprobe` lists
+        super()._take(native)
+
+    def _require_trained(self) -> None:
+        if not self._native.is_trained:
+            raise RuntimeError("the IVF index is not trained (is_trained is False); call train() first")
+
+    def _add(self, x: Array, ids: Array | None) -> None:
+        self._require_trained()
+        if ids is not None and self.direct_map.type == DirectMap.Array:
+            raise RuntimeError("cannot have array direct map and add with ids; use DirectMap.Hashtable")
+        if ids is not None and (ids == -1).any():
+            raise RuntimeError("ids holds -1, which marks a missing result; any other id will do")
+        with self._lock:
+            if self._quantizer._version is not self._centres_version:
+                self._ready()
+            self._append(x, np.arange(self._count, self._count + len(x)) if ids is None else ids)
+
+    def _options(self, params: SearchParameters | None) -> dict[str, Any]:
+        self._require_trained()
+        if params is not None and not isinstance(params, SearchParametersIVF):
+            raise RuntimeError(f"params is a {type(params).__name__}; an IVF index needs SearchParametersIVF")
+        return {"nprobe": min(self.nlist, self.nprobe if params is None else params.nprobe), **self._filter(params)}
+
+    def _search(self, x: Array, k: int, params: SearchParameters | None) -> Found:
+        return padded(self._ready().search(x, k, **self._options(params)), self.metric_type)
+
+    def _range_search(self, x: Array, radius: float, params: SearchParameters | None) -> Ranges:
+        return in_order_of_id(*self._ready().range_search(x, radius, **self._options(params)))
+
+    def _require_lookup(self) -> None:
+        if self.direct_map.no():
+            raise RuntimeError("direct map not initialized; call make_direct_map() or set_direct_map_type() first")
+
+    def _consecutive(self, first: int, count: int) -> Array:
+        """This needs no direct map. An id that is not there gives NaN, where Faiss leaves the memory as it was."""
+        if count and not 0 <= first <= self.ntotal - count:
+            raise RuntimeError(f"n0 is {first} and ni is {count}; the index holds {self.ntotal:,} vectors")
+        ids, vectors = np.arange(first, first + count), np.full((count, self.d), np.nan, np.float32)
+        held = np.isin(ids, self._ids())
+        vectors[held] = self._vectors(ids[held])
+        return vectors
+
+    def _remove(self, selector: IDSelector, renumber: bool) -> int:
+        if self.direct_map.type == DirectMap.Array:
+            raise RuntimeError("remove not supported with this direct_map format; use DirectMap.Hashtable")
+        with self._lock:
+            ids = selector._ids if isinstance(selector, IDSelectorArray) else (ids := self._ids())[selector._holds(ids)]
+            removed = self._ready().remove(ids)
+            self._replace(self._native)
+            if renumber and removed:
+                gone = np.unique(ids)
+                self._rebuild(run._replace(ids=run.ids - gone.searchsorted(run.ids)) for run in _runs_of(self._native))
+            return int(removed)
+
+    def _kind(self) -> tuple[Any, ...]:
+        if not self.direct_map.no():
+            raise RuntimeError("merging an index with a direct map is not implemented; call make_direct_map(False)")
+        contents = _contents_of(self._ready())
+        learnt = [np.asarray(part).tolist() for part in (contents.centres, *vars(contents.coding).values())]
+        return IndexIVF, self.d, self.metric_type, self.nlist, self.by_residual, learnt
+
+    def _merge(self, other: Self, add_id: int) -> None:
+        if not other.ntotal:
+            return
+        moved = [run._replace(ids=run.ids + add_id) for run in _runs_of(other._ready())]
+        with self._lock:
+            self._ready()._add_contents(replace(_contents_of(other._native), runs=lambda: moved), -1)
+            self._replace(self._native)
+        other.reset()
+
+
+def native_index(contents: IVFContents, device: str | None) -> Any:
+    kind: Any = IVFPQIndex if isinstance(contents.coding, ProductCoding) else IVFIndex
+    return kind._from_contents(contents, "int64", device)
+
+
+def _contents_of(native: Any) -> IVFContents:
+    """All but the rows, which can be read only inside a call."""
+    with native._call("contents"):
+        return replace(native._contents(native._store), runs=list)  # type: ignore[no-any-return]
+
+
+def _runs_of(native: Any) -> list[Run]:
+    with native._call("contents"):
+        return list(native._contents(native._store).runs())
+
+
+def _joined(runs: list[Run]) -> list[Run]:
+    """One run in the order of the lists, or none if there are no rows."""
+    if not sum(len(run.ids) for run in runs):
+        return []
+    labels, codes, ids = (np.concatenate([run[part] for run in runs]) for part in range(3))
+    order = np.argsort(labels, kind="stable")
+    return [Run(labels[order], codes[order], ids[order])]
+
+
+class IndexIVFFlat(IndexIVF):
+    """An IVF index that keeps the vectors themselves. Given a filled quantizer, it needs no training.
+
+    >>> quantizer = faiss.IndexFlatL2(1)
+    >>> quantizer.add(np.float32([[0], [10]]))
+    >>> index = faiss.IndexIVFFlat(quantizer, 1, 2)
+    >>> index.add_with_ids(np.float32([[1], [9]]), np.array([70, 80]))
+    >>> index.search(np.float32([[4]]), 2)[1].tolist()
+    [[70, -1]]
+    """
+
+    def __init__(self, quantizer: Index, d: int, nlist: int, metric: int = METRIC_L2) -> None:
+        super().__init__(quantizer, d, nlist, metric, ScalarCoding("float32"), by_residual=False)
+        self.is_trained = quantizer.ntotal == nlist
+
+
+class ScalarQuantizer(Strict):
+    """The types of `IndexIVFScalarQuantizer`, and its `sq`."""
+
+    QT_8bit, QT_fp16 = 0, 4
+    RS_minmax = 0
+    qtype: int = given()
+    d: int = given()
+    rangestat = Fixed(RS_minmax)
+    rangestat_arg = Fixed(0.0)
+
+    def __init__(self, d: int, qtype: int) -> None:
+        if qtype not in (self.QT_8bit, self.QT_fp16):
+            raise refusal(f"scalar quantizer type {qtype!r}", "ScalarQuantizer.QT_8bit or QT_fp16")
+        self.d, self.qtype = d, qtype
+
+    @property
+    def code_size(self) -> int:
+        return self.d if self.qtype == self.QT_8bit else 2 * self.d
+
+
+class IndexIVFScalarQuantizer(IndexIVF):
+    """An IVF index that keeps each value in 8 bits or as float16: `qtype` is `ScalarQuantizer.QT_8bit` or `QT_fp16`."""
+
+    sq: ScalarQuantizer = given()
+
+    def __init__(
+        self, quantizer: Index, d: int, nlist: int, qtype: int, metric: int = METRIC_L2, by_residual: bool = True
+    ) -> None:
+        self.sq = ScalarQuantizer(d, qtype)
+        storage = "int8" if qtype == ScalarQuantizer.QT_8bit else "float16"
+        super().__init__(quantizer, d, nlist, metric, ScalarCoding(storage), bool(by_residual))
+
+    def _given_coding(self) -> ScalarCoding | ProductCoding:
+        if self.sq.qtype == ScalarQuantizer.QT_8bit:
+            raise refusal("setting is_trained without the values' ranges", "train()")
+        return self._coding
+
+
+class ProductQuantizer(Strict):
+    """An `IndexIVFPQ`'s `pq`: `M` slices of `dsub` values, each with `ksub` codewords in `centroids`."""
+
+    verbose = False
+
+    def __init__(self, d: int, coding: ProductCoding) -> None:
+        self._coding = coding
+        codebooks = np.zeros(d << coding.nbits) if coding.codebooks is None else coding.codebooks
+        self._hold(d=d, M=coding.m, nbits=coding.nbits, dsub=d // coding.m, ksub=1 << coding.nbits)
+        self._hold(code_size=coding.code_size(d), centroids=Vector(codebooks, np.float32, copy_of="pq.centroids"))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("_coding", "verbose"):
+            raise refusal(f"changing pq.{name}", "a new IndexIVFPQ")
+        super().__setattr__(name, value)
+
+
+class IndexIVFPQ(IndexIVF):
+    """An IVF index that keeps each vector as `M` codes of `nbits_per_idx` bits. `M` divides `d`."""
+
+    polysemous_ht = Fixed(0, "nprobe")
+    # Without polysemous_ht, these change only how Faiss numbers its codewords and how it gets the same distances.
+    do_polysemous_training = False
+    use_precomputed_table = 0
+    scan_table_threshold = 0
+
+    def __init__(
+        self, quantizer: Index, d: int, nlist: int, M: int, nbits_per_idx: int, metric: int = METRIC_L2
+    ) -> None:
+        if not 1 <= nbits_per_idx <= 8:
+            raise refusal(f"a code of {nbits_per_idx} bits", "8 bits, with a larger M")
+        if M < 1 or d % M:
+            raise RuntimeError(f"M is {M}; it must divide d, which is {d}")
+        super().__init__(quantizer, d, nlist, metric, ProductCoding(M, nbits_per_idx), by_residual=True)
+        self._given: ProductCoding | None = None
+
+    @property
+    def pq(self) -> ProductQuantizer:
+        coding: Any = _contents_of(self._native).coding if self.is_trained else self._given or self._coding
+        return ProductQuantizer(self.d, coding)
+
+    @pq.setter
+    def pq(self, pq: ProductQuantizer) -> None:
+        """Takes another index's codewords, as for a merge. Setting `is_trained` then puts them to use."""
+        if (pq.d, replace(pq._coding, codebooks=None)) != (self.d, self._coding):
+            raise RuntimeError(f"pq has d = {pq.d}, M = {pq.M} and nbits = {pq.nbits}; it must have the index's")
+        self._given = pq._coding
+        if self.is_trained:
+            self._rebuild(coding=self._given_coding())
+
+    def precompute_table(self) -> None:
+        """Does nothing, since a search needs no table."""
+
+    def _given_coding(self) -> ProductCoding:
+        if self._given is None or self._given.codebooks is None:
+            raise refusal("setting is_trained without codewords", "train(), or setting pq to a trained index's first")
+        return self._given

@@ -1,0 +1,129 @@
+"""What an `IndexPreTransform` does to vectors before its index sees them."""
+
+import numpy as np
+
+from warpbook.faiss.conventions import Fixed, Strict, Vector, as_rows, given, runtime_errors
+from warpbook.faiss.functions import normalize_L2
+from warpbook.index import IVFPQIndex
+from warpbook.ops.gemm import gemm
+from warpbook.ops.kmeans.sampling import sample
+from warpbook.runtime.arrays import Array, ArrayLike
+
+HOST_PRODUCTS = 1 << 22  # NumPy does so many in about the time of a trip to the GPU
+
+
+class VectorTransform(Strict):
+    """Turns vectors of `d_in` values into vectors of `d_out`."""
+
+    d_in: int = given()
+    d_out: int = given()
+    is_trained = True
+    verbose = False
+
+    def __init__(self, d_in: int, d_out: int) -> None:
+        self.d_in, self.d_out = d_in, d_out
+
+    def train(self, x: ArrayLike) -> None:
+        """Learns the transform from the rows of `x`, if there is anything to learn."""
+
+    def apply(self, x: ArrayLike) -> Array:
+        """The transformed rows of `x`."""
+        raise NotImplementedError
+
+    def apply_py(self, x: ArrayLike) -> Array:
+        """An older name for `apply`."""
+        return self.apply(x)
+
+    def reverse_transform(self, x: ArrayLike) -> Array:
+        """The rows that `apply` would turn into those of `x`, as far as it loses nothing."""
+        raise NotImplementedError
+
+    def _kind(self) -> tuple[object, ...]:
+        return self.d_in, self.d_out
+
+
+class NormalizationTransform(VectorTransform):
+    """Scales vectors of `d` values to unit length, which makes an inner product a cosine."""
+
+    norm = Fixed(2.0)
+
+    def __init__(self, d: int, norm: float = 2.0) -> None:
+        super().__init__(d, d)
+        self.norm = norm
+
+    def apply(self, x: ArrayLike) -> Array:
+        rows = as_rows(x, self.d_in).copy()
+        normalize_L2(rows)
+        return rows
+
+    def reverse_transform(self, x: ArrayLike) -> Array:
+        return as_rows(x, self.d_out).copy()
+
+
+class LinearTransform(VectorTransform):
+    """`x @ A.T`, plus `b` if `have_bias`. The vector `A` holds a `d_out` × `d_in` matrix."""
+
+    is_trained = False
+    is_orthonormal = False
+
+    def __init__(self, d_in: int, d_out: int, have_bias: bool = False) -> None:
+        super().__init__(d_in, d_out)
+        self._hold(have_bias=have_bias, A=Vector([], np.float32), b=Vector([], np.float32))
+
+    def set_is_orthonormal(self) -> None:
+        """Works out `is_orthonormal`, without which there is no `reverse_transform`."""
+        matrix = self._matrix()
+        product = matrix @ matrix.T if self.d_out <= self.d_in else matrix.T @ matrix
+        self.is_orthonormal = bool(np.allclose(product, np.eye(len(product)), atol=1e-3))
+
+    def apply(self, x: ArrayLike) -> Array:
+        turned = _product(as_rows(x, self.d_in), self._matrix().T)
+        return turned + self.b.data() if self.have_bias else turned
+
+    def reverse_transform(self, x: ArrayLike) -> Array:
+        rows, matrix = as_rows(x, self.d_out), self._matrix()
+        if not self.is_orthonormal:
+            raise RuntimeError("reverse transform not implemented for non-orthonormal matrices")
+        return _product(rows - self.b.data() if self.have_bias else rows, matrix)
+
+    def _matrix(self) -> Array:
+        if not self.is_trained or self.A.size() != self.d_out * self.d_in:
+            raise RuntimeError("the transform is not trained; call train() first")
+        return self.A.data().reshape(self.d_out, self.d_in)
+
+    def _kind(self) -> tuple[object, ...]:
+        return *super()._kind(), self.A.data().tobytes(), self.b.data().tobytes()
+
+
+def _product(x: Array, matrix: Array) -> Array:
+    return x @ matrix if len(x) * matrix.size < HOST_PRODUCTS else gemm(x, matrix)
+
+
+class OPQMatrix(LinearTransform):
+    """The rotation after which `M` product codes lose least. With `d2`, it keeps that many dimensions of the `d`."""
+
+    M: int = given()
+    # Our rotation is trained in its own way, so Faiss's counts of steps have no meaning for it.
+    niter = Fixed(50)
+    niter_pq = Fixed(4)
+    niter_pq_0 = Fixed(40)
+    max_train_points = 256 * 256
+
+    def __init__(self, d: int, M: int, d2: int = -1) -> None:
+        super().__init__(d, d if d2 == -1 else d2)
+        if M < 1 or self.d_out % M:
+            raise RuntimeError(f"M is {M}; it must divide the output's dimension, which is {self.d_out}")
+        self.M = M
+
+    def train(self, x: ArrayLike) -> None:
+        rows = sample(as_rows(x, self.d_in), self.max_train_points, seed=0)
+        with runtime_errors:
+            basis = np.eye(self.d_out, self.d_in, dtype=np.float32)
+            if self.d_out < self.d_in:  # the directions in which the rows vary most
+                basis = np.linalg.eigh(np.cov(rows, rowvar=False))[1].T[-self.d_out :].astype(np.float32)
+            learner = IVFPQIndex(self.d_out, 1, self.M, rotate=True)
+            learner.train(_product(rows, basis.T))
+            with learner._call("train"):
+                rotation: Array = learner._contents(learner._store).rotation
+        self.A._replace(rotation @ basis)
+        self.is_trained = self.is_orthonormal = True

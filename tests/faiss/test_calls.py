@@ -1,0 +1,353 @@
+"""What random sequences do not reach: training, settings, streams, helpers and refusals."""
+
+import doctest
+import io
+import os
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import warpbook as wb
+import warpbook.faiss as faiss
+from warpbook.datasets import blobs
+from warpbook.faiss import base
+from warpbook.ops.knn import stored
+
+X = blobs(600, 8)
+QUERIES = X[:20] + np.float32(0.01)
+WORST = np.finfo(np.float32).max
+
+
+def filled(description, metric=faiss.METRIC_L2):
+    index = faiss.index_factory(8, description, metric)
+    index.train(X)
+    if "IDMap" in description:
+        index.add_with_ids(X, 1000 - np.arange(len(X)))
+    else:
+        index.add(X)
+    return index
+
+
+def flat(rows, metric=faiss.METRIC_L2):
+    index = faiss.IndexFlat(8, metric)
+    index.add(rows)
+    return index
+
+
+def assert_same_answers(index, other):
+    (distances, ids), (other_distances, other_ids) = index.search(QUERIES, 5), other.search(QUERIES, 5)
+    np.testing.assert_allclose(distances, other_distances, rtol=1e-3, atol=1e-3)
+    assert (ids == other_ids).mean() > 0.9  # equal codes tie
+
+
+@pytest.mark.parametrize("metric", [faiss.METRIC_L2, faiss.METRIC_INNER_PRODUCT])
+@pytest.mark.parametrize(
+    "description", ["IVF4,Flat", "IVF4,SQ8", "IVF4,SQfp16,IDMap2", "IVF4,PQ8x4", "IDMap,OPQ2_4,IVF4,PQ4x4,RFlat"]
+)
+def test_faiss_opens_what_we_train_and_answers_alike(real, tmp_path, description, metric):
+    untrained = real.deserialize_index(faiss.serialize_index(faiss.index_factory(8, description, metric)))
+    assert not untrained.is_trained
+    index = filled(description, metric)
+    faiss.write_index(index, tmp_path / "x.faiss")
+    theirs = real.read_index(str(tmp_path / "x.faiss"))
+    assert type(theirs).__name__ == type(index).__name__ == type(real.index_factory(8, description)).__name__
+    assert_same_answers(index, theirs)
+    assert_same_answers(index, faiss.read_index(tmp_path / "x.faiss", faiss.IO_FLAG_MMAP | faiss.IO_FLAG_READ_ONLY))
+    assert_same_answers(index, pickle.loads(pickle.dumps(index)))
+
+
+def test_files_pass_to_and_from_warpbooks_own_indexes():
+    own = wb.FlatIndex(8, metric="cosine")
+    own.add(X, ids=7 * np.arange(len(X)))
+    own.save(file := io.BytesIO())
+    index = faiss.deserialize_index(file.getvalue())
+    assert_same_answers(index, own)
+
+
+@pytest.mark.parametrize("quantizer_metric", [faiss.METRIC_L2, faiss.METRIC_INNER_PRODUCT])
+@pytest.mark.parametrize("kind", [(faiss.IndexIVFFlat,), (faiss.IndexIVFScalarQuantizer, 0), (faiss.IndexIVFPQ, 4, 4)])
+def test_a_filled_quantizer_keeps_its_centres_and_chooses_the_lists(kind, quantizer_metric):
+    quantizer = flat(X[:4], quantizer_metric)
+    index = kind[0](quantizer, 8, 4, *kind[1:])
+    assert index.is_trained == (kind[0] is faiss.IndexIVFFlat)
+    index.train(X)
+    index.add(X)
+    np.testing.assert_array_equal(index.quantizer.reconstruct_n(), X[:4])
+    lists, labels = index.invlists, quantizer.assign(X, 1)[:, 0]
+    for number in range(4):
+        assert sorted(faiss.rev_swig_ptr(lists.get_ids(number), lists.list_size(number))) == list(
+            np.flatnonzero(labels == number)
+        )
+
+
+def test_training_fills_the_quantizer_and_a_change_to_it_counts():
+    index = filled("IVF4,Flat")
+    centres = index.quantizer.reconstruct_n()
+    assert centres.shape == (4, 8) and (index.search(X, 1)[1][:, 0] == np.arange(len(X))).all()
+    index.quantizer.reset()
+    index.quantizer.add(np.roll(centres, 1, axis=0))
+    assert (index.search(X, 1)[1][:, 0] != np.arange(len(X))).all()
+
+
+def test_training_settings_count(real):
+    index = faiss.index_factory(8, "IVF4,PQ4x4")
+    index.cp.int_centroids, index.by_residual = True, False
+    index.train(X)
+    theirs = real.deserialize_index(faiss.serialize_index(index))
+    assert not theirs.by_residual and not (theirs.quantizer.reconstruct_n(0, 4) % 1).any()
+
+
+def test_an_index_that_borrows_codewords_can_be_merged():
+    index = filled("IVF4,PQ4x4")
+    other = faiss.IndexIVFPQ(index.quantizer, 8, 4, 4, 4)
+    other.pq, other.is_trained = index.pq, True
+    other.add(X)
+    index.merge_from(other, len(X))
+    np.testing.assert_array_equal(*np.split(index.reconstruct_n(), 2))
+    stranger = faiss.IndexIVFPQ(index.quantizer, 8, 4, 4, 4)
+    stranger.train(X[:100])
+    with pytest.raises(RuntimeError, match="training differ"):
+        index.merge_from(stranger)
+
+
+def test_a_hashtable_finds_and_updates_ids_of_your_own(real):
+    index = faiss.IndexIVFFlat(flat(X[:4]), 8, 4)
+    index.add_with_ids(X[:3], np.array([70, 2**62, -5]))
+    with pytest.raises(RuntimeError, match="sequential"):
+        index.make_direct_map()
+    index.set_direct_map_type(faiss.DirectMap.Hashtable)
+    index.update_vectors(np.array([70]), X[9:10])
+    with pytest.raises(RuntimeError, match="71"):
+        index.update_vectors(np.array([71]), X[9:10])
+    for each in (index, real.deserialize_index(faiss.serialize_index(index))):
+        np.testing.assert_array_equal(each.reconstruct_batch([2**62, 70]), X[[1, 9]])
+
+
+def test_an_id_map_over_lists_stays_right_after_removal_and_merging():
+    index = filled("IDMap,IVF4,Flat")
+    other = faiss.clone_index(index)
+    assert (index.remove_ids(faiss.IDSelectorRange(0, 700)), other.remove_ids(np.arange(700, 1001))) == (299, 301)
+    index.merge_from(other)
+    _, ids, vectors = index.search_and_reconstruct(X, 1)
+    np.testing.assert_array_equal(ids[:, 0], 1000 - np.arange(len(X)))
+    np.testing.assert_array_equal(vectors[:, 0], X)
+
+
+def test_results_go_into_the_arrays_given():
+    index, distances, ids = flat(X[:2]), np.empty((1, 3), np.float32), np.empty((1, 3), np.int64)
+    found = index.search_and_reconstruct(X[:1], 3, D=distances, I=ids)
+    assert found[0] is distances and found[1] is ids and ids.tolist() == [[0, 1, -1]] and distances[0, 2] == WORST
+    np.testing.assert_array_equal(found[2][0], [*X[:2], [np.nan] * 8])
+    index.reconstruct(1, out := np.empty(8, np.float32))
+    np.testing.assert_array_equal(out, X[1])
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda index: index.add(X[:, :7]),
+        lambda index: index.add(X[0]),
+        lambda index: index.search(X, 0),
+        lambda index: index.quantizer.search(X, 1, D=np.empty((1, 1), np.float32)),
+        lambda index: index.quantizer.search(X, 1, D=np.empty((len(X), 1))),
+        lambda index: index.add_with_ids(X, np.arange(3)),
+        lambda index: index.reconstruct_n(0, 1),
+        lambda index: index.search(X, 1),
+        lambda index: index.add(X),
+        lambda index: index.train(X[:3]),
+        lambda index: index.train(X * np.nan),
+        lambda index: setattr(index, "nprobes", 1),
+    ],
+)
+def test_mistakes_raise_what_they_do_in_faiss(real, mistake):
+    with pytest.raises(Exception) as expected:
+        mistake(real.index_factory(8, "IVF4,Flat"))
+    with pytest.raises(expected.type):
+        mistake(faiss.index_factory(8, "IVF4,Flat"))
+
+
+@pytest.mark.parametrize("description", ["IDMap,Flat", "IVF4,Flat"])
+def test_a_query_that_is_not_finite_finds_nothing_and_such_a_row_is_refused(description):
+    index, rows = filled(description), np.float32([X[0], X[1] * np.nan])
+    distances, ids = index.search(rows, 1)
+    assert distances.tolist() == [[0], [WORST]] and ids[1] == -1
+    with pytest.raises(RuntimeError, match="NaN"):
+        index.add_with_ids(rows, np.arange(2))
+    assert index.ntotal == len(X)
+
+
+def test_rows_added_one_by_one_from_one_buffer_arrive_in_order(monkeypatch):
+    monkeypatch.setattr(base, "WAITING_VALUES", 100)
+    index, row = faiss.IndexFlatL2(8), np.empty((1, 8), np.float32)
+    for row[0] in X[:50]:
+        index.add(row)
+    index.add(X[50:])
+    index.add(X[:1])
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda _: index.search(X[:1], 2)[1].tolist(), range(4)))
+    assert found == [[[0, len(X)]]] * 4
+    np.testing.assert_array_equal(index.reconstruct_n(), [*X, X[0]])
+
+
+def test_refining_reads_rows_that_lie_in_several_arrays(monkeypatch):
+    monkeypatch.setattr(stored, "JOINED_BYTES", 0)
+    index = filled("IVF4,PQ4x4,RFlat")
+    index.base_index.nprobe, index.k_factor = 4, 1e9
+    index.search(QUERIES, 1)
+    index.add(QUERIES)
+    np.testing.assert_array_equal(index.search(QUERIES, 5)[1], faiss.knn(QUERIES, [*X, *QUERIES], 5)[1])
+
+
+def test_a_selector_follows_changes_to_itself_and_to_the_index():
+    index, bits = filled("IDMap,Flat"), np.zeros(200, np.uint8)
+    params = faiss.SearchParameters(sel=faiss.IDSelectorBitmap(len(bits), faiss.swig_ptr(bits)))
+    assert index.search(X[:1], 1, params=params)[1] == -1
+    bits[0] = 1 << 3
+    assert index.search(X[:1], 1, params=params)[1] == -1
+    index.add_with_ids(X[:1], np.array([3]))
+    assert index.search(X[:1], 1, params=params)[1] == 3
+    bits[0] = 0
+    assert index.search(X[:1], 1, params=params)[1] == -1
+
+
+def test_two_indexes_pass_through_a_pipe_that_stays_open():
+    source, sink = os.pipe()
+    indexes = [filled("IVF4,SQ8"), filled("IDMap2,Flat")]
+    reader = faiss.BufferedIOReader(faiss.PyCallbackIOReader(lambda size: os.read(source, size), 1234))
+    with ThreadPoolExecutor(1) as pool:
+        arrived = [pool.submit(faiss.read_index, reader) for _ in indexes]
+        for index in indexes:
+            faiss.write_index(index, faiss.BufferedIOWriter(faiss.PyCallbackIOWriter(lambda b: os.write(sink, b))))
+    os.close(source)
+    os.close(sink)
+    for index, copy in zip(indexes, arrived, strict=True):
+        assert_same_answers(index, copy.result())
+
+
+def test_file_and_vector_streams(tmp_path):
+    index, writer, reader = flat(X), faiss.VectorIOWriter(), faiss.VectorIOReader()
+    faiss.write_index(index, writer)
+    faiss.write_index(index, faiss.FileIOWriter(tmp_path / "x"))
+    assert (tmp_path / "x").read_bytes() == faiss.vector_to_array(writer.data).tobytes()
+    reader.data.swap(writer.data)
+    assert_same_answers(index, faiss.read_index(reader))
+    assert_same_answers(index, faiss.read_index(faiss.FileIOReader(tmp_path / "x")))
+
+
+def test_a_file_that_cannot_be_used_is_a_runtime_error_that_names_it(real, tmp_path):
+    path, whole = tmp_path / "x.faiss", faiss.serialize_index(filled("IDMap,L2norm,IVF4,SQ8,RFlat")).tobytes()
+    for content in (whole[:3], whole[:100], whole[:-1], b"junk" * 99, real.serialize_index(real.IndexHNSWFlat(8, 4))):
+        path.write_bytes(content)
+        with pytest.raises(RuntimeError, match=r"x\.faiss"):
+            faiss.read_index(str(path))
+    with pytest.raises(RuntimeError, match="absent"):
+        faiss.read_index("absent")
+
+
+def test_kmeans(real):
+    mine, theirs = faiss.Kmeans(8, 5, niter=3), real.Kmeans(8, 5, niter=3)
+    assert mine.train(X, init_centroids=X[:5]) == pytest.approx(theirs.train(X, init_centroids=X[:5]), rel=1e-4)
+    np.testing.assert_allclose(mine.obj, theirs.obj, rtol=1e-4)
+    np.testing.assert_allclose(mine.centroids, theirs.centroids, atol=1e-4, strict=True)
+    np.testing.assert_array_equal(mine.assign(X)[1], theirs.assign(X)[1], strict=True)
+    assert faiss.Kmeans(8, 5, niter=3, nredo=4).train(X) <= faiss.Kmeans(8, 5, niter=3).train(X)
+    spherical = faiss.Kmeans(8, 5, niter=3, spherical=True, gpu=True)
+    spherical.train(X)
+    np.testing.assert_allclose(np.linalg.norm(spherical.centroids, axis=1), 1, rtol=1e-5)
+    frozen = faiss.Kmeans(8, 5, niter=3, frozen_centroids=True)
+    frozen.train(X, init_centroids=X[:2])
+    np.testing.assert_array_equal(frozen.centroids[:2], X[:2])
+
+
+@pytest.mark.parametrize("metric", [faiss.METRIC_L2, faiss.METRIC_INNER_PRODUCT])
+def test_functions_on_arrays(real, metric):
+    mine, theirs = X[:4].copy(), X[:4].copy()
+    mine[0] = theirs[0] = 0
+    faiss.normalize_L2(mine)
+    real.normalize_L2(theirs)
+    np.testing.assert_allclose(mine, theirs, rtol=1e-6)
+    distances, ids = real.knn(QUERIES, X[:4], 6, metric)
+    resources = faiss.StandardGpuResources()
+    for found in (faiss.knn(QUERIES, X[:4], 6, metric), faiss.knn_gpu(resources, QUERIES, X[:4], 6, metric=metric)):
+        np.testing.assert_allclose(found[0], distances, atol=1e-3, strict=True)
+        np.testing.assert_array_equal(found[1], ids, strict=True)
+
+
+def test_the_gpu_helpers_give_copies(device):
+    index, options = filled("IDMap,IVF4,Flat"), faiss.GpuMultipleClonerOptions()
+    with pytest.warns(UserWarning, match="float32"):
+        options.shard = options.useFloat16 = True
+    assert bool(faiss.get_num_gpus()) == (device == "cuda")
+    copies = [
+        faiss.index_cpu_to_gpu(faiss.StandardGpuResources(), 0, index),
+        faiss.index_cpu_to_gpus_list(index, gpus=[0]),
+        faiss.index_gpu_to_cpu(faiss.index_cpu_to_all_gpus(index, co=options)),
+    ]
+    for copy in copies:
+        assert_same_answers(index, copy)
+        assert copy.index._native.device.startswith(device)
+        copy.reset()
+    assert index.ntotal == len(X)
+
+
+@pytest.mark.parametrize(
+    ("use", "kind", "nearest"),
+    [
+        (lambda: faiss.IndexHNSWFlat, AttributeError, "IndexFlatL2"),
+        (lambda: faiss.IndexIVFPQFastScan, AttributeError, "IndexIVFPQ"),
+        (lambda: faiss.ScalarQuantizer(8, 0).QT_4bit, AttributeError, "QT_8bit"),
+        (lambda: faiss.ScalarQuantizer.QT_4bit, AttributeError, "QT_8bit"),
+        (lambda: flat(X).search_preassigned, AttributeError, "search"),
+        (lambda: faiss.index_factory(8, "HNSW32"), RuntimeError, "'Flat'"),
+        (lambda: faiss.index_factory(8, "IVF64_HNSW32,Flat"), RuntimeError, "'IVF1024,Flat'"),
+        (lambda: faiss.index_factory(8, "IVF4,PQ4x4fs"), RuntimeError, "'IVF1024,PQ16'"),
+        (lambda: faiss.index_factory(8, "PCA4,Flat"), RuntimeError, "'OPQ"),
+        (lambda: faiss.IndexFlat(8, 2), RuntimeError, "METRIC_L2"),
+        (lambda: faiss.SearchParametersIVF(max_codes=9), RuntimeError, "nprobe"),
+        (lambda: faiss.ParameterSpace().set_index_parameter(flat(X), "efSearch", 9), RuntimeError, "nprobe"),
+        (lambda: setattr(faiss.index_factory(8, "IVF4,PQ4"), "polysemous_ht", 9), RuntimeError, "nprobe"),
+        (lambda: setattr(flat(X), "metric_type", 0), RuntimeError, "a new IndexFlat"),
+        (lambda: faiss.copy_array_to_vector(np.uint8([1]), flat(X).codes), RuntimeError, "a new index"),
+        (lambda: faiss.Kmeans(8, 2).train(X, weights=X[:, 0]), RuntimeError, "repeating"),
+        (lambda: faiss.serialize_index(flat(X), 1), RuntimeError, "0"),
+    ],
+)
+def test_what_is_not_offered_says_so_and_names_the_nearest(use, kind, nearest):
+    with pytest.raises(kind, match=f"is not offered by warpbook.faiss; the nearest is {nearest}"):
+        use()
+
+
+INSTALLED = """
+import importlib.util, pickle, sys, warpbook.faiss
+warpbook.faiss.install()
+warpbook.faiss.install()
+import faiss
+from faiss import IndexFlatL2
+assert faiss is warpbook.faiss and importlib.util.find_spec("faiss")
+assert pickle.load(sys.stdin.buffer).reconstruct(0).tolist() == [1, 1]
+"""
+
+
+def test_install(real):
+    with pytest.warns(UserWarning, match="already imported"):
+        faiss.install()
+    assert sys.modules["faiss"] is real
+    theirs = real.IndexFlatL2(2)
+    theirs.add(np.ones((1, 2)))
+    environment = os.environ | {"WARPBOOK_DEVICE": "cpu"}
+    subprocess.run([sys.executable, "-c", INSTALLED], input=pickle.dumps(theirs), env=environment, check=True)
+
+
+def test_the_examples_in_help_run():
+    runner, examples = doctest.DocTestRunner(), 0
+    for name in faiss.__all__:
+        if callable(value := getattr(faiss, name)):
+            assert value.__doc__, name
+            test = doctest.DocTestParser().get_doctest(value.__doc__, {"faiss": faiss, "np": np}, name, None, 0)
+            examples += len(test.examples)
+            assert not runner.run(test).failed
+    assert examples > 30

@@ -1,0 +1,167 @@
+"""The same random calls on Faiss and on warpbook.faiss give the same results and the same errors."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+import warpbook.faiss as ours
+
+real = pytest.importorskip("faiss")
+
+D = 8
+KINDS = [
+    "Flat",
+    "IDMap,Flat",
+    "IDMap2,Flat",
+    "IDMap2,L2norm,Flat",
+    "IVF4,Flat",
+    "IVF4,SQ8",
+    "IVF4,SQfp16",
+    "IVF4,PQ4x4np",
+    "OPQ2_4,IVF4,Flat",
+    "IVF4,SQ8,RFlat",
+]
+SELECTORS = [
+    lambda faiss, ids: faiss.IDSelectorBatch(ids),
+    lambda faiss, ids: faiss.IDSelectorArray(ids),
+    lambda faiss, ids: faiss.IDSelectorRange(int(ids[0]), int(ids[0]) + 20),
+    lambda faiss, ids: faiss.IDSelectorBitmap(np.packbits(np.bincount(ids) > 0, bitorder="little")),
+    lambda faiss, ids: faiss.IDSelectorNot(faiss.IDSelectorBatch(ids)),
+    lambda faiss, ids: faiss.IDSelectorAnd(faiss.IDSelectorBatch(ids), faiss.IDSelectorRange(5, 50)),
+    lambda faiss, ids: faiss.IDSelectorOr(faiss.IDSelectorBatch(ids[:3]), faiss.IDSelectorRange(0, 9)),
+]
+
+
+@cache
+def trained(kind, metric):
+    """Faiss does the training for both, since ours would find other centres."""
+    index = real.index_factory(D, kind, metric)
+    if "OPQ" in kind:
+        real.downcast_VectorTransform(index.chain.at(0)).niter = 1
+    index.train(np.random.default_rng(0).normal(size=(700, D)))
+    return real.serialize_index(index)
+
+
+class Program:
+    """Each step draws its arguments from a generator that both sides seed alike."""
+
+    def __init__(self, faiss, kind, metric):
+        self.faiss, self.kind, self.empty = faiss, kind, trained(kind, metric)
+        self.index, self.unused_id = faiss.deserialize_index(self.empty), 0
+
+    def rows(self, rng, least=0, most=12):
+        return rng.normal(size=(rng.integers(least, most), D))
+
+    def params(self, rng):
+        if rng.random() < 0.4:
+            return None
+        faiss, nprobe = self.faiss, int(rng.integers(1, 6))
+        sel = self.selector(rng) if rng.random() < 0.7 else None
+        if sel and faiss is real:  # its short paths for an array and a range go wrong on ids beyond the index
+            sel = real.IDSelectorNot(real.IDSelectorNot(sel))
+        params = (
+            faiss.SearchParametersIVF(sel=sel, nprobe=nprobe) if "IVF" in self.kind else faiss.SearchParameters(sel=sel)
+        )
+        if "RFlat" in self.kind:
+            return faiss.IndexRefineSearchParameters(k_factor=2.5, base_index_params=params)
+        return params
+
+    def selector(self, rng):
+        return SELECTORS[rng.integers(len(SELECTORS))](self.faiss, rng.permutation(60)[: rng.integers(1, 30)])
+
+    def fill(self, index, rng):
+        x = self.rows(rng, 1, 30)
+        if "IDMap" not in self.kind:
+            return index.add(x)
+        self.unused_id += len(x)
+        return index.add_with_ids(x, self.unused_id - 1 - np.arange(len(x)))
+
+    def add(self, rng):
+        self.fill(self.index, rng)
+
+    def add_the_other_way(self, rng):
+        x = self.rows(rng, 1)
+        self.unused_id += len(x)
+        if "IDMap" in self.kind:
+            return self.index.add(x)
+        return self.index.add_with_ids(x, 1000 + self.unused_id - np.arange(len(x)))
+
+    def search(self, rng):
+        distances, ids = self.index.search(self.rows(rng), int(rng.integers(1, 20)), params=self.params(rng))
+        # Vectors with equal codes tie, and a tie may straddle the k-th place.
+        return (distances, ids == -1) if "PQ4" in self.kind else (distances, ids)
+
+    def range_search(self, rng):
+        radius = 0.5 if self.index.metric_type == 0 or "L2norm" in self.kind else 12
+        limits, distances, ids = self.index.range_search(self.rows(rng, 1), radius, params=self.params(rng))
+        if "IVF" in self.kind:  # Faiss gives them list by list
+            order = np.lexsort((distances, ids, np.repeat(np.arange(len(limits) - 1), np.diff(limits).astype(int))))
+            distances, ids = distances[order], ids[order]
+        return limits, distances, ids
+
+    def remove_ids(self, rng):
+        return self.index.remove_ids(self.selector(rng) if rng.random() < 0.5 else rng.integers(-1, 60, 5))
+
+    def reconstruct(self, rng):
+        return self.index.reconstruct(int(rng.integers(-1, 20)))
+
+    def make_direct_map(self, rng):
+        if self.kind.startswith("IVF") and "RFlat" not in self.kind:
+            ids = np.sort(self.index.search(np.zeros((1, D)), 999, params=self.faiss.SearchParametersIVF(nprobe=4))[1])
+            if np.array_equal(ids[ids >= 0], np.arange(self.index.ntotal)):  # Faiss is left broken by a refusal
+                self.index.make_direct_map(bool(rng.integers(2)))
+
+    def set_nprobe(self, rng):
+        self.faiss.ParameterSpace().set_index_parameter(self.index, "nprobe", int(rng.integers(1, 6)))
+
+    def merge_from(self, rng):
+        other = self.faiss.deserialize_index(self.empty)
+        self.fill(other, rng)
+        self.unused_id += 100
+        self.index.merge_from(other, 2000 + self.unused_id if "IVF" in self.kind else 0)
+        return other.search(np.zeros((1, D)), 1)
+
+    def reset(self, rng):
+        self.index.reset()
+        if "IDMap2" in self.kind:  # Faiss would go on finding the old ids
+            self.index.construct_rev_map()
+
+    def clone(self, rng):
+        if self.faiss is ours or "L2norm" not in self.kind:  # which Faiss cannot clone
+            self.index = self.faiss.clone_index(self.index)
+
+    def pass_through_the_other_library(self, rng):
+        other = real if self.faiss is ours else ours
+        there = other.deserialize_index(self.faiss.serialize_index(self.index))
+        self.index = self.faiss.deserialize_index(other.serialize_index(there))
+        return type(self.index).__name__
+
+
+STEPS = [name for name in vars(Program) if name[0] != "_" and name not in ("rows", "params", "selector", "fill")]
+
+
+def outcome(program, step, seed):
+    try:
+        result = getattr(program, step)(np.random.default_rng(seed))
+    except RuntimeError:
+        return "RuntimeError", program.index.ntotal
+    return *(result if isinstance(result, tuple) else [result]), program.index.ntotal
+
+
+@pytest.mark.parametrize("metric", [ours.METRIC_L2, ours.METRIC_INNER_PRODUCT], ids=["l2", "ip"])
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=25, phases=[Phase.generate])
+@given(st.lists(st.tuples(st.sampled_from([*STEPS, "add", "search"]), st.integers(0, 999)), min_size=8, max_size=20))
+def test_the_same_calls_give_the_same_results(kind, metric, steps):
+    theirs, mine = Program(real, kind, metric), Program(ours, kind, metric)
+    for place, (step, seed) in enumerate([("add", 0), *steps, ("search", 1)]):
+        expected, found = outcome(theirs, step, (seed, place)), outcome(mine, step, (seed, place))
+        assert [type(value) for value in found] == [type(value) for value in expected], (step, found, expected)
+        for value, wanted in zip(found, expected, strict=True):
+            if isinstance(wanted, np.ndarray) and wanted.dtype.kind == "f":
+                np.testing.assert_allclose(value, wanted, rtol=1e-4, atol=1e-4, err_msg=step, strict=True)
+            else:
+                np.testing.assert_array_equal(value, wanted, err_msg=step, strict=True)
