@@ -55,8 +55,7 @@ class Packed(Struct, source=KERNELS / "split.cuh"):
     a: Pointer
     b: Pointer
     up: Pointer
-    peak: Pointer
-    tiny: Pointer
+    profiles: Pointer
     columns: u32
     k_tiles: u32
     b_blocks: u32

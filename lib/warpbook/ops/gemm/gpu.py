@@ -113,10 +113,10 @@ def _direct(card: Card, product: Product, plan: Thin | Staged) -> Run:
         else:
             multiply = kernel(card, THIN, f"multiply_small<{tile}, {plan.ahead}, {layouts}>")
             blocks = ceil_div(blocks, tilings.SMALL_WARPS)
-    enqueue, fixed, shared = multiply.enqueue, shape(product, plan), tilings.shared_bytes(card, plan)
+    fixed, shared = shape(product, plan), tilings.shared_bytes(card, plan)
 
     def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: float, beta: float) -> None:
-        enqueue(stream, blocks, arguments(a, b, bias, c, alpha, beta) + fixed, shared)
+        multiply.enqueue(stream, blocks, arguments(a, b, bias, c, alpha, beta) + fixed, shared)
 
     return run
 
@@ -125,7 +125,7 @@ def _tiled(card: Card, product: Product, plan: Tiled) -> Run:
     fast_float64 = str(costs.rates(card).has_fast_float64).lower()
     name = f"multiply_tiles<{plan.columns}, {tilings.a_layout(plan, product)}, {fast_float64}>"
     compile_ahead(card, (TILED, name))
-    pack, multiply = kernel(card, PACK, "pack").enqueue, kernel(card, TILED, name).enqueue
+    pack, multiply = kernel(card, PACK, "pack"), kernel(card, TILED, name)
 
     sizes, along = tilings.scratch(plan, product), tilings.warps_along(card, plan, product)
     starts = Scratch(*accumulate(sizes[:-1], initial=0))
@@ -135,14 +135,14 @@ def _tiled(card: Card, product: Product, plan: Tiled) -> Run:
     blocks, shared = min(tilings.count_tiles(plan, product) * plan.splits, card.sm_count), card.max_shared
     fixed, k_tiles = shape(product, plan), ceil_div(product.a.columns, TILE_K)
     packed = Packed(
-        a=0, b=0, up=0, peak=0, tiny=0, columns=plan.columns, k_tiles=k_tiles, b_blocks=b_blocks, warps_along=along
-    ).filler("a", "b", "up", "peak", "tiny")
-    _, to_a, to_b, to_up, to_peak, to_tiny = starts
+        a=0, b=0, up=0, profiles=0, columns=plan.columns, k_tiles=k_tiles, b_blocks=b_blocks, warps_along=along
+    ).filler("a", "b", "up", "profiles")
+    _, to_a, to_b, to_up, to_profiles = starts
 
     def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: float, beta: float) -> None:
-        places = packed(scratch + to_a, scratch + to_b, scratch + to_up, scratch + to_peak, scratch + to_tiny)
+        places = packed(scratch + to_a, scratch + to_b, scratch + to_up, scratch + to_profiles)
         given = arguments(a, b, bias, c, alpha, beta) + fixed + places
-        pack(stream, pack_blocks, given)
-        multiply(stream, blocks, given, shared)
+        pack.enqueue(stream, pack_blocks, given)
+        multiply.enqueue(stream, blocks, given, shared)
 
     return run

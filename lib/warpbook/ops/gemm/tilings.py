@@ -11,6 +11,7 @@ SLAB_K = 16  # float32 values of k that a thin kernel's warp takes at a time
 SMALL_WARPS = 4  # in a block of multiply_small
 PACK_WARPS, PACK_WARP_COLUMNS = 8, 8
 RAW_TILE_BYTES, PACKED_TILE_BYTES = 32 << 10, 36 << 10  # of A
+PROFILE_BYTES = 16
 SCRATCH_ALIGNMENT = 128  # a cache line
 
 
@@ -58,8 +59,7 @@ class Scratch(NamedTuple):
     a: int = 0
     b: int = 0
     up: int = 0
-    peak: int = 0
-    tiny: int = 0
+    profiles: int = 0
 
 
 def swaps(plan: Tiling, product: Product) -> bool:
@@ -89,9 +89,9 @@ def scratch(plan: Tiling, product: Product) -> Scratch:
     (a_count, b_count), k_tiles = product.distinct, ceil_div(k, TILE_K)
     a_tiles = a_count * ceil_div(m, TILE_ROWS) * k_tiles if a_layout(plan, product) == "STRIDED" else 0
     columns = b_count * round_up(n, plan.columns)
-    notes = 4 * columns * plan.splits
+    noted = columns * plan.splits
     packed = a_tiles * PACKED_TILE_BYTES, 4 * columns * k_tiles * TILE_K
-    return Scratch(round_up(partials, SCRATCH_ALIGNMENT), *packed, notes, notes, notes)
+    return Scratch(round_up(partials, SCRATCH_ALIGNMENT), *packed, 4 * noted, PROFILE_BYTES * noted)
 
 
 def stage_bytes(columns: int, packs_a: bool) -> int:
@@ -122,7 +122,7 @@ def in_runs(matrix: Matrix, run: int) -> bool:
 
 def warps_along(card: Card, plan: Tiled, product: Product) -> int:
     """How many of a packing block's warps lie along k. The others take further columns."""
-    least = max(1, PACK_WARPS * PACK_WARP_COLUMNS // plan.columns)  # a block stays inside one tile
+    least = 2 if plan.columns % (PACK_WARPS * PACK_WARP_COLUMNS) else 1  # a block stays inside one tile
     warps = min(PACK_WARPS, 1 << ceil_div(plan.k_per_split, TILE_K).bit_length() - 1)
     if abs(product.b.column_stride) < abs(product.b.row_stride):
         # Adjacent columns share lines of memory, so take more of them as long as that leaves two blocks for each SM.

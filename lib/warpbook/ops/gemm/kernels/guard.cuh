@@ -17,10 +17,11 @@ struct Record {
 
   __device__ void note(float up) { top_scale = fmaxf(top_scale, fabsf(up)), tiny_scales += fmaxf(-up, 0); }
 
-  // The size that hides the losses, beside a column with this scaled peak and count of tiny values.
-  __device__ float size_needed(float peak, float tiny) const {
+  // The size that hides the losses. Those of A are bounded in two ways, and the lower bound counts.
+  __device__ float size_needed(const Profile& column) const {
     constexpr int LANE_VALUES = 4;  // any of which may have been tiny
-    return tiny_scales * (LANE_VALUES * A_LOSS * 0x1p24f) * peak + top_scale * (TOP * B_LOSS * 0x1p24f) * tiny;
+    const float of_a = fminf(LANE_VALUES * tiny_scales * column.peak, top_scale * column.length);
+    return (A_LOSS * 0x1p24f) * of_a + (B_LOSS * 0x1p24f * TOP) * top_scale * column.tiny;
   }
 };
 
@@ -32,27 +33,28 @@ struct Guard {
   const Problem<float>& p;
   const Share& share;
   i64 top, left;
-  const float *up, *peak, *tiny;  // of the tile's columns
+  const Profile* columns;
   Record rows[2];
 
   // Settles it for most data, where nothing is tiny or the floors are high enough for the worst column.
   __device__ __forceinline__ bool trusts_at_a_glance(const Own& results) {
-    float worst_tiny = 0, total[2] = {};  // the total is finite only if all of them are
+    Profile worst = {};
 #pragma unroll
-    for (int i = 0; i < COLUMNS; i += WARP) worst_tiny = fmaxf(worst_tiny, tiny[i + lane()]);
+    for (int i = 0; i < COLUMNS; i += WARP) {
+      const Profile x = profile(i + lane());
+      worst = {0, fmaxf(worst.peak, x.peak), fmaxf(worst.length, x.length), fmaxf(worst.tiny, x.tiny)};
+    }
+    float total[4] = {};  // finite only if all of the results are
 #pragma unroll
-    for (int i = 0; i < Own::SIZE; ++i) total[i % 2] += results[i];
-    const bool finite = fabsf(total[0] + total[1]) < infinity();
-    if (__all_sync(ALL_LANES, finite && worst_tiny + rows[0].tiny_scales + rows[1].tiny_scales == 0)) return true;
-    float worst_peak = 0;
-#pragma unroll
-    for (int i = 0; i < COLUMNS; i += WARP) worst_peak = fmaxf(worst_peak, peak[i + lane()]);
-    worst_peak = warp_reduce(worst_peak, Max()), worst_tiny = warp_reduce(worst_tiny, Max());
+    for (int i = 0; i < Own::SIZE; ++i) total[i % 4] += results[i];
+    const bool finite = fabsf(total[0] + total[1] + total[2] + total[3]) < infinity();
+    if (__all_sync(ALL_LANES, finite && worst.tiny + rows[0].tiny_scales + rows[1].tiny_scales == 0)) return true;
+    worst = {0, warp_reduce(worst.peak, Max()), warp_reduce(worst.length, Max()), warp_reduce(worst.tiny, Max())};
     bool trusted = finite;
 #pragma unroll
     for (Record& row : rows) {
       row.tiny_scales = warp_reduce<4>(row.tiny_scales, Sum());
-      trusted &= row.floor >= row.size_needed(worst_peak, worst_tiny);
+      trusted &= row.floor >= row.size_needed(worst);
     }
     return __all_sync(ALL_LANES, trusted);
   }
@@ -63,9 +65,10 @@ struct Guard {
     u64 broken = 0;
 #pragma unroll
     for (int i = 0; i < Own::SIZE; ++i) broken |= u64(!(fabsf(results[i]) < infinity())) << i;
+    broken &= inside();
     if (count(broken) > MOST) return false;
-    u64 doubts = too_small(results);
-    if constexpr (ARCH >= 80) doubts = clear_by_size(doubts & ~broken);
+    u64 doubts = too_small(results) & inside();
+    if constexpr (ARCH >= 80) doubts = clear_by_size(doubts & ~broken);  // Turing has no bfloat16
     doubts |= broken;
     if (count(doubts) > MOST) return false;
     while (const u32 lanes = __ballot_sync(ALL_LANES, doubts != 0)) {
@@ -82,7 +85,7 @@ struct Guard {
   // Computes and stores all of this warp's results, on the float64 tensor cores.
   __device__ __forceinline__ void redo_in_float64() const {
     constexpr int ROWS = 16, AT_ONCE = COLUMNS < 64 ? COLUMNS : 64;
-    const i64 own_top = top + threadIdx.x / WARP * ROWS;
+    const i64 own_top = top + uniform(threadIdx.x / WARP) * ROWS;
 #pragma unroll 1
     for (i64 first = left; first < left + COLUMNS && p.holds(own_top, first); first += AT_ONCE) {
       WideBlock<float, ROWS, AT_ONCE, STRIDED, STRIDED> block;
@@ -111,8 +114,22 @@ struct Guard {
   }
 
  private:
-  __device__ static int count(u64 marks) { return warp_reduce(__popcll(marks), Sum()); }
+  __device__ static int count(u64 marks) { return uniform(warp_reduce(__popcll(marks), Sum())); }
+  __device__ Profile profile(int column) const {
+    const float4 x = __ldg(reinterpret_cast<const float4*>(columns + column));
+    return {x.x, x.y, x.z, x.w};
+  }
+
+  // Rows past the last repeat it. With no branch around them, many loads can be in flight at once.
   __device__ static float value(const Operand<float>& x, i64 row, i64 k) { return __ldg(x.at(min(row, x.rows - 1), k)); }
+
+  __device__ __forceinline__ u64 inside() const {
+    const int rows = min(p.a.rows - top, i64(TILE_ROWS)), columns = min(p.b.rows - left, i64(COLUMNS));
+    u64 marks = 0;
+#pragma unroll
+    for (int i = 0; i < Own::SIZE; ++i) marks |= u64(Own::row(i) < rows && Own::column(i) < columns) << i;
+    return marks;
+  }
 
   // Marks the results that would still be in doubt if their sizes were the magnitudes of these.
   __device__ __forceinline__ u64 too_small(const Own& sizes) const {
@@ -120,8 +137,9 @@ struct Guard {
 #pragma unroll
     for (int i = 0; i < Own::SIZE; ++i) {
       const Record& row = rows[Own::half(i)];
-      const float needed = row.size_needed(peak[Own::column(i)], tiny[Own::column(i)]);
-      marks |= u64(!(row.floor >= needed || fabsf(sizes[i]) >= needed * up[Own::column(i)])) << i;
+      const Profile column = profile(Own::column(i));
+      const float needed = row.size_needed(column);
+      marks |= u64(!((row.floor >= needed) | (fabsf(sizes[i]) >= needed * column.up))) << i;
     }
     return marks;
   }
@@ -131,15 +149,17 @@ struct Guard {
     u32 bits[4];
     k += lane() % 4 * 4;
 #pragma unroll
-    for (int j = 0; j < 4; ++j) bits[j] = k + j < share.k_end ? __float_as_uint(value(x, row, k + j)) : 0;
-    return {__byte_perm(bits[0], bits[1], 0x7632) & 0x7fff7fff, __byte_perm(bits[2], bits[3], 0x7632) & 0x7fff7fff};
+    for (int j = 0; j < 4; ++j)
+      bits[j] = __float_as_uint(value(x, row, min(k + j, share.k_end - 1))) & (k + j < share.k_end ? 0x7fffffff : 0);
+    return {__byte_perm(bits[0], bits[1], 0x7632), __byte_perm(bits[2], bits[3], 0x7632)};
   }
 
   // Most doubts come from terms that cancel, and a few steps of k clear them. Every error here makes a size smaller.
   __device__ __forceinline__ u64 clear_by_size(u64 doubts) const {
+    constexpr int FEW = 2;  // are quicker to redo
     Own sizes = {};
 #pragma unroll 1
-    for (i64 k = share.k_begin, look = k; k < share.k_end && __any_sync(ALL_LANES, doubts != 0); k += STEP_K) {
+    for (i64 k = share.k_begin, look = k; k < share.k_end && count(doubts) > FEW; k += STEP_K) {
       const uint2 upper = magnitudes(p.a, top + Own::row(0), k), lower = magnitudes(p.a, top + Own::row(2), k);
 #pragma unroll
       for (int i = 0; i < Own::SIZE; i += 4) {
@@ -156,11 +176,19 @@ struct Guard {
   }
 
   __device__ float redo_one(i64 row, i64 column) const {
-    if (!p.holds(row, column)) return 0;
+    constexpr int IN_FLIGHT = 16;
     double sum = 0;
-#pragma unroll 16
-    for (i64 k = share.k_begin + lane(); k < share.k_end; k += WARP)
-      sum += double(__ldg(p.a.at(row, k))) * __ldg(p.b.at(column, k));
+#pragma unroll 1
+    for (i64 first = share.k_begin; first < share.k_end; first += IN_FLIGHT * WARP) {
+      float a[IN_FLIGHT], b[IN_FLIGHT];
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; ++i) {
+        const i64 k = min(first + i * WARP + lane(), share.k_end - 1);
+        a[i] = value(p.a, row, k), b[i] = value(p.b, column, k);
+      }
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; ++i) sum += first + i * WARP + lane() < share.k_end ? double(a[i]) * b[i] : 0;
+    }
     return warp_reduce(sum, Sum());
   }
 };

@@ -80,13 +80,13 @@ __device__ __forceinline__ int put_step(const float (&x)[STEP_K], Scale scale, c
 // A column's scale rests on its peak, which is not known until all of it has been read. So the scale is guessed from
 // the first values, and only if a later one outgrows it does the block go round again.
 __device__ __forceinline__ void pack_columns(const float* data, const Shape& shape, const Packed& packed, u32 index) {
-  constexpr float HEADROOM = 16;  // spares most heavy tails a second round, and costs 4 of the 27 bits of range
+  constexpr float HEADROOM = 8;  // spares all but heavy tails a second round, and costs 3 of the 27 bits of range
   const u32 warps = packed.warps_along, width = WARPS / warps * WARP_COLUMNS;
   u32 warp = threadIdx.x / WARP;
   const int own_k = Shape::take(warp, warps) * TILE_K + lane() % 4 * STEP_K;
-  const i64 column = i64(Shape::take(index, shape.tiles_n * (packed.columns / width))) * width + warp * WARP_COLUMNS + lane() / 4;
-  const u32 split = Shape::take(index, shape.splits), slot = index;
-  const u32 tile_n = column >> __ffs(packed.columns) - 1, in_tile = column & packed.columns - 1;
+  const u32 in_tile = Shape::take(index, packed.columns / width) * width + warp * WARP_COLUMNS + lane() / 4;
+  const u32 tile_n = Shape::take(index, shape.tiles_n), split = Shape::take(index, shape.splits), slot = index;
+  const i64 column = i64(tile_n) * packed.columns + in_tile;
   const Operand<float> b = {data + Packed::offset<&Axis::b>(shape, slot), shape.n, shape.b.row, shape.b.column};
   const i64 k_begin = split * shape.k_per_split, k_end = min(shape.k, k_begin + shape.k_per_split);
   const bool has_more = k_end - k_begin > warps * TILE_K;
@@ -96,12 +96,13 @@ __device__ __forceinline__ void pack_columns(const float* data, const Shape& sha
   float peak = over_column(peak_of(next), warps, Max());
   Scale scale(has_more ? fminf(peak * HEADROOM, 0x1p127f) : peak);
   int tiny;
+  float length;
   for (bool again = false;; again = true) {
-    tiny = 0;
+    tiny = length = 0;
     for (i64 k = k_begin + own_k; k - lane() % 4 * STEP_K < k_end; k += warps * TILE_K) {
       float now[STEP_K];
 #pragma unroll
-      for (int i = 0; i < STEP_K; ++i) now[i] = next[i];
+      for (int i = 0; i < STEP_K; ++i) now[i] = next[i], length += fabsf(next[i]) * scale.down;
       if (has_more) load_run(next, b, column, k + warps * TILE_K, k_end);
       peak = fmaxf(peak, peak_of(now));
       tiny += put_step(now, scale, packed.b_tile(shape, slot, tile_n, k), place_of(in_tile), packed.columns);
@@ -113,10 +114,10 @@ __device__ __forceinline__ void pack_columns(const float* data, const Shape& sha
     load_run(next, b, column, k_begin + own_k, k_end);
   }
 
-  const float all_tiny = over_column(tiny, warps, Sum());
+  const float all_tiny = over_column(tiny, warps, Sum()), all_length = over_column(length, warps, Sum());
   if (own_k == 0) {
     const i64 at = packed.first_column(shape, slot, split, tile_n) + in_tile;
-    packed.up[at] = scale.up, packed.peak[at] = peak * scale.down, packed.tiny[at] = all_tiny;
+    packed.up[at] = scale.up, packed.profiles[at] = {scale.up, peak * scale.down, all_length, all_tiny};
   }
 }
 

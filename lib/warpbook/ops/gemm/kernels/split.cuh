@@ -96,11 +96,19 @@ struct PackedSteps {
 // A tile of B's high parts, and then its low parts.
 __host__ __device__ constexpr int pair_bytes(int columns) { return 2 * columns * ROW_BYTES; }
 
+// What the guard knows of a column of B.
+struct alignas(16) Profile {
+  float up;
+  float peak, length;  // the largest of its scaled magnitudes, and their sum
+  float tiny;          // how many of its values are
+};
+
 // The packed operands. A matrix that the batch shares is packed once, so each has a *slot* apart from its batch number.
 struct Packed {
   PackedSteps* a;             // [slot][tile of rows][tile of k], unless A is split as it is read
   char* b;                    // [slot][tile of columns][tile of k]
-  float *up, *peak, *tiny;    // [slot][split][column]: each column's scale, scaled peak, and count of tiny values
+  float* up;                  // [slot][split][column]: undoes each column's scale
+  Profile* profiles;          // likewise
   u32 columns, k_tiles;       // in a tile of B; in all of k
   u32 b_blocks, warps_along;  // how many of pack's blocks see to B, and how many warps of each lie along k
 

@@ -3,7 +3,12 @@
 // Tensor cores line their terms up with the largest and cut off the rest, so a long sum beside one large product loses
 // much. Here they never sum more than one instruction's worth: the small terms first, and then 16 products.
 #pragma once
+#include "pipeline.cuh"
 #include "split.cuh"
+
+// The shuffle tells the compiler that a warp agrees on a value, so that it can use uniform registers. The main loop
+// needs them, and loses them to any loop near it that the compiler thinks a warp could part ways in.
+__device__ inline u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
 
 // One thread's share of a warpgroup's 64 x COLUMNS results: in each of two rows, four adjacent columns out of every 16.
 template <int COLUMNS>
@@ -79,18 +84,32 @@ __device__ __forceinline__ void start_product(Results<COLUMNS>& d, const u32 (&a
                    FLOATS_16(0), FLOATS_16(16), FLOATS_16(32), FLOATS_16(48));
 }
 
+// The two warpgroups take turns on the tensor cores, so that each adds up while the other multiplies. Left alone, they
+// would fall into step and both wait. Barriers 1 and 2 each let one of them go.
+struct Turns {
+  const int own;
+
+  __device__ explicit Turns(int warpgroup) : own(1 + warpgroup) { if (own == 2) pass(); }
+  __device__ ~Turns() { if (own == 1) await(); }
+  __device__ void await() const { sync_threads(own, CONSUMERS); }
+  __device__ void pass() const { signal_threads(own ^ 3, CONSUMERS); }
+};
+
 // Adds one step to `sum`, from the pair of B's tiles at `b`. It calls meanwhile() while the tensor cores are busy.
 template <int COLUMNS, class Meanwhile>
-__device__ __forceinline__ void add_step(Results<COLUMNS>& sum, const Step& a, u32 b, int step, Meanwhile meanwhile) {
+__device__ __forceinline__ void add_step(Results<COLUMNS>& sum, const Step& a, u32 b, int step, const Turns& turns,
+                                         Meanwhile meanwhile) {
   const u64 b_high = tile_descriptor(b) + 2 * step, b_low = b_high + COLUMNS * ROW_CHUNKS;  // counted in chunks
   u32 shrunk[4];
   shrink(shrunk, a.high);
   Results<COLUMNS> partial;
+  turns.await();
   begin_products();
   start_product(partial, a.low, b_high, false);
   start_product(partial, shrunk, b_low, true);
   start_product(partial, a.high, b_high, true);
   commit_products();
+  turns.pass();
   meanwhile();
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
@@ -108,9 +127,12 @@ __device__ __forceinline__ void multiply_half_step(float (&d)[4], const u32* a, 
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(b));
 }
 
+struct Turns { __device__ explicit Turns(int) {} };  // mma.sync needs none
+
 // Older tensor cores keep one bit less, so they sum half as many products at a time.
 template <int COLUMNS, class Meanwhile>
-__device__ __forceinline__ void add_step(Results<COLUMNS>& sum, const Step& a, u32 b, int step, Meanwhile meanwhile) {
+__device__ __forceinline__ void add_step(Results<COLUMNS>& sum, const Step& a, u32 b, int step, const Turns& turns,
+                                         Meanwhile meanwhile) {
   meanwhile();
   u32 shrunk[4], b_high[4], b_low[4];
   shrink(shrunk, a.high);

@@ -37,7 +37,7 @@ constexpr int SMALL_WARPS = 4;
 
 // The same with a share for each warp, for a k too short to take turns along: above all, batches of small matrices.
 template <class T, int ROWS, int COLUMNS, int AHEAD, Layout A_LAYOUT, Layout B_LAYOUT>
-__global__ void __launch_bounds__(WARP * SMALL_WARPS) multiply_small(const Arguments<T> given, const Shape shape) {
+__global__ void __launch_bounds__(WARP * SMALL_WARPS, 4) multiply_small(const Arguments<T> given, const Shape shape) {
   const u32 index = blockIdx.x * SMALL_WARPS + threadIdx.x / WARP;
   if (index >= shape.shares) return;
   const Share share = shape.share(index);

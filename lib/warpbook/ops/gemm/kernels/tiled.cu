@@ -29,7 +29,8 @@ __device__ inline void prefetch_line(const void* at) { asm volatile("prefetch.gl
 
 // Sums `tiles` tiles of k, in units of each column's scale. All other work is done while the tensor cores are busy.
 template <int COLUMNS, class Stage>
-__device__ __forceinline__ Results<COLUMNS> sum_products(typename Stage::Ring& ring, int tiles, Record (&rows)[2]) {
+__device__ __forceinline__ Results<COLUMNS> sum_products(typename Stage::Ring& ring, const Turns& turns, int tiles,
+                                                         Record (&rows)[2]) {
   constexpr bool LOOKS_AHEAD = Stage::COUNT > 1 && ARCH >= 80;  // a consumer may then hold two stages
   Sums<COLUMNS> sums;
   const auto raise_floor = [&](int half) {  // only data with tiny values pays for it
@@ -39,11 +40,11 @@ __device__ __forceinline__ Results<COLUMNS> sum_products(typename Stage::Ring& r
   Step a = stage.step(0);
 #pragma unroll 1
   for (; tiles > 0; --tiles) {
-    const u32 b = __shfl_sync(ALL_LANES, stage.address, 0);  // lets the compiler keep it in a uniform register
+    const u32 b = uniform(stage.address);
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
       const bool is_last = step + 1 == STEPS;
-      add_step(sums.recent, a, b, step, [&] {
+      add_step(sums.recent, a, b, step, turns, [&] {
         rows[0].note(a.up[0]), rows[1].note(a.up[1]);
         if (step % 2 == 0) raise_floor(step / 2);
         if (opaque(tiles) > 0) sums.fold(step);  // always; without a branch, ptxas would wait first and work afterwards
@@ -62,27 +63,25 @@ __device__ __forceinline__ Results<COLUMNS> sum_products(typename Stage::Ring& r
 
 template <int COLUMNS, class Stage, bool FAST_FLOAT64>
 __device__ __forceinline__ void multiply_share(const Arguments<float>& given, const Shape& shape, const Packed& packed,
-                                               u32 index, typename Stage::Ring& ring) {
-  const auto columns_of = [&](const Share& share) {
-    return packed.first_column(shape, Packed::slot<&Axis::b>(shape, share.batch), share.split, share.tile_n);
-  };
-  Share share = shape.share(index);
-  if (lane() < COLUMNS / 8) {  // a sector each
-    prefetch_line(packed.up + columns_of(share) + 8 * lane());
-    prefetch_line(packed.tiny + columns_of(share) + 8 * lane());
-    const i64 column = i64(share.tile_n) * COLUMNS + 8 * lane();
+                                               u32 index, typename Stage::Ring& ring, const Turns& turns) {
+  const Share share = shape.share(index);
+  const i64 top = i64(share.tile_m) * TILE_ROWS, left = i64(share.tile_n) * COLUMNS;
+  const i64 first = packed.first_column(shape, Packed::slot<&Axis::b>(shape, share.batch), share.split, share.tile_n);
+  if (threadIdx.x < COLUMNS / 2) {  // at least a thread for each sector
+    const i64 column = left + 2 * threadIdx.x;
+    prefetch_line(packed.up + first + 2 * threadIdx.x);
+    prefetch_line(packed.profiles + first + 2 * threadIdx.x);
     if (given.bias && column < shape.n) prefetch_line(given.bias + column * shape.bias.column);
   }
   Record rows[2];
-  Results<COLUMNS> results = sum_products<COLUMNS, Stage>(ring, ceil_div<int>(share.k_end - share.k_begin, TILE_K), rows);
+  const int tiles = ceil_div<int>(share.k_end - share.k_begin, TILE_K);
+  Results<COLUMNS> results = sum_products<COLUMNS, Stage>(ring, turns, tiles, rows);
 
-  share = shape.share(opaque(index));  // worked out again, since the main loop has no registers to keep it in
   const Problem<float> p(given, shape, share.batch, share.split);
-  const i64 top = i64(share.tile_m) * TILE_ROWS, left = i64(share.tile_n) * COLUMNS, first = columns_of(share);
-  Guard<COLUMNS> guard = {p, share, top, left, packed.up + first, packed.peak + first, packed.tiny + first, {rows[0], rows[1]}};
+  Guard<COLUMNS> guard = {p, share, top, left, packed.profiles + first, {rows[0], rows[1]}};
 #pragma unroll
   for (int i = 0; i < results.SIZE; i += 8) {
-    const float4 up = __ldg(reinterpret_cast<const float4*>(guard.up + results.column(i)));
+    const float4 up = __ldg(reinterpret_cast<const float4*>(packed.up + first + results.column(i)));
 #pragma unroll
     for (int j = i; j < i + 4; j += 2) results[j] *= up.x, results[j + 1] *= up.y, results[j + 4] *= up.z, results[j + 5] *= up.w;
   }
@@ -99,7 +98,8 @@ __global__ void __launch_bounds__(CONSUMERS + WARPGROUP, 1)
 multiply_tiles(const Arguments<float> given, const Shape shape, const Packed packed) {
   using Own = Stage<COLUMNS, A_LAYOUT>;
   typename Own::Ring ring(dynamic_shared());
-  if (threadIdx.x >= CONSUMERS) {
+  const int warpgroup = uniform(threadIdx.x / WARPGROUP);
+  if (warpgroup == CONSUMERS / WARPGROUP) {
     lower_registers<24>();
     if (!ring.is_loader()) return;
     for (u32 index = blockIdx.x; index < shape.shares; index += gridDim.x) {
@@ -116,7 +116,8 @@ multiply_tiles(const Arguments<float> given, const Shape shape, const Packed pac
     }
   } else {
     raise_registers<240>();
+    const Turns turns(warpgroup);
     for (u32 index = blockIdx.x; index < shape.shares; index += gridDim.x)
-      multiply_share<COLUMNS, Own, FAST_FLOAT64>(given, shape, packed, index, ring);
+      multiply_share<COLUMNS, Own, FAST_FLOAT64>(given, shape, packed, index, ring, turns);
   }
 }

@@ -124,20 +124,48 @@ struct WideBlock {
   __device__ __forceinline__ void store(const Problem<Out>& p, i64 top, i64 left) {
     const int rows = min(p.a.rows - top, i64(ROWS)), columns = min(p.b.rows - left, i64(COLUMNS));
     Out* corner = p.output(top, left);
+    const Out* corner_bias = p.bias + top * p.bias_strides.row + left * p.bias_strides.column;
     auto inside = [&](int i) { return row(i) < rows && column(i) < columns; };
     auto place = [&](int i) { return corner + row(i) * p.c_strides.row + column(i) * p.c_strides.column; };
+    const bool in_runs = p.c_strides.column == 1 && (u64(p.c) / sizeof(Out) | p.c_strides.row | p.b.rows) % WIDTH == 0;
+    if (in_runs && p.beta == 0 && !p.bias) return store_runs(p, corner, rows, columns);
     constexpr int BATCH = SUMS < 16 ? SUMS : 16;  // reads come before writes, or each would wait for the last
 #pragma unroll
     for (int first = 0; first < SUMS; first += BATCH) {
-      double old[BATCH] = {};
-      if (p.beta != 0 || p.bias) {
+      Out old[BATCH], bias[BATCH];
 #pragma unroll
-        for (int i = first; i < first + BATCH; ++i)
-          if (inside(i)) old[i - first] = p.addend(top + row(i), left + column(i));
+      for (int i = first; i < first + BATCH; ++i) {
+        const Out* added = corner_bias + row(i) * p.bias_strides.row + column(i) * p.bias_strides.column;
+        old[i - first] = p.beta != 0 && inside(i) ? *place(i) : 0;
+        bias[i - first] = p.bias && inside(i) ? *added : 0;
       }
 #pragma unroll
       for (int i = first; i < first + BATCH; ++i)
-        if (inside(i)) *place(i) = p.alpha * sums[i / 4][i % 4] + old[i - first];
+        if (inside(i)) *place(i) = p.alpha * sums[i / 4][i % 4] + (p.beta * old[i - first] + bias[i - first]);
+    }
+  }
+
+ private:
+  static constexpr int RUN = BSlab::RUN, WIDTH = RUN > 1 && sizeof(T) == sizeof(float) ? 4 : 2;
+
+  // A lane holds 2 RUN adjacent columns, and stores them WIDTH at a time.
+  template <class Out>
+  __device__ __forceinline__ void store_runs(const Problem<Out>& p, Out* corner, int rows, int columns) const {
+#pragma unroll
+    for (int own_row = 0; own_row < ROWS / 8; ++own_row) {
+      const auto number = [&](int own_column) {
+        const int block = own_column / (2 * RUN) * RUN + own_column % RUN;
+        return (own_row / 2 * ACROSS + block) * 4 + own_row % 2 * 2 + own_column / RUN % 2;
+      };
+      Out* const start = corner + row(number(0)) * p.c_strides.row;
+#pragma unroll
+      for (int first = 0; first < 2 * ACROSS; first += WIDTH) {
+        Run<Out, WIDTH> run;
+#pragma unroll
+        for (int j = 0; j < WIDTH; ++j) run.values[j] = p.alpha * sums[number(first + j) / 4][number(first + j) % 4];
+        const int at = column(number(first));
+        if (row(number(0)) < rows && at < columns) *reinterpret_cast<Run<Out, WIDTH>*>(start + at) = run;
+      }
     }
   }
 };
