@@ -1,7 +1,7 @@
 """The gemm notebook's helpers: MIOpenGEMM's test, the BLAS peers, and files of shapes."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -11,11 +11,16 @@ import numpy as np
 import pandas as pd
 from pydantic import AfterValidator
 
-from warpbook.bench.harness.arrays import to_numpy
+from warpbook.bench.harness.arrays import convert, to_numpy
 from warpbook.bench.harness.cases import Skip, Wrong
+from warpbook.bench.harness.suite import Suite
+from warpbook.bench.peers.models import tf32
+from warpbook.ops.gemm.api import gemm, product_of_arrays
 from warpbook.ops.gemm.geometry import Geometry, product_of
+from warpbook.ops.gemm.plan import choose, describe
 from warpbook.ops.gemm.prepared import view
-from warpbook.runtime.arrays import Array, array_module
+from warpbook.runtime.arrays import Array, array_module, gpu_of, is_cupy
+from warpbook.runtime.devices import choose_card
 
 Shape = tuple[int, int, int, bool, bool]  # m, n, k, and whether A and B are transposed
 OFFSETS, SPARE = (11, 17, 13, 23), (67, 15, 29, 17)  # elements before and behind A, B, C and the workspace
@@ -149,14 +154,68 @@ def check(
         if (outside != UNTOUCHED).any():
             _buffers[2].fill(UNTOUCHED)  # for the next implementation
             raise Wrong("wrote outside C")
-    error = abs((output if c.dtype == np.float32 else to_numpy(output[chosen])) - exact)
+    errors = _errors(output if c.dtype == np.float32 else to_numpy(output[chosen]), exact, scale, a, strict)
+    if not xp.isfinite(output).all():
+        raise Wrong("an element is not finite", **errors)
+    return errors
+
+
+def _errors(output: Array, exact: Array, scale: Array, a: Array, strict: bool) -> dict[str, float]:
+    error = abs(output - exact)
     norm_error = (float((error * error).sum()) / (float((exact * exact).sum()) or 1)) ** 0.5
     error /= scale + np.finfo(np.float64).tiny
     errors = {"error": float(error.max()), "norm_error": norm_error}
-    allowed = TOLERANCE[c.dtype.name] + (0 if strict else a.shape[1] * np.finfo(c.dtype).eps / 2)
-    if not errors["error"] <= allowed or not xp.isfinite(output).all():
+    allowed = TOLERANCE[a.dtype.name] + (0 if strict else a.shape[-1] * np.finfo(a.dtype).eps / 2)
+    if not errors["error"] <= allowed:
         raise Wrong(f"an element is not finite, or is off by {errors['error']:.2g} of |A| |B|", **errors)
     return errors
+
+
+def batch_oracle(a: Array, b: Array, bias: Array = 0.0) -> tuple[Array, Array]:
+    """The exact values of a float32 `a @ b + bias`, and the sums of magnitudes that scale their errors."""
+    a, b = a.astype("float64"), b.astype("float64")
+    return a @ b + bias, abs(a) @ abs(b) + abs(bias)
+
+
+def batch_check(output: Any, expected: tuple[Array, Array], a: Array) -> dict[str, float]:
+    output, strict = output if isinstance(output, Answer) else (output, False)
+    if output.shape != expected[0].shape or output.dtype != a.dtype:
+        raise Wrong(f"the result is {output.dtype} {output.shape}, not {a.dtype} {expected[0].shape}")
+    return _errors(output, *expected, a, strict)
+
+
+def batch_route(a: Array, b: Array, c: Array, bias: Array = None) -> str:
+    """The route that `gemm` took by default to give `c`."""
+    if (card := choose_card(None, gpu_of(a)) if is_cupy(a) else None) is None:
+        return "numpy"
+    product = product_of_arrays(a, b, bias, c)
+    return describe(choose(card, product, "auto"), product)[0]
+
+
+def add_batch_contenders(suite: Suite, on_gpu: bool, peers: Collection[str]) -> None:
+    """Enters `gemm`, and PyTorch's own operators, into a suite whose inputs are `a`, `b` and perhaps `bias`."""
+
+    def ours(a: Array, b: Array, bias: Array = None) -> Array:
+        return gemm(a, b, bias=bias)
+
+    def route(a: Array, b: Array, output: Array, bias: Array = None) -> dict[str, str]:
+        return {"route": batch_route(a, b, output, bias)}
+
+    def answer(a: Array, b: Array, output: Array, bias: Array = None) -> Answer:
+        return Answer(output, strict=batch_route(a, b, output, bias) != "cublas")
+
+    def pytorch(a: Any, b: Any, bias: Any = None) -> Any:
+        return a @ b if bias is None else bias.addmm(a, b)
+
+    suite.add("warpbook", ours, columns=route, result=answer)
+    if not on_gpu:
+        suite.add("numpy", lambda a, b, bias=None: a @ b if bias is None else a @ b + bias, peer=True, cpu=True)
+        return
+    if "cublas" in peers:
+        suite.add("cublas", pytorch, peer=True, arrays="torch")
+    if "cublas_tf32" in peers:
+        strictly = {"result": lambda output: Answer(convert(output, "cupy"), strict=True), "exact": False}
+        suite.add("cublas tf32", tf32()(pytorch), peer=True, arrays="torch", **strictly)  # type: ignore[arg-type]
 
 
 def _column_major(geometry: Geometry) -> tuple[bool, tuple[int, int], tuple[bool, bool], tuple[int, int]]:

@@ -53,10 +53,10 @@ def scaler(card: Card, product: Product) -> Launcher:
 
 def _in_pieces(parts: Iterable[tuple[Product, Offsets]], make: Callable[[Product], Run]) -> Run:
     make = lru_cache(make)  # most pieces are alike
-    runs = [(make(piece), *(piece.itemsize * offset for offset in offsets)) for piece, offsets in parts]
+    runs = [(make(piece), [piece.itemsize * offset for offset in offsets]) for piece, offsets in parts]
 
     def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: float, beta: float) -> None:
-        for one, in_a, in_b, in_bias, in_c in runs:
+        for one, (in_a, in_b, in_bias, in_c) in runs:
             one(stream, a + in_a, b + in_b, bias + in_bias, c + in_c, scratch, alpha, beta)
 
     return run if len(runs) > 1 else runs[0][0]

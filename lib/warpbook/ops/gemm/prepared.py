@@ -115,8 +115,7 @@ class GemmPlan:
             require_apart("c", out, a=a, b=b)
             if call.card and alpha and all(self._lengths) and all(_is_flat_on(call, x) for x in buffers):
                 arrays = (buffers[0], buffers[1], workspace, buffers[2])
-                usable = workspace is not None and call.holds(workspace) and workspace.flags.c_contiguous
-                launcher = self._launcher(call.card, a, b, offsets, workspace.nbytes if usable else 0)
+                launcher = self._launcher(call.card, a, b, offsets, _room_in(call, workspace))
                 launcher.launch(
                     *(x if x is not None and call.holds(x) else None for x in arrays), scalars=(alpha, beta)
                 )
@@ -163,6 +162,10 @@ class GemmPlan:
             run(stream, a, b, 0, c, scratch, alpha, beta)
 
         return Launcher(run_at, 0 if uses_workspace else own_bytes)
+
+
+def _room_in(call: Call, workspace: Array | None) -> int:
+    return workspace.nbytes if workspace is not None and call.holds(workspace) and workspace.flags.c_contiguous else 0
 
 
 def _is_flat_on(call: Call, buffer: Array) -> bool:

@@ -97,20 +97,21 @@ struct Guard {
   // The same for a card whose float64 is slow, in float32 with compensated sums.
   __device__ __forceinline__ void redo_in_float32(Own& results) const {
     constexpr int CHAIN = 8;  // roundings in a row, each worth up to 6e-8 of the size
-    Sums<COLUMNS> sums;
+    Own recent = {};
+    results = {};
 #pragma unroll 1
     for (i64 k = share.k_begin; k < share.k_end; ++k) {
       const float a[2] = {value(p.a, top + Own::row(0), k), value(p.a, top + Own::row(2), k)};
 #pragma unroll
-      for (int i = 0; i < Own::SIZE; ++i) sums.recent[i] = fmaf(a[Own::half(i)], value(p.b, left + Own::column(i), k), sums.recent[i]);
+      for (int i = 0; i < Own::SIZE; ++i) recent[i] = fmaf(a[Own::half(i)], value(p.b, left + Own::column(i), k), recent[i]);
       if ((k + 1) % CHAIN && k + 1 < share.k_end) continue;
 #pragma unroll
-      for (int part = 0; part < STEPS; ++part) sums.fold(part);
-#pragma unroll
-      for (int i = 0; i < Own::SIZE; ++i)  // what is left over from infinity is NaN, and must not spread
-        sums.recent[i] = fabsf(sums.total[i]) < infinity() ? sums.recent[i] : 0;
+      for (int i = 0; i < Own::SIZE; ++i) {
+        const float before = results[i];
+        results[i] += recent[i];
+        recent[i] = fabsf(results[i]) < infinity() ? recent[i] - (results[i] - before) : 0;  // infinity would leave NaN
+      }
     }
-    results = sums.total;
   }
 
  private:

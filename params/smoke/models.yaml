@@ -1,0 +1,4 @@
+model: untrained
+sequences: 8
+tokens: 64
+every: 2

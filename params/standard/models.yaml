@@ -1,0 +1,5 @@
+model: sentence-transformers/all-MiniLM-L6-v2
+sequences: 128
+tokens: 256
+least_gflop: 1
+every: 5 # a layer has 24, so this meets every kind

@@ -1,0 +1,151 @@
+"""Fits the prices in warpbook/ops/gemm/costs.py. Run it on an H100 after changing a GEMM kernel:
+
+python scripts/fit_gemm_costs.py measure times.jsonl     # on the GPU; adds to the file
+python scripts/fit_gemm_costs.py fit times.jsonl         # anywhere; prints the prices, and how well they choose
+"""
+
+import json
+import math
+import random
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import typer
+
+from warpbook.bench.harness.timing import DeviceTimer
+from warpbook.ops.gemm import costs, gpu
+from warpbook.ops.gemm.batches import View, product_of_views
+from warpbook.ops.gemm.geometry import Product
+from warpbook.ops.gemm.plan import candidates
+from warpbook.ops.gemm.tilings import Thin, Tiled
+from warpbook.runtime.devices import Card, choose_card
+from warpbook.runtime.lazy import cp
+
+H100 = Card(0, "NVIDIA H100", 90, 90, 132, 227 << 10, 50 << 20, 80 << 30)
+MOST_VALUES = 1 << 27  # in one array
+MOST_FLOPS = 4e10  # beyond that, time is in proportion to work
+PLANS_PER_SHAPE = 8
+CUBLAS_QUANTILE = 0.25  # its formula should lie above only this share of its times
+
+Plan = Tiled | Thin | None
+app = typer.Typer(help=__doc__)
+
+
+class Case(NamedTuple):
+    batch: int
+    m: int
+    n: int
+    k: int
+    transpose_a: bool
+    transpose_b: bool
+
+    def product(self) -> Product:
+        def view(rows: int, columns: int, transposed: bool) -> View:
+            return View((self.batch, rows, columns), (rows * columns, *((1, rows) if transposed else (columns, 1))))
+
+        a, b = view(self.m, self.k, self.transpose_a), view(self.k, self.n, self.transpose_b)
+        return product_of_views(a, b, None, view(self.m, self.n, False), 4)
+
+
+def random_cases(seed: int) -> Iterator[Case]:
+    """Sizes spread evenly over their logarithms, most of them multiples of 4 as real ones are. A third are batches."""
+    rng = random.Random(seed)
+    while True:
+        batch = round(2 ** rng.uniform(2, 14)) if rng.random() < 1 / 3 else 1
+        step = rng.choice([1, 4, 4, 32, 32])
+        m, n, k = (math.ceil(2 ** rng.uniform(low, 10 if batch > 1 else 16) / step) * step for low in (4, 0, 3))
+        m, n = rng.sample([m, n], 2)
+        if 1 << 16 <= batch * max(m * k, k * n, m * n) <= MOST_VALUES and 2 * batch * m * n * k <= MOST_FLOPS:
+            yield Case(batch, m, n, k, rng.random() < 0.5, rng.random() < 0.5)
+
+
+def plans_to_time(card: Card, case: Case) -> list[Plan]:
+    """cuBLAS, and the most promising of each kind of ours: prices matter only where a choice is close."""
+    product = case.product()
+    ranked = sorted(candidates(card, product), key=partial(costs.ours, card, product))
+    limit = 4 * costs.ours(card, product, ranked[0])
+    kinds = ([plan for plan in ranked if isinstance(plan, kind)][: PLANS_PER_SHAPE // 2] for kind in (Tiled, Thin))
+    return [None, *(plan for kind in kinds for plan in kind if costs.ours(card, product, plan) < limit)]
+
+
+def calls(card: Card, count: int, seed: int) -> Iterator[tuple[Case, Plan, Callable[[], None]]]:
+    """Each has run once, so it is compiled."""
+    a, b, c = cp.random.default_rng(0).standard_normal((3, MOST_VALUES), dtype="float32")
+    for _, case in zip(range(count), random_cases(seed), strict=False):
+        for plan in plans_to_time(card, case):
+            call = partial(gpu.launcher(card, case.product(), plan).launch, a, b, None, c, scalars=(1.0, 0.0))
+            call()
+            yield case, plan, call
+
+
+def timed(timer: DeviceTimer, case: Case, plan: Plan, call: Callable[[], None]) -> str:
+    time = statistics.median(timer.cold_us(call, 1, enqueue_us=40) for _ in range(3))
+    return json.dumps({"case": case, "kind": type(plan).__name__, "plan": plan, "us": round(time, 2)})
+
+
+@app.command()
+def measure(file: Path, shapes: int = 400, seed: int = 0) -> None:
+    card = choose_card("cuda")
+    assert card is not None
+    timer = DeviceTimer(cp, card)
+    with file.open("a") as lines:
+        for call in calls(card, shapes, seed):
+            print(timed(timer, *call), file=lines, flush=True)
+
+
+@app.command()
+def fit(file: Path) -> None:
+    rows = [json.loads(line) for line in file.read_text().splitlines()]
+    products = [Case(*row["case"]).product() for row in rows]
+    plans: list[Plan] = [row["plan"] and {"Tiled": Tiled, "Thin": Thin}[row["kind"]](*row["plan"]) for row in rows]
+    times, is_cublas = np.array([row["us"] for row in rows]), np.array([plan is None for plan in plans])
+
+    def estimates(log_prices: np.ndarray) -> np.ndarray:
+        prices = costs.Prices(*np.exp(log_prices).tolist())
+        pairs = zip(products, plans, strict=True)
+        return np.array(
+            [costs.ours(H100, x, plan, prices) if plan else costs.cublas_at_best(H100, x, prices) for x, plan in pairs]
+        )
+
+    before = np.log(costs.PRICES)
+    after = _least_relative_error(lambda x: np.log(estimates(x) / times), before, is_cublas)
+    for name, price in zip(costs.Prices._fields, np.exp(after), strict=True):
+        print(f"    {name}: float = {float(f'{price:.3g}')}")
+    for title, log_prices in (("before", before), ("after", after)):
+        print(title, _report(products, times, estimates(log_prices), is_cublas))
+
+
+def _least_relative_error(
+    errors: Callable[[np.ndarray], np.ndarray], start: np.ndarray, is_cublas: np.ndarray
+) -> np.ndarray:
+    """Damped Gauss-Newton steps on the prices' logarithms, weighted so that an outlier pulls no harder than others."""
+    x, identity = start, np.eye(len(start))
+    for _ in range(20):
+        error = errors(x)
+        slopes = np.stack([(errors(x + 1e-4 * step) - error) / 1e-4 for step in identity], axis=1)
+        lean = np.where(is_cublas, np.where(error > 0, 1 - CUBLAS_QUANTILE, CUBLAS_QUANTILE), 0.5)
+        weighted = slopes.T * lean / np.maximum(abs(error), 0.03)
+        x = x - np.clip(np.linalg.solve(weighted @ slopes + identity, weighted @ error), -0.5, 0.5)
+    return x
+
+
+def _report(products: list[Product], times: np.ndarray, estimates: np.ndarray, is_cublas: np.ndarray) -> str:
+    regrets, speedups = [], []
+    for product in set(products):
+        own = np.array([x == product for x in products])
+        chosen = times[own][estimates[own].argmin()]
+        regrets.append(chosen / times[own].min())
+        speedups.append(times[own & is_cublas].min() / chosen)
+    return (
+        f"median error {np.median(abs(estimates / times - 1)[~is_cublas]):.1%}; the choice takes "
+        f"{statistics.geometric_mean(regrets):.3f} of the best plan's time, and {max(regrets):.2f} at worst; "
+        f"over cuBLAS {statistics.geometric_mean(speedups):.2f}, and {min(speedups):.2f} at worst"
+    )
+
+
+if __name__ == "__main__":
+    app()

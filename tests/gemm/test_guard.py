@@ -1,0 +1,109 @@
+"""Searches for data that breaks the promise: large products among small ones, and values too tiny for float16."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import warpbook as wb
+from warpbook.datasets.operands import OperandKind, operand
+from warpbook.ops.gemm import costs, gpu
+from warpbook.ops.gemm.plan import with_splits
+from warpbook.ops.gemm.tilings import Tiled
+
+pytestmark = pytest.mark.gpu
+
+SEEDS = st.integers(0, 2**16)
+LENGTHS = st.sampled_from([20, 64, 68, 200, 1100])
+
+
+@pytest.fixture
+def check(fresh_plans, monkeypatch, assert_accurate):
+    """Multiplies rows of A by rows of Bᵀ on the split tiles, with each operand in turn as the one that is packed."""
+
+    def multiply(a, b):
+        a, b = np.ascontiguousarray(a, np.float32), np.ascontiguousarray(b, np.float32).T
+        for swapped in (False, True):
+            plan = with_splits(Tiled(64, packs_a=False, swapped=swapped), len(b), 1)
+            monkeypatch.setattr(gpu, "choose", lambda *_, plan=plan: plan)
+            assert_accurate(wb.gemm(a, b, device="cuda"), a, b)
+
+    return multiply
+
+
+@pytest.mark.parametrize("kind", OperandKind.__args__)
+@pytest.mark.parametrize("other", ["signed", "positive", "itself"])
+def test_each_kind_of_operand(check, kind, other):
+    check(operand(kind, 64, 600), operand(kind if other == "itself" else other, 64, 600, seed=1))
+
+
+@pytest.mark.parametrize("k", [16, 64, 2048])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_one_product_beside_equal_ones_that_fall_below_its_last_place(gpu_path, check, k, sign):
+    """Every cut and every rounding then leans the same way. The small products run from 2^-32 to 2^-20 of the large."""
+    a = np.repeat(2.0 ** np.linspace(-16, -10, 128)[:, None], k, 1)
+    b = np.repeat(sign * 2.0 ** np.linspace(-16, -10, 63)[:, None], k, 1)
+    a[:, 0] = b[:, 0] = 1
+    check(a, b)
+
+
+@given(SEEDS, LENGTHS, st.integers(1, 4), st.floats(0, 1))
+def test_a_few_products_outweigh_the_rest(check, seed, k, spikes, jitter):
+    rng = np.random.default_rng(seed)
+    a, b = 2.0 ** rng.uniform(-15, -8, (2, 64, 1)) * (1 + jitter * rng.random((2, 64, k)))
+    for x in (a, b):
+        x[:, np.random.default_rng(seed).integers(0, k, spikes)] = 1 + jitter * rng.random((64, spikes))
+    check(a, b)
+
+
+@given(SEEDS, LENGTHS, st.integers(8, 45), st.sampled_from([1, 2, 16, 64]), st.floats(0.05, 1))
+def test_large_values_only_ever_meet_tiny_ones(check, seed, k, gap, period, density):
+    """No row's peak says anything about the size of a result."""
+    rng = np.random.default_rng(seed)
+    large_in_a = (np.arange(k) // period + np.arange(k) % 16 // 15) % 2 == 0
+    a, b = rng.uniform(1, 2, (2, 64, k)) * (rng.random((2, 64, k)) < density)
+    tiny_a, tiny_b = 2.0 ** -rng.uniform(gap - 8, gap, (2, 64, 1))
+    check(a * np.where(large_in_a, 1, tiny_a), b * np.where(large_in_a, tiny_b, 1))
+
+
+@given(SEEDS, LENGTHS, st.integers(0, 45), st.integers(0, 45), st.floats(0.01, 1))
+def test_any_spread_of_exponents(check, seed, k, a_spread, b_spread, density):
+    rng = np.random.default_rng(seed)
+    a, b = (rng.standard_normal((64, k)) * 2.0 ** rng.uniform(-x, x, (64, k)) for x in (a_spread, b_spread))
+    check(a * (rng.random(a.shape) < density), b)
+
+
+@settings(max_examples=15)
+@given(SEEDS, st.floats(-0.04, 0.04), st.floats(-0.04, 0.04))
+def test_magnitudes_that_grow_or_fade_along_k(check, seed, a_slope, b_slope):
+    """A column's scale is guessed from its first values."""
+    a, b = np.random.default_rng(seed).standard_normal((2, 64, 1100))
+    check(a * 2.0 ** (a_slope * np.arange(1100)), b * 2.0 ** (b_slope * np.arange(1100)))
+
+
+@pytest.mark.parametrize("k", [1, 16, 100, 1000])
+def test_the_values_that_split_worst(check, k):
+    """Their low parts are as large as can be, and lose their last bit."""
+    values = 1 + np.r_[4060:4124] * 2.0**-23
+    check(np.repeat(values[:, None], k, 1), np.repeat(values[:, None], k, 1))
+
+
+@pytest.fixture
+def slow_float64(monkeypatch):
+    monkeypatch.setattr(costs, "rates", lambda card: costs.H100._replace(float64=1))
+
+
+@pytest.mark.sanitize
+def test_a_card_with_slow_float64_redoes_in_float32(slow_float64, check):
+    a, b = np.random.default_rng(0).uniform(1, 2, (2, 70, 300))
+    a[:, ::2] *= 2.0**-60
+    b[:, 1::2] *= 2.0**-60
+    check(a, b)
+
+
+def test_infinity_and_nan_spread_in_float32_too(slow_float64, prefer_tiles):
+    a, b = np.rint(3 * np.random.default_rng(0).standard_normal((2, 70, 90), "float32"))
+    a[3, 5], a[40, 7], a[40, 80], a[69, 0], b[2, 30] = np.inf, np.inf, -np.inf, np.nan, -np.inf
+    with np.errstate(invalid="ignore"):
+        expected = np.einsum("ik,jk->ij", a, b)
+    np.testing.assert_array_equal(wb.gemm(a, b.T, route="native", device="cuda"), expected)
