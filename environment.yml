@@ -20,7 +20,7 @@ dependencies:
   - nbformat>=5.10
   - numpy>=2.0
   - nvidia-ml-py>=12
-  - pandas>=2.2
+  - pandas>=2.2.2
   - papermill>=2.6
   - psutil>=5.9
   - pyarrow>=16
@@ -28,7 +28,7 @@ dependencies:
   - pyyaml>=6
   - safetensors>=0.4
   - tqdm>=4.66
-  - typer>=0.12
+  - typer>=0.16
   - pip
   - pip:
       - cuda-core==1.2.* # later ones can need newer bindings than conda has installed

@@ -9,4 +9,4 @@ def on_each_device(device, monkeypatch):
 
 @pytest.fixture
 def real():
-    return pytest.importorskip("faiss")
+    return pytest.importorskip("faiss", minversion="1.16")

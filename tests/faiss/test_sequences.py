@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import warpbook.faiss as ours
 
-real = pytest.importorskip("faiss")
+real = pytest.importorskip("faiss", minversion="1.16")
 
 D = 8
 KINDS = [
