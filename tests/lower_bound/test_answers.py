@@ -137,9 +137,10 @@ def test_no_list_is_rounded(device, needle):
         wb.binary_search([1], [1j, needle], device=device)
 
 
-def test_pandas_integers_with_a_gap_are_not_rounded(device):
-    needles = pd.Series([2**60 + 1, None], dtype="Int64")
-    assert wb.lower_bound([2**60, 2**60 + 1], needles, device=device).tolist() == [1, 2]
+def test_pandas_integers_are_not_rounded(device):
+    gappy = pd.Series([2**60 + 1, None], dtype="Int64")
+    for needles in (gappy, gappy.array, pd.Index(gappy), pd.DataFrame({"id": [2**60 + 1], "score": [NAN]})):
+        assert wb.lower_bound([2**60, 2**60 + 1], needles, device=device).ravel().tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("needle_count", [1, 33, 257, 1057, 8449])

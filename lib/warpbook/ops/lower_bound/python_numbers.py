@@ -14,7 +14,7 @@ EXACT_FLOATS = 2**53  # float64 holds every integer up to here
 
 def as_exact_numbers(value: ArrayLike, name: str) -> Values | None:
     """The numbers in an array that holds them all, of objects if need be. None if NumPy's own reading will do."""
-    if type(value).__module__.startswith("pandas") and getattr(value, "hasnans", False) and value.dtype.kind in "iu":
+    if type(value).__module__.startswith("pandas") and _has_integers_read_as_floats(value):
         value = value.to_numpy(object, na_value=math.nan).tolist()
     if not isinstance(value, int | list | tuple | range):
         return None
@@ -35,6 +35,12 @@ def as_exact_numbers(value: ArrayLike, name: str) -> Values | None:
         if all(isinstance(x, int) and np.iinfo(dtype).min <= x <= np.iinfo(dtype).max for x in numbers):
             return np.array(numbers, dtype).reshape(read.shape)
     return np.array(numbers, object).reshape(read.shape)
+
+
+def _has_integers_read_as_floats(table: Any) -> bool:
+    """pandas turns them into floats beside a missing value, or beside a column of another type."""
+    dtypes = list(table.dtypes) if hasattr(table, "columns") else [getattr(table, "dtype", None)]
+    return any(getattr(dtype, "kind", "") in ("i", "u") for dtype in dtypes) and np.asarray(table).dtype.kind == "f"
 
 
 def in_type(numbers: Values, dtype: np.dtype[Any]) -> Beside:
