@@ -11,7 +11,7 @@ from warpbook.runtime.streaming import Chunk, stream_rows
 
 STREAMED_BYTES = 256 << 20  # larger chunks are no faster, and would make the progress bar and Ctrl-C sluggish
 SLACK = 4 * POOL_ROUNDING  # three buffers and a flag
-CACHED_BYTES = 3 << 20  # of a thread's temporaries: they stay in the cache, yet each NumPy call has enough to do
+CACHED_BYTES = 4 << 20  # of a thread's temporaries: they stay in the cache, yet each NumPy call has enough to do
 
 
 def gpu_chunks(card: Card, source: Array, out: Array, max_memory: int | None, progress: bool) -> Iterator[Chunk]:

@@ -57,7 +57,7 @@ class _Rows:
 
         @lru_cache(1)  # most rows are one span, which is then prepared once
         def span_from(column: int) -> tuple[Array, Array]:
-            values = np.ascontiguousarray(widen(x[:, column : column + SPAN], bfloat16))
+            values = widen(x[:, column : column + SPAN], bfloat16)
             return values, np.rint((values - low) * density).astype(np.float64)
 
         self._span_from = span_from

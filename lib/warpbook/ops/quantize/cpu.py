@@ -40,14 +40,14 @@ def quantize(x: Array, out: Array, format: Format, bfloat16: bool, search: bool)
     if search:
         encoding = best_encoding(x, bfloat16, low, high, encoding, format)
 
-    ends = np.concatenate([encoding.steps(low), encoding.steps(high)])
+    ends = np.concatenate([encoding.steps(low), encoding.steps(high)])  # no other code lies beyond these
     needs_clipping = not 0 <= ends.min() <= ends.max() <= format.top_code
     for span in spans(x):
         values = widen(x[:, span], bfloat16)
         codes = encoding.codes(values, format) if needs_clipping else encoding.steps(values)
-        out[:, _bytes_of(span, format)] = _pack(codes.astype(np.uint8), format.bits)
+        _copy_rows(_pack(codes.astype(np.uint8), format.bits), out[:, _bytes_of(span, format)])
     trailers = np.concatenate([encoding.scale, encoding.bias], axis=1).astype(format.scale_dtype, copy=False)
-    out[:, -format.trailer_bytes :] = trailers.view(np.uint8)
+    _copy_rows(trailers.view(np.uint8), out[:, -format.trailer_bytes :])
     if refused := bool(unfit.any()):
         out[unfit] = 0
         out[unfit, -format.trailer_bytes :] = nan_trailer(format)
@@ -98,6 +98,13 @@ def nan_trailer(format: Format) -> Array:
 
 def _bytes_of(span: slice, format: Format) -> slice:
     return slice(format.code_bytes(span.start), format.code_bytes(span.stop))
+
+
+def _copy_rows(source: Array, out: Array) -> None:
+    """NumPy starts a loop for every row of bytes, but only one for a column of opaque items."""
+    if out.strides[1] == 1:
+        source, out = (x.view(f"V{x.shape[1]}") for x in (source, out))
+    out[...] = source
 
 
 def _pack(codes: Array, bits: int) -> Array:

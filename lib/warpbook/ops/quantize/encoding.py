@@ -13,7 +13,6 @@ from warpbook.runtime.arrays import Array
 from warpbook.runtime.streaming import chunk_slices
 
 SPAN = 1 << 16  # columns at a time, to keep a wide row's temporaries in cache; a multiple of 4, so codes fill bytes
-NARROW = 48  # under this many columns, NumPy spends longer on starting each row than a transposed copy takes
 
 
 class Encoding(NamedTuple):
@@ -25,7 +24,7 @@ class Encoding(NamedTuple):
 
     def steps(self, values: Array) -> Array:
         """The codes in float32, before they are clipped."""
-        steps = np.subtract(values, self.bias, order="C")
+        steps = values - self.bias
         steps *= self.inverse
         return np.rint(steps, out=steps)
 
@@ -43,7 +42,10 @@ def spans(x: Array) -> Iterator[slice]:
 
 
 def widen(values: Array, bfloat16: bool) -> Array:
-    return (values.astype(np.uint32) << 16).view(np.float32) if bfloat16 else values.astype(np.float32, copy=False)
+    """As contiguous float32."""
+    if bfloat16:
+        return (values.astype(np.uint32, order="C") << 16).view(np.float32)
+    return np.ascontiguousarray(values, np.float32)
 
 
 def as_stored(values: Array, format: Format) -> Array:
@@ -52,7 +54,7 @@ def as_stored(values: Array, format: Format) -> Array:
 
 @np.errstate(all="ignore")
 def row_ranges(x: Array, bfloat16: bool) -> tuple[Array, Array]:
-    """Each row's least and greatest value, or NaN if it holds one."""
+    """Each row's least and greatest value. If it holds NaN, so does one of them."""
     lows, highs = zip(*(_span_ranges(widen(x[:, span], bfloat16)) for span in spans(x)), strict=True)
     if len(lows) == 1:
         return lows[0], highs[0]
@@ -60,15 +62,14 @@ def row_ranges(x: Array, bfloat16: bool) -> tuple[Array, Array]:
 
 
 def _span_ranges(values: Array) -> tuple[Array, Array]:
-    if values.shape[1] < NARROW or np.isfortran(values):
-        columns = np.ascontiguousarray(values.T)
-        low, high = columns.min(axis=0), columns.max(axis=0)
-    else:  # NumPy finds where a short row's minimum lies in a third of the time that it takes to find its value
-        rows = np.arange(len(values))
-        low, high = values[rows, values.argmin(axis=1)], values[rows, values.argmax(axis=1)]
-    if not low.all():  # as on a GPU, −0 is less than +0; its bits are the least int32
-        low[(low == 0) & (values.view(np.int32).min(axis=1) < 0)] = -0.0
-    return low[:, None], high[:, None]
+    """Compares the floats' bits as whole numbers, which NumPy does twice as fast. As on a GPU, −0 is then below +0."""
+    bits, starts = values.ravel().view(np.int32), np.arange(0, values.size, values.shape[1])
+    high = np.maximum.reduceat(bits, starts)  # right for a row with a positive value
+    low = np.maximum.reduceat(bits.view(np.uint32), starts).view(np.int32)  # and this for one with a negative value
+    if high.min() < 0 or low.max() >= 0:
+        nearest_zero = np.minimum.reduceat(bits, starts)
+        low, high = np.where(low < 0, low, nearest_zero), np.where(high < 0, nearest_zero, high)
+    return low.view(np.float32)[:, None], high.view(np.float32)[:, None]
 
 
 @np.errstate(all="ignore")

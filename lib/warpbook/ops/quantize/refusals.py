@@ -16,7 +16,7 @@ def explain_unfit_row(x: Array, bfloat16: bool, packed: Array, format: Format) -
     low, high = row_ranges(to_host(x[index])[None], bfloat16)
     name = f"row {_spelt(index)} of x"
     if not np.isfinite([low, high]).all():
-        held = "NaN" if np.isnan(high) else "infinity, or a value beyond float32"
+        held = "NaN" if np.isnan([low, high]).any() else "infinity, or a value beyond float32"
         raise ValueError(f"{name} holds {held}; no format can store that")
     fault = "scale" if np.isfinite(full_range_encoding(low, high, format).bias) else "bias"
     roomier = (other for other in FORMATS if np.isfinite(full_range_encoding(low, high, other).scale))
