@@ -124,6 +124,16 @@ def test_many_tables(widths, mode, device, xp, make_table, assert_pooled, rng):
                 assert_pooled(found[:, end - part.values.shape[1] : end], part.values, ids, own, weights, mode)
 
 
+def test_tables_by_the_hundred_with_bags_of_different_lengths(device, make_table, assert_pooled, rng):
+    parts = [make_table(5, 16 << number % 4, 8) for number in range(100)]
+    bounds = bounds_of(np.repeat(rng.choice([0, 1, 3, 60], 100), 5))
+    ids = rng.integers(0, 5, bounds[-1])
+    found = wb.EmbeddingTables([(part.packed, 8) for part in parts], device=device)(ids, bounds)
+    columns = np.split(found, np.cumsum([part.values.shape[1] for part in parts[:-1]]), axis=1)
+    for number, part in enumerate(parts):
+        assert_pooled(columns[number], part.values, ids, bounds[5 * number : 5 * number + 6])
+
+
 @pytest.mark.large
 def test_a_table_of_over_four_gigabytes():
     import cupy as cp

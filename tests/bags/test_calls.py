@@ -101,6 +101,16 @@ def test_no_ids_and_no_bags(device):
     assert wb.EmbeddingTables([(PACKED, 8)] * 2, device=device)([], [0]).shape == (0, 8)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    "offsets", [[0, 2900, 10, 3000], [0, -5, 10, 3000], [0, 10, 2**40, 3000], [2000, 2000, 2500, 3000]]
+)
+def test_bad_offsets_between_tables(offsets, device, make_table):
+    tables = wb.EmbeddingTables([(make_table(5, 8).packed, 4)] * 3, device=device)
+    with pytest.raises(ValueError, match=r"offsets\[\d\] is"):
+        tables(np.zeros(3000, int), offsets)
+
+
 def test_tables_name_the_one_that_lacks_a_row_and_survive_pickling(device, make_table):
     tables = wb.EmbeddingTables([(make_table(9, 4).packed, 4), (make_table(3, 7, 2).packed, 2, None, 7)], device=device)
     with pytest.raises(IndexError, match=r"ids\[2\] is 8; table 1 has 3 rows"):
@@ -160,6 +170,26 @@ def test_batches_with_about_as_many_ids_are_not_planned_again(library, monkeypat
         monkeypatch.setattr(gpu, "launcher", None)
     with pytest.raises(ValueError, match="weights has shape"):
         wb.embedding_bag(packed, 4, give(rng.integers(0, 30, 3000)), bounds[:-1], weights, check=False)
+
+
+@pytest.mark.gpu
+def test_a_repeated_call_is_still_checked(make_table):
+    import cupy as cp
+
+    table = make_table(3, 8)
+    x, packed, ids = cp.asarray(table.values), cp.asarray(table.packed), cp.asarray([[0, 2]])
+    calls = (
+        (lambda: wb.quantize_rowwise(x, 4), ValueError),
+        (lambda: wb.dequantize_rowwise(packed, 4, rows=ids), IndexError),
+        (lambda: wb.embedding_bag(packed, 4, ids), IndexError),
+    )
+    for call, error in calls:
+        expected = call().tolist()
+        x[1, 1], ids[0, 1] = np.nan, 3
+        with pytest.raises(error):
+            call()
+        x[1, 1], ids[0, 1] = table.values[1, 1], 2
+        assert call().tolist() == expected
 
 
 @pytest.mark.gpu

@@ -9,8 +9,8 @@ from numpy.typing import DTypeLike
 from warpbook.ops.bags import cpu, gpu
 from warpbook.ops.bags.arguments import Bags, Table, as_bags, as_table, require_formats, require_sound
 from warpbook.ops.quantize.cpu import gather
+from warpbook.ops.quantize.flags import Flag, take_shortcut
 from warpbook.ops.quantize.format import result_type
-from warpbook.ops.quantize.gpu import Flag
 from warpbook.runtime.arrays import Array, ArrayLike, is_cupy, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.devices import held_arch
@@ -62,7 +62,7 @@ def embedding_bag(
     """
     options = bits, mode, padding_id, include_last_offset, scale_dtype, columns, dtype, device, held_arch()
     operands = packed, ids, offsets, weights, out
-    if not check and (result := _shortcuts.take(options, operands)) is not None:
+    if (result := take_shortcut(_shortcuts, options, operands, check)) is not None:
         return result
 
     dtype = result_type(dtype)
@@ -75,7 +75,7 @@ def embedding_bag(
         table, bags = table.placed(call), bags.placed(call)
         launcher = pool(call, [table], None, bags, pooled, check)
         result = call.result(pooled, out, bfloat16=dtype == "bfloat16")
-        if launcher and not check:
+        if launcher:
             arrays = table.packed, bags.ids, bags.offsets, bags.weights, pooled
             _shortcuts.learn(options, operands, launcher, arrays, result)
         return result

@@ -9,7 +9,7 @@ import numpy as np
 from warpbook.ops.bags import arguments, plan
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import WARP, c_type, ceil_div, kernel
+from warpbook.runtime.kernels import c_type, kernel
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.shortcuts import Launcher, capacity
 from warpbook.runtime.structs import Bool, Pointer, Struct, i32, i64, u32
@@ -29,11 +29,7 @@ class Table(Struct, source=JOB):
     scale_bytes: i32
     log_lanes: i32
     spans: u32
-
-
-class Strip(Struct, source=JOB):
-    table: u32
-    number: u32
+    earlier_lanes: u32
 
 
 class Bags(Struct, source=JOB):
@@ -64,15 +60,15 @@ class Pieces(Struct, source=JOB):
 class Job(Struct, source=JOB, name="Job<float>"):
     table: Table
     tables: Pointer
-    strips: Pointer
     bags: Bags
     pieces: Pieces
     out: Pointer
     out_row_stride: i64
     out_column_stride: i64
     refused: Pointer
+    table_count: u32
     bag_warps: u32
-    warps_per_strip: u32
+    log_ids_per_warp: i32
     log_teams: i32
 
 
@@ -82,16 +78,12 @@ class Catalogue:
     def __init__(self, tables: Sequence[arguments.Table]) -> None:
         self.cuts = [plan.cut(table.columns) for table in tables]
         first_columns = accumulate((table.columns for table in tables), initial=0)
-        self.entries = list(map(_entry, tables, self.cuts, first_columns))
-        self.aligned = not any((entry.data | entry.row_stride | entry.code_bytes) % 4 for entry in self.entries)
-        self.bits = tables[0].format.bits if len(tables) == 1 else 0
-        self.on_card, self.strips = None, [None] * (plan.LOG_WARP + 1)  # the strips for each number of teams
+        earlier_lanes = accumulate((cut.lanes for cut in self.cuts), initial=0)
+        self.entries = list(map(_entry, tables, self.cuts, first_columns, earlier_lanes))
+        self.alignment = min(map(_alignment, self.entries))
+        self.bits, self.on_card = self.entries[0].bits, None
         if len(tables) > 1:
-            self.on_card = _upload(self.entries)
-            self.strips = [
-                _upload([Strip(table=table, number=number) for table, number in plan.strips(self.cuts, log_teams)])
-                for log_teams in range(plan.LOG_WARP + 1)
-            ]
+            self.bits, self.on_card = 0, cp.asarray(np.frombuffer(b"".join(map(bytes, self.entries)), np.uint8))
 
 
 def launcher(card: Card, catalogue: Catalogue, bags: arguments.Bags, out: Array) -> Launcher:
@@ -104,7 +96,6 @@ def launcher(card: Card, catalogue: Catalogue, bags: arguments.Bags, out: Array)
     job = Job(
         table=catalogue.entries[0],
         tables=catalogue.on_card,
-        strips=catalogue.strips[chosen.log_teams],
         bags=Bags(
             ids=None,
             offsets=None,
@@ -133,16 +124,15 @@ def launcher(card: Card, catalogue: Catalogue, bags: arguments.Bags, out: Array)
         out_column_stride=out.strides[1] // out.itemsize,
         refused=None,
         bag_warps=chosen.bag_warps,
-        warps_per_strip=ceil_div(len(out), WARP),
+        table_count=len(catalogue.entries),
+        log_ids_per_warp=chosen.log_ids_per_warp,
         log_teams=chosen.log_teams,
     )
     operands = "table.data", "bags.ids", "bags.offsets", "bags.weights", "out"
     fill = job.filler(*operands, "pieces.arrivals", "pieces.partials", "refused", "bags.id_count")
     out_type = "__nv_bfloat16" if out.dtype == np.uint16 else c_type(out.dtype)
     pool = "Greatest" if bags.mode == "max" else "Add"
-    enqueue = kernel(
-        card, POOL, f"pool<{catalogue.bits}, {str(catalogue.aligned).lower()}, {pool}, {out_type}>"
-    ).enqueue
+    enqueue = kernel(card, POOL, f"pool<{catalogue.bits}, {catalogue.alignment}, {pool}, {out_type}>").enqueue
     blocks, arrivals_bytes, clear = chosen.blocks, chosen.arrivals_bytes, cp.cuda.runtime.memsetAsync
 
     def run(
@@ -170,7 +160,7 @@ def finish_uploads() -> None:
     cp.cuda.get_current_stream().synchronize()
 
 
-def _entry(table: arguments.Table, cut: plan.Cut, first_column: int) -> Table:
+def _entry(table: arguments.Table, cut: plan.Cut, first_column: int, earlier_lanes: int) -> Table:
     return Table(
         data=table.packed.data.ptr,
         rows=len(table.packed),
@@ -182,8 +172,11 @@ def _entry(table: arguments.Table, cut: plan.Cut, first_column: int) -> Table:
         scale_bytes=table.format.scale_dtype.itemsize,
         log_lanes=cut.log_lanes,
         spans=cut.spans,
+        earlier_lanes=earlier_lanes,
     )
 
 
-def _upload(structs: Sequence[Struct]) -> Array:
-    return cp.asarray(np.frombuffer(b"".join(map(bytes, structs)), np.uint8))
+def _alignment(table: Table) -> int:
+    """The most that the kernel may assume. It loads eight bytes at once only from 8-bit rows, so others need just 4."""
+    places = table.data | table.row_stride | table.code_bytes
+    return 1 if places % 4 else 4 if places % 8 and table.bits == 8 else 8

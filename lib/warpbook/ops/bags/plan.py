@@ -7,7 +7,9 @@ from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import WARP, ceil_div, round_up
 
 THREADS, VALUES, LOG_WARP = 64, 16, 5  # as in the kernels
-IDS_PER_TEAM = 4  # in a bag of the mean length: with fewer, joining the teams would cost more than reading their rows
+# A bag gets more teams until a warp has about this many ids. Joining teams costs time, but so does a warp that runs
+# long, or waits for the longest of its bags. Among several tables the spare warps cost too, so there are fewer.
+LOG_IDS_PER_WARP, LOG_IDS_PER_WARP_OF_SEVERAL = 5, 6
 FEW_IDS = 1024  # even in one bag, these take the card less time than making room for pieces takes the host
 # A piece of under 64 ids is mostly overhead, and a warp with over 256 keeps the card waiting at the end.
 LEAST_LOG_PIECE, MOST_LOG_PIECE = 6, 8
@@ -22,12 +24,14 @@ class Cut(NamedTuple):
     log_lanes: int
     spans: int
 
-    def warps_per_32_bags(self, log_teams: int) -> int:
-        return self.spans << min(self.log_lanes + log_teams, LOG_WARP)
+    @property
+    def lanes(self) -> int:
+        return self.spans << self.log_lanes
 
 
 class Plan(NamedTuple):
-    log_teams: int
+    log_teams: int  # of a single table; for several, the kernel applies the same rule to each
+    log_ids_per_warp: int
     bag_warps: int
     log_piece: int
     slots: int  # for pieces, in each span
@@ -44,7 +48,7 @@ class Plan(NamedTuple):
 
     @property
     def blocks(self) -> int:
-        return ceil_div(self.slots * self.most_spans + self.bag_warps, THREADS // WARP)
+        return sum(ceil_div(warps, THREADS // WARP) for warps in (self.slots * self.most_spans, self.bag_warps))
 
 
 def cut(columns: int) -> Cut:
@@ -52,25 +56,23 @@ def cut(columns: int) -> Cut:
     return Cut(log_lanes, ceil_div(columns, VALUES << log_lanes))
 
 
-def strips(cuts: Sequence[Cut], log_teams: int) -> list[tuple[int, int]]:
-    """Each table's number, with each of the warps that it needs for 32 bags."""
-    return [(table, number) for table, one in enumerate(cuts) for number in range(one.warps_per_32_bags(log_teams))]
-
-
 def plan(card: Card, cuts: Sequence[Cut], bags: int, id_count: int, length: int | None) -> Plan:
     """For `bags` bags in each table. `length` is that of every bag, or None if they are ragged."""
-    mean_length = ceil_div(id_count, bags * len(cuts))
-    log_teams = min(_log_above(ceil_div(mean_length, IDS_PER_TEAM)), LOG_WARP)
-    warps = sum(one.warps_per_32_bags(log_teams) for one in cuts)
-    bag_warps = ceil_div(bags * warps, WARP) if len(cuts) == 1 else ceil_div(bags, WARP) * warps
+    if len(cuts) == 1:
+        log_ids, least = LOG_IDS_PER_WARP, ceil_div(bags * cuts[0].lanes, WARP)
+        log_teams = min((1 + (id_count >> log_ids) // least).bit_length() - 1, LOG_WARP - cuts[0].log_lanes)
+        warps = log_teams, log_ids, ceil_div(bags * cuts[0].lanes << log_teams, WARP)
+    else:
+        log_ids = LOG_IDS_PER_WARP_OF_SEVERAL
+        warps = 0, log_ids, ceil_div(bags, WARP) * sum(one.lanes for one in cuts) + (id_count >> log_ids)
 
-    most_spans, partial_size = max(one.spans for one in cuts), (VALUES + 1) << max(one.log_lanes for one in cuts)
+    most_spans, partial_size = max(one.spans for one in cuts), (VALUES + 2) << max(one.log_lanes for one in cuts)
     fills_card = _log_above(id_count * most_spans // (PIECES_PER_SM * card.sm_count))
     fits_scratch = _log_above(ceil_div(id_count * most_spans * 4 * (partial_size + 1), MOST_SCRATCH_BYTES))
     log_piece = max(min(fills_card, MOST_LOG_PIECE), LEAST_LOG_PIECE, fits_scratch)
     if id_count <= FEW_IDS or (id_count if length is None else length) <= 1 << log_piece:
-        return Plan(log_teams, bag_warps, NO_PIECES, 0, most_spans, partial_size)
-    return Plan(log_teams, bag_warps, log_piece, ceil_div(id_count, 1 << log_piece), most_spans, partial_size)
+        return Plan(*warps, NO_PIECES, 0, most_spans, partial_size)
+    return Plan(*warps, log_piece, ceil_div(id_count, 1 << log_piece), most_spans, partial_size)
 
 
 def _log_above(count: int) -> int:

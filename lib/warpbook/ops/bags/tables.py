@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 
 from warpbook.ops.bags import api, gpu
 from warpbook.ops.bags.arguments import as_bags, as_table
+from warpbook.ops.quantize.flags import take_shortcut
 from warpbook.ops.quantize.format import result_type
 from warpbook.runtime.arrays import ArrayLike, to_host
 from warpbook.runtime.call import Call
@@ -69,7 +70,7 @@ class EmbeddingTables:
         array([[ 1., 16.,  2., 17.]], dtype=float32)
         """
         options, operands = (mode, padding_id, dtype), (ids, offsets, weights, out)
-        if not check and (result := self._shortcuts.take(options, operands)) is not None:
+        if (result := take_shortcut(self._shortcuts, options, operands, check)) is not None:
             return result
 
         dtype = result_type(dtype)
@@ -81,7 +82,7 @@ class EmbeddingTables:
             pooled, bags = api.output(call, out, self._tables, bags, dtype), bags.placed(call)
             launcher = api.pool(call, self._tables, self._catalogue, bags, pooled, check)
             result = call.result(pooled, out, bfloat16=dtype == "bfloat16")
-            if launcher and not check:
+            if launcher:
                 arrays = bags.ids, bags.offsets, bags.weights, pooled
                 self._shortcuts.learn(options, operands, self._with_own_table(launcher), arrays, result)
             return result

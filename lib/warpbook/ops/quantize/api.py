@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 
 from warpbook.ops.quantize import cpu, gpu, refusals
 from warpbook.ops.quantize.chunks import gpu_chunks, on_cpu
+from warpbook.ops.quantize.flags import Flag, take_shortcut
 from warpbook.ops.quantize.format import Format, choose_format, packed_columns, result_type
 from warpbook.runtime.arrays import Array, ArrayLike, as_array, gpu_of, is_bfloat16, is_cupy, to_host
 from warpbook.runtime.call import Call
@@ -51,7 +52,7 @@ def quantize_rowwise(
     '50 fa 66 32 00 00'
     """
     options, operands = (bits, scale_dtype, clip, device, max_memory, held_arch()), (x, out)
-    if not (check or progress) and (result := _quantize_shortcuts.take(options, operands)) is not None:
+    if not progress and (result := take_shortcut(_quantize_shortcuts, options, operands, check)) is not None:
         return result
 
     format, search = choose_format(bits, scale_dtype), one_of(clip, "clip", ("none", "best")) == "best"
@@ -67,7 +68,7 @@ def quantize_rowwise(
         if call.card is None:
             refused = on_cpu(*cpu.quantizer(format, bfloat16, search), x, packed, max_memory, progress)
         else:
-            refused = gpu.Flag(check)
+            refused = Flag(check)
             for _, source, target in gpu_chunks(call.card, x, packed, max_memory, progress):
                 launcher = gpu.quantizer(call.card, source, target, format, bfloat16, search)
                 launcher.launch(source, target, scalars=[refused.address])
@@ -75,7 +76,7 @@ def quantize_rowwise(
         if check and refused:
             refusals.explain_unfit_row(x, bfloat16, packed, format)
         result = call.result(packed, out)
-        if whole and not check:
+        if whole:
             _quantize_shortcuts.learn(options, operands, whole, (x, packed), result)
         return result
 
@@ -114,7 +115,7 @@ def dequantize_rowwise(
     array([[8., 6., 4., 2.]], dtype=float32)
     """
     options, operands = (bits, scale_dtype, columns, dtype, device, max_memory, held_arch()), (packed, rows, out)
-    if not (check or progress) and (result := _dequantize_shortcuts.take(options, operands)) is not None:
+    if not progress and (result := take_shortcut(_dequantize_shortcuts, options, operands, check)) is not None:
         return result
 
     format, dtype = choose_format(bits, scale_dtype), result_type(dtype)
@@ -134,7 +135,7 @@ def dequantize_rowwise(
             if rows is not None and not is_cupy(packed):  # only the chosen rows need cross the bus
                 table, source = None, cpu.gather(packed, rows, format)
             # A graph cannot wait for the check, which a whole table does not depend on.
-            refused = gpu.Flag(check and not (rows is None and is_capturing()))
+            refused = Flag(check and not (rows is None and is_capturing()))
             for _, chunk, target in gpu_chunks(call.card, source, values, max_memory, progress):
                 arrays = (chunk, None, target) if table is None else (table, chunk, target)
                 launcher = gpu.dequantizer(call.card, *arrays, format)
@@ -143,7 +144,7 @@ def dequantize_rowwise(
         if check and (refused or not is_cupy(packed)):
             _explain(packed, rows, format, bool(refused))
         result = call.result(values, out, bfloat16=dtype == "bfloat16")
-        if whole and not check:
+        if whole:
             _dequantize_shortcuts.learn(options, operands, whole, (packed, rows, values), result)
         return result
 

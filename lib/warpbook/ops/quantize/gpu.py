@@ -9,9 +9,7 @@ from warpbook.ops.quantize.format import Format
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import c_type, ceil_div, kernel
-from warpbook.runtime.lazy import cp
 from warpbook.runtime.matrix import Matrix, matrix
-from warpbook.runtime.memory import refuse_capture
 from warpbook.runtime.shortcuts import Launcher
 from warpbook.runtime.structs import Pointer, Struct, i64
 
@@ -32,19 +30,6 @@ class Lookup(Struct, source=DEQUANTIZE, name="Lookup<float, i64>"):
     job: Job
     rows: Pointer
     rows_stride: i64
-
-
-class Flag:
-    """Where a kernel can report a bad row, if that is wanted. Asking whether it did waits for the GPU."""
-
-    def __init__(self, wanted: bool) -> None:
-        if wanted:
-            refuse_capture("check=True")
-        self._raised = cp.zeros((), bool) if wanted else False
-        self.address: int = self._raised.data.ptr if wanted else 0  # type: ignore[union-attr]
-
-    def __bool__(self) -> bool:
-        return bool(self._raised)
 
 
 def quantizer(card: Card, x: Array, out: Array, format: Format, bfloat16: bool, search: bool) -> Launcher:

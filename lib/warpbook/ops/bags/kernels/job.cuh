@@ -10,11 +10,7 @@ struct Table {
   i32 bits, scale_bytes;
   i32 log_lanes;  // A team of this many lanes takes one span of a row,
   u32 spans;      // and this many spans cover it.
-};
-
-// Tables differ in the warps that 32 bags take. A strip is one such warp of one table, for every 32 bags.
-struct Strip {
-  u32 table, number;
+  u32 earlier_lanes;  // that a row of each earlier table takes, in all
 };
 
 // An int32 or int64 as it was loaded. Widening it only when it is used lets other loads set off meanwhile.
@@ -56,13 +52,13 @@ struct Pieces {
 template <class Out>
 struct Job {
   Table table;          // the only one, or else
-  const Table* tables;  // several,
-  const Strip* strips;  // with the strips of them all
+  const Table* tables;  // several
   Bags bags;
   Pieces pieces;
   Out* out;
   i64 out_row_stride, out_column_stride;
   bool* refused;  // If not null, it is set on meeting a bad id, offset or row.
-  u32 bag_warps, warps_per_strip;
-  i32 log_teams;  // A bag has this many teams, or as many as fit in a warp.
+  u32 table_count, bag_warps;
+  i32 log_ids_per_warp;
+  i32 log_teams;  // for each bag of the only table
 };

@@ -1,18 +1,19 @@
 // Pooled lookups in one launch, whatever the tables and however ragged the bags.
 //
 // Most warps pool a few short bags each. A long bag would hold its warp long after the rest had finished, so the
-// launch begins with a warp for every so many ids. It looks up which bag lies there, and if that is long it pools one
+// launch also has a warp for every so many ids. It looks up which bag lies there, and if that is long it pools one
 // piece of it. The pieces are joined in a fixed tree, so the sum has the same order on every run.
 #include "rows.cuh"
 
 constexpr int THREADS = 64;  // A block keeps its registers until its last warp is done, so ragged bags want small ones.
+constexpr int LOG_WARP = 5;
 constexpr int FAN_IN = 16;   // pieces joined at a time: a million ids take three levels
 
 // What one group pools. A short bag is its own only piece.
 struct Task {
   i64 bag, begin;  // The bag is numbered within its table.
-  int length;
-  u32 span, first_slot, piece, pieces;
+  int length, log_teams;
+  u32 table, span, first_slot, piece, pieces;
   bool writes;
 };
 
@@ -31,13 +32,14 @@ struct Extent {
   __device__ bool is_long(const Pieces& pieces) const { return length > 1ll << pieces.log_size; }
 };
 
-// The last bag that begins at or before `position`. Each step tries 32 places at once.
-__device__ i64 bag_at(const Bags& bags, i64 position) {
-  i64 first = 0;
-  for (i64 count = bags.count; count > 1;) {
-    const i64 step = ceil_div<i64>(count, WARP), tried = lane() * step;
-    const u32 early = __ballot_sync(ALL_LANES, tried < count && bags.offset(first + tried) <= position);
-    const i64 skipped = max(__popc(early) - 1, 0) * step;
+// The last of `count` things that starts at or before `position`. Each step tries 32 of them at once.
+template <class Count, class Start>
+__device__ Count last_before(i64 position, Count count, Start start_of) {
+  Count first = 0;
+  while (count > 1) {
+    const Count step = ceil_div<Count>(count, WARP), tried = lane() * step;
+    const u32 early = __ballot_sync(ALL_LANES, tried < count && start_of(first + tried) <= position);
+    const Count skipped = max(__popc(early) - 1, 0) * step;
     first += skipped;
     count = min(step, count - skipped);
   }
@@ -57,7 +59,8 @@ __device__ bool join_pieces(const Pieces& pieces, const Task& task, Group group,
       if (group.team == 0) {
 #pragma unroll
         for (int i = 0; i < VALUES; i++) partial(piece)[i * group.lanes] = totals.value[i];
-        partial(piece)[VALUES * group.lanes] = group.lane == 0 ? totals.count : 0;
+        partial(piece)[VALUES * group.lanes] = group.lane == 0 ? totals.common : 0;
+        partial(piece)[(VALUES + 1) * group.lanes] = group.lane == 0 ? totals.count : 0;
       }
       __threadfence();
       __syncwarp();
@@ -72,7 +75,8 @@ __device__ bool join_pieces(const Pieces& pieces, const Task& task, Group group,
         const float* from = partial(first + child * apart);
 #pragma unroll
         for (int i = 0; i < VALUES; i++) totals.value[i] = Pool::join(totals.value[i], __ldcg(from + i * group.lanes));
-        totals.count += __ldcg(from + VALUES * group.lanes);
+        totals.common += __ldcg(from + VALUES * group.lanes);
+        totals.count += __ldcg(from + (VALUES + 1) * group.lanes);
       }
       totals.join_teams(group);
     }
@@ -81,90 +85,130 @@ __device__ bool join_pieces(const Pieces& pieces, const Task& task, Group group,
   return true;
 }
 
-template <int BITS, class Pool, class Out>
+// A lane holds runs of RUN columns.
+template <int RUN, class Pool, class Out>
 __device__ void write_bag(const Job<Out>& job, const Table& table, const Task& task, Group group, Totals<Pool>& totals) {
-  constexpr int PER_WORD = 32 / BITS;
   struct alignas(4 * sizeof(Out)) Four { Out at[4]; };
-  const i64 stride = job.out_column_stride, span_start = i64(task.span) * VALUES << group.log_lanes;
+  const i64 stride = job.out_column_stride, span_start = i64(task.span) * (VALUES * WARP);
   const int width = min(table.columns - span_start, i64(VALUES * WARP));
   Out* out = job.out + task.bag * job.out_row_stride + (table.first_column + span_start) * stride;
-  const bool in_fours = stride == 1 && width % 4 == 0 && u64(out) % sizeof(Four) == 0;
-  const float factor = job.bags.mean ? 1 / totals.count : 1;
+  const float factor = job.bags.mean ? __frcp_rn(max(totals.count, 1.0f)) : 1;
+  const auto column = [&](int i) { return (i / RUN * group.lanes + group.lane) * RUN + i % RUN; };
+  const auto result = [&](int i) {
+    return Out(Pool::IS_LINEAR ? (totals.value[i] + totals.common) * factor : totals.count > 0 ? totals.value[i] : 0);
+  };
+  if (stride == 1 && width % 4 == 0 && u64(out) % sizeof(Four) == 0) {
 #pragma unroll
-  for (int first = 0; first < VALUES; first += 4) {
-    const int column = (first / PER_WORD * group.lanes + group.lane) * PER_WORD + first % PER_WORD;
-    Four four;
-    for (int i = 0; i < 4; i++) four.at[i] = Out(totals.count > 0 ? totals.value[first + i] * factor : 0.0f);
-    if (in_fours) {
-      if (column < width) *reinterpret_cast<Four*>(out + column) = four;
-    } else {
-      for (int i = 0; i < 4; i++)
-        if (column + i < width) out[(column + i) * stride] = four.at[i];
-    }
-  }
-}
-
-template <int BITS, bool ALIGNED, class Pool, class Out>
-__device__ void run_task(const Job<Out>& job, const Table& table, const Task& task, Group group) {
-  auto totals = pool_rows<BITS, ALIGNED, Pool>(job.bags, table, group, task.span, task.begin, task.length, job.refused);
-  if (join_pieces(job.pieces, task, group, totals) && task.writes && group.team == 0)
-    write_bag<BITS>(job, table, task, group, totals);
-}
-
-// BITS is that of the only table, or 0 for several. ALIGNED says that every row and trailer starts on a whole word.
-template <int BITS, bool ALIGNED, class Pool, class Out>
-__global__ void __launch_bounds__(THREADS) pool(Job<Out> job) {
-  const Bags& bags = job.bags;
-  const Pieces& pieces = job.pieces;
-  const u32 piece_warps = pieces.slots * pieces.most_spans;
-  // The shuffle shows the compiler that a warp's lanes branch alike.
-  u32 warp = blockIdx.x * (THREADS / WARP) + __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
-  Table table = job.table;
-  Task task = {};
-  int log_teams;
-
-  if (warp < piece_warps) {
-    const u32 slot = warp / pieces.most_spans;
-    if (i64(slot) << pieces.log_size >= bags.id_count) return;
-    task.span = warp % pieces.most_spans;
-    task.bag = bag_at(bags, i64(slot) << pieces.log_size);
-    const Extent extent(bags, task.bag);
-    task.first_slot = (extent.begin + (1ll << pieces.log_size) - 1) >> pieces.log_size;
-    task.piece = slot - task.first_slot;
-    task.pieces = extent.length >> pieces.log_size;  // The last takes the remainder too.
-    if (!extent.is_long(pieces) || task.piece >= task.pieces) return;
-    if constexpr (BITS == 0) table = job.tables[task.bag / bags.per_table], task.bag %= bags.per_table;
-    if (task.span >= table.spans) return;
-    const i64 skipped = i64(task.piece) << pieces.log_size;
-    task.begin = extent.begin + skipped;
-    task.length = task.piece + 1 < task.pieces ? 1 << pieces.log_size : extent.length - skipped;
-    task.writes = true;
-    log_teams = 5 - table.log_lanes;
+    for (int i = 0; i < VALUES; i += 4)
+      if (column(i) < width) *reinterpret_cast<Four*>(out + column(i)) = {result(i), result(i + 1), result(i + 2), result(i + 3)};
   } else {
-    warp -= piece_warps;
-    if (warp >= job.bag_warps) return;
-    i64 earlier_bags = 0;
-    if constexpr (BITS == 0) {
-      const Strip strip = job.strips[warp / job.warps_per_strip];
-      warp = strip.number * job.warps_per_strip + warp % job.warps_per_strip;
-      table = job.tables[strip.table];
-      earlier_bags = strip.table * bags.per_table;
-    }
-    log_teams = min(job.log_teams, 5 - table.log_lanes);
-    task.bag = (i64(warp) * WARP + lane()) >> (table.log_lanes + log_teams);
-    if (table.spans > 1) task.bag = warp / table.spans, task.span = warp % table.spans;  // then a team is a warp
-    if (task.bag < bags.per_table) {
-      const Extent extent(bags, earlier_bags + task.bag);
-      if (job.refused && !extent.is_sound) *job.refused = true;
-      task.writes = !extent.is_long(pieces);
-      task.begin = extent.begin;
-      task.length = task.writes ? extent.length : 0;
-    }
+#pragma unroll
+    for (int i = 0; i < VALUES; i++)
+      if (column(i) < width) out[column(i) * stride] = result(i);
   }
+}
 
-  const Group group(table.log_lanes, log_teams);
-  const int bits = BITS ? BITS : table.bits;
-  if (bits == 8) run_task<8, ALIGNED, Pool>(job, table, task, group);
-  else if (bits == 4) run_task<4, ALIGNED, Pool>(job, table, task, group);
-  else run_task<2, ALIGNED, Pool>(job, table, task, group);
+template <int BITS, int ALIGNMENT, class Pool, class Out>
+__device__ void run_task(const Job<Out>& job, const Table& table, const Task& task) {
+  const Group group(table.log_lanes, task.log_teams);
+  auto totals = pool_rows<BITS, ALIGNMENT, Pool>(job.bags, table, group, task.span, task.begin, task.length, job.refused);
+  if (join_pieces(job.pieces, task, group, totals) && task.writes && group.team == 0)
+    write_bag<Load<BITS, ALIGNMENT>::CODES>(job, table, task, group, totals);
+}
+
+template <bool SEVERAL, class Out>
+__device__ const Table& table_of(const Job<Out>& job, u32 number) {
+  if constexpr (SEVERAL) return job.tables[number];
+  else return job.table;
+}
+
+// Finds the piece, if there is one, that belongs in a slot.
+template <bool SEVERAL, class Out>
+__device__ bool find_piece(const Job<Out>& job, u32 warp, Task& task) {
+  const Bags& bags = job.bags;
+  const int log_size = job.pieces.log_size;
+  const u32 slot = warp / job.pieces.most_spans;
+  if (i64(slot) << log_size >= bags.id_count) return false;
+  task.span = warp % job.pieces.most_spans;
+  task.bag = last_before(i64(slot) << log_size, bags.count, [&](i64 bag) { return bags.offset(bag); });
+  const Extent extent(bags, task.bag);
+  task.first_slot = (extent.begin + (1ll << log_size) - 1) >> log_size;
+  task.piece = slot - task.first_slot;
+  task.pieces = extent.length >> log_size;  // The last takes the remainder too.
+  if (!extent.is_long(job.pieces) || task.piece >= task.pieces) return false;
+
+  if (SEVERAL) task.table = task.bag / bags.per_table, task.bag %= bags.per_table;
+  const Table& table = table_of<SEVERAL>(job, task.table);
+  const i64 skipped = i64(task.piece) << log_size;
+  task.begin = extent.begin + skipped;
+  task.length = task.piece + 1 < task.pieces ? 1 << log_size : extent.length - skipped;
+  task.log_teams = LOG_WARP - table.log_lanes;
+  task.writes = true;
+  return task.span < table.spans;
+}
+
+// Only the card knows how long each table's bags are. So a table gets the warps that give every bag one team, and one
+// more for every so many of its ids, and then has as many teams as those allow. Numbers `warp` within its table.
+template <class Out>
+__device__ bool find_table(const Job<Out>& job, u32& warp, Task& task) {
+  const Bags& bags = job.bags;
+  const u32 warps_per_lane = ceil_div<i64>(bags.per_table, WARP);
+  const auto first_id = [&](u32 table) { return min(max(bags.offset(table * bags.per_table), 0ll), bags.id_count); };
+  const auto first_warp = [&](u32 table) {
+    return job.tables[table].earlier_lanes * warps_per_lane + u32(first_id(table) >> job.log_ids_per_warp);
+  };
+  if (job.refused && warp == 0)  // Offsets that fall between tables may leave their bags without a warp to notice it.
+    for (u32 table = lane(); table < job.table_count; table += WARP)
+      if (bags.offset(table * bags.per_table) > bags.offset((table + 1) * bags.per_table) ||
+          bags.offset(table * bags.per_table) != (table ? first_id(table) : 0))
+        *job.refused = true;
+
+  task.table = last_before(warp, job.table_count, first_warp);
+  const Table& table = job.tables[task.table];
+  const u32 least = (table.spans << table.log_lanes) * warps_per_lane;
+  const u32 extra = (first_id(task.table + 1) >> job.log_ids_per_warp) - (first_id(task.table) >> job.log_ids_per_warp);
+  warp -= first_warp(task.table);
+  while (table.log_lanes + task.log_teams < LOG_WARP && u64(least) << task.log_teams + 1 <= u64(least) + extra)
+    task.log_teams++;
+  return warp < least << task.log_teams;
+}
+
+// Gives each group of a warp its bag, unless that is long.
+template <bool SEVERAL, class Out>
+__device__ bool find_bags(const Job<Out>& job, u32 warp, Task& task) {
+  if (warp >= job.bag_warps || (SEVERAL && !find_table(job, warp, task))) return false;
+  if (!SEVERAL) task.log_teams = job.log_teams;
+  const Table& table = table_of<SEVERAL>(job, task.table);
+  task.bag = (i64(warp) * WARP + lane()) >> (table.log_lanes + task.log_teams);
+  if (table.spans > 1) task.bag = warp / table.spans, task.span = warp % table.spans;  // Then a team is a warp.
+  if (task.bag < job.bags.per_table) {
+    const Extent extent(job.bags, task.table * job.bags.per_table + task.bag);
+    if (job.refused && !extent.is_sound) *job.refused = true;
+    task.writes = !extent.is_long(job.pieces);
+    task.begin = extent.begin;
+    task.length = task.writes ? extent.length : 0;
+  }
+  return true;
+}
+
+// BITS is that of the only table, or 0 for several. Every row and trailer starts on a multiple of ALIGNMENT.
+template <int BITS, int ALIGNMENT, class Pool, class Out>
+__global__ void __launch_bounds__(THREADS) pool(const __grid_constant__ Job<Out> job) {
+  constexpr bool SEVERAL = BITS == 0;
+  // The two kinds of block take turns, so that the memory has rows to fetch while most slots are found to be empty.
+  const u32 piece_warps = job.pieces.slots * job.pieces.most_spans, block = blockIdx.x;
+  const u32 piece_blocks = ceil_div<u32>(piece_warps, THREADS / WARP), mixed = min(piece_blocks, gridDim.x - piece_blocks);
+  const bool seeks_piece = block < 2 * mixed ? block % 2 == 0 : mixed < piece_blocks;
+  // The shuffle shows the compiler that a warp's lanes branch alike.
+  const u32 in_block = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+  const u32 warp = (block < 2 * mixed ? block / 2 : block - mixed) * (THREADS / WARP) + in_block;
+  Task task = {};
+  if (!(seeks_piece ? find_piece<SEVERAL>(job, warp, task) : find_bags<SEVERAL>(job, warp, task))) return;
+
+  const Table& table = table_of<SEVERAL>(job, task.table);
+  const int bits = SEVERAL ? table.bits : BITS;
+  constexpr int OF_WORDS = ALIGNMENT < 4 ? ALIGNMENT : 4;
+  if (bits == 8) run_task<8, ALIGNMENT, Pool>(job, table, task);
+  else if (bits == 4) run_task<4, OF_WORDS, Pool>(job, table, task);
+  else run_task<2, OF_WORDS, Pool>(job, table, task);
 }

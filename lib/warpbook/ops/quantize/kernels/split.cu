@@ -4,16 +4,40 @@
 //   choose_encodings   a block for each row joins those ranges, and tells every span the row's encoding
 //   encode_spans       a block for each span reads it again, and writes its codes
 //
-// They need no scratch. Each leaves its note for the next at the start of the bytes that the span's codes will fill.
+// They need no scratch. Each leaves its note for the next among the bytes that the span's codes will fill.
 #include "clipping.cuh"
 
 constexpr int SHORTEST_SPAN = 128;
 
-template <int BITS, class T>
-__device__ u8* note_of(const Job<T>& job, i64 row, i64 span) {
-  static_assert(sizeof(Encoding<BITS, float>) <= SHORTEST_SPAN * BITS / 8, "a span's codes must have room for a note");
-  return element(job.packed, row, span * job.span * BITS / 8);
-}
+// A note lies on a 16-byte boundary where the bytes are contiguous, so that one instruction moves it.
+struct Note {
+  u8* place;
+  i64 stride;
+
+  template <class T>
+  __device__ Note(const Job<T>& job, int bits, i64 row, i64 span)
+    : place(element(job.packed, row, span * job.span * bits / 8)), stride(job.packed.column_stride) {
+    static_assert(15 + sizeof(uint4) <= SHORTEST_SPAN * 2 / 8, "a span's codes must have room for a note");
+    if (stride == 1) place += -u64(place) % 16;
+  }
+
+  template <class Content>
+  __device__ Content read() const {
+    const uint4 bytes = stride == 1 ? *reinterpret_cast<uint4*>(place) : read_bytes<uint4>(place, stride);
+    Content content;
+    memcpy(&content, &bytes, sizeof content);
+    return content;
+  }
+
+  template <class Content>
+  __device__ void write(Content content) const {
+    uint4 bytes = {};
+    static_assert(sizeof content <= sizeof bytes);
+    memcpy(&bytes, &content, sizeof content);
+    if (stride == 1) *reinterpret_cast<uint4*>(place) = bytes;
+    else write_bytes(place, stride, bytes);
+  }
+};
 
 // The spans of all rows, numbered one after another. The last of a row runs to its end.
 struct Span {
@@ -49,7 +73,7 @@ __global__ void __launch_bounds__(THREADS) measure_spans(Job<T> job) {
   const Tile<T> values(buffer, job.values, span.row, span.column, 1, span.width);
   values.load(team);
   const Range range = across_team(range_of(Row<T, ALIGNED>{team, values.shared, span.width}), team);
-  if (team.lane == 0) write_bytes(note_of<BITS>(job, span.row, span.number), job.packed.column_stride, range);
+  if (team.lane == 0) Note(job, BITS, span.row, span.number).write(range);
 }
 
 template <class T, int BITS, class Scale, bool SEARCH>
@@ -59,7 +83,7 @@ __global__ void __launch_bounds__(WIDE_THREADS) choose_encodings(Job<T> job) {
   Range range = Range::empty();
 #pragma unroll 4
   for (i64 span = team.lane; span < job.spans; span += WIDE_THREADS)
-    range.include(read_bytes<Range>(note_of<BITS>(job, row, span), job.packed.column_stride));
+    range.include(Note(job, BITS, row, span).read<Range>());
   range = across_team(range, team);
 
   auto encoding = Encoding<BITS, Scale>::of_full_range(range);
@@ -68,7 +92,7 @@ __global__ void __launch_bounds__(WIDE_THREADS) choose_encodings(Job<T> job) {
     encoding = best_encoding(whole, range, encoding);
   }
   for (i64 span = team.lane; span < job.spans; span += WIDE_THREADS)
-    write_bytes(note_of<BITS>(job, row, span), job.packed.column_stride, encoding);
+    Note(job, BITS, row, span).write(encoding);
 }
 
 template <class T, int BITS, class Scale, bool ALIGNED>
@@ -80,7 +104,7 @@ __global__ void __launch_bounds__(THREADS) encode_spans(Job<T> job) {
   const Tile<T> values(buffer, job.values, span.row, span.column, 1, span.width);
   const Tile<u8> packed(values.end(), job.packed, span.row, span.column * BITS / 8, 1,
                         bytes + span.ends_row * sizeof(Trailer<Scale>));
-  const auto encoding = read_bytes<Encoding<BITS, Scale>>(packed.global, packed.column_stride);
+  const auto encoding = Note(job, BITS, span.row, span.number).read<Encoding<BITS, Scale>>();
   values.load(team);
   encode_row(Row<T, ALIGNED>{team, values.shared, span.width}, encoding, packed.shared);
   if (span.ends_row && team.lane == 0) encoding.end_row(packed.shared + bytes, job.refused);

@@ -1,0 +1,56 @@
+"""How a kernel reports a bad row under `check=True`. It only sets a byte; the host then finds the row."""
+
+import threading
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from warpbook.runtime.arrays import Array, ArrayLike, address
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.memory import refuse_capture
+from warpbook.runtime.owners import owner_of
+from warpbook.runtime.shortcuts import Shortcuts
+
+
+class Flag:
+    """A byte on the card, if one is wanted. Asking whether it was set waits for the GPU."""
+
+    def __init__(self, wanted: bool) -> None:
+        if wanted:
+            refuse_capture("check=True")
+        self._byte: Array = cp.zeros((), bool) if wanted else None
+        self.address: int = self._byte.data.ptr if wanted else 0
+
+    def __bool__(self) -> bool:
+        return bool(self._byte)
+
+
+class _HostFlag(threading.local):
+    """Each thread's byte of pinned memory, which kernels can write. It takes no launch to clear and no copy to read."""
+
+    @cached_property
+    def byte(self) -> tuple[Array, int]:
+        byte = np.frombuffer(cp.cuda.alloc_pinned_memory(1), bool, 1)
+        return byte, address(byte)
+
+
+_host_flag = _HostFlag()
+
+
+def take_shortcut(shortcuts: Shortcuts, options: Hashable, operands: Sequence[ArrayLike], check: bool) -> Any:
+    """`shortcuts.take`. If a checked call meets a bad row, it gives None too, and the full call will explain."""
+    if not check:
+        return shortcuts.take(options, operands)
+    if (owner := owner_of(operands[0])) is None:
+        return None
+    runtime = cp.cuda.runtime
+    if (stream := owner.stream(runtime.getDevice())) and runtime.streamIsCapturing(stream):
+        return None
+    refused, place = _host_flag.byte
+    refused[0] = False
+    if (result := shortcuts.take(options, operands, place)) is None:
+        return None
+    runtime.streamSynchronize(stream)
+    return None if refused[0] else result
