@@ -32,7 +32,7 @@ class Scored(NamedTuple):
 
 
 class CpuEngine:
-    def empty_pool(self, code_size: int, *, scalars: bool) -> Array:
+    def empty_pool(self, dim: int, code_size: int, *, scalars: bool) -> Array:
         return empty_pool(np, code_size, code_size)
 
     def unit_rows(self, x: Array) -> Array:

@@ -35,7 +35,7 @@ class Engine(Protocol):
     `out` is a pair of C-contiguous (queries, k) arrays for distances and ids, and `budget` bytes of scratch.
     """
 
-    def empty_pool(self, code_size: int, *, scalars: bool) -> Array:
+    def empty_pool(self, dim: int, code_size: int, *, scalars: bool) -> Array:
         """In the layout that this device reads best."""
 
     def unit_rows(self, x: Array) -> Array:

@@ -51,8 +51,8 @@ class IVFStore:
         if self.lists is not None:
             return self.lists
         dim, coding = self.design.dim, self.design.coding
-        codes = self.engine.empty_pool(coding.code_size(dim), scalars=isinstance(coding, ScalarCoding))
-        kept = self.engine.empty_pool(4 * dim, scalars=True) if self.design.keeps_vectors else None
+        codes = self.engine.empty_pool(dim, coding.code_size(dim), scalars=isinstance(coding, ScalarCoding))
+        kept = self.engine.empty_pool(dim, 4 * dim, scalars=True) if self.design.keeps_vectors else None
         return Lists.empty(self.design.nlist, codes, kept, self.id_storage)
 
     def trained(self, quantizer: Quantizer) -> Self:

@@ -1,8 +1,12 @@
-// The index as kernels see it, and the one definition of a row's score.
+// The lists as kernels see them, and one search of them. views.py fills these in.
+//
+// A search goes: probes.cu picks each query's lists; visits.cu lays out where their bounds go; direct.cu or multiply.cu
+// scans them, which gives a lower bound on the scores of each group of rows; and select.cu measures the rows that those
+// bounds cannot rule out. A score is a squared distance or a negated similarity, so lower is always better.
 #pragma once
 #include "common.cuh"
 
-constexpr int PAGE = 32;  // rows; a page holds byte 0 of each of their codes, then byte 1, and so on
+constexpr int PAGE = 32;  // rows; a page holds the first piece of each of their codes, then the second, and so on
 
 __device__ inline i64 pages_for(i64 rows) { return ceil_div<i64>(rows, PAGE); }
 
@@ -15,57 +19,68 @@ struct alignas(sizeof(T) * N) Piece {
   T values[N];
 };
 
-// The longest piece, of at most `most` values, that sub-vectors of this length divide into.
-__device__ constexpr int piece_length(int length, int most) { return length % most ? piece_length(length, most / 2) : most; }
+// Which slots hold rows, and whose.
+struct Slots {
+  const void* ids;     // [pages][PAGE], null where a kernel is to give slots instead
+  const int2* owners;  // [pages]: the list, and the page's number within it
+  const i64* sizes;    // [nlist]
+  i64 id_bytes;
 
-// gpu.py fills this in, field by field.
-struct Index {
-  const float* origins;    // [nlist][dim]: what each list's codes are residuals from
-  const float* codebooks;  // [m][2^nbits][dim / m]
-  const __half* scaled_codebooks;
-  const u8* codes;             // [pages][code_size][PAGE]
-  const void* ids;             // [pages][PAGE], null when they are on the host
-  const int2* owners;          // [pages]: the list, and the page's number within it
-  const int* directory;        // the pages in use, list after list
-  const i64* first_page;       // [nlist + 1]: where each list starts in the directory
-  const i64* sizes;            // [nlist]
-  i64 dim, m, code_size, id_bytes, inner_product;
+  __device__ i64 id(i64 slot) const {
+    return !ids ? slot : id_bytes == 4 ? static_cast<const int*>(ids)[slot] : static_cast<const i64*>(ids)[slot];
+  }
+  __device__ bool is_filled(int2 owner, int place) const { return i64(owner.y) * PAGE + place < sizes[owner.x]; }
+};
+
+// A pool of codes, and what its codec needs to read them.
+struct Codes {
+  const u8* pool;
+  const float* origins;  // [nlist][dim]: what each list's rows are residuals from
+  const float* table;    // the codebooks, or each dimension's 8-bit step
+  const void* second;    // the codebooks over `unit` in float16, or each dimension's 8-bit middle
+  i64 page_bytes;
+  int dim;  // with the zeros that pad a row to whole pieces
+  int inner_product;
+
+  __device__ const float* origin(i64 list) const { return origins + list * dim; }
+};
+
+struct Totals {
+  i64 pages, tasks, visits;
+  i64 not_finite;  // set where a query's distance from a centre is not
+};
+
+// A *visit* is one query probing one list. Without `probes`, every query visits list 0: that is how centres are scanned.
+struct Scan {
+  Codes codes;
+  Slots slots;
+  const int* directory;   // the pages in use, list after list
+  const i64* first_page;  // [nlist + 1]: where each list starts in the directory
+  const bool* hidden;     // by slot, or null: rows that are dead or filtered out
+  const float* queries;   // [count][dim]
+  const int* probes;      // [count][nprobe]
+  u32* starts;            // [count][nprobe + 1]: where each visit's bounds begin, in pages, and where the last one's end
+  float* bounds;          // the least of each `group` consecutive rows
+  i64 count, nprobe, group;
 
   __device__ int pages_in(i64 list) const { return first_page[list + 1] - first_page[list]; }
-
-  __device__ const u8* row(i64 page, int place) const { return codes + page * code_size * PAGE + place; }
-
-  // One sub-vector's share of a score. A row's score is the sum of its shares, in order; lower is better.
-  template <int DSUB, int NBITS>
-  __device__ float share(const float* query, const float* origin, int sub, int code) const {
-    constexpr int N = piece_length(DSUB, 4);
-    using Floats = Piece<float, N>;
-    const float* codeword = codebooks + i64((sub << NBITS) + code) * DSUB;
-    float sum = 0;
-#pragma unroll 4
-    for (int i = 0; i < DSUB; i += N) {
-      const Floats q = *reinterpret_cast<const Floats*>(query + sub * DSUB + i);
-      const Floats c = *reinterpret_cast<const Floats*>(origin + sub * DSUB + i);
-      const Floats r = *reinterpret_cast<const Floats*>(codeword + i);
-#pragma unroll
-      for (int j = 0; j < N; ++j) {
-        const float difference = q.values[j] - c.values[j] - r.values[j];
-        sum = inner_product ? fmaf(-q.values[j], c.values[j] + r.values[j], sum) : fmaf(difference, difference, sum);
-      }
-    }
-    return sum;
+  __device__ int list_of(i64 visit) const { return probes ? probes[visit] : 0; }
+  __device__ u32 start_of(i64 query, i64 visit) const { return probes ? starts[visit + query] : query * pages_in(0); }
+  __device__ const float* query(i64 number) const { return queries + number * codes.dim; }
+  __device__ bool hides(i64 slot) const { return hidden && hidden[slot]; }
+  __device__ i64 slot_at(i64 list, i64 position) const {
+    return i64(directory[first_page[list] + position / PAGE]) * PAGE + position % PAGE;
   }
 };
 
-// Codes are a little-endian bit stream.
-template <int NBITS>
-__device__ int code_of(const u8* row, u32 sub) {
-  if constexpr (NBITS == 8) return __ldg(row + u64(sub) * PAGE);
-  const u32 bit = sub * NBITS;
-  const u8* byte = row + u64(bit / 8) * PAGE;
-  const int next = 8 % NBITS && bit % 8 + NBITS > 8 ? __ldg(byte + PAGE) : 0;
-  return (__ldg(byte) | next << 8) >> bit % 8 & (1 << NBITS) - 1;
-}
-
 // The bound of a group that holds no row. It fails every comparison, and `fminf` passes over it.
 __device__ inline float no_row() { return __int_as_float(0x7fffffff); }
+
+// The place of the first of these ascending values that is not below `value`, or `count`.
+template <class T>
+__device__ i64 first_not_below(const T* values, i64 count, T value) {
+  i64 first = 0;
+  for (i64 left = count; left > 1; left -= left / 2)
+    if (values[first + left / 2 - 1] < value) first += left / 2;
+  return first + (count > 0 && values[first] < value);
+}

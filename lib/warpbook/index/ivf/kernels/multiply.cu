@@ -1,112 +1,131 @@
-// Bounds on tensor cores: a tile of a list is decoded once, and multiplied by all of its visitors.
+// The scan on tensor cores: a tile of a list is decoded once, and multiplied by all of its visitors.
 //
-// The products are in float16, so each has its worst error taken off. What comes out is never above the true score,
-// and select.cu computes true scores for the few rows that could matter.
+// Each product has its worst error taken off, so what comes out is never above the score that select.cu would measure.
+#include "held.cuh"
 #include "visits.cuh"
 
-// Decodes one slab of 64 dimensions of a row into a tile, and returns the sum of their squares.
-template <int DSUB, int NBITS>
-__device__ __forceinline__ float decode_slab(const Index& index, const u8* row, int slab, char* tile) {
-  constexpr int N = piece_length(DSUB, CHUNK_VALUES), PIECES = TILE_K / N;
-  using Halves = Piece<__half, N>;
-  union { Halves pieces[PIECES]; uint4 chunks[ROW_CHUNKS]; __half2 pairs[TILE_K / 2]; } decoded = {};
-  const auto piece = [&](int i) {
-    const u32 column = u32(slab) * TILE_K + i * N, sub = column / DSUB, codeword = (sub << NBITS) + code_of<NBITS>(row, sub);
-    return *reinterpret_cast<const Halves*>(index.scaled_codebooks + u64(codeword) * DSUB + column % DSUB);
-  };
-  const int columns = index.dim - slab * TILE_K;
-  if (columns >= TILE_K) {  // no branches, so that the loads are all in flight together
-#pragma unroll
-    for (int i = 0; i < PIECES; ++i) decoded.pieces[i] = piece(i);
-  } else {
-#pragma unroll
-    for (int i = 0; i < PIECES; ++i)
-      if (i * N < columns) decoded.pieces[i] = piece(i);
-  }
-#pragma unroll
-  for (int i = 0; i < ROW_CHUNKS; ++i) *reinterpret_cast<uint4*>(tile + chunk_offset(threadIdx.x, i)) = decoded.chunks[i];
-  float2 squares = {};
-#pragma unroll
-  for (int i = 0; i < TILE_K / 2; ++i) {
-    const float2 pair = __half22float2(decoded.pairs[i]);
-    squares.x += pair.x * pair.x, squares.y += pair.y * pair.y;
-  }
-  return squares.x + squares.y;
-}
+// Dynamic shared memory: the decoded tiles, then the offset of the list's origin from the anchor.
+__host__ __device__ constexpr int multiply_shared_bytes(int tiles, int offset_values) { return tiles * TILE_BYTES + 4 * offset_values; }
 
 // One warpgroup a task: writes the least bound of every GROUP consecutive rows, for each visitor.
-// Shared memory is half a tile of visitors, then the decoded rows: every slab if RESIDENT, else one at a time.
-template <int DSUB, int NBITS, int GROUP, bool RESIDENT>
-__global__ void __launch_bounds__(WARPGROUP, RESIDENT ? 4 : 3)
-multiply_visits(const Index index, const Task* tasks, const uint4* __restrict__ packed, const Terms* terms, float* bounds) {
+// A product takes PASSES, each over HELD slabs. If the decoded rows are not RESIDENT, each pass decodes its own.
+template <class Codec, class Stored, int HELD, int PASSES, bool RESIDENT, int GROUP>
+__global__ void __launch_bounds__(WARPGROUP, HELD <= 2 ? 4 : HELD <= 4 ? 3 : 2)  // what the registers allow
+multiply_visits(const Scan scan, const Visitors visitors) {
+  constexpr int SLABS = HELD * PASSES, TILES = RESIDENT ? SLABS : HELD;
   constexpr int RUN = 4 * GROUP;  // the rows behind one 16-byte store
-  constexpr int LOADS = WARPGROUP_ROWS * ROW_CHUNKS / WARPGROUP, ROWS_A_LOAD = WARPGROUP / ROW_CHUNKS;
-  __shared__ __align__(8) float norms[TILE_ROWS];
-  char *visitors = dynamic_shared(), *decoded = visitors + TILE_BYTES / 2;
-  const Task task = tasks[blockIdx.x];
-  const int slabs = ceil_div<int>(index.dim, TILE_K), quad = lane() % 4;
-  const int rows = min(index.sizes[task.list] - i64(task.tile) * TILE_ROWS, i64(TILE_ROWS));
+  __shared__ __align__(16) float2 row_terms[TILE_ROWS];  // bias and length
+  char* const tiles = dynamic_shared();
+  const int dim = scan.codes.dim, quad = lane() % 4;
 
-  uint4 ahead[LOADS];
-  const auto fetch = [&](int first, int slab) {
+  Task task;
+  if (visitors.tasks) {
+    task = visitors.tasks[blockIdx.x];
+  } else {
+    const int list_tiles = ceil_div(scan.pages_in(0), TILE_PAGES), first = blockIdx.x / list_tiles * TASK_VISITS;
+    task = {0, int(blockIdx.x % list_tiles), first, min(TASK_VISITS, int(scan.count) - first)};
+  }
+  const int rows = min(scan.slots.sizes[task.list] - i64(task.tile) * TILE_ROWS, i64(TILE_ROWS));
+
+  // A thread serves two visitors of every 64. It learns where they lie a round before it loads them.
+  const auto seat = [&](int first, int half) { return task.first_seat + min(first + Fragment::row(2 * half), task.visits - 1); };
+  int sources[2];
+  const auto find = [&](int first) {
 #pragma unroll
-    for (int i = 0; i < LOADS; ++i) {
-      const i64 visit = task.first_visit + min(first + i * ROWS_A_LOAD + int(threadIdx.x) / ROW_CHUNKS, task.visits - 1);
-      ahead[i] = packed[(visit * slabs + slab) * ROW_CHUNKS + threadIdx.x % ROW_CHUNKS];
+    for (int half = 0; half < 2; ++half) sources[half] = visitors.sources ? __ldg(visitors.sources + seat(first, half)) : seat(first, half);
+  };
+  HeldSlab held[HELD];
+  const auto fetch = [&](int pass) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint4* from = visitors.packed + (i64(sources[half]) * SLABS + pass * HELD) * ROW_CHUNKS + quad;
+#pragma unroll
+      for (int i = 0; i < 2 * HELD; ++i) held[i / 2].rows[half][i % 2] = __ldg(from + 4 * i);
     }
   };
-  fetch(0, 0);
+  find(0);
 
   // Each thread decodes one column of the product. Rows are dealt to the columns so that the 32 results which a
   // thread ends up holding for a visitor are runs of consecutive rows, and their minima need no shuffles.
-  const int held = threadIdx.x / 8 * 2 + threadIdx.x % 2, holder = threadIdx.x % 8 / 2;
-  const int position = (held / RUN * 4 + holder) * RUN + held % RUN, present = position < rows ? position : 0;
-  const u8* row = index.row(index.directory[index.first_page[task.list] + task.tile * TILE_PAGES + present / PAGE], present % PAGE);
+  const int place = threadIdx.x / 8 * 2 + threadIdx.x % 2, holder = threadIdx.x % 8 / 2;
+  const int position = (place / RUN * 4 + holder) * RUN + place % RUN;
+  const i64 slot = scan.slot_at(task.list, i64(task.tile) * TILE_ROWS + (position < rows ? position : 0));
+  const Row<Codec> row(scan.codes, slot, task.list);
+  const bool present = position < rows && !scan.hides(slot);
 
-  float norm2;
-  const auto decode = [&](int slab, char* tile) {
-    norm2 = (slab ? norm2 : index.dim * FAINT) + decode_slab<DSUB, NBITS>(index, row, slab, tile);
-    norms[threadIdx.x] = position >= rows ? no_row() : index.inner_product ? sqrtf(norm2) : norm2;
+  float* offset = nullptr;
+  float offset_square = 0;
+  if (visitors.anchor && !scan.codes.inner_product) {
+    offset = reinterpret_cast<float*>(tiles + TILES * TILE_BYTES);
+    for (int i = threadIdx.x; i < dim; i += WARPGROUP) {
+      offset[i] = row.origin[i] - visitors.anchor[i];
+      offset_square += offset[i] * offset[i];
+    }
+    offset_square = block_reduce<WARPGROUP>(offset_square, Sum());
+  }
+
+  Decoding decoding{visitors.unit, offset};
+  const auto decode = [&](int first_slab) {
+    if (first_slab == 0) decoding = {visitors.unit, offset};
+#pragma unroll 1
+    for (int i = 0; i < TILES; ++i) {
+      decoding.tile = tiles + i * TILE_BYTES;
+      Codec::template decode<Stored>(row, first_slab + i, decoding);
+    }
+    const float summing = summing_error(dim), square = decoding.square;
+    const float l2_bias = (1 - 3 * summing - Codec::SQUARE_ERROR) * square +
+                          2 * (decoding.cross - summing * sqrtf(square) * sqrtf(offset_square));
+    const float bias = !present ? no_row() : decoding.overflows ? -infinity() : scan.codes.inner_product ? 0 : l2_bias;
+    row_terms[threadIdx.x] = {bias, decoding.overflows ? 0 : sqrtf(decoding.tile_square)};
+    publish_tiles();
+    __syncthreads();
   };
-  if constexpr (RESIDENT)
-    for (int slab = 0; slab < slabs; ++slab) decode(slab, decoded + slab * TILE_BYTES);
+  if constexpr (HELD <= 3) fetch(0);  // otherwise decoding needs the registers
+  if constexpr (RESIDENT) decode(0);
+  if constexpr (HELD > 3) fetch(0);
 
   for (int first = 0; first < task.visits; first += WARPGROUP_ROWS) {
-    Fragment products;
-    for (int slab = 0; slab < slabs; ++slab) {
-      char* tile = decoded + (RESIDENT ? slab * TILE_BYTES : 0);
-      __syncthreads();  // the last product has been read
-#pragma unroll
-      for (int i = 0; i < LOADS; ++i)
-        *reinterpret_cast<uint4*>(visitors + chunk_offset(i * ROWS_A_LOAD + threadIdx.x / ROW_CHUNKS, threadIdx.x % ROW_CHUNKS)) = ahead[i];
-      if constexpr (!RESIDENT) decode(slab, tile);
-      publish_tiles();
-      __syncthreads();
-      if (slab + 1 < slabs) fetch(first, slab + 1);
-      else if (first + WARPGROUP_ROWS < task.visits) fetch(first + WARPGROUP_ROWS, 0);
+    FragmentOf<typename Precision<Stored>::Product> products;
+    Terms own[2];
+#pragma unroll 1
+    for (int pass = 0; pass < PASSES; ++pass) {
+      if constexpr (!RESIDENT) {
+        __syncthreads();  // the last tiles have been read
+        decode(pass * HELD);
+      }
+      const bool is_last = pass == PASSES - 1;
+      if (is_last) find(first + WARPGROUP_ROWS);
+      if (is_last) own[0] = visitors.terms[seat(first, 0)], own[1] = visitors.terms[seat(first, 1)];
       begin_products();
-      multiply_tile(products, shared_address(visitors), shared_address(tile), slab > 0);
+#pragma unroll
+      for (int i = 0; i < HELD; ++i)
+        multiply_held(products, held[i], shared_address(tiles) + (RESIDENT * pass * HELD + i) * TILE_BYTES, pass || i);
       commit_products();
       wait_products(products);
+      if (!is_last || first + WARPGROUP_ROWS < task.visits) fetch(is_last ? 0 : pass + 1);
     }
 
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int visit = first + Fragment::row(2 * half);
-      if (visit >= task.visits) continue;
-      const Terms own = terms[task.first_visit + visit];
-      float4* out = reinterpret_cast<float4*>(bounds + (i64(own.start) + task.tile * TILE_PAGES) * (PAGE / GROUP));
+    for (int run = 0; run < 32 / RUN; ++run) {
+      float least[2][4];
 #pragma unroll
-      for (int run = 0; run < 32 / RUN; ++run) {
-        float least[4];
+      for (int j = 0; j < RUN; ++j) {
+        const int n = run * RUN + j, i = n / 2 * 4 + n % 2;
+        const float4 pair = *reinterpret_cast<const float4*>(row_terms + Fragment::column(n / 2 * 4));
+        const float bias = n % 2 ? pair.z : pair.x, length = n % 2 ? pair.w : pair.y;
 #pragma unroll
-        for (int j = 0; j < RUN; ++j) {
-          const int n = run * RUN + j, i = n / 2 * 4 + 2 * half + n % 2;
-          const float bound = fmaf(own.scale, products[i], own.weight * norms[Fragment::column(i)]);
-          least[j / GROUP] = j % GROUP ? fminf(least[j / GROUP], bound) : bound;
+        for (int half = 0; half < 2; ++half) {
+          const float bound = fmaf(own[half].scale, float(products[i + 2 * half]), fmaf(-own[half].slack, length, bias));
+          least[half][j / GROUP] = j % GROUP ? fminf(least[half][j / GROUP], bound) : bound;
         }
-        if ((run * 4 + quad) * RUN / PAGE * PAGE < rows)
-          out[run * 4 + quad] = {least[0] + own.bias, least[1] + own.bias, least[2] + own.bias, least[3] + own.bias};
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (first + Fragment::row(2 * half) >= task.visits || (run * 4 + quad) * RUN / PAGE * PAGE >= rows) continue;
+        const auto& [a, b, c, d] = least[half];
+        const float bias = own[half].bias;
+        float* bounds = scan.bounds + (i64(own[half].start) + task.tile * TILE_PAGES) * (PAGE / GROUP);
+        reinterpret_cast<float4*>(bounds)[run * 4 + quad] = {a + bias, b + bias, c + bias, d + bias};
       }
     }
   }

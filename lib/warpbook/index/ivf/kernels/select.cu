@@ -1,97 +1,202 @@
-// From bounds to answers. Only this kernel's scores reach the caller, so every route gives the same bits.
-#include "index.cuh"
+// From bounds to answers. Only these kernels' scores reach the caller, so every kind of scan gives the same bits.
+// Each has one block a query.
+#include "codecs.cuh"
+#include "filter.cuh"
 #include "select.cuh"
 
-constexpr int THREADS = 128, LOADS = 8, ROUND = THREADS * LOADS;
+constexpr int THREADS = 128;  // about the rows that a query with k = 10 has measured
+constexpr int LOADS = 2;      // of four bounds, in flight for each thread
+constexpr int ROUND = THREADS * LOADS * 4;
 
 // A row is known by its address: 32 times its page's place in the directory, plus its place in the page.
 // So ties go to the lower list, and then to the earlier row.
 using Found = Entry<float, u32>;
+constexpr u32 NOWHERE = ~0u;
 
-// One block a query. Scores the groups with the lowest bounds, which gives a k-th score, and then every other group
-// whose bound does not exceed that. `capacity` entries, at least k + THREADS, lie in shared memory or in `spill`.
-// Rows of the outputs are `width` long. Where the index has no ids, `ids` gets slots of the pool instead.
-template <int DSUB, int NBITS>
-__global__ void __launch_bounds__(THREADS)
-select_nearest(const Index index, const float* queries, const i64* probes, const i64* starts, const float* bounds,
-               i64 nprobe, i64 group, i64 k, i64 capacity, Found* spill, i64 width, float* distances, i64* ids) {
-  __shared__ u32 nominees[2 * ROUND];
-  __shared__ int nominated, offered;
-  const i64 query = blockIdx.x;
-  const int shift = __ffs(group) - 1, page_groups = PAGE >> shift;
-  const float* vector = queries + query * index.dim;
-  probes += query * nprobe, starts += query * (nprobe + 1), bounds += starts[0] * page_groups;
-  const i64 groups = (starts[nprobe] - starts[0]) * page_groups;
-  Found* entries = spill ? spill + query * capacity : reinterpret_cast<Found*>(dynamic_shared());
-  if (threadIdx.x == 0) nominated = 0;
+__device__ inline i64 slot_of(const Scan& scan, u32 address) { return i64(scan.directory[address / PAGE]) * PAGE + address % PAGE; }
 
-  // The k-th least of several times k interleaved minima is close to the k-th least bound, and far cheaper.
-  TopK<Found, THREADS> best(entries, &offered, capacity);
-  const i64 stride = ceil_div<i64>(3 * k, THREADS) * THREADS;
-  for (i64 first = 0; first < min(stride, groups); first += THREADS) {
-    float least = infinity();
-#pragma unroll 8
-    for (i64 i = first + threadIdx.x; i < groups; i += stride) least = fminf(least, bounds[i]);
-    if (first) best.make_room(THREADS, k);
-    best.offer(Found::of(least, 0));
+__device__ inline u32 address_of(const Scan& scan, i64 slot) {
+  const int2 owner = scan.slots.owners[slot / PAGE];
+  return (scan.first_page[owner.x] + owner.y) * PAGE + slot % PAGE;
+}
+
+// This block's query's score for a row, or `no_row` if there is none there that it may have.
+template <class Codec>
+__device__ __forceinline__ float measure(const Scan& scan, const Filter& filter, u32 address) {
+  if (address == NOWHERE) return no_row();
+  const i64 slot = slot_of(scan, address);
+  const int2 owner = scan.slots.owners[slot / PAGE];
+  if (!scan.slots.is_filled(owner, slot % PAGE) || scan.hides(slot)) return no_row();
+  if ((filter.allow || filter.deny) && !filter.permits(blockIdx.x, scan.slots.id(slot))) return no_row();
+  return fminf(Codec::score(Row<Codec>(scan.codes, slot, owner.x), scan.query(blockIdx.x)), infinity());
+}
+
+// The bounds of this block's query, over all its visits.
+struct Bounds {
+  const Scan& scan;
+  const u32* starts;
+  const Piece<float, 4>* fours;
+  int shift;
+  u32 count;  // of fours
+
+  __device__ explicit Bounds(const Scan& scan)
+      : scan(scan), starts(scan.starts + blockIdx.x * (scan.nprobe + 1)), shift(__ffs(scan.group) - 1) {
+    fours = reinterpret_cast<const Piece<float, 4>*>(scan.bounds) + i64(starts[0]) * (PAGE / 4 >> shift);
+    count = (starts[scan.nprobe] - starts[0]) * (PAGE / 4 >> shift);
   }
-  const auto kth = [&] { return best.bound.is_last() ? infinity() : fminf(best.bound.value(), infinity()); };
-  best.keep(k);
-  const float promising = kth();
-  best = TopK<Found, THREADS>(entries, &offered, capacity);
 
-  const auto address_of = [&](u32 nominee) {
-    const i64 page = starts[0] + (nominee << shift) / PAGE;
-    int low = 0;
-    for (int high = nprobe; high - low > 1;) (starts[(low + high) / 2] <= page ? low : high) = (low + high) / 2;
-    return u32(index.first_page[probes[low]] + page - starts[low]) * PAGE + (nominee << shift) % PAGE;
-  };
-  const auto score_row = [&](u32 address) {
-    const int page = index.directory[address / PAGE];
-    const int2 owner = index.owners[page];
-    if (i64(owner.y) * PAGE + address % PAGE >= index.sizes[owner.x]) return;
-    const u8* row = index.row(page, address % PAGE);
-    const float* origin = index.origins + owner.x * index.dim;
-    float score = 0;
-#pragma unroll(DSUB <= 4 ? 8 : DSUB <= 8 ? 4 : 2)
-    for (int sub = 0; sub < index.m; ++sub) score += index.share<DSUB, NBITS>(vector, origin, sub, code_of<NBITS>(row, sub));
-    best.offer(Found::of(fminf(score, infinity()), address));
-  };
+  __device__ u32 first_address(u32 group) const {
+    const u32 page = starts[0] + (group << shift) / PAGE, probe = first_not_below(starts, scan.nprobe, page + 1) - 1;
+    const int list = scan.probes[blockIdx.x * scan.nprobe + probe];
+    return u32(scan.first_page[list] + page - starts[probe]) * PAGE + (group << shift) % PAGE;
+  }
 
-  int found = 0;
-  for (int sweep = 0; sweep < 2; ++sweep)
-    for (i64 first = 0; first < groups; first += ROUND) {
-      const float limit = kth();
-      float bound[LOADS];
+  // Nominates the groups whose bound is `wanted`. The whole block calls `collect`, each thread with the address of one
+  // of their rows or NOWHERE, and after every so many rows it calls `settle`, which may change what is wanted.
+  template <class Wanted, class Collect, class Settle>
+  __device__ __forceinline__ void sweep(Wanted wanted, Collect collect, Settle settle) const {
+    __shared__ u32 nominees[2 * ROUND];
+    __shared__ int nominated;
+    if (threadIdx.x == 0) nominated = 0;
+    __syncthreads();
+    for (u32 first = 0; first < count; first += ROUND / 4) {
+      Piece<float, 4> loaded[LOADS];
 #pragma unroll
-      for (int i = 0; i < LOADS; ++i) bound[i] = first + i * THREADS + threadIdx.x < groups ? bounds[first + i * THREADS + threadIdx.x] : no_row();
+      for (int i = 0; i < LOADS; ++i) {
+        const u32 four = first + i * THREADS + threadIdx.x;
+        loaded[i] = four < count ? fours[four] : Piece<float, 4>{no_row(), no_row(), no_row(), no_row()};
+      }
       int last = -1;
 #pragma unroll
-      for (int i = 0; i < LOADS; ++i)
-        if (bound[i] <= limit && (bound[i] > promising) == sweep) nominees[last = atomicAdd(&nominated, 1)] = first + i * THREADS + threadIdx.x;
-      if (!__syncthreads_or(last >= ROUND) && first + ROUND < groups) continue;
+      for (int i = 0; i < 4 * LOADS; ++i)
+        if (wanted(loaded[i / 4].values[i % 4]))
+          nominees[last = atomicAdd(&nominated, 1)] = 4 * (first + i / 4 * THREADS + threadIdx.x) + i % 4;
+      if (!__syncthreads_or(last >= ROUND) && first + ROUND / 4 < count) continue;
 
-      const int count = nominated;
-      for (int i = threadIdx.x; i < count; i += THREADS) nominees[i] = address_of(nominees[i]);
+      const int groups = nominated, rows = groups << shift;
+      for (int i = threadIdx.x; i < groups; i += THREADS) nominees[i] = first_address(nominees[i]);
       __syncthreads();
-      if (count == 0) continue;
+      if (groups == 0) continue;
       if (threadIdx.x == 0) nominated = 0;
-      for (int i = threadIdx.x; i - threadIdx.x < count << shift; i += THREADS) {
-        best.make_room(THREADS, k);
-        if (i < count << shift) score_row(nominees[i >> shift] + (i & group - 1));
-      }
-      found = best.keep(k);
+      for (int i = threadIdx.x; i - threadIdx.x < rows; i += THREADS)
+        collect(i < rows ? nominees[i >> shift] + (i & (1 << shift) - 1) : NOWHERE);
+      __syncthreads();
+      settle();
     }
-
-  for (i64 i = threadIdx.x; i < width; i += THREADS) {
-    float score = 3.4028235e38f;
-    i64 id = -1;
-    if (i < found) {
-      score = entries[i].value();
-      id = i64(index.directory[entries[i].id / PAGE]) * PAGE + entries[i].id % PAGE;
-      if (index.ids) id = index.id_bytes == 4 ? static_cast<const int*>(index.ids)[id] : static_cast<const i64*>(index.ids)[id];
-    }
-    distances[query * width + i] = index.inner_product ? 0 - score : score;
-    ids[query * width + i] = id;
   }
+};
+
+// Where the best k go. Rows of the outputs are `width` long.
+struct Best {
+  Found* spill;  // in place of shared memory, where `capacity` entries do not fit there
+  float* distances;
+  i64* ids;
+  i64 k, capacity, width;  // capacity is at least k + THREADS
+  i64 gives_slots;         // in place of ids
+
+  __device__ TopK<Found, THREADS> collector() const {
+    __shared__ int offered;
+    return {spill ? spill + blockIdx.x * capacity : reinterpret_cast<Found*>(dynamic_shared()), &offered, int(capacity)};
+  }
+
+  template <class Codec>
+  __device__ __forceinline__ void collect(TopK<Found, THREADS>& top, const Scan& scan, const Filter& filter, u32 address) const {
+    top.make_room(THREADS, k);
+    if (const float score = measure<Codec>(scan, filter, address); !isnan(score)) top.offer(Found::of(score, address));
+  }
+
+  __device__ void report(const Scan& scan, const Found* entries, int found) const {
+    for (i64 i = threadIdx.x; i < width; i += THREADS) {
+      const float score = i < found ? entries[i].value() : 3.4028235e38f;
+      const i64 slot = i < found ? slot_of(scan, entries[i].id) : -1;
+      distances[blockIdx.x * width + i] = scan.codes.inner_product ? 0 - score : score;
+      ids[blockIdx.x * width + i] = slot < 0 || gives_slots ? slot : scan.slots.id(slot);
+    }
+  }
+};
+
+// Measures the groups with the lowest bounds, which gives a k-th score, and then every other whose bound is no higher.
+template <class Codec>
+__global__ void __launch_bounds__(THREADS, 8) select_nearest(const Scan scan, const Filter filter, const Best best) {
+  const Bounds bounds(scan);
+  auto top = best.collector();
+  const auto kth = [&] { return top.bound.is_last() ? infinity() : fminf(top.bound.value(), infinity()); };
+
+  // The k-th least of 3 k interleaved minima is close to the k-th least bound, and far cheaper. A query's best groups
+  // lie side by side, so each thread takes single bounds.
+  const float* each = bounds.fours->values;
+  const i64 stride = ceil_div<i64>(3 * best.k, THREADS) * THREADS, groups = 4 * i64(bounds.count);
+  for (i64 first = 0; first < min(stride, groups); first += THREADS) {
+    float least = infinity();
+#pragma unroll 16
+    for (i64 i = first + threadIdx.x; i < groups; i += stride) least = fminf(least, each[i]);
+    if (first) top.make_room(THREADS, best.k);
+    top.offer(Found::of(least, 0));
+  }
+  // A few more than k fill the block, and usually leave the second sweep nothing to measure.
+  top.keep(best.k <= THREADS >> bounds.shift ? min(3 * best.k / 2, i64(THREADS >> bounds.shift)) : best.k);
+  const float promising = kth();
+  __syncthreads();
+  top = best.collector();
+
+  int found = 0;
+#pragma unroll 1
+  for (int sweep = 0; sweep < 2 && (sweep == 0 || kth() > promising); ++sweep) {
+    float limit = kth();
+    bounds.sweep([&](float bound) { return bound <= limit && (bound > promising) == sweep; },
+                 [&](u32 address) { best.collect<Codec>(top, scan, filter, address); },
+                 [&] { found = top.keep(best.k), limit = kth(); });
+  }
+  best.report(scan, top.entries, found);
+}
+
+// Measures each query's shortlist of slots, of which -1 is none.
+template <class Codec>
+__global__ void __launch_bounds__(THREADS) select_again(const Scan scan, const Best best, const i64* slots, i64 shortlist) {
+  auto top = best.collector();
+  for (i64 i = threadIdx.x; i - threadIdx.x < shortlist; i += THREADS) {
+    const i64 slot = i < shortlist ? slots[blockIdx.x * shortlist + i] : -1;
+    best.collect<Codec>(top, scan, Filter{}, slot < 0 ? NOWHERE : address_of(scan, slot));
+  }
+  best.report(scan, top.entries, top.keep(best.k));
+}
+
+// Measures every row in the query's own `allow` set. `ids` are those of all `rows`, in ascending order, with `slots`.
+template <class Codec>
+__global__ void __launch_bounds__(THREADS)
+select_allowed(const Scan scan, const Filter filter, const Best best, const i64* ids, const u32* slots, i64 rows) {
+  const IdSet allowed = filter.allow[blockIdx.x];
+  Filter rest = filter;
+  rest.allow = nullptr;
+  auto top = best.collector();
+  for (i64 i = threadIdx.x; i - threadIdx.x < allowed.count; i += THREADS) {
+    i64 place = i < allowed.count ? first_not_below(ids, rows, allowed.ids[i]) : rows;
+    for (bool found; __syncthreads_or(found = place < rows && ids[place] == allowed.ids[i]); place += found)  // ids may repeat
+      best.collect<Codec>(top, scan, rest, found ? address_of(scan, slots[place]) : NOWHERE);
+  }
+  best.report(scan, top.entries, top.keep(best.k));
+}
+
+// Where the rows within a radius go, in no order. `count` goes on rising when they have no more room.
+struct Hits {
+  i64* queries;
+  float* distances;
+  i64* slots;
+  i64* count;
+  i64 capacity;
+  double limit;  // the highest score that counts
+};
+
+template <class Codec>
+__global__ void __launch_bounds__(THREADS) collect_within(const Scan scan, const Filter filter, const Hits hits) {
+  const float limit = hits.limit;
+  const auto collect = [&](u32 address) {
+    const float score = measure<Codec>(scan, filter, address);
+    if (!(score <= limit)) return;
+    const i64 place = take(hits.count, 1);
+    if (place >= hits.capacity) return;
+    hits.queries[place] = blockIdx.x, hits.slots[place] = slot_of(scan, address);
+    hits.distances[place] = scan.codes.inner_product ? 0 - score : score;
+  };
+  Bounds(scan).sweep([&](float bound) { return bound <= limit; }, collect, [] {});
 }

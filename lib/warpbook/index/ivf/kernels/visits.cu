@@ -1,106 +1,127 @@
-// Plans a search on the device: where each visit's bounds go and, for tensor cores, which visits share a list.
+// Plans a scan on the device: where each visit's bounds go and, for tensor cores, which visits share a list.
 #include "visits.cuh"
 
-constexpr int TASK_VISITS = 4 * WARPGROUP_ROWS;  // enough to pay for decoding, few enough to share out a popular list
-
-struct Totals { i64 pages, tasks, visits; };
-
-// One warp a query. starts[query][probe] is where a visit's bounds begin, in pages, with one more entry for the end.
-// With `visitors`, each visit also takes a turn at its list, and every TASK_VISITS-th claims a run of tasks.
-__global__ void __launch_bounds__(128)
-lay_out(const Index index, const i64* probes, i64 queries, i64 nprobe, Totals* totals, i64* starts, int* visitors, int2* turns) {
-  const i64 query = grid_thread() / WARP;
-  if (query >= queries) return;
+// One warp a query: fills in `starts`. With `counts`, each visit also takes a turn at its list, and every
+// TASK_VISITS-th claims a run of tasks.
+__global__ void __launch_bounds__(128) lay_out(const Scan scan, Totals* totals, int* counts, int2* turns) {
+  const i64 query = grid_thread() / WARP, nprobe = scan.nprobe;
+  if (query >= scan.count) return;
   i64 start = 0;
-  for (i64 probe = lane(); probe < nprobe; probe += WARP) start += index.pages_in(probes[query * nprobe + probe]);
+  for (i64 probe = lane(); probe < nprobe; probe += WARP) start += scan.pages_in(scan.probes[query * nprobe + probe]);
   start = warp_reduce(start, Sum());
   if (lane() == 0) start = take(&totals->pages, start);
   start = __shfl_sync(ALL_LANES, start, 0);
 
   for (i64 probe = lane(); probe - lane() <= nprobe; probe += WARP) {
     const i64 visit = query * nprobe + probe;
-    const int pages = probe < nprobe ? index.pages_in(probes[visit]) : 0, through = warp_inclusive_sum(pages);
-    if (probe <= nprobe) starts[visit + query] = start + through - pages;
+    const int pages = probe < nprobe ? scan.pages_in(scan.probes[visit]) : 0, through = warp_inclusive_sum(pages);
+    if (probe <= nprobe) scan.starts[visit + query] = start + through - pages;
     start += __shfl_sync(ALL_LANES, through, WARP - 1);
-    if (visitors && pages) {
-      const int turn = atomicAdd(&visitors[probes[visit]], 1);
+    if (counts && pages) {
+      const int turn = atomicAdd(&counts[scan.probes[visit]], 1);
       turns[visit] = {turn, turn % TASK_VISITS ? 0 : int(take(&totals->tasks, ceil_div(pages, TILE_PAGES)))};
     }
   }
 }
 
-// One thread a list: claims a run of packed rows for its visitors.
-__global__ void __launch_bounds__(128) seat_visitors(const int* visitors, i64 nlist, Totals* totals, int* first_visit) {
+// One thread a list: claims a run of seats for its visitors.
+__global__ void __launch_bounds__(128) allot_seats(const Visitors visitors, i64 nlist) {
   const i64 list = grid_thread();
-  const int count = list < nlist ? visitors[list] : 0, through = warp_inclusive_sum(count);
-  const int first = lane() == WARP - 1 ? take(&totals->visits, through) : 0;
+  const int count = list < nlist ? visitors.counts[list] : 0, through = warp_inclusive_sum(count);
+  const int first = lane() == WARP - 1 ? take(&visitors.totals->visits, through) : 0;
   const int mine = __shfl_sync(ALL_LANES, first, WARP - 1) + through - count;
-  if (list < nlist) first_visit[list] = mine;
+  if (list < nlist) visitors.first_seats[list] = mine;
 }
 
-// Eight lanes a visit: packs q - origin (q for inner product) into float16, and works out its Terms.
-// The scaled codebooks times `unit` are the true ones, and no decoded row is longer than `longest`.
-__global__ void __launch_bounds__(128)
-pack_visits(const Index index, const float* queries, const i64* probes, const i64* starts, const int* visitors,
-            const int2* turns, const int* first_visit, i64 visits, i64 nprobe, double unit, double longest,
-            uint4* packed, Terms* terms, Task* tasks) {
-  constexpr int TEAM = 8;
-  const int visit = min(grid_thread() / TEAM, visits - 1), query = visit / int(nprobe), member = lane() % TEAM;
-  const int list = probes[visit], dim = index.dim, chunks = ceil_div(dim, TILE_K) * ROW_CHUNKS;
-  const float *vector = queries + query * index.dim, *origin = index.origins + list * index.dim;
-  const auto load = [&](const float* row, int first, float(&values)[CHUNK_VALUES]) {
+// One thread a visit: puts it in its seat, and writes the tasks that it opens.
+__global__ void __launch_bounds__(256) seat_visits(const Scan scan, const Visitors visitors) {
+  const i64 visit = grid_thread();
+  if (visit >= scan.count * scan.nprobe) return;
+  const int query = u32(visit) / u32(scan.nprobe), list = scan.probes[visit], pages = scan.pages_in(list);
+  if (pages == 0) return;
+  const int2 turn = visitors.turns[visit];
+  const int seat = visitors.first_seats[list] + turn.x, source = visitors.anchor ? query : visit;
+  Terms terms = visitors.packed_terms[source];
+  if (visitors.anchor) {
+    const float centre = visitors.probe_bounds[visit];
+    terms.bias += centre - 3 * summing_error(scan.codes.dim) * fabsf(centre);
+  }
+  terms.start = scan.start_of(query, visit);
+  visitors.terms[seat] = terms, visitors.sources[seat] = source;
+  if (turn.x % TASK_VISITS == 0)
+    for (int tile = 0; tile * TILE_PAGES < pages; ++tile)
+      visitors.tasks[turn.y + tile] = {list, tile, seat, min(TASK_VISITS, visitors.counts[list] - turn.x)};
+}
+
+// Eight lanes a query or visit: rounds q - a (q for inner product) as multiply.cu takes it, and works out its Terms.
+//
+// A thread of a product wants one 4-byte word from each 16-byte chunk. So each run of four chunks is stored transposed,
+// and the thread finds its four words side by side.
+template <class Stored>
+__global__ void __launch_bounds__(128) pack_visitors(const Scan scan, const Visitors visitors) {
+  using P = Precision<Stored>;
+  constexpr int TEAM = ROW_CHUNKS, WORD = P::CHUNK / 4;
+  constexpr bool BYTES = sizeof(Stored) == 1;
+  const i64 count = visitors.anchor ? scan.count : scan.count * scan.nprobe;
+  const int number = min(grid_thread() / TEAM, count - 1), member = lane() % TEAM, dim = scan.codes.dim;
+  const int query = visitors.anchor ? number : number / int(scan.nprobe);
+  const bool inner_product = scan.codes.inner_product;
+  const float *vector = scan.query(query), *origin = visitors.anchor ? visitors.anchor : scan.codes.origin(scan.list_of(number));
+
+  const auto load = [&](const float* row, int slab, float(&values)[P::CHUNK]) {
 #pragma unroll
-    for (int i = 0; i < CHUNK_VALUES; i += 4) {
-      Piece<float, 4> four = {};
-      if (dim % 4 == 0 && first + i < dim) four = *reinterpret_cast<const Piece<float, 4>*>(row + first + i);
+    for (int i = 0; i < 4; ++i) {
+      const int first = slab * P::TILE + (member / 4 * 4 + i) * P::CHUNK + member % 4 * WORD;
+      Piece<float, WORD> word = {};
+      if (dim % WORD == 0 && first < dim) word = *reinterpret_cast<const Piece<float, WORD>*>(row + first);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) values[i + j] = dim % 4 && first + i + j < dim ? row[first + i + j] : four.values[j];
+      for (int j = 0; j < WORD; ++j) values[i * WORD + j] = dim % WORD && first + j < dim ? row[first + j] : word.values[j];
     }
   };
 
-  float q[CHUNK_VALUES], c[CHUNK_VALUES], norm2 = 0, product = 0, magnitude = 0;
-  for (int chunk = member; chunk < chunks; chunk += TEAM) {
-    load(vector, chunk * CHUNK_VALUES, q), load(origin, chunk * CHUNK_VALUES, c);
+  // `product` is the part of a score that is this vector times a constant one: the origin, or the 8-bit middles.
+  float u[P::CHUNK], c[P::CHUNK], steps[P::CHUNK], square = 0, peak = 0, product = 0, magnitude = 0;
+  const auto load_operand = [&](int slab) {
+    load(vector, slab, u), load(origin, slab, c);
+    if constexpr (BYTES) load(scan.codes.table, slab, steps);
 #pragma unroll
-    for (int i = 0; i < CHUNK_VALUES; ++i) {
-      if (index.inner_product) product += q[i] * c[i], magnitude += fabsf(q[i] * c[i]);
-      else q[i] -= c[i];
-      norm2 += q[i] * q[i];
+    for (int i = 0; i < P::CHUNK; ++i) u[i] -= inner_product ? 0 : c[i];
+  };
+  for (int slab = 0; slab < visitors.slabs; ++slab) {
+    load_operand(slab);
+    if constexpr (BYTES) load(Int8::middles(scan.codes), slab, c);
+#pragma unroll
+    for (int i = 0; i < P::CHUNK; ++i) {
+      square += u[i] * u[i];
+      if constexpr (BYTES) peak = fmaxf(peak, fabsf(u[i] * steps[i]));
+      if (BYTES || (inner_product && !visitors.anchor)) product += u[i] * c[i], magnitude += fabsf(u[i] * c[i]);
     }
   }
-  norm2 = warp_reduce<TEAM>(norm2, Sum()) + 0x1p-100f;  // squares that underflowed are still covered
+  square = warp_reduce<TEAM>(square, Sum()) + 0x1p-100f;  // squares that underflowed are still covered
   product = warp_reduce<TEAM>(product, Sum()), magnitude = warp_reduce<TEAM>(magnitude, Sum());
-  const int pages = index.pages_in(list);
-  if (grid_thread() / TEAM >= visits || pages == 0) return;
+  if constexpr (BYTES) peak = warp_reduce<TEAM>(peak, Max()) + 0x1p-110f;
 
   // Scores that could overflow get the bound -infinity, which leaves them all to select.cu.
-  const bool in_range = norm2 + magnitude + float(longest * longest) < 0x1p120f;
-  const float own_unit = __int_as_float(__float_as_int(sqrtf(norm2)) & 0x7f800000) * 0x1p-14f, inverse = 1 / own_unit;
-  const int2 turn = turns[visit];
-  const int seat = first_visit[list] + turn.x;
-  for (int chunk = member; chunk < chunks; chunk += TEAM) {
-    load(vector, chunk * CHUNK_VALUES, q), load(origin, chunk * CHUNK_VALUES, c);
+  const bool in_range = square + magnitude < 0x1p110f, is_mine = grid_thread() / TEAM < count;
+  const float length = sqrtf(square), summing = summing_error(dim);
+  const float unit = BYTES ? peak / P::LARGEST : __int_as_float(__float_as_int(length) & 0x7f800000) * 0x1p-14f, inverse = 1 / unit;
+  Rounding<Stored> rounding;
+  for (int slab = 0; slab < visitors.slabs; ++slab) {
+    load_operand(slab);
 #pragma unroll
-    for (int i = 0; i < CHUNK_VALUES; ++i) q[i] = in_range ? (index.inner_product ? q[i] : q[i] - c[i]) * inverse : 0;
-    packed[i64(seat) * chunks + chunk] = pack_chunk(q);
+    for (int i = 0; i < P::CHUNK; ++i) u[i] = in_range ? (BYTES ? u[i] * steps[i] : u[i]) * inverse : 0;
+    const uint4 chunk = BYTES ? rounding.pack(u) : pack_chunk(u);  // float16's worst error is near enough to its real one
+    if (is_mine) visitors.packed[(i64(number) * visitors.slabs + slab) * ROW_CHUNKS + member] = chunk;
   }
-  if (turn.x % TASK_VISITS == 0)
-    for (int tile = member; tile * TILE_PAGES < pages; tile += TEAM)
-      tasks[turn.y + tile] = {list, tile, seat, min(TASK_VISITS, visitors[list] - turn.x)};
-  if (member) return;
+  if constexpr (BYTES) rounding.join();
+  if (!is_mine || member) return;
 
-  // Rounding both operands moves a product, or a squared norm, by 2^-10 of the norms multiplied. `summing` covers every
-  // float32 sum on both sides, the tensor cores' truncation included. For L2, 2 |u| |r| <= |u|^2 + |r|^2.
-  const float row_unit = unit, summing = (dim + 16) * 0x1p-21f, slack = 0x1.1p-10f + summing;
-  Terms out = {-infinity(), 0, 0, u32(starts[visit + query])};
-  if (in_range && index.inner_product) {
-    out.bias = -product - summing * magnitude - 0x1p-100f;
-    out.scale = -own_unit * row_unit;
-    out.weight = -slack * sqrtf(norm2) * row_unit;
-  } else if (in_range) {
-    out.bias = (1 - slack - summing) * norm2 - 2 * dim * FAINT * row_unit * row_unit - 0x1p-99f;
-    out.scale = -2 * own_unit * row_unit;
-    out.weight = (1 - 2 * slack - summing) * row_unit * row_unit;
-  }
-  terms[seat] = out;
+  // An int8 tile is exact. `summing` is also for the float32 sums that select.cu measures with.
+  const Sizes own = BYTES ? rounding.sizes(dim) : Sizes{length * inverse, HALF_ERROR * length * inverse};
+  const float times = inner_product ? 1 : 2, scale = times * unit * (BYTES ? 1 : visitors.unit);
+  const float slack = scale * product_slack<Stored>(own, {1, BYTES ? 0 : HALF_ERROR}, dim) + times * summing * length * visitors.unit;
+  const float own_term = inner_product || visitors.anchor ? 0 : (1 - 3 * summing) * square;
+  const float bias = own_term - times * (product + 2 * summing * magnitude) - 0x1p-99f;
+  const u32 start = scan.probes ? 0 : scan.start_of(query, number);
+  visitors.packed_terms[number] = in_range ? Terms{bias, -scale, slack * (1 + summing), start} : Terms{-infinity(), 0, 0, start};
 }

@@ -1,13 +1,38 @@
-// What visits.cu hands to multiply.cu. A visit is one query probing one list.
+// What visits.cu hands to multiply.cu.
+//
+// With r a row's residual from its list's origin c, and a any point, an L2 score is
+//
+//   |q - c|^2  +  |r|^2 + 2 (c - a) . r  -  2 (q - a) . r
+//
+// which is a term for the visit, one for the row, and a product. Where lists lie close together beside their own width,
+// `a` is one *anchor* for them all, and each query is packed once. Otherwise rounding q - a would hide the differences
+// between rows, so `a` is c, and each visit is packed. An inner product's score is -q . c - q . r.
 #pragma once
-#include "index.cuh"
-#include "tiles.cuh"
+#include "codecs.cuh"
 
 constexpr int TILE_PAGES = TILE_ROWS / PAGE;
-constexpr float FAINT = 0x1p-28f;  // float16 rounds x by at most 2^-11 * sqrt(x * x + FAINT), subnormals included
+constexpr int TASK_VISITS = 8 * WARPGROUP_ROWS;  // enough to pay for decoding, few enough to share out a popular list
+constexpr float HALF_ERROR = 0x1.02p-11f;        // of a vector that is rounded to float16, as a share of its length
 
-// One tile of a list, and a run of its visitors.
-struct alignas(16) Task { int list, tile, first_visit, visits; };
+// One tile of a list, and a run of its visitors. Those have consecutive *seats*.
+struct alignas(16) Task { int list, tile, first_seat, visits; };
 
-// A row's bound is bias + scale * product + weight * (the row's norm: squared for L2, plain for inner product).
-struct alignas(16) Terms { float bias, scale, weight; u32 start; };
+// A row's bound is bias + (the row's own bias) + scale * product - slack * (its length in the tile).
+struct alignas(16) Terms { float bias, scale, slack; u32 start; };
+
+// Where the centres are scanned, a query's number is its seat, and all that is `by seat` or `by list` is null.
+struct Visitors {
+  const float* anchor;        // [dim], or null where each visit is packed
+  const float* probe_bounds;  // by visit: at most the score of the list's centre
+  uint4* packed;              // by query or visit: `slabs` rows of a tile
+  Terms* packed_terms;        // likewise
+  int* counts;                // by list: its visitors
+  int2* turns;                // by visit: how many came to its list before it, and the first of any tasks that it opens
+  int* first_seats;           // by list
+  int* sources;               // by seat: which of `packed` it is
+  Terms* terms;               // by seat
+  Task* tasks;
+  Totals* totals;
+  int slabs;
+  float unit;  // a float16 tile holds residuals over this; with an int8 tile it is the largest step
+};

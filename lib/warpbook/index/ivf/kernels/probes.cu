@@ -1,0 +1,130 @@
+// Each query's nearest centres. The centres were scanned as one list of float32 rows, which left a bound for each.
+//
+// Probes need no order, so few need measuring: a histogram finds about where the nprobe-th bound lies, centres well
+// before that are in, those well after it are out, and float64 settles the dozen or so in between.
+#include "select.cuh"
+#include "visits.cuh"
+
+constexpr int THREADS = 128;
+constexpr int BINS = 4 * THREADS;    // so that a bin is about as wide as the bounds' error
+constexpr int ROUND = 32 * THREADS;  // centres between two looks at the doubtful ones: a bit of a word for each thread
+constexpr int BATCH = 128;           // measured before the collector makes room again
+using Found = Entry<float, u32>;
+
+struct Choice {
+  const float* centres;  // [nlist][dim], without padding
+  int* probes;
+  float* probe_bounds;
+  Found* spill;  // in place of shared memory, where `capacity` entries do not fit there
+  Totals* totals;
+  int dim, nprobe, capacity;  // at least nprobe + BATCH
+  float longest;              // no centre is farther from the scan's origin
+};
+
+// The whole warp calls it.
+__device__ inline float centre_score(const float* query, const float* centre, int dim, bool inner_product) {
+  double sum = 0;
+#pragma unroll 4
+  for (int i = lane(); i < dim; i += WARP) {
+    const double q = query[i], c = centre[i];
+    sum += inner_product ? -q * c : (q - c) * (q - c);
+  }
+  return warp_reduce(sum, Sum());
+}
+
+// The most by which two centres' bounds can be in the wrong order: twice what visits.cu and multiply.cu take off.
+__device__ inline float window(const Scan& scan, const float* query, float longest) {
+  float square = 0x1p-100f, magnitude = 0;
+  for (int i = lane(); i < scan.codes.dim; i += WARP) {
+    const float origin = scan.codes.origins[i], u = query[i] - (scan.codes.inner_product ? 0 : origin);
+    square += u * u, magnitude += fabsf(u * origin);
+  }
+  square = warp_reduce(square, Sum()), magnitude = warp_reduce(magnitude, Sum());
+  const float summing = summing_error(scan.codes.dim), product = (4.1f * HALF_ERROR + 5 * summing) * sqrtf(square) * longest;
+  const float width = scan.codes.inner_product ? product + 4 * summing * magnitude : 2 * product + 4 * summing * (square + longest * longest);
+  return square + magnitude + longest * longest < 0x1p108f ? width + 0x1p-97f : infinity();
+}
+
+// One block a query.
+__global__ void __launch_bounds__(THREADS) choose_probes(const Scan scan, const Choice choice) {
+  __shared__ __align__(16) int bins[BINS];
+  __shared__ u16 doubtful[ROUND];
+  __shared__ int border, taken, doubts, offered;
+  const i64 query = blockIdx.x;
+  const int nprobe = choice.nprobe, fours = scan.pages_in(0) * (PAGE / 4), me = threadIdx.x;
+  const float *vector = scan.query(query), *bounds = scan.bounds + query * fours * 4;
+  const auto four_at = [&](int i) { return reinterpret_cast<const Piece<float, 4>*>(bounds)[i]; };
+  const float width = window(scan, vector, choice.longest);
+  reinterpret_cast<int4*>(bins)[me] = {};
+  if (me == 0) border = taken = doubts = 0;
+
+  // Cut into nprobe or more classes, the centres have at least nprobe bounds up to the worst of the classes' best.
+  float lowest = infinity(), highest = -infinity(), enough = -infinity();
+  const int classes = ceil_div(nprobe, THREADS) * THREADS;
+  for (int first = me; first < classes; first += THREADS) {
+    float least = infinity();
+#pragma unroll 8
+    for (int i = first; i < fours; i += classes)
+      for (const float bound : four_at(i).values) least = fminf(least, bound), highest = fmaxf(highest, bound);
+    lowest = fminf(lowest, least), enough = fmaxf(enough, least);
+  }
+  lowest = block_reduce<THREADS>(lowest, Min());
+  enough = fminf(block_reduce<THREADS>(enough, Max()), block_reduce<THREADS>(highest, Max()));
+
+  // It never falls as the bound rises, which is all that the comparisons below rely on.
+  const float scale = (BINS - 1) / fmaxf(enough - lowest, width);
+  const auto bin_of = [&](float bound) { return (bound - lowest) * scale; };
+  if (width < infinity()) {
+#pragma unroll 8
+    for (int i = me; i < fours; i += THREADS)
+      for (const float bound : four_at(i).values)
+        if (bound <= enough) atomicAdd(bins + int(bin_of(bound)), 1);
+    __syncthreads();
+    if (me < WARP) {
+      constexpr int EACH = BINS / WARP;
+      int own = 0;
+      for (int i = 0; i < EACH; ++i) own += bins[me * EACH + (i + me / 2) % EACH];  // staggered over the banks
+      int before = warp_inclusive_sum(own) - own, bin = me * EACH;
+      if (before < nprobe && nprobe <= before + own) {
+        while ((before += bins[bin]) < nprobe) ++bin;
+        border = bin;
+      }
+    }
+  }
+  Found* entries = choice.spill ? choice.spill + query * choice.capacity : reinterpret_cast<Found*>(dynamic_shared());
+  TopK<Found, THREADS> best(entries, &offered, choice.capacity);
+
+  const auto write = [&](int place, int list, float bound) {
+    choice.probes[query * nprobe + place] = list, choice.probe_bounds[query * nprobe + place] = bound;
+  };
+  const float first_doubtful = border, first_out = border + 1;
+  for (int first = 0; first < 4 * fours; first += ROUND) {
+#pragma unroll 8
+    for (int i = first / 4 + me; i < min(fours, (first + ROUND) / 4); i += THREADS) {
+      const auto four = four_at(i);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const float bound = four.values[j];
+        if (isnan(bound) || (width < infinity() && bin_of(bound - width) >= first_out)) continue;
+        if (width < infinity() && bin_of(bound + width) < first_doubtful) write(atomicAdd(&taken, 1), 4 * i + j, bound);
+        else doubtful[atomicAdd(&doubts, 1)] = 4 * i + j - first;
+      }
+    }
+    __syncthreads();
+    const int count = doubts;
+    __syncthreads();
+    if (me == 0) doubts = 0;
+    for (int batch = 0; batch < count; batch += BATCH) {
+      best.make_room(BATCH, nprobe);
+      for (int i = batch + me / WARP; i < min(count, batch + BATCH); i += THREADS / WARP) {
+        const int list = first + doubtful[i];
+        const float score = centre_score(vector, choice.centres + i64(list) * choice.dim, choice.dim, scan.codes.inner_product);
+        if (!isfinite(score)) choice.totals->not_finite = 1;
+        if (lane() == 0) best.offer(Found::of(fminf(score, infinity()), list));
+      }
+    }
+    __syncthreads();
+  }
+  const int certain = taken, kept = best.keep(nprobe - certain);
+  for (int i = me; i < kept; i += THREADS) write(certain + i, entries[i].id, bounds[entries[i].id]);
+}

@@ -1,0 +1,49 @@
+// Finding rows by their ids, and decoding them. Reading every id takes a few microseconds for each million, so the index
+// keeps no map from ids that every change would have to update.
+#include "codecs.cuh"
+#include "filter.cuh"
+
+struct Census {
+  Slots slots;
+  const i64* used;  // pages
+  const bool* dead;
+  i64 capacity;  // slots
+
+  // The list of the row in a slot, or -1 if there is none.
+  __device__ int list_at(i64 slot) const {
+    if (slot / PAGE >= *used || (dead && dead[slot])) return -1;
+    const int2 owner = slots.owners[slot / PAGE];
+    return slots.is_filled(owner, slot % PAGE) ? owner.x : -1;
+  }
+};
+
+// One thread a slot: marks the rows that are dead or not permitted, and counts each list's others.
+__global__ void __launch_bounds__(256) hide_rows(const Census census, const Filter filter, bool* hidden, int* left) {
+  const i64 slot = grid_thread();
+  if (slot >= census.capacity) return;
+  const int list = census.list_at(slot);
+  const bool permitted = list >= 0 && filter.permits(0, census.slots.id(slot));
+  hidden[slot] = list >= 0 ? !permitted : census.dead && census.dead[slot];
+  const u32 lanes = __ballot_sync(ALL_LANES, permitted);
+  if (lane() == __ffs(lanes) - 1) atomicAdd(left + list, __popc(lanes));
+}
+
+// One thread a slot: lowers firsts[i] to the list and slot of any row whose id is wanted[i]. Those ids ascend.
+__global__ void __launch_bounds__(256) locate_rows(const Census census, const i64* wanted, i64 count, u64* firsts) {
+  const i64 slot = grid_thread();
+  const int list = slot < census.capacity ? census.list_at(slot) : -1;
+  if (list < 0) return;
+  const i64 id = census.slots.id(slot), place = first_not_below(wanted, count, id);
+  if (place < count && wanted[place] == id) atomicMin(firsts + place, u64(list) << 32 | slot);
+}
+
+// One warp a row of `out`, which is `width` long.
+template <class Codec>
+__global__ void __launch_bounds__(128)
+decode_rows(const Codes codes, const int2* owners, const i64* slots, i64 count, i64 width, float* __restrict__ out) {
+  const i64 number = grid_thread() / WARP;
+  if (number >= count) return;
+  const Row<Codec> row(codes, slots[number], owners[slots[number] / PAGE].x);
+#pragma unroll 4
+  for (int column = lane(); column < width; column += WARP) out[number * width + column] = Codec::value(row, column);
+}

@@ -1,0 +1,95 @@
+"""How a search runs on a card: pure functions of its shapes."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from warpbook.runtime.devices import Card
+from warpbook.runtime.kernels import TILE_BYTES, TILE_K, ceil_div
+
+# As in the kernels.
+SEGMENT = 512
+TASK_VISITS = 512
+SCORED_ROWS, TABLE_ROWS = 64, 2048  # that a block of score_rows, and one of look_up, takes at a time
+COLLECTED = 128  # entries that a block offers its collector at a time
+
+SHARED_ENTRIES = 4096  # a collector with more keeps them in global memory, since shared memory would limit the blocks
+STATIC_BYTES = 2048  # of shared memory beside a scan's own: the rows' terms, and what the driver sets aside
+MAX_ANCHORED_DIM = 4096  # the offset from the anchor must fit in shared memory beside the tiles
+MOST_SPREAD = 3  # of the origins, over a residual's length. Beyond it, an anchor leaves too many nominees.
+# Up to these, gathering visits by list costs more in launches than it saves.
+FEW_TABLE_VALUES = 1 << 20  # visits times dim
+FEW_SCORED_VALUES = 1 << 27  # rows visited times dim
+
+
+class Shape(NamedTuple):
+    """Of one scan."""
+
+    dim: int
+    nlist: int
+    rows: int
+    visits: int
+    by_tables: bool  # whether the codes are product codes
+
+
+def multiplies(shape: Shape) -> bool:
+    """Whether tensor cores are quicker than scoring each visit by itself."""
+    list_rows = shape.rows / shape.nlist
+    if shape.by_tables:
+        # Tables cost about as much to build as 256 rows to decode, and are then cheaper for each row.
+        unshared = shape.visits < 2 * shape.nlist and list_rows > TABLE_ROWS / 2
+        return shape.visits * shape.dim > FEW_TABLE_VALUES and not unshared
+    # With under one visit to a list, each is read once either way.
+    return shape.visits * list_rows * shape.dim > FEW_SCORED_VALUES and 2 * shape.visits > shape.nlist
+
+
+def in_range(unit: float) -> bool:
+    """Beyond this scale of a tile's values, the terms of a bound leave float32's range."""
+    return bool(2.0**-55 <= unit <= 2.0**25)
+
+
+def group_for(rows: float, k: int) -> int:
+    """Of the `rows` that a query scans, how many share a bound: fewer to write and read, but k groups to measure."""
+    return next((size for size in (8, 4, 2) if 16 * k * size**2 <= rows), 1)
+
+
+def splits_for(visits: int, longest: int, rows_a_block: int, card: Card) -> int:
+    """Blocks for each visit of a direct scan: enough for the longest list, unless that makes too many idle ones."""
+    return max(1, min(ceil_div(longest, rows_a_block), ceil_div(64 * card.sm_count, visits)))
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The template arguments of multiply_visits."""
+
+    stored: str  # "__half" or "i8"
+    held: int
+    passes: int
+    resident: bool
+    shared: int
+
+    @property
+    def slabs(self) -> int:
+        return self.held * self.passes
+
+
+def shared_bytes(tiles: int, offset_values: int) -> int:
+    return tiles * TILE_BYTES + 4 * offset_values
+
+
+def tiling(card: Card, dim: int, in_bytes: bool, anchored: bool) -> Tiling:
+    slabs, offsets = ceil_div(dim, TILE_K * (1 + in_bytes)), dim * anchored
+
+    def cut(most_held: int, resident: bool) -> Tiling:
+        passes = ceil_div(slabs, most_held)
+        held = ceil_div(slabs, passes)
+        shared = shared_bytes(held * passes if resident else held, offsets)
+        return Tiling("i8" if in_bytes else "__half", held, passes, resident, shared)
+
+    # Past four slabs only two blocks fit on a multiprocessor, and then each has the registers to hold six.
+    whole = cut(6, resident=True)
+    return whole if whole.shared + STATIC_BYTES <= card.max_shared else cut(2, resident=False)
+
+
+def collector_capacity(k: int) -> int:
+    """With half as many again as it keeps, a collector seldom sorts."""
+    return 1 << (k + max(k // 2, COLLECTED) - 1).bit_length()

@@ -1,0 +1,216 @@
+"""Launches a search's first steps: choosing each query's probes, and bounding the scores of the rows in them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from warpbook.index.codecs.codec import Codec
+from warpbook.index.ivf import plan
+from warpbook.index.ivf.lists import PAGE, Lists
+from warpbook.index.ivf.views import KERNELS, CentresView, Choice, CodecView, Scan, Slots, Visitors, padded
+from warpbook.ops.knn.vectors import NotFiniteError
+from warpbook.runtime.arrays import Array
+from warpbook.runtime.devices import Card
+from warpbook.runtime.kernels import TILE_ROWS, ceil_div, kernel, launch
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.streaming import chunk_slices
+
+PROBES, VISITS, DIRECT, MULTIPLY = (KERNELS / f"{stem}.cu" for stem in ("probes", "visits", "direct", "multiply"))
+SLAB_BYTES = 128  # of a packed visitor
+UNCOUNTED_BYTES = 16 << 20  # of bounds. Up to here, room for the longest lists costs less than waiting for a count.
+MOST_BYTES = 16 << 30  # of bounds in one scan, whose pages are numbered in 32 bits
+
+
+class Probes(NamedTuple):
+    lists: Array  # int32 (queries, nprobe), in no order
+    bounds: Array | None  # on their centres' scores, where tensor cores found those
+    totals: Array  # `Totals` in index.cuh
+
+    def of(self, rows: slice) -> "Probes":
+        return Probes(self.lists[rows], None if self.bounds is None else self.bounds[rows], cp.zeros(4, np.int64))
+
+    def wait(self) -> tuple[int, int]:
+        """The pages and tasks that have been laid out."""
+        pages, tasks, _, not_finite = self.totals.get().tolist()
+        if not_finite:
+            raise NotFiniteError
+        return pages, tasks
+
+
+def collector_room(queries: int, k: int) -> tuple[int, Array | None, int]:
+    """A collector's capacity, and for its entries either global memory or bytes of shared memory."""
+    capacity = plan.collector_capacity(k)
+    if capacity > plan.SHARED_ENTRIES:
+        return capacity, cp.empty((queries, capacity), np.uint64), 0
+    return capacity, None, 8 * capacity
+
+
+def multiply_name(codec: str, tiling: plan.Tiling, group: int) -> str:
+    shape = f"{tiling.held}, {tiling.passes}, {str(tiling.resident).lower()}"
+    return f"multiply_visits<{codec}, {tiling.stored}, {shape}, {group}>"
+
+
+def direct_name(codec: str) -> str:
+    return codec.replace("Product", "look_up") if codec.startswith("Product") else f"score_rows<{codec}>"
+
+
+def choose_probes(
+    card: Card, centres: CentresView, queries: Array, nprobe: int, closed: Array | None, multiplies: bool
+) -> Probes:
+    """`multiplies` asks for tensor cores even where the centres alone would not need them."""
+    count, dim = queries.shape
+    scan = Scan(
+        codes=centres.codes,
+        slots=centres.slots,
+        directory=centres.directory,
+        first_page=centres.first_page,
+        hidden=closed,
+        queries=padded(queries, centres.dim),
+        probes=None,
+        starts=None,
+        bounds=cp.empty((count, centres.pages * PAGE), np.float32),
+        count=count,
+        nprobe=1,
+        group=1,
+    )
+    # The centres come from L2, one thread a row, so that tensor cores pay eight times sooner than for the lists.
+    multiplies = centres.multiplies and (multiplies or 8 * count * centres.nlist * dim > plan.FEW_SCORED_VALUES)
+    if multiplies:
+        tiling = plan.tiling(card, centres.dim, in_bytes=False, anchored=False)
+        terms, packed = cp.empty((count, 4), np.float32), cp.empty(count * tiling.slabs * SLAB_BYTES, np.uint8)
+        visitors = Visitors(
+            anchor=None,
+            probe_bounds=None,
+            packed=packed,
+            packed_terms=terms,
+            counts=None,
+            turns=None,
+            first_seats=None,
+            sources=None,
+            terms=terms,
+            tasks=None,
+            totals=None,
+            slabs=tiling.slabs,
+            unit=centres.unit,
+        )
+        launch(card, VISITS, "pack_visitors<__half>", 8 * count, scan, visitors)
+        tasks = ceil_div(centres.nlist, TILE_ROWS) * ceil_div(count, plan.TASK_VISITS)
+        kernel(card, MULTIPLY, multiply_name("Float32", tiling, 1))(tasks, scan, visitors, shared=tiling.shared)
+    else:
+        splits = plan.splits_for(count, centres.nlist, plan.SCORED_ROWS, card)
+        kernel(card, DIRECT, "score_rows<Float32>")(count * splits, scan, splits)
+
+    lists, bounds = cp.empty((count, nprobe), np.int32), cp.empty((count, nprobe), np.float32)
+    (capacity, spill, shared), totals = collector_room(count, nprobe), cp.zeros(4, np.int64)
+    choice = Choice(
+        centres=centres.centres,
+        probes=lists,
+        probe_bounds=bounds,
+        spill=spill,
+        totals=totals,
+        dim=dim,
+        nprobe=nprobe,
+        capacity=capacity,
+        longest=centres.longest,
+    )
+    kernel(card, PROBES, "choose_probes")(count, scan, choice, shared=shared)
+    return Probes(lists, bounds if multiplies else None, totals)
+
+
+class Scanner(NamedTuple):
+    """Scans one pool of some lists."""
+
+    card: Card
+    codec: Codec
+    view: CodecView
+    inner_product: bool
+    pool: Array
+    lists: Lists
+    slots: Slots
+    hidden: Array | None
+
+    def multiplies(self, visits: int) -> bool:
+        lists = self.lists
+        return plan.multiplies(plan.Shape(self.view.dim, lists.nlist, lists.stored, visits, self.view.by_tables))
+
+    def describe(
+        self, queries: Array, probes: Array = None, starts: Array = None, bounds: Array = None, group: int = 1
+    ) -> Scan:
+        return Scan(
+            codes=self.view.codes(self.pool, self.inner_product),
+            slots=self.slots,
+            directory=self.lists.directory.pages,
+            first_page=self.lists.directory.first_page,
+            hidden=self.hidden,
+            queries=padded(queries, self.view.dim),
+            probes=probes,
+            starts=starts,
+            bounds=bounds,
+            count=len(queries),
+            nprobe=0 if probes is None else probes.shape[1],
+            group=group,
+        )
+
+    def scans(
+        self, queries: Array, probes: Probes, k: int, may_anchor: bool, budget: int, first: int = 0
+    ) -> Iterator[tuple[slice, Scan]]:
+        """Runs of the queries with their bounds, as many at a time as the budget allows."""
+        card, lists, (count, nprobe) = self.card, self.lists, probes.lists.shape
+        queries, tiling, counts, turns = padded(queries, self.view.dim), None, None, None
+        if lists.stored and self.multiplies(count * nprobe):
+            may_anchor = may_anchor and probes.bounds is not None
+            unit, anchored, in_bytes = self.view.scales(self.codec, self.pool, lists, self.inner_product, may_anchor)
+            if plan.in_range(unit):
+                tiling = plan.tiling(card, self.view.dim, in_bytes, anchored)
+                counts, turns = cp.zeros(lists.nlist, np.int32), cp.empty((count, nprobe, 2), np.int32)
+
+        starts = cp.empty((count, nprobe + 1), np.uint32)
+        pages, tasks = count * int(lists.directory.most_pages[nprobe - 1]), 0
+        group = plan.group_for(nprobe * lists.stored / lists.nlist, k)
+        counted = tiling is not None or 4 * pages * PAGE // group > min(budget, UNCOUNTED_BYTES)
+        bounds = None if counted else cp.empty(pages * PAGE // group, np.float32)
+        scan = self.describe(queries, probes.lists, starts, bounds, group)
+        launch(card, VISITS, "lay_out", 32 * count, scan, probes.totals, counts, turns)
+
+        if counted:
+            pages, tasks = probes.wait()  # only now is it known how many rows these queries visit
+            group = plan.group_for(pages * PAGE / count, k)
+            packed_rows = 0 if tiling is None else count * (1 if anchored else nprobe)
+            needed = 4 * pages * PAGE // group + 16 * tasks + packed_rows * (tiling.slabs * SLAB_BYTES + 16 if tiling else 0)
+            if needed > (budget := min(budget, MOST_BYTES)) and count > 1:
+                del scan, starts, counts, turns
+                cp.cuda.alloc(budget)  # leaves the pool one block for all parts, or each larger one would take its own
+                for part in chunk_slices(count, ceil_div(count, ceil_div(int(1.1 * needed), budget))):
+                    # Queries differ, so each part checks again.
+                    yield from self.scans(queries[part], probes.of(part), k, may_anchor, budget, first + part.start)
+                return
+            scan = self.describe(queries, probes.lists, starts, cp.empty(pages * PAGE // group, np.float32), group)
+
+        if tiling is not None and tasks:
+            visitors = Visitors(
+                anchor=self.view.anchor if anchored else None,
+                probe_bounds=probes.bounds,
+                packed=cp.empty(packed_rows * tiling.slabs * SLAB_BYTES, np.uint8),
+                packed_terms=cp.empty((packed_rows, 4), np.float32),
+                counts=counts,
+                turns=turns,
+                first_seats=cp.empty(lists.nlist, np.int32),
+                sources=cp.empty(count * nprobe, np.int32),
+                terms=cp.empty((count * nprobe, 4), np.float32),
+                tasks=cp.empty((tasks, 4), np.int32),
+                totals=probes.totals,
+                slabs=tiling.slabs,
+                unit=unit,
+            )
+            launch(card, VISITS, f"pack_visitors<{tiling.stored}>", 8 * packed_rows, scan, visitors)
+            launch(card, VISITS, "allot_seats", lists.nlist, visitors, lists.nlist)
+            launch(card, VISITS, "seat_visits", count * nprobe, scan, visitors)
+            multiply = kernel(card, MULTIPLY, multiply_name(self.view.name, tiling, group))
+            multiply(tasks, scan, visitors, shared=tiling.shared)
+            del visitors
+        elif pages:
+            rows_a_block = plan.TABLE_ROWS if self.view.by_tables else plan.SCORED_ROWS
+            splits = plan.splits_for(count * nprobe, int(lists.directory.most_pages[0]) * PAGE, rows_a_block, card)
+            kernel(card, DIRECT, direct_name(self.view.name))(count * nprobe * splits, scan, splits)
+        yield slice(first, first + count), scan

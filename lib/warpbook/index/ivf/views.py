@@ -1,0 +1,239 @@
+"""The kernels' structs, and the codecs and centres in the form that kernels read."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from warpbook.index.codecs.codec import Codec
+from warpbook.index.codecs.product import Product
+from warpbook.index.codecs.scalar import Int8
+from warpbook.index.ivf import plan
+from warpbook.index.ivf.lists import PAGE, Lists, bytes_at, finish
+from warpbook.runtime.arrays import Array, is_cupy, to_host
+from warpbook.runtime.kernels import ceil_div, round_up
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.structs import Pointer, Struct, f32, f64, i32, i64
+
+KERNELS = Path(__file__).parent / "kernels"
+PIECE_BYTES = 16  # of scalar codes: the most that a thread loads at once
+SAMPLED_PAGES = 256  # whose first rows show how long residuals are
+MOST_UNEVEN = 4  # the largest squared step over the mean. Beyond it, 8 bits would round a query's other values away.
+
+
+class Slots(Struct, source=KERNELS / "index.cuh"):
+    ids: Pointer
+    owners: Pointer
+    sizes: Pointer
+    id_bytes: i64
+
+
+class Codes(Struct, source=KERNELS / "index.cuh"):
+    pool: Pointer
+    origins: Pointer
+    table: Pointer
+    second: Pointer
+    page_bytes: i64
+    dim: i32
+    inner_product: i32
+
+
+class Scan(Struct, source=KERNELS / "index.cuh"):
+    codes: Codes
+    slots: Slots
+    directory: Pointer
+    first_page: Pointer
+    hidden: Pointer
+    queries: Pointer
+    probes: Pointer
+    starts: Pointer
+    bounds: Pointer
+    count: i64
+    nprobe: i64
+    group: i64
+
+
+class Visitors(Struct, source=KERNELS / "visits.cuh"):
+    anchor: Pointer
+    probe_bounds: Pointer
+    packed: Pointer
+    packed_terms: Pointer
+    counts: Pointer
+    turns: Pointer
+    first_seats: Pointer
+    sources: Pointer
+    terms: Pointer
+    tasks: Pointer
+    totals: Pointer
+    slabs: i32
+    unit: f32
+
+
+class Choice(Struct, source=KERNELS / "probes.cu"):
+    centres: Pointer
+    probes: Pointer
+    probe_bounds: Pointer
+    spill: Pointer
+    totals: Pointer
+    dim: i32
+    nprobe: i32
+    capacity: i32
+    longest: f32
+
+
+class Best(Struct, source=KERNELS / "select.cu"):
+    spill: Pointer
+    distances: Pointer
+    ids: Pointer
+    k: i64
+    capacity: i64
+    width: i64
+    gives_slots: i64
+
+
+class Hits(Struct, source=KERNELS / "select.cu"):
+    queries: Pointer
+    distances: Pointer
+    slots: Pointer
+    count: Pointer
+    capacity: i64
+    limit: f64
+
+
+class Census(Struct, source=KERNELS / "rows.cu"):
+    slots: Slots
+    used: Pointer
+    dead: Pointer
+    capacity: i64
+
+
+class Pool(Struct, source=KERNELS / "append.cu"):
+    batch: Pointer
+    pages: Pointer
+    pieces: i64
+
+
+class Append(Struct, source=KERNELS / "append.cu"):
+    labels: Pointer
+    ids: Pointer
+    codes: Pool
+    kept: Pool
+    old: Pointer
+    ledger: Pointer
+    ranks: Pointer
+    counts: Pointer
+    first_new: Pointer
+    owners: Pointer
+    pool_ids: Pointer
+    slots: Pointer
+    rows: i64
+    nlist: i64
+
+
+def slots_of(lists: Lists, *, reads_ids: bool) -> Slots:
+    """Ids on the host are copied to the GPU for a kernel that `reads_ids`."""
+    ids = lists.ids if is_cupy(lists.ids) else cp.asarray(lists.ids) if reads_ids else None
+    return Slots(ids=ids, owners=lists.owners, sizes=lists.ledger, id_bytes=lists.ids.itemsize)
+
+
+def scalar_width(dim: int, value_bytes: int) -> int:
+    """With the zeros that pad a row to whole runs of codecs.cuh."""
+    return round_up(dim, 16 if value_bytes == 1 else 8)
+
+
+def padded(rows: Array, width: int) -> Array:
+    """C-contiguous rows with zeros up to that width, from an address that any load can take."""
+    if rows.shape[-1] == width and rows.data.ptr % PIECE_BYTES == 0:
+        return rows
+    wide = cp.zeros((*rows.shape[:-1], width), rows.dtype)
+    wide[..., : rows.shape[-1]] = rows
+    return wide
+
+
+def _unit_for(length: float, exponent: int) -> float:
+    """The power of two that brings `length` just under 2**exponent."""
+    return 2.0 ** (math.frexp(length)[1] - exponent) if math.isfinite(length) else math.inf
+
+
+class CodecView:
+    """What kernels need of a codec, made once."""
+
+    def __init__(self, codec: Codec) -> None:
+        self.name, self.by_tables = codec.c_name, isinstance(codec, Product)
+        self.dim = codec.dim if self.by_tables else scalar_width(codec.dim, codec.code_size // codec.dim)
+        self.origins, self.table, self.second = padded(codec.origins, self.dim), None, None
+        self.unit, self.largest_step = 1.0, None  # the latter only if 8-bit products will do
+        self._lengths: dict[int, float] = {}
+        if isinstance(codec, Product):
+            self.unit = _unit_for(float(cp.abs(codec.codebooks).max()), 15)
+            self.table, self.second = codec.codebooks, (codec.codebooks.astype(np.float64) / self.unit).astype("f2")
+        else:
+            wide = self.origins.astype(np.float64)
+            self.anchor = wide.mean(axis=0).astype(np.float32)
+            # How far the origins lie from where queries are taken: the anchor for L2, and zero for inner products.
+            self.spreads = [math.sqrt(float(cp.square(rows).sum()) / len(wide)) for rows in (wide - self.anchor, wide)]
+        if isinstance(codec, Int8):
+            self.table, self.second = padded(codec.steps, self.dim), padded(codec.middles, self.dim)
+            squares = np.square(to_host(codec.steps), dtype=np.float64)
+            if squares.max() <= MOST_UNEVEN * squares.mean() and plan.in_range(math.sqrt(squares.max())):
+                self.largest_step = math.sqrt(squares.max())
+        finish(self.origins)
+
+    def codes(self, pool: Array, inner_product: bool) -> Codes:
+        return Codes(
+            pool=pool,
+            origins=self.origins,
+            table=self.table,
+            second=self.second,
+            page_bytes=pool.shape[1] * PAGE * pool.shape[3],
+            dim=self.dim,
+            inner_product=inner_product,
+        )
+
+    def scales(self, codec: Codec, pool: Array, lists: Lists, inner_product: bool, may_anchor: bool) -> tuple[float, bool, bool]:
+        """For tensor cores: the unit, whether to take queries from one anchor, and whether to multiply in 8 bits.
+
+        They follow from a sample of the rows, which is taken again as the index grows, and change no result.
+        """
+        if self.by_tables:
+            return self.unit, False, False
+        if (length := self._lengths.get(lists.stored.bit_length())) is None:
+            pages = lists.directory.pages
+            slots = pages[:: ceil_div(len(pages), SAMPLED_PAGES)].astype(np.int64) * PAGE
+            residuals = codec.residuals(bytes_at(pool, slots, codec.code_size), lists.labels_at(slots), np.float64)
+            length = math.sqrt(float(cp.square(residuals).sum()) / len(slots))
+            self._lengths[lists.stored.bit_length()] = length
+        close = self.spreads[inner_product] <= plan.MOST_SPREAD * length
+        anchored = may_anchor and close and self.dim <= plan.MAX_ANCHORED_DIM
+        if anchored and self.largest_step:
+            return self.largest_step, True, True
+        # That leaves room in float16 for a row a thousand times as long. A longer one is always measured.
+        return 1.0 if self.name == "Float16" else _unit_for(length, 6), anchored, False
+
+
+class CentresView:
+    """The centres as one list of float32 rows around their mean, so that choosing probes is a scan like any other."""
+
+    def __init__(self, centres: Array, inner_product: bool) -> None:
+        self.centres, self.nlist, self.dim = centres, len(centres), scalar_width(centres.shape[1], 4)
+        self.pages = ceil_div(self.nlist, PAGE)
+        rows = cp.zeros((self.pages * PAGE, self.dim), np.float32)
+        rows[: self.nlist, : centres.shape[1]] = centres
+        origin = rows[: self.nlist].mean(axis=0, dtype=np.float64).astype(np.float32)
+        longest = math.sqrt(float(cp.square(rows[: self.nlist].astype(np.float64) - origin).sum(axis=1).max()))
+        self.unit = _unit_for(longest, 15)
+        self.longest = min(1.01 * longest + self.unit * math.sqrt(self.dim) * (longest > 0), 1e38)
+        self.multiplies = longest > 0 and plan.in_range(self.unit)
+        pool = cp.ascontiguousarray(rows.reshape(self.pages, PAGE, -1, 4).transpose(0, 2, 1, 3))
+        self.codes = Codes(
+            pool=pool,
+            origins=origin,
+            table=None,
+            second=None,
+            page_bytes=4 * PAGE * self.dim,
+            dim=self.dim,
+            inner_product=inner_product,
+        )
+        self.slots = Slots(ids=None, owners=None, sizes=cp.asarray([self.nlist]), id_bytes=0)
+        self.directory, self.first_page = cp.arange(self.pages, dtype=np.int32), cp.asarray([0, self.pages])
+        finish(pool)
