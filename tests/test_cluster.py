@@ -5,6 +5,8 @@ import json
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ import pytest
 import warpbook as wb
 from warpbook.datasets import blobs
 
+dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
 distributed = pytest.importorskip("distributed")
 cluster = pytest.importorskip("warpbook.cluster")
@@ -31,8 +34,7 @@ def start_cluster(workers):
 
 @pytest.fixture(scope="module")
 def client():
-    no_stealing = pytest.importorskip("dask").config.set({"distributed.scheduler.work-stealing": False})
-    with no_stealing, start_cluster(2) as local, distributed.Client(local) as client:
+    with start_cluster(2) as local, distributed.Client(local) as client:
         yield client
 
 
@@ -92,7 +94,37 @@ def test_errors_name_the_row_of_the_whole_array(client):
         with pytest.raises(ValueError, match="row 1234"):
             call()
     assert len(index) == 0
+    with pytest.raises(ValueError, match=r"row 1[2-9]\d\d\d of x"):
+        index.train(da.concatenate([da.zeros((12_000, 16)), da.full((8000, 16), np.nan)]).rechunk(5000))
     assert (index.search(QUERIES, 2)[1] == -1).all()
+
+
+def test_blocks_that_are_not_as_declared(client):
+    def declared(*blocks):
+        return da.concatenate([da.from_delayed(dask.delayed(ROWS[:size]), (rows, 16), "f4") for size, rows in blocks])
+
+    index, wrong = cluster.ShardedIVFIndex(16, 4), declared((600, 600), (500, 400))
+    index.train(da.from_array(ROWS))
+    for call in (
+        partial(cluster.knn, QUERIES, k=1),
+        index.train,
+        index.add,
+        lambda x: cluster.quantize_rowwise(x).compute(),
+    ):
+        with pytest.raises(ValueError, match=r"should hold rows 600 to 999 has shape \(500, 16\)"):
+            call(wrong)
+    hidden = da.Array({("hidden", 0, 0): ROWS[:5], ("hidden", 1, 0): ROWS[:3]}, "hidden", ((5, 0), (16,)), "f4")
+    with pytest.raises(ValueError, match=r"should hold no rows has shape \(3, 16\)"):
+        index.add(hidden)
+    assert len(index) == 0
+
+
+def test_threads_that_add_get_disjoint_ids(client):
+    index, rows = cluster.ShardedIVFIndex(16, 4), da.from_array(ROWS[:200])
+    index.train(rows)
+    with ThreadPoolExecutor(2) as pool:
+        assert set(pool.map(index.add, [rows, rows])) == {range(200), range(200, 400)}
+    assert sorted(index.search(ROWS[:1], 2)[1][0]) == [0, 200]
 
 
 def test_bad_arguments_are_refused_on_the_client(client):
@@ -123,6 +155,25 @@ def test_a_sharded_index_equals_a_single_one_and_reloads(client, device, metric,
     assert len(cluster.ShardedIVFPQIndex.load(tmp_path)) == 1520
     faiss = pytest.importorskip("faiss")
     assert sum(faiss.read_index(str(file)).ntotal for file in tmp_path.glob("*.faiss")) == 1520
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("IVFIndex", {"storage": "int8", "metric": "cosine"}), ("IVFPQIndex", {"m": 4, "nbits": 4, "refine": 400})],
+)
+def test_other_kinds_and_filters(client, device, kind, options, tmp_path, monkeypatch):
+    sharded_kind = getattr(cluster, f"Sharded{kind}")
+    sharded = filled(sharded_kind(16, 4, **options, device=device), da.from_array(ROWS, chunks=(400, 16)))
+    single = filled(getattr(wb, kind)(16, 4, **options, device=device), ROWS)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    sharded.save("~/index")
+    loaded = sharded_kind.load("~/index", device=device)
+    assert {name: getattr(loaded, name) for name in options} == options
+    filters = {"nprobe": 4, "allow": np.arange(0, 1500, 3), "deny": [wb.IdSet(range(70 * i)) for i in range(20)]}
+    for index, asked in ((sharded, {}), (loaded, filters)):
+        assert_same(index.search(QUERIES, 5, **asked), single.search(QUERIES, 5, **asked))
+    with pytest.raises(ValueError, match=f"open it with Sharded{kind}.load"):
+        (cluster.ShardedIVFPQIndex if kind == "IVFIndex" else cluster.ShardedIVFIndex).load("~/index")
 
 
 def test_a_failed_save_leaves_the_earlier_index_and_a_whole_one_replaces_it(client, tmp_path):
@@ -178,3 +229,30 @@ def test_dead_workers_change_no_answer_until_none_is_left(client, device, tmp_pa
         with pytest.raises(TimeoutError, match="no worker for 1 s"):
             loaded.search(QUERIES, 5)
         assert time.monotonic() - start > 1
+
+
+def test_what_comes_back_when_a_worker_dies(device, tmp_path, monkeypatch):
+    """On a fresh cluster whose client is not the default one."""
+    monkeypatch.setattr(distributed.client, "_get_global_client", lambda: None)
+    np.save(file := tmp_path / "rows.npy", ROWS)
+    rows = da.from_delayed(dask.delayed(np.load)(file), ROWS.shape, "f4")
+    with start_cluster(1) as local, distributed.Client(local, set_as_default=False) as other:
+        saved, unsaved = (filled(cluster.ShardedIVFIndex(16, 4, client=other, device=device), rows) for _ in range(2))
+        expected = saved.search(QUERIES, 5)
+        saved.save(tmp_path / "index")
+        scattered = da.from_delayed(dask.delayed(other.scatter(ROWS)), ROWS.shape, "f4")
+        np.save(file, ROWS[::-1])
+        (doomed,) = other.run(os.getpid).values()
+        local.scale(2)
+        other.wait_for_workers(2)
+        os.kill(doomed, signal.SIGKILL)
+
+        assert_same(saved.search(QUERIES, 5), expected)
+        size = other.nbytes(summary=False)[saved._shards[0].future.key]
+        assert size > ROWS[:1000].nbytes if device == "cpu" else size < 10_000
+        with pytest.raises(OSError, match="was lost, and the rows that it was made from have changed"):
+            unsaved.search(QUERIES, 5)
+        database = da.concatenate([da.from_array(ROWS[:7]), scattered])
+        for call in (partial(cluster.knn, QUERIES, k=1, client=other), saved.add):
+            with pytest.raises(OSError, match=r"block 1 of \w+ \(rows 7 to 1,506\) was lost"):
+                call(database)

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -9,8 +10,13 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from warpbook import __version__
+
+SOURCE = "FILE[:NAME][:OPTION=VALUE]"
+SOURCE_HELP = "NAME picks one of a file's arrays. The options are header=, columns= and decimal=."
+Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda or cuda:N.")]
+
 app = typer.Typer(
-    help="Five GPU primitives, each checked and timed beside its peers by a notebook.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -19,14 +25,74 @@ app = typer.Typer(
 
 
 @contextlib.contextmanager
-def _errors_in_one_line() -> Iterator[None]:
+def _errors_in_one_line(*others: type[Exception]) -> Iterator[None]:
+    expected = (ValueError, OSError, MemoryError, *others)
     try:
-        yield
-    except (ValueError, OSError) as error:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *where, **more: typer.echo(f"Warning: {message}", err=True)
+            yield
+    except BrokenPipeError:
+        raise  # as under `| head`, which typer ends quietly
+    except expected as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(2) from None
     except KeyboardInterrupt:
         raise typer.Exit(130) from None
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"warpbook {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Build and search vector indexes, and check and time GPU primitives beside their peers."""
+
+
+@app.command()
+def build(
+    vectors: Annotated[str, Argument(metavar=SOURCE, help=SOURCE_HELP)],
+    out: Annotated[Path, Option(metavar="INDEX", help="The file to write.")],
+    ids: Annotated[
+        str | None, Option(metavar="NAME", help="A column of FILE, or another file. By default, row numbers.")
+    ] = None,
+    metric: Annotated[
+        str | None, Option(metavar="M", help="l2, inner_product or cosine. By default what FILE states, or l2.")
+    ] = None,
+    recall: Annotated[float, Option(metavar="R", help="The share of the true neighbours to find.")] = 0.95,
+    k: Annotated[int, Option("-k", metavar="K", help="How many neighbours the recall is about.")] = 10,
+    max_bytes: Annotated[float | None, Option(metavar="N", help="The most memory that the index may take.")] = None,
+    device: Device = None,
+) -> None:
+    """Build an index of a file's vectors, tuned to a recall, and save it."""
+    with _errors_in_one_line(TypeError):
+        from warpbook import commands
+
+        typer.echo(commands.build(vectors, out, ids, metric, recall, k, max_bytes, device))
+
+
+@app.command()
+def search(
+    index: Annotated[Path, Argument(metavar="INDEX", help="A file from `warpbook build`, `save` or Faiss.")],
+    queries: Annotated[str, Argument(metavar="QUERIES[:NAME][:OPTION=VALUE]", help=SOURCE_HELP)],
+    k: Annotated[int, Option("-k", metavar="K", help="How many neighbours to find for each query.")] = 10,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="A .parquet, .csv or .npz file. By default, CSV on standard output.")
+    ] = None,
+    nprobe: Annotated[int | None, Option(metavar="N", help="Lists to probe. By default, the index's own.")] = None,
+    device: Device = None,
+) -> None:
+    """Find each query's nearest vectors in an index."""
+    with _errors_in_one_line(TypeError):
+        from warpbook import commands
+
+        typer.echo(commands.search(index, queries, k, out, nprobe, device), err=out is None)
 
 
 @app.command()
@@ -40,8 +106,8 @@ def run(
     param: Annotated[
         list[str] | None, Option("-p", "--param", metavar="NAME=VALUE", help="Set a parameter, as in -p k=1,10.")
     ] = None,
-    data: Annotated[str | None, Option(metavar="FILE[:NAME]", help="Run on your own data.")] = None,
-    device: Annotated[str | None, Option(metavar="D", help="cpu, cuda or cuda:N.")] = None,
+    data: Annotated[str | None, Option(metavar=SOURCE, help="Run on your own data.")] = None,
+    device: Device = None,
     out: Annotated[str | None, Option(metavar="DIR", help="By default, a new folder under results/.")] = None,
     impl: Annotated[
         list[str] | None, Option(metavar="FILE.py:FUNCTION", help="Add your own implementation to one notebook.")

@@ -2,8 +2,8 @@
 
 from warpbook import released
 from warpbook.cluster.api import knn, quantize_rowwise
-from warpbook.cluster.sharded import ShardedIVFPQIndex
+from warpbook.cluster.sharded import ShardedIVFIndex, ShardedIVFPQIndex
 
-__all__ = ["ShardedIVFPQIndex", "knn", "quantize_rowwise"]
+__all__ = ["ShardedIVFIndex", "ShardedIVFPQIndex", "knn", "quantize_rowwise"]
 
 released.publish(globals())

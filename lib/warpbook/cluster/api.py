@@ -31,15 +31,21 @@ def knn(
 
     `client` defaults to the current one. `timeout` is how many seconds the cluster may be without any worker.
     `device` and `max_memory` apply on each worker.
+
+    >>> import dask.array as da, distributed
+    >>> from warpbook import cluster
+    >>> with distributed.Client(processes=False, dashboard_address=None):
+    ...     cluster.knn([[7.2]], da.arange(10.0, chunks=4)[:, None], 2)[1].tolist()
+    [[7, 8]]
     """
     k, metric = whole_number(k, "k", at_least=1), one_of(metric, "metric", METRICS)
     blocks, options = tasks.row_blocks(database, "database"), {"device": device, "max_memory": max_memory}
     with Call("cpu", queries) as call:
-        shared = tasks.host_queries(call, queries, database.shape[1])
+        shared, _ = tasks.host_queries(call, queries, database.shape[1])
         client = client or distributed.get_client()
-        parts = [(block, shared, rows.start, k, metric, options) for rows, block in blocks]
-        found = tasks.search_each(client, _search, parts, database)
-        ((distances, ids),) = tasks.gather(client, [tasks.merge_tree(found, k, metric)], timeout)
+        parts = [(block, shared, rows, k, metric, options) for rows, block in blocks]
+        with tasks.naming_the_lost(tasks.labelled(blocks, "database")):
+            distances, ids = tasks.search_all(client, _search, parts, database, k, metric, timeout)
         return (call.result(distances), call.result(ids)) if return_distances else call.result(ids)
 
 
@@ -52,7 +58,15 @@ def quantize_rowwise(
     device: str | None = None,
     max_memory: int | None = None,
 ) -> Any:
-    """The Dask array that `warpbook.quantize_rowwise` makes of each block. Nothing is computed yet."""
+    """The Dask array that `warpbook.quantize_rowwise` makes of each block. Nothing is computed yet.
+
+    The options are that function's, and `device` and `max_memory` apply on each worker.
+
+    >>> import dask.array as da
+    >>> from warpbook import cluster
+    >>> cluster.quantize_rowwise(da.ones((100, 16), chunks=(50, 16)), 8).shape
+    (100, 24)
+    """
     x = tasks.whole_rows(x, "x")
     return x.map_blocks(
         _quantize,
@@ -62,12 +76,15 @@ def quantize_rowwise(
     )
 
 
-def _search(block: Array, queries: Array, first_row: int, k: int, metric: str, options: dict[str, Any]) -> Found:
-    with tasks.counting_rows_from(first_row):
+def _search(block: Array, queries: Array, rows: range, k: int, metric: str, options: dict[str, Any]) -> Found:
+    tasks.require_shape(block, rows, queries.shape[1:], "database")
+    with tasks.counting_rows_from(rows.start):
         distances, ids = warpbook.knn(queries, block, k, metric=metric, **options)
-    return distances, np.where(ids < 0, ids, first_row + ids)
+    return distances, np.where(ids < 0, ids, rows.start + ids)
 
 
 def _quantize(block: Array, options: dict[str, Any], block_info: Any = None) -> Array:
-    with tasks.counting_rows_from(block_info[0]["array-location"][0][0]):
+    spans = [range(*span) for span in block_info[0]["array-location"]]
+    tasks.require_shape(block, spans[0], tuple(map(len, spans[1:])), "x")
+    with tasks.counting_rows_from(spans[0].start):
         return warpbook.quantize_rowwise(block, **options)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, NonNegativeInt, PositiveInt, StringConstraints, ValidationError
+from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, PositiveInt, StringConstraints, ValidationError
 
 from warpbook.runtime.files import replacing
 
@@ -21,11 +21,14 @@ class Manifest(BaseModel):
     format_version: Literal[1] = 1
     dim: PositiveInt
     nlist: PositiveInt
-    m: PositiveInt
-    nbits: PositiveInt
+    storage: str | None = None  # an IVF index has this, and an IVF-PQ index the next four
+    m: PositiveInt | None = None
+    nbits: PositiveInt | None = None
+    rotate: bool | None = None
+    refine: NonNegativeInt | NonNegativeFloat | None = None
     metric: str
     nprobe: PositiveInt
-    trained: IndexFile  # the centres and codebooks without rows, from which later shards are made
+    trained: IndexFile  # what training learnt, without rows, from which later shards are made
     shards: list[IndexFile]
 
     @classmethod
@@ -39,7 +42,7 @@ class Manifest(BaseModel):
 
     def write(self, folder: Path) -> None:
         with replacing(folder / NAME) as file:
-            file.write(self.model_dump_json(indent=1).encode())
+            file.write(self.model_dump_json(indent=1, exclude_none=True).encode())
 
     def files(self) -> set[str]:
         return {entry.file for entry in (self.trained, *self.shards)}

@@ -1,123 +1,136 @@
-"""An IVF-PQ index in immutable shards. Each is the result of a task, so Dask can make it again on another worker."""
+"""IVF indexes in immutable shards. Each is the result of a task, so Dask can make it again on another worker."""
 
 import os
 import secrets
+import threading
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import dask
 import distributed
-import numpy as np
-from dask.sizeof import sizeof
 
-from warpbook.cluster import tasks
-from warpbook.cluster.manifest import IndexFile, Manifest
-from warpbook.index import IVFPQIndex
+from warpbook.cluster import shards, tasks
+from warpbook.cluster.manifest import NAME, IndexFile, Manifest
+from warpbook.index import IVFIndex, IVFPQIndex
 from warpbook.ops.kmeans.sampling import ROWS_PER_CENTRE, sample_rows
-from warpbook.runtime.arrays import Array, ArrayLike, array_module
+from warpbook.ops.knn.filters import as_filter
+from warpbook.runtime.arrays import ArrayLike
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import whole_number
-
-# Dask runs a task beside its largest input, so it must know that a shard is larger than the queries.
-sizeof.register(IVFPQIndex, lambda index: index.nbytes)
 
 
 class Shard(NamedTuple):
     future: Any
     entry: IndexFile  # a file name always stands for the same content, so saving never spoils an earlier save
+    checksum: int
+    name: str  # for errors
 
 
-class ShardedIVFPQIndex:
-    """`IVFPQIndex` over Dask arrays, with one shard for each block that is added. Ids are global row numbers.
+class Sharded:
+    """All but the constructor of a sharded index. Changes take turns, and replace the list of shards whole."""
 
-    `client` defaults to the current one. `timeout` is how many seconds the cluster may be without any worker.
-    `device` applies on each worker.
-    """
+    _kind: ClassVar[Any]
+    _settings: ClassVar[tuple[str, ...]]  # its constructor's arguments, which are attributes here too
+    dim: int
+    nlist: int
+    metric: str
 
-    def __init__(
-        self,
-        dim: int,
-        nlist: int,
-        m: int,
-        nbits: int = 8,
-        *,
-        metric: str = "l2",
-        client: Any = None,
-        timeout: float = tasks.DEFAULT_TIMEOUT,
-        device: str | None = None,
-    ) -> None:
-        checked = IVFPQIndex(dim, nlist, m, nbits, metric=metric, device="cpu")
-        self.dim, self.nlist, self.m, self.nbits = checked.dim, checked.nlist, checked.m, checked.nbits
-        self.metric, self.nprobe, self.timeout = metric, checked.nprobe, timeout
+    def __init__(self, *, client: Any, timeout: float, device: str | None, **options: Any) -> None:
+        template = self._kind(**options, device="cpu")  # which checks them
+        self._options = {name: getattr(template, name) for name in self._settings}
+        vars(self).update(self._options)
+        self.nprobe, self.timeout = template.nprobe, timeout
         self._client, self._device = client or distributed.get_client(), device
         self._trained: Shard | None = None
         self._shards: list[Shard] = []
+        self._writing = threading.Lock()
 
     def __len__(self) -> int:
         return sum(shard.entry.rows for shard in self._shards)
 
     @property
     def is_trained(self) -> bool:
+        """Whether vectors can be added."""
         return self._trained is not None
 
     def train(self, x: Any, *, seed: int = 0) -> None:
-        """Trains on one worker, on the same sample of `x` that `IVFPQIndex.train` would take."""
-        if len(self):
-            raise ValueError(f"the index already holds {len(self):,} vectors; only an empty index can be trained")
-        blocks = tasks.row_blocks(x, "x", self.dim)
-        chosen = sample_rows(len(x), ROWS_PER_CENTRE * max(self.nlist, 2**self.nbits), whole_number(seed, "seed"))
-        samples = [
-            dask.delayed(_take)(block, rows.start, chosen[slice(*chosen.searchsorted([rows.start, rows.stop]))])
-            for rows, block in blocks
-        ]
-        new = partial(IVFPQIndex, self.dim, self.nlist, self.m, self.nbits, metric=self.metric, device=self._device)
-        (self._trained,) = self._keep([(dask.delayed(_train)(new, samples, seed), _new_file("trained", 0))])
+        """Trains on one worker, on at most 256 rows of the Dask array `x` for each centre, chosen by `seed`."""
+        with self._writing:
+            if len(self):
+                raise ValueError(f"the index already holds {len(self):,} vectors; only an empty index can be trained")
+            blocks, centres = tasks.row_blocks(x, "x", self.dim), max(self.nlist, 2 ** self._options.get("nbits", 0))
+            chosen, samples = sample_rows(len(x), ROWS_PER_CENTRE * centres, whole_number(seed, "seed")), []
+            for rows, block in blocks:
+                wanted = chosen[slice(*chosen.searchsorted([rows.start, rows.stop]))]
+                samples.append(dask.delayed(shards.take)(block, rows, self.dim, wanted))
+            task = dask.delayed(shards.train)(partial(self._kind, **self._options), samples, seed, self._device)
+            with tasks.naming_the_lost(tasks.labelled(blocks, "x")):
+                (self._trained,) = self._keep([task], [_new_file("trained", 0)])
 
     def add(self, x: Any) -> range:
-        """Makes a shard of each block of `x`, or none if one fails, and returns the new ids."""
-        trained, first_id = self._require_trained("add").future, len(self)
-        self._shards += self._keep(
-            [
-                (dask.delayed(_fill)(trained, block, rows, first_id, self._device), _new_file("shard", len(rows)))
-                for rows, block in tasks.row_blocks(x, "x", self.dim)
-                if rows
-            ]
-        )
-        return range(first_id, len(self))
+        """Makes a shard of each block of the Dask array `x`, or none if one fails, and returns the new ids."""
+        with self._writing:
+            trained, first_id = self._require_trained("add"), len(self)
+            blocks = tasks.row_blocks(x, "x", self.dim)
+            fill = partial(dask.delayed(shards.fill), trained.future, trained.checksum)
+            builds = [fill(block, rows, first_id) for rows, block in blocks if rows]
+            entries = [_new_file("shard", len(rows)) for rows, _ in blocks if rows]
+            check = dask.delayed(tasks.require_shape)
+            empty = [check(block, rows, (self.dim,), "x") for rows, block in blocks if not rows]
+            with tasks.naming_the_lost(_labelled([trained]) | tasks.labelled(blocks, "x")):
+                tasks.gather(self._client, empty, self.timeout)
+                self._shards = self._shards + self._keep(builds, entries, first_id)
+            return range(first_id, len(self))
 
-    def search(self, queries: ArrayLike, k: int, *, nprobe: int | None = None) -> tuple[Any, Any]:
-        """The distances and ids of each query's best `k` vectors over all shards."""
-        shards, k = self._shards or [self._require_trained("search")], whole_number(k, "k", at_least=1)
+    def search(
+        self, queries: ArrayLike, k: int, *, nprobe: int | None = None, allow: Any = None, deny: Any = None
+    ) -> tuple[Any, Any]:
+        """The distances and ids of each query's best `k` vectors over all shards. The options are one index's."""
+        held, k = self._shards or [self._require_trained("search")], whole_number(k, "k", at_least=1)
         nprobe = whole_number(self.nprobe if nprobe is None else nprobe, "nprobe", at_least=1)
         with Call("cpu", queries) as call:
-            shared = tasks.host_queries(call, queries, self.dim)
-            parts = [(shard.future, shared, k, nprobe) for shard in shards]
-            found = tasks.search_each(self._client, IVFPQIndex.search, parts, [shard.future for shard in shards])
-            ((distances, ids),) = tasks.gather(self._client, [tasks.merge_tree(found, k, self.metric)], self.timeout)
-            return call.result(distances), call.result(ids)
+            shared, count = tasks.host_queries(call, queries, self.dim)
+            permitted = as_filter(allow, deny, count)
+            options = {"nprobe": nprobe, "allow": permitted.allow, "deny": permitted.deny}
+            shared_options = dask.delayed(options, traverse=False)
+            parts = [(shard.future, shard.checksum, shard.name, shared, k, shared_options) for shard in held]
+            with tasks.naming_the_lost(futures := _labelled(held)):
+                found = tasks.search_all(self._client, shards.search, parts, futures, k, self.metric, self.timeout)
+            return call.result(found[0]), call.result(found[1])
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Workers write a Faiss file per shard into a folder that all share. An earlier index there stays whole
-        until the manifest, which comes last, replaces it."""
-        trained, folder = self._require_trained("save"), Path(folder).absolute()
-        manifest = Manifest(
-            **{name: getattr(self, name) for name in ("dim", "nlist", "m", "nbits", "metric", "nprobe")},
-            trained=trained.entry,
-            shards=[shard.entry for shard in self._shards],
-        )
-        folder.mkdir(parents=True, exist_ok=True)
-        outdated = set()
-        with suppress(FileNotFoundError):
-            outdated = Manifest.read(folder).files() - manifest.files()
-        writes = [
-            dask.delayed(IVFPQIndex.save)(one.future, folder / one.entry.file) for one in (trained, *self._shards)
-        ]
-        tasks.gather(self._client, writes, self.timeout)
-        manifest.write(folder)
-        for name in outdated:
-            (folder / name).unlink(missing_ok=True)
+        """Workers write a Faiss file per shard into a folder that all share. Keep it: it now rebuilds a lost shard.
+
+        An earlier index there stays whole until the manifest, which comes last, replaces it.
+        """
+        with self._writing:
+            held, folder = [self._require_trained("save"), *self._shards], Path(folder).expanduser().absolute()
+            entries = [shard.entry for shard in held]
+            manifest = Manifest(**self._options, nprobe=self.nprobe, trained=entries[0], shards=entries[1:])
+            folder.mkdir(parents=True, exist_ok=True)
+            outdated = set()
+            with suppress(FileNotFoundError):
+                outdated = Manifest.read(folder).files() - manifest.files()
+            save = dask.delayed(shards.save)
+            writes = [save(shard.future, shard.checksum, shard.name, folder / shard.entry.file) for shard in held]
+            with tasks.naming_the_lost(_labelled(held)):
+                tasks.gather(self._client, writes, self.timeout)
+            backed = self._backed_by(folder, held)
+            manifest.write(folder)
+            self._trained, *self._shards = backed
+            for name in outdated:
+                (folder / name).unlink(missing_ok=True)
+
+    def _backed_by(self, folder: Path, held: list[Shard]) -> list[Shard]:
+        """The same shards, as results of tasks that need only their files, on the workers where they are."""
+        holders, reads = self._client.who_has([shard.future for shard in held]), []
+        for future, entry, checksum, _ in held:
+            with dask.annotate(workers=list(holders.get(future.key, ())) or None, allow_other_workers=True):
+                read = partial(shards.read, twin=future.key)  # Dask would take a bare key for a dependency
+                reads.append(dask.delayed(read)(folder / entry.file, self.metric, checksum, self._device))
+        return self._keep(reads, [shard.entry for shard in held])
 
     @classmethod
     def load(
@@ -129,33 +142,33 @@ class ShardedIVFPQIndex:
         device: str | None = None,
     ) -> Self:
         """Spreads a saved index over however many workers there are. Keep the files: they rebuild a lost shard."""
-        folder = Path(folder).absolute()
+        folder = Path(folder).expanduser().absolute()
         saved = Manifest.read(folder)
-        index = cls(
-            saved.dim,
-            saved.nlist,
-            saved.m,
-            saved.nbits,
-            metric=saved.metric,
-            client=client,
-            timeout=timeout,
-            device=device,
-        )
-        read = dask.delayed(partial(IVFPQIndex.load, metric=saved.metric, device=device))
-        index._trained, *index._shards = index._keep(
-            [(read(folder / entry.file), entry) for entry in (saved.trained, *saved.shards)]
-        )
+        kind = ShardedIVFPQIndex if saved.storage is None else ShardedIVFIndex
+        if not issubclass(cls, kind):
+            raise ValueError(f"{folder} holds a {kind.__name__}; open it with {kind.__name__}.load")
+        if saved.storage is None and saved.m is None:
+            raise ValueError(f"{folder / NAME} is not a sharded index's manifest (it has neither storage nor m)")
+        options = saved.model_dump(include=set(cls._settings), exclude_none=True)
+        index = cls(**options, client=client, timeout=timeout, device=device)
+        entries = [saved.trained, *saved.shards]
+        reads = [dask.delayed(shards.read)(folder / entry.file, saved.metric, 0, device) for entry in entries]
+        index._trained, *index._shards = index._keep(reads, entries)
         index.nprobe = saved.nprobe
         return index
 
-    def _keep(self, builds: list[tuple[Any, IndexFile]]) -> list[Shard]:
+    def _keep(self, builds: list[Any], entries: list[IndexFile], first_id: int = 0) -> list[Shard]:
         """Runs the tasks and leaves their indexes on the workers."""
-        futures = self._client.compute([task for task, _ in builds])
-        sizes = tasks.gather(self._client, [dask.delayed(len)(future) for future in futures], self.timeout)
-        for size, (_, entry) in zip(sizes, builds, strict=True):
+        futures = self._client.compute(builds)
+        asks, kept = [dask.delayed(shards.summary)(future) for future in futures], []
+        summaries = tasks.gather(self._client, asks, self.timeout)
+        for future, entry, (size, checksum) in zip(futures, entries, summaries, strict=True):
             if size != entry.rows:
                 raise ValueError(f"{entry.file} holds {size:,} vectors; the manifest says {entry.rows:,}")
-        return [Shard(future, entry) for future, (_, entry) in zip(futures, builds, strict=True)]
+            name = f"the shard with {tasks.describe(range(first_id, first_id + size))}"
+            kept.append(Shard(future, entry, checksum, name if size else "the index's training"))
+            first_id += size
+        return kept
 
     def _require_trained(self, what: str) -> Shard:
         if self._trained is None:
@@ -163,24 +176,86 @@ class ShardedIVFPQIndex:
         return self._trained
 
 
+class ShardedIVFIndex(Sharded):
+    """`IVFIndex` over Dask arrays, with one shard for each block that is added. Ids are global row numbers.
+
+    `client` defaults to the current one. `timeout` is how many seconds the cluster may be without any worker.
+    `device` applies on each worker. The other arguments are those of `IVFIndex`.
+
+    >>> import dask.array as da, distributed
+    >>> from warpbook import cluster
+    >>> x = da.arange(100.0, chunks=50)[:, None]
+    >>> with distributed.Client(processes=False, dashboard_address=None):
+    ...     index = cluster.ShardedIVFIndex(1, nlist=2)
+    ...     index.train(x)
+    ...     index.add(x), index.search([[70.2]], 2, nprobe=2)[1].tolist()
+    (range(0, 100), [[70, 71]])
+    """
+
+    _kind, _settings = IVFIndex, ("dim", "nlist", "metric", "storage")
+
+    def __init__(
+        self,
+        dim: int,
+        nlist: int,
+        metric: str = "l2",
+        storage: str = "float32",
+        *,
+        client: Any = None,
+        timeout: float = tasks.DEFAULT_TIMEOUT,
+        device: str | None = None,
+    ) -> None:
+        super().__init__(
+            client=client, timeout=timeout, device=device, dim=dim, nlist=nlist, metric=metric, storage=storage
+        )
+
+
+class ShardedIVFPQIndex(Sharded):
+    """`IVFPQIndex` over Dask arrays, with one shard for each block that is added. Ids are global row numbers.
+
+    `client`, `timeout` and `device` are as for `ShardedIVFIndex`, and the other arguments are those of `IVFPQIndex`.
+
+    >>> import dask.array as da, distributed
+    >>> from warpbook import cluster
+    >>> x = da.arange(100.0, chunks=50)[:, None]
+    >>> with distributed.Client(processes=False, dashboard_address=None):
+    ...     index = cluster.ShardedIVFPQIndex(1, nlist=2, m=1, nbits=4)
+    ...     index.train(x)
+    ...     index.add(x)
+    range(0, 100)
+    """
+
+    _kind, _settings = IVFPQIndex, ("dim", "nlist", "m", "nbits", "metric", "rotate", "refine")
+
+    def __init__(
+        self,
+        dim: int,
+        nlist: int,
+        m: int,
+        nbits: int = 8,
+        *,
+        metric: str = "l2",
+        rotate: bool = False,
+        refine: int = 0,
+        client: Any = None,
+        timeout: float = tasks.DEFAULT_TIMEOUT,
+        device: str | None = None,
+    ) -> None:
+        options = {
+            "dim": dim,
+            "nlist": nlist,
+            "m": m,
+            "nbits": nbits,
+            "metric": metric,
+            "rotate": rotate,
+            "refine": refine,
+        }
+        super().__init__(client=client, timeout=timeout, device=device, **options)
+
+
+def _labelled(held: list[Shard]) -> dict[str, Any]:
+    return {shard.name: shard.future for shard in held}
+
+
 def _new_file(kind: str, rows: int) -> IndexFile:
     return IndexFile(file=f"{kind}-{secrets.token_hex(8)}.faiss", rows=rows)
-
-
-def _take(block: Array, first_row: int, rows: Array) -> Array:
-    with Call("cpu") as call:
-        return call.place(block[array_module(block).asarray(rows - first_row)])
-
-
-def _train(new: Any, samples: list[Array], seed: int) -> IVFPQIndex:
-    index: IVFPQIndex = new()
-    index.train(np.concatenate(samples), seed=seed)
-    return index
-
-
-def _fill(trained: IVFPQIndex, block: Array, rows: range, first_id: int, device: str | None) -> IVFPQIndex:
-    shard = trained._copy_to(device)
-    shard.reserve(len(rows))
-    with tasks.counting_rows_from(rows.start):
-        shard.add(block, first_id + np.arange(rows.start, rows.stop))
-    return shard

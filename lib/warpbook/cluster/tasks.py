@@ -3,7 +3,8 @@
 import math
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Set
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import accumulate
 from typing import Any
@@ -20,6 +21,10 @@ from warpbook.runtime.call import Call
 DEFAULT_TIMEOUT = 60.0
 POLL_SECONDS = 0.25
 MERGE_WIDTH = 8  # results that one task merges
+
+
+class _WorkerLeft(Exception):
+    pass
 
 
 def whole_rows(array: Any, name: str) -> Any:
@@ -42,24 +47,58 @@ def row_blocks(array: Any, name: str, dim: int | None = None) -> list[tuple[rang
     return list(zip(map(range, edges, edges[1:]), array.to_delayed()[:, 0], strict=True))
 
 
-def search_each(client: Any, search: Callable[..., Found], parts: list[tuple[Any, ...]], stored: Any) -> list[Any]:
-    """A task `search(*part)` for each part, on the worker that holds its first item for as long as that worker lives.
+def require_shape(block: Array, rows: range, row_shape: tuple[int, ...], name: str) -> None:
+    """Dask trusts the shapes that an array declares, and ids are counted from them."""
+    if block.shape != (declared := (len(rows), *row_shape)):
+        raise ValueError(
+            f"the block of {name} that should hold {describe(rows)} has shape {block.shape}, not {declared} "
+            "as its chunks declare; call the array's compute_chunk_sizes() first"
+        )
+
+
+def describe(rows: range) -> str:
+    return f"rows {rows.start:,} to {rows.stop - 1:,}" if rows else "no rows"
+
+
+def labelled(blocks: list[tuple[range, Any]], name: str) -> dict[str, Any]:
+    """For `naming_the_lost` to say which was lost."""
+    return {f"block {number} of {name} ({describe(rows)})": block for number, (rows, block) in enumerate(blocks)}
+
+
+def search_all(
+    client: Any,
+    search: Callable[..., Found],
+    parts: list[tuple[Any, ...]],
+    stored: Any,
+    k: int,
+    metric: str,
+    timeout: float,
+) -> Found:
+    """The nearest k of `search(*part)` over the parts, each run by the worker that holds its first item.
 
     Left alone, Dask would as soon bring a block of `stored` to the worker with the queries, if that seems less busy.
+    So the tasks are tied to their workers, and only if one of those leaves are they run again, wherever Dask likes.
     """
-    holders, found = client.who_has(distributed.futures_of(stored)), []
+    holders, tied = client.who_has(distributed.futures_of(stored)), []
     for part in parts:
         workers = list(holders.get(part[0].key, ()))
-        with dask.annotate(workers=workers, allow_other_workers=True) if workers else nullcontext():
-            found.append(dask.delayed(search)(*part))
+        with dask.annotate(workers=workers) if workers else nullcontext():
+            tied.append(dask.delayed(search)(*part))
+    needed = {worker for part in parts for worker in holders.get(part[0].key, ())}
+    found: Found
+    try:
+        (found,) = gather(client, [_merge_tree(tied, k, metric)], timeout, needed)
+    except _WorkerLeft:
+        free = [dask.delayed(search)(*part) for part in parts]
+        (found,) = gather(client, [_merge_tree(free, k, metric)], timeout)
     return found
 
 
-def host_queries(call: Call, queries: ArrayLike, dim: int) -> Any:
-    """The checked queries, as one node of the graph: a scattered copy would die with its worker."""
+def host_queries(call: Call, queries: ArrayLike, dim: int) -> tuple[Any, int]:
+    """The checked queries as one node of the graph, since a scattered copy would die with its worker; and how many."""
     queries = call.place(as_vectors(queries, "queries", dim))
     require_finite(queries, "queries")
-    return dask.delayed(queries)
+    return dask.delayed(queries), len(queries)
 
 
 @contextmanager
@@ -72,7 +111,7 @@ def counting_rows_from(first_row: int) -> Iterator[None]:
         raise ValueError(message) from None
 
 
-def merge_tree(found: list[Any], k: int, metric: str) -> Any:
+def _merge_tree(found: list[Any], k: int, metric: str) -> Any:
     """The task that gives the nearest k of all the (distances, ids) that these tasks give."""
     while len(found) > 1:
         groups = (found[start : start + MERGE_WIDTH] for start in range(0, len(found), MERGE_WIDTH))
@@ -84,14 +123,34 @@ def _merge(found: list[tuple[Array, Array]], k: int, metric: str) -> Found:
     return merge([part[0] for part in found], [part[1] for part in found], k, metric)
 
 
-def gather(client: Any, tasks: list[Any], timeout: float) -> list[Any]:
-    """All results, or an error. Dask redoes a dead worker's tasks, but with no worker it would wait for ever."""
-    futures, last_worker_seen = client.compute(tasks), time.monotonic()
+@contextmanager
+def naming_the_lost(sources: Mapping[str, Any]) -> Iterator[None]:
+    """`sources` are the futures or delayed values that some tasks start from, by name."""
     try:
-        while not all(future.done() for future in futures):
+        yield
+    except CancelledError as error:
+        raise OSError(
+            f"{_first_lost(sources)} was lost or cancelled, and Dask has no task that makes it again. That happens to "
+            "data placed by client.scatter when its worker dies: scatter it again, or let workers read it from files"
+        ) from error
+
+
+def gather(client: Any, tasks: list[Any], timeout: float, needed: Set[str] = frozenset()) -> list[Any]:
+    """All results, or an error. Dask redoes a dead worker's tasks, but with no worker it would wait for ever.
+
+    `needed` are the workers that they are tied to.
+    """
+    futures, last_worker_seen = [], time.monotonic()
+    try:
+        futures = client.compute(tasks)
+        while waiting := [future for future in futures if not future.done()]:
             with suppress(TimeoutError):
-                distributed.wait(futures, timeout=POLL_SECONDS)
-            if client.nthreads():
+                waiting[0].exception(POLL_SECONDS)  # `distributed.wait` knows only the default client
+                continue
+            workers = client.nthreads()
+            if not needed <= workers.keys():
+                raise _WorkerLeft
+            if workers:
                 last_worker_seen = time.monotonic()
             elif time.monotonic() - last_worker_seen > timeout:
                 raise TimeoutError(f"the cluster has had no worker for {timeout:g} s, which is the timeout")
@@ -99,3 +158,11 @@ def gather(client: Any, tasks: list[Any], timeout: float) -> list[Any]:
     finally:
         for future in futures:
             future.release()
+
+
+def _first_lost(sources: Mapping[str, Any]) -> str:
+    for name, source in sources.items():
+        graph = source if isinstance(source, distributed.Future) else dict(source.dask.cull({source.key}))
+        if any(future.status in ("lost", "cancelled") for future in distributed.futures_of(graph)):
+            return name
+    return "an input"

@@ -20,7 +20,7 @@ from warpbook.ops.knn.vectors import METRICS, as_vectors, require_finite
 from warpbook.runtime.arrays import Array, ArrayLike, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
-from warpbook.runtime.devices import choose_card
+from warpbook.runtime.devices import Card, choose_card
 from warpbook.runtime.files import replacing
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.memory import refuse_capture
@@ -61,13 +61,20 @@ class IndexCall(Call):
     """However a call ends, its kernels have: the next may come on another stream, or free what they read."""
 
     __slots__ = ("what",)
-    what: str
+
+    def __init__(self, what: str, device: Card | str | None, *operands: ArrayLike) -> None:
+        Call.__init__(self, device, *operands)
+        self.what = what
+
+    @property
+    def device(self) -> str:
+        return _name_of(self.card)
 
     def __enter__(self) -> Self:
         Call.__enter__(self)
         if self.card is not None:
             try:
-                refuse_capture(f"an index's {self.what}")
+                refuse_capture(self.what)
             except ValueError:
                 Call.__exit__(self, ValueError)
                 raise
@@ -111,7 +118,7 @@ class Index(ABC, Generic[S]):
     @property
     def device(self) -> str:
         """Where the index lies: "cpu" or "cuda:N"."""
-        return "cpu" if self._card is None else f"cuda:{self._card.index}"
+        return _name_of(self._card)
 
     @property
     def is_trained(self) -> bool:
@@ -281,7 +288,7 @@ class Index(ABC, Generic[S]):
                 writing.write(file, self._contents(store))
 
     @abstractmethod
-    def _tuned(self, call: Call, recall: float, k: int, queries: Array, x: Array, ids: Array) -> float:
+    def _tuned(self, call: IndexCall, recall: float, k: int, queries: Array, x: Array, ids: Array) -> float:
         """`tune`, once its arguments are checked. The arrays may be None."""
 
     @abstractmethod
@@ -333,9 +340,7 @@ class Index(ABC, Generic[S]):
         return index
 
     def _call(self, what: str, *operands: ArrayLike) -> IndexCall:
-        call = IndexCall(self._card or "cpu", *operands)
-        call.what = what
-        return call
+        return IndexCall(what, self._card or "cpu", *operands)
 
     def _trained(self, what: str) -> S:
         """The present store. Training never comes undone, so one that is read after the check is trained too."""
@@ -354,6 +359,10 @@ def as_recall(recall: Any) -> float:
     if not 0 < float(recall) <= 1:
         raise ValueError(f"recall is {recall}; it must be above 0 and at most 1")
     return float(recall)
+
+
+def _name_of(card: Card | None) -> str:
+    return "cpu" if card is None else f"cuda:{card.index}"
 
 
 def _binary_file(file: Any) -> BinaryIO:

@@ -23,6 +23,7 @@ from warpbook.runtime.memory import require_host_memory
 from warpbook.runtime.streaming import chunk_slices
 
 MOST_DEAD = 0.2  # of the rows, so that removed ones add at most a quarter to the memory and to a search
+POOL_GROWTH = 1.25  # so that adding a row seldom copies the ids, which are small beside the rows
 ADDED_BYTES = 4 << 30  # at a time: few enough segments for a search, and a progress bar that moves
 
 
@@ -32,30 +33,34 @@ class FlatStore:
 
     rows: StoredRows
     count: int = 0  # of live rows
-    # Each row's id and then -1, so that the missing row -1 has the missing id. None while ids are row numbers.
-    row_ids: Array | None = None
-    live: Array | None = None  # a boolean for each row, once one has been removed
+    # These two have room to spare, which only the next store writes to. The last id stays -1, that of the missing row.
+    id_pool: Array | None = None  # each row's id; None while ids are row numbers and no row has been removed
+    live_pool: Array | None = None  # a boolean for each row, once one has been removed
 
     def __len__(self) -> int:
         return self.count
 
     @property
     def nbytes(self) -> int:
-        return self.rows.nbytes + sum(array.nbytes for array in (self.row_ids, self.live) if array is not None)
+        return self.rows.nbytes + sum(array.nbytes for array in (self.id_pool, self.live_pool) if array is not None)
 
     @property
     def xp(self) -> Any:
         return np if self.rows.card is None else cp
 
+    @property
+    def live(self) -> Array | None:
+        return None if self.live_pool is None else self.live_pool[: len(self.rows)]
+
     def ids(self) -> Array:
         return self._all_ids() if self.live is None else self._all_ids()[self.live]
 
     def ids_of(self, numbers: Array) -> Array:
-        return numbers if self.row_ids is None else self.row_ids[numbers]
+        return numbers if self.id_pool is None else self.id_pool.take(numbers)
 
     def permitted(self, allow: Any, deny: Any, queries: int) -> RowFilter:
         given = as_filter(allow, deny, queries)
-        return RowFilter(given, self.row_ids[:-1] if given and self.row_ids is not None else None, self.live)
+        return RowFilter(given, self._all_ids() if given and self.id_pool is not None else None, self.live)
 
     def added(self, call: Call, x: Array, ids: Array, max_memory: int | None, progress: bool) -> Self:
         check_options(call, "add", max_memory)
@@ -76,18 +81,34 @@ class FlatStore:
 
     def with_ids(self, call: Call, ids: Array, rows: StoredRows) -> Self:
         """`rows` are this store's, and one more for each of `ids`."""
-        xp, row_ids, live = self.xp, self.row_ids, self.live
-        if row_ids is not None or (ids != array_module(ids).arange(len(self.rows), len(rows))).any():
-            row_ids = xp.concatenate([self._all_ids(), call.place(ids), xp.full(1, -1, np.int64)])
-        if live is not None:
-            live = xp.concatenate([live, xp.ones(len(ids), bool)])
-        return replace(self, rows=rows, count=self.count + len(ids), row_ids=row_ids, live=live)
+        new, store = slice(len(self.rows), len(rows)), self
+        if self.id_pool is not None or (ids != array_module(ids).arange(new.start, new.stop)).any():
+            store = self._with_room(len(rows))
+            assert store.id_pool is not None
+            store.id_pool[new] = ids[0] if len(ids) == 1 else call.place(ids)  # one value needs no upload
+            if store.live_pool is not None:
+                store.live_pool[new] = True
+        return replace(store, rows=rows, count=self.count + len(ids))
+
+    def _with_room(self, rows: int) -> Self:
+        if self.id_pool is not None and rows < len(self.id_pool):
+            return self
+        size, held = int(rows * POOL_GROWTH) + 1, slice(len(self.rows))
+        id_pool, live_pool = self.xp.full(size, -1, np.int64), None
+        id_pool[held] = self._all_ids()
+        if self.live_pool is not None:
+            live_pool = self.xp.zeros(size, bool)
+            live_pool[held] = self.live
+        return replace(self, id_pool=id_pool, live_pool=live_pool)
 
     def without(self, call: Call, ids: Array) -> Self:
-        doomed = self._holding(call, ids)
-        if not (removed := int(self.xp.count_nonzero(doomed))):
+        store = self._with_room(len(self.rows))
+        live_pool = ~_among(call, store.id_pool, ids)
+        if store.live_pool is not None:
+            live_pool &= store.live_pool
+        if (count := int(live_pool[: len(self.rows)].sum())) == self.count:
             return self
-        marked = replace(self, count=self.count - removed, live=~doomed if self.live is None else self.live ^ doomed)
+        marked = replace(store, count=count, live_pool=live_pool)
         if marked.count >= (1 - MOST_DEAD) * len(self.rows):
             return marked
         try:
@@ -111,9 +132,10 @@ class FlatStore:
 
     def _first_rows(self, call: Call, ids: Array) -> Array:
         """The first live row with each id, or -1. Both arrays are on the host."""
-        if not self.count or (self.row_ids is None and self.live is None):
+        if not self.count or self.id_pool is None:
             return np.where((ids >= 0) & (ids < self.count), ids, -1)
-        numbers = self.xp.flatnonzero(self._holding(call, ids))
+        found = _among(call, self._all_ids(), ids)
+        numbers = self.xp.flatnonzero(found if self.live is None else found & self.live)
         held, first = np.unique(to_host(self.ids_of(numbers)), return_index=True)
         if not len(held):
             return np.full(len(ids), -1)
@@ -153,19 +175,17 @@ class FlatStore:
         return (wide / (lengths + (lengths == 0))).astype(dtype)
 
     def _all_ids(self) -> Array:
-        return self.xp.arange(len(self.rows), dtype=np.int64) if self.row_ids is None else self.row_ids[:-1]
+        count = len(self.rows)
+        return self.xp.arange(count, dtype=np.int64) if self.id_pool is None else self.id_pool[:count]
 
-    def _holding(self, call: Call, ids: Array) -> Array:
-        """Which rows are live and have one of these ids."""
-        xp, held = self.xp, self._all_ids()
-        if len(ids) == 0:
-            found = xp.zeros(len(held), bool)
-        elif len(ids) == 1:
-            found = held == ids[0]
-        else:
-            wanted = call.place(array_module(ids).sort(ids))
-            found = wanted[xp.searchsorted(wanted[:-1], held)] == held
-        return found if self.live is None else found & self.live
+
+def _among(call: Call, held: Array, ids: Array) -> Array:
+    """Which of the ids `held` are among the others."""
+    xp = array_module(held)
+    if len(ids) < 2:
+        return held == ids[0] if len(ids) else xp.zeros(len(held), bool)
+    wanted = call.place(array_module(ids).sort(ids))
+    return wanted[xp.searchsorted(wanted[:-1], held)] == held
 
 
 class FlatIndex(Index[FlatStore]):
@@ -219,7 +239,7 @@ class FlatIndex(Index[FlatStore]):
                 return results.collect([])
             with naming_bad_rows(queries=queries):
                 blocks = store.rows.nearest(queries, k, permitted, max_memory, progress)
-                return results.collect(blocks if store.row_ids is None else _named(call, store, blocks))
+                return results.collect(blocks if store.id_pool is None else _named(call, store, blocks))
 
     def range_search(
         self,

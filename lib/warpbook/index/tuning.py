@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warpbook.index.base import Index, S
+from warpbook.index.base import Index, IndexCall, S
 from warpbook.index.files.contents import Floats, IVFContents, ProductCoding
 from warpbook.ops.kmeans.sampling import sample_rows
 from warpbook.ops.knn.api import knn, merge
 from warpbook.ops.knn.vectors import Found, require_finite
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, to_host
-from warpbook.runtime.call import Call
 from warpbook.runtime.streaming import chunk_slices
 
 SAMPLED_QUERIES = 3000  # a query's recall scatters by about 0.15, so their mean is good to 0.003
@@ -69,14 +68,18 @@ def _without_own(found: Found, own_ids: Array) -> Found:
     return xp.where(past, distances[:, 1:], distances[:, :-1]), xp.where(past, ids[:, 1:], ids[:, :-1])
 
 
-def truth_among(call: Call, x: Array, ids: Array | None, metric: str, k: int, queries: Array | None) -> Truth:
+def query_rows(rows: int) -> Array:
+    return sample_rows(rows, SAMPLED_QUERIES, seed=0)
+
+
+def truth_among(call: IndexCall, x: Array, ids: Array | None, metric: str, k: int, queries: Array | None) -> Truth:
     """Among the rows `x`, which may lie on the host. `ids` and `queries` lie on the device."""
     own_rows = None
     if queries is None:
-        picked = sample_rows(len(x), SAMPLED_QUERIES, seed=0)
+        picked = query_rows(len(x))
         queries, own_rows = call.place(x[picked]), call.place(picked)
     try:
-        exact = knn(queries, x, k + 2, metric=metric, device=_device_of(call))
+        exact = knn(queries, x, k + 2, metric=metric, device=call.device)
     except ValueError:
         require_finite(x, "x")
         raise
@@ -126,7 +129,7 @@ class Tunable(Index[S]):
     @abstractmethod
     def search(self, queries: ArrayLike, k: int, nprobe: int | None = None) -> tuple[Any, Any]: ...
 
-    def _tuned(self, call: Call, recall: float, k: int, queries: Array, x: Array, ids: Array) -> float:
+    def _tuned(self, call: IndexCall, recall: float, k: int, queries: Array, x: Array, ids: Array) -> float:
         if not len(self):
             raise ValueError("the index is empty; add vectors before tune()")
         k = min(k, len(self))
@@ -139,12 +142,12 @@ class Tunable(Index[S]):
         self.nprobe = tuned.nprobe
         return tuned.recall
 
-    def _truth_within(self, call: Call, k: int, queries: Array | None) -> Truth:
+    def _truth_within(self, call: IndexCall, k: int, queries: Array | None) -> Truth:
         """From what the index keeps."""
         own_ids, store = None, self._store
         if queries is None:
             held = store.ids()
-            own_ids = call.place(held[sample_rows(len(held), SAMPLED_QUERIES, seed=0)])
+            own_ids = call.place(held[query_rows(len(held))])
             queries = call.place(store.vectors(call, own_ids)[0])
         contents: IVFContents = self._contents(store)
         if contents.refine:
@@ -162,16 +165,18 @@ class Tunable(Index[S]):
         return Truth.of(queries, own_ids, self.search(queries, k + 2, self.nlist), k)
 
 
-def _nearest_in_runs(call: Call, queries: Array, runs: Iterable[tuple[Array, Array]], k: int, metric: str) -> Found:
+def _nearest_in_runs(
+    call: IndexCall, queries: Array, runs: Iterable[tuple[Array, Array]], k: int, metric: str
+) -> Found:
     best: Any = None
     for vectors, ids in runs:
-        distances, rows = knn(queries, vectors, k, metric=metric, device=_device_of(call))
+        distances, rows = knn(queries, vectors, k, metric=metric, device=call.device)
         found = distances, call.place(np.append(ids, -1))[rows]
         best = found if best is None else merge((best[0], found[0]), (best[1], found[1]), k, metric)
     return best[0], best[1]
 
 
-def _unrounded(call: Call, found: Found, queries: Array, ranges: Floats, metric: str) -> Found:
+def _unrounded(call: IndexCall, found: Found, queries: Array, ranges: Floats, metric: str) -> Found:
     """Results among 8-bit rows, as they might have been among the originals, which are gone.
 
     Rounding moved each value by up to half a step. Moving the distances by as much again, at random, changes as many
@@ -189,7 +194,3 @@ def _unrounded(call: Call, found: Found, queries: Array, ranges: Floats, metric:
     moved = distances + scatter * noise
     order = np.argsort(moved if metric == "l2" else -moved, axis=1, kind="stable")
     return call.place(np.take_along_axis(moved, order, axis=1)), call.place(np.take_along_axis(ids, order, axis=1))
-
-
-def _device_of(call: Call) -> str:
-    return "cpu" if call.card is None else f"cuda:{call.card.index}"

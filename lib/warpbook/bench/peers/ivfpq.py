@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,9 +17,13 @@ from warpbook.bench.harness.arrays import convert, to_numpy
 from warpbook.bench.harness.cases import Skip
 from warpbook.index import IVFPQIndex
 from warpbook.index.files import reading
+from warpbook.ops.knn.vectors import Found
 from warpbook.runtime.arrays import Array
+from warpbook.runtime.lazy import cp
 
 ITERATIONS = 10  # of the coarse k-means, for everyone
+FAISS_GPU_CODES = (1, 2, 3, 4, 8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 96)  # the m that it has kernels for
+FAISS_GPU_MOST = 2048  # of k and of nprobe
 
 
 @dataclass(frozen=True)
@@ -81,10 +87,47 @@ class Contents:
         return found
 
 
+def check_codes(errors: Array, least_errors: Array, x: Array) -> None:
+    """Rows must decode with the error that their nearest centre and nearest codewords give."""
+    assert np.allclose(errors, least_errors, rtol=1e-3, atol=_rounding(x)), "a code is not the nearest"
+
+
+def check_quality(errors: Array, x: Array, bits: int, metric: str) -> dict[str, float]:
+    """With b bits for each dimension, a typical row may lose 2⁻ᵇ of the variance."""
+    variance = x.var(axis=0).sum() + (metric != "l2")  # for inner product, residuals are from centres of unit length
+    allowed = variance * 2 ** (-bits / x.shape[1]) + _rounding(x)
+    assert np.median(errors) <= allowed, f"a typical row's error is {np.median(errors):.3g}, over {allowed:.3g}"
+    return {"error": errors.mean()}
+
+
+def _rounding(x: Array) -> float:
+    return float(1e-9 * np.square(x).sum(axis=1).max())
+
+
+def check_best(found: Found, candidates: list[Found], metric: str, slack: float) -> None:
+    """Each query must get the best of its `candidates`, with their distances, but for a share `slack` of them."""
+    shares = [
+        _share_of_best(distances, ids, true_distances, true_ids, 1 if metric == "l2" else -1, slack)
+        for distances, ids, (true_distances, true_ids) in zip(*found, candidates, strict=True)
+        if len(true_ids)
+    ]
+    assert np.mean(shares or 1) >= 1 - slack, "better rows were missed"
+
+
+def _share_of_best(distances: Array, ids: Array, true: Array, true_ids: Array, sign: int, slack: float) -> float:
+    count, named = min(len(ids), len(true_ids)), ids[ids != -1]
+    close = partial(np.isclose, rtol=1e-4 + slack / 50, atol=1e-5 * np.ptp(true, 0))
+    assert len(set(named)) == len(named), "an id is repeated"
+    assert slack or len(named) == count, f"the probed lists hold {count} rows, and {len(named)} came back"
+    rows, known = np.nonzero(ids[:count, None] == true_ids)
+    assert close(distances[rows], true[known]).all(), "a distance is wrong"
+    kth = sign * np.sort(sign * true)[count - 1]
+    return float(((sign * true[known] <= sign * kth) | close(true[known], kth)).sum() / count)
+
+
 def file_bytes(index: IVFPQIndex) -> Array:
-    with TemporaryDirectory() as folder:
-        index.save(path := Path(folder, "index"))
-        return np.fromfile(path, np.uint8)
+    index.save(file := io.BytesIO())
+    return np.frombuffer(file.getvalue(), np.uint8)
 
 
 def contents(index: IVFPQIndex | Faiss | FlashLib) -> Contents:
@@ -108,6 +151,14 @@ def empty_copies(trained: IVFPQIndex, library: str, id_storage: str) -> Callable
     return make
 
 
+@cache
+def _faiss_resources() -> Any:
+    """Made once, in a check, so that no timed call pays for its pinned and scratch memory."""
+    resources = import_module("faiss").StandardGpuResources()
+    resources.setDefaultNullStreamAllDevices()
+    return resources
+
+
 class Faiss:
     """A Faiss index with the calls of ours."""
 
@@ -118,17 +169,16 @@ class Faiss:
         if on_gpu:
             if not hasattr(faiss, "StandardGpuResources"):
                 raise Skip("this build of Faiss has no GPU support")
-            import cupy as cp
-
+            if hasattr(index, "pq") and (index.pq.nbits != 8 or index.pq.M not in FAISS_GPU_CODES):
+                raise Skip(f"Faiss's GPU index has no {index.pq.M} codes of {index.pq.nbits} bits")
             import_module("faiss.contrib.torch_utils")  # lets it take GPU tensors
 
             options = faiss.GpuClonerOptions()
             storages = {"int64": faiss.INDICES_64_BIT, "int32": faiss.INDICES_32_BIT, "host": faiss.INDICES_CPU}
             options.indicesOptions = storages[id_storage]
-            options.useFloat16 = index.pq.M > 48  # wider tables fit in shared memory only as float16
-            self.resources = faiss.StandardGpuResources()
-            self.resources.setDefaultNullStreamAllDevices()
-            self.index = faiss.index_cpu_to_gpu(self.resources, cp.cuda.Device().id, index, options)
+            # Wider tables fit in shared memory only as float16.
+            options.useFloat16 = hasattr(index, "pq") and index.pq.M > 48
+            self.index = faiss.index_cpu_to_gpu(_faiss_resources(), cp.cuda.Device().id, index, options)
 
     @classmethod
     def untrained(cls, dim: int, nlist: int, m: int, nbits: int, metric: str, on_gpu: bool) -> Faiss:
@@ -154,6 +204,8 @@ class Faiss:
         self.index.add(self._rows(x))
 
     def search(self, queries: Array, k: int, nprobe: int) -> Any:
+        if self.on_gpu and max(k, nprobe) > FAISS_GPU_MOST:
+            raise Skip(f"Faiss's GPU index takes k and nprobe up to {FAISS_GPU_MOST:,}")
         self.index.nprobe = nprobe
         return self.index.search(self._rows(queries), k)
 

@@ -1,0 +1,102 @@
+"""A shard as it lies on a worker, and the tasks that make, search and save one."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import distributed
+import numpy as np
+from dask.sizeof import sizeof
+
+from warpbook.cluster import tasks
+from warpbook.index import load_index
+from warpbook.index.base import Index
+from warpbook.ops.knn.vectors import Found, require_finite
+from warpbook.runtime.arrays import Array, array_module, to_host
+from warpbook.runtime.streaming import chunk_slices
+
+HOST_BYTES_OF_A_GPU_INDEX = 4096  # about what its Python objects take
+CHECKSUMMED_VALUES = 1 << 22  # at a time, so that a block on a GPU is never copied whole
+
+
+@dataclass(frozen=True)
+class Held:
+    """An index, and a checksum of the rows that it was made from. Dask may make it again from rows that changed."""
+
+    index: Any
+    checksum: int
+    device: str | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Dask pickles what it moves or spills, and an index alone would open on the default device."""
+        return _unpickled, (type(self.index), self.index.__getstate__(), self.checksum, self.device)
+
+    def checked(self, checksum: int, name: str) -> Any:
+        if self.checksum != checksum:
+            raise OSError(f"{name} was lost, and the rows that it was made from have changed since; build it again")
+        return self.index
+
+
+def _unpickled(kind: Any, state: dict[str, Any], checksum: int, device: str | None) -> Held:
+    index = kind.__new__(kind)
+    index.__setstate__(state, device)
+    return Held(index, checksum, device)
+
+
+# Dask spills and pauses a worker by these sizes, which are about host memory. A worker that runs one of the tasks
+# below has imported this module, so it knows them.
+sizeof.register(Index, lambda index: index.nbytes if index.device == "cpu" else HOST_BYTES_OF_A_GPU_INDEX)
+sizeof.register(Held, lambda held: sizeof(held.index))
+
+
+def take(block: Array, rows: range, dim: int, wanted: Array) -> Array:
+    """The block's share of the training rows, on the host."""
+    tasks.require_shape(block, rows, (dim,), "x")
+    numbers = array_module(block).asarray(wanted - rows.start)
+    with tasks.counting_rows_from(rows.start):
+        require_finite(block, "x", numbers)
+    return to_host(block[numbers])
+
+
+def train(new: Callable[..., Any], samples: list[Array], seed: int, device: str | None) -> Held:
+    index, rows = new(device=device), np.concatenate(samples)
+    index.train(rows, seed=seed)
+    return Held(index, _checksum(rows, 0), device)
+
+
+def fill(trained: Held, checksum: int, block: Array, rows: range, first_id: int) -> Held:
+    shard = trained.checked(checksum, "the index's training")._copy_to(trained.device)
+    tasks.require_shape(block, rows, (shard.dim,), "x")
+    shard.reserve(len(rows))
+    with tasks.counting_rows_from(rows.start):
+        shard.add(block, first_id + np.arange(rows.start, rows.stop))
+    return Held(shard, _checksum(block, checksum), trained.device)
+
+
+def read(path: Path, metric: str, checksum: int, device: str | None, twin: str | None = None) -> Held:
+    """A saved shard. Where the worker holds the one that was saved, under the key `twin`, it need not read the file."""
+    held: Held | None = distributed.get_worker().data.get(twin) if twin else None
+    if held is not None and held.checksum == checksum:
+        return held
+    return Held(load_index(path, metric=metric, device=device), checksum, device)
+
+
+def save(held: Held, checksum: int, name: str, path: Path) -> None:
+    held.checked(checksum, name).save(path)
+
+
+def search(held: Held, checksum: int, name: str, queries: Array, k: int, options: dict[str, Any]) -> Found:
+    found: Found = held.checked(checksum, name).search(queries, k, **options)
+    return found
+
+
+def summary(held: Held) -> tuple[int, int]:
+    return len(held.index), held.checksum
+
+
+def _checksum(rows: Array, start: int) -> int:
+    for span in chunk_slices(len(rows), max(1, CHECKSUMMED_VALUES // rows.shape[1])):
+        start = zlib.crc32(np.ascontiguousarray(to_host(rows[span])).data, start)
+    return start

@@ -1,0 +1,117 @@
+"""What `warpbook build` and `warpbook search` do. Each returns its one-line summary."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from warpbook.datasets import Source, stored_metric
+from warpbook.datasets.files import TABLE_READERS
+from warpbook.index import FlatIndex, IVFIndex, load_index
+from warpbook.index.building import build_and_measure
+from warpbook.runtime.arrays import Array
+from warpbook.runtime.checks import one_of
+from warpbook.runtime.files import replacing
+
+
+def build(
+    vectors: str,
+    out: Path,
+    ids_name: str | None,
+    metric: str | None,
+    recall: float,
+    k: int,
+    max_bytes: Any,
+    device: str | None,
+) -> str:
+    start, source = time.perf_counter(), Source.parse(vectors)
+    ids_source = _file_of_ids(ids_name)
+    _require_writable(out, source.path, *([ids_source.path] if ids_source else []))
+    x, ids = source.read(), None
+    if ids_source is not None:
+        ids = ids_source.read()
+    elif ids_name is not None:
+        ids = source.column(ids_name)
+    if ids is not None and ids.dtype.kind not in "iu":
+        raise ValueError(f"--ids {ids_name} holds {ids.dtype} values; ids must be whole numbers")
+    if ids is not None and ids_source is None:
+        x = _without_column(source, x, ids)
+    metric = metric or stored_metric(source.path) or "l2"
+    index, measured = build_and_measure(x, ids, metric, recall, k, max_bytes, device, progress=True)
+    index.save(out)
+    size, seconds = out.expanduser().stat().st_size, time.perf_counter() - start
+    return (
+        f"Wrote {out} ({size / 1e6:,.1f} MB) in {seconds:.1f} s: {len(index):,} vectors of {index.dim} values, "
+        f"{metric}, {_described(index)}, recall {measured:.3f} at k={k}"
+    )
+
+
+def search(path: Path, queries: str, k: int, out: Path | None, nprobe: int | None, device: str | None) -> str:
+    source = Source.parse(queries)
+    if out is not None:
+        one_of(out.suffix.lower(), "the extension of --out", (".parquet", ".csv", ".npz"))
+        _require_writable(out, path, source.path)
+    index, rows = load_index(path, device=device), source.read()
+    if nprobe is not None and not isinstance(index, FlatIndex):
+        index.nprobe = nprobe
+    start = time.perf_counter()
+    distances, ids = index.search(rows, k, progress=True)
+    seconds = time.perf_counter() - start
+    _write_results(out, distances, ids)
+    return (
+        f"Searched {len(index):,} vectors ({_described(index)}) for {len(rows):,} queries at k={k} "
+        f"in {seconds:.2f} s on {index.device}{'' if out is None else f', and wrote {out}'}"
+    )
+
+
+def _file_of_ids(name: str | None) -> Source | None:
+    """A name with no extension is a column's, whatever files lie around."""
+    return Source.parse(name) if name and Path(name.partition(":")[0]).expanduser().is_file() and "." in name else None
+
+
+def _without_column(source: Source, x: Array, ids: Array) -> Array:
+    """A table's reader knows ids only by the usual names, and takes any other column of numbers for a dimension."""
+    is_table = source.path.is_dir() or source.path.suffix.lower() in TABLE_READERS
+    if is_table and source.name is None and source.columns is None and len(ids) == len(x):
+        for column in np.flatnonzero(x[0] == ids[:1].astype(x.dtype)):
+            if np.array_equal(x[:, column], ids.astype(x.dtype)):
+                return np.delete(x, column, axis=1)
+    return x
+
+
+def _require_writable(out: Path, *inputs: Path) -> None:
+    """Before the work, which may be long."""
+    out = out.expanduser()
+    if out.is_dir() or not out.parent.is_dir():
+        raise ValueError(f"--out is {out}; it must name a file in a folder that exists")
+    if out.exists() and any(out.samefile(path.expanduser()) for path in inputs):
+        raise ValueError(f"--out is {out}, which is also an input; it must name another file")
+
+
+def _described(index: Any) -> str:
+    if isinstance(index, FlatIndex):
+        return "exact FlatIndex"
+    stored = index.storage if isinstance(index, IVFIndex) else f"{index.m} codes"
+    return f"{type(index).__name__} of {stored}, probing {min(index.nprobe, index.nlist):,} of {index.nlist:,} lists"
+
+
+def _write_results(out: Path | None, distances: Array, ids: Array) -> None:
+    if out is None:
+        _table(distances, ids).to_csv(sys.stdout, index=False)
+        return
+    with replacing(out) as file:
+        if out.suffix.lower() == ".npz":
+            np.savez(file, distances=distances, ids=ids)
+        elif out.suffix.lower() == ".csv":
+            _table(distances, ids).to_csv(file, index=False)
+        else:
+            _table(distances, ids).to_parquet(file, index=False)
+
+
+def _table(distances: Array, ids: Array) -> pd.DataFrame:
+    """A line for each neighbour found."""
+    query, rank = np.nonzero(ids != -1)
+    return pd.DataFrame({"query": query, "rank": rank, "id": ids[query, rank], "distance": distances[query, rank]})

@@ -1,0 +1,13 @@
+# The standard preset, and every kind of index, every peer, an index that is worn by changes, and a large one
+rows: 1000000
+dim: 384
+queries: [10000, 100, 1]
+k: 10
+recall: 0.95
+recalls: [0.8, 0.9, 0.98]
+kinds: [flat, float32, float16, int8, pq]
+peers: [faiss, flashlib, cuvs]
+allowed: [0.1, 0.01, 0.0001]
+rounds: 100
+large_rows: 100000000
+large_dim: 96

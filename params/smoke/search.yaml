@@ -1,0 +1,3 @@
+rows: 20000
+dim: 16
+rounds: 2

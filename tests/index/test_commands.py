@@ -1,0 +1,97 @@
+"""`warpbook build`, `warpbook search` and `warpbook --version`."""
+
+import io
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+import warpbook as wb
+from warpbook.cli import app
+from warpbook.index import plan
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(words, status=0):
+        result = CliRunner().invoke(app, words.split(), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    return invoke
+
+
+def test_version(run):
+    assert run("--version").stdout == f"warpbook {wb.__version__}\n"
+
+
+def test_build_then_search_into_every_format(run, device, vectors, monkeypatch):
+    monkeypatch.setattr(plan, "FEW_ROWS", 100)
+    x, ids = vectors(600), np.arange(600) * 2**50 + 1
+    pd.DataFrame({"doc": ids, "embedding": list(x)}).to_parquet("items.parquet")
+    np.save("queries.npy", x[:4])
+    built = run(f"build items.parquet:embedding --out items.index --ids doc --metric cosine --device {device}").stdout
+    assert built.count("\n") == 1 and "600 vectors of 8 values, cosine, IVFIndex" in built
+    distances, found = wb.load_index("items.index", device=device).search(x[:4], 3)
+    assert (found[:, 0] == ids[:4]).all()
+
+    search = f"search items.index queries.npy -k 3 --device {device}"
+    for name in ("a.npz", "a.csv", "a.parquet"):
+        assert run(f"{search} --out {name}").stdout.endswith(f"wrote {name}\n")
+    np.testing.assert_equal(dict(np.load("a.npz")), {"distances": distances, "ids": found})
+    for table in (pd.read_csv("a.csv"), pd.read_parquet("a.parquet"), pd.read_csv(io.StringIO(run(search).stdout))):
+        assert table["id"].tolist() == found.ravel().tolist()
+        assert (table["query"] * 3 + table["rank"]).tolist() == list(range(12))
+        np.testing.assert_array_equal(table["distance"].astype("float32"), distances.ravel())
+
+
+def test_a_column_of_ids_is_no_dimension(run):
+    Path("items.csv").write_text("x,sku,y\n0.5,70,1.5\n2.5,90,3.5\n")
+    run("build items.csv --ids sku --out index")
+    assert wb.load_index("index").reconstruct([90, 70]).tolist() == [[2.5, 3.5], [0.5, 1.5]]
+
+
+def test_the_readers_arguments_and_a_file_of_ids(run):
+    Path("items.csv").write_text("a;b;c\n0,5;1,5;9\n2,5;3,5;9\n")
+    np.save("ids.npy", [8, 9])
+    run("build items.csv:header=yes:decimal=,:columns=a..b --ids ids.npy --out index")
+    lines = run("search index items.csv:decimal=,:columns=a,b -k 5").stdout.split()
+    assert lines == ["query,rank,id,distance", "0,0,8,0.0", "0,1,9,8.0", "1,0,9,0.0", "1,1,8,8.0"]
+
+
+def test_the_metric_that_a_file_states(run, vectors):
+    with h5py.File("set.hdf5", "w") as file:
+        file["train"], file["test"], file.attrs["distance"] = vectors(9), vectors(2), "angular"
+    run("build set.hdf5:train --out index")
+    assert wb.load_index("index").metric == "cosine"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("build missing.npy --out new", "no file 'missing.npy'"),
+        ("build x.npy --out x.npy", "also an input"),
+        ("build x.npy --out nowhere/new", "folder that exists"),
+        ("build x.npy --out new --metric l1", "metric is 'l1'"),
+        ("build x.npy --out new --recall 95", "recall is 95"),
+        ("build x.npy --out new --max-bytes 0.5", "max_bytes is 0.5"),
+        ("build words.csv --out new --ids word", "ids must be whole numbers"),
+        ("search x.npy x.npy", "x.npy is not a usable index file"),
+        ("search index words.csv", "queries has 2 columns"),
+        ("search index x.npy -k 0", "k is 0"),
+        ("search index x.npy --out new.txt", "extension of --out"),
+    ],
+)
+def test_mistakes_get_one_line_and_write_nothing(run, vectors, words, message):
+    np.save("x.npy", vectors(5))
+    Path("words.csv").write_text("word,x,y\nant,0.5,1.5\nbee,2.5,3.5\n")
+    wb.build_index(vectors(5)).save("index")
+    before = {file: file.read_bytes() for file in Path().iterdir()}
+    last = run(words, status=2).stderr.splitlines()[-1]
+    assert last.startswith("Error: ") and message in last
+    assert {file: file.read_bytes() for file in Path().iterdir()} == before
