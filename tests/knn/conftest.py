@@ -32,6 +32,17 @@ def oracle():
 
 
 @pytest.fixture(scope="session")
+def distance_matrix():
+    return all_distances
+
+
+@pytest.fixture
+def place(device):
+    """Puts an array on the test's device."""
+    return np.asarray if device == "cpu" else pytest.importorskip("cupy").asarray
+
+
+@pytest.fixture(scope="session")
 def same():
     def compare(found, expected):
         for ours, theirs in zip(found[::-1], expected[::-1], strict=True):
@@ -56,11 +67,25 @@ def check(same):
 
 
 @pytest.fixture
-def filtering(monkeypatch):
-    monkeypatch.setattr(plan, "MIN_FILTERED_PRODUCTS", 0)
-    monkeypatch.setattr(plan, "MEASURING_COST", 20)  # so that even a small database is only sampled
-    for name in ("plan_tiles", "plan_sample"):
+def scanning(monkeypatch):
+    monkeypatch.setattr(plan, "MIN_SCANNED_PRODUCTS", 0)
+    monkeypatch.setattr(plan, "NOMINEE_COST", 20)  # so that even a small database is only sampled
+    for name in ("plan_tiles", "plan_sample", "is_small"):
         monkeypatch.setattr(plan, name, getattr(plan, name).__wrapped__)
+
+
+@pytest.fixture
+def int8(monkeypatch, scanning):
+    """Scans in 8 bits, whatever the trial shows."""
+    monkeypatch.setattr(plan, "MIN_INT8_PRODUCTS", 0)
+    monkeypatch.setattr(plan, "MIN_INT8_DIM", 1)
+    monkeypatch.setattr(plan, "int8_pays", lambda *_: True)
+
+
+@pytest.fixture
+def crowding(monkeypatch, scanning):
+    """Leaves so little room for nominees that a small cluster overflows it."""
+    monkeypatch.setattr(plan, "nominee_capacity", lambda queries, rows, k, value_bytes=2: max(256, 4 * k))
 
 
 @pytest.fixture

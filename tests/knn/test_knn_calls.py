@@ -69,7 +69,7 @@ def test_bad_arguments(device, change, error, message):
 
 @pytest.mark.parametrize("metric", ["l2", "inner_product", "cosine"])
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
-def test_the_first_row_that_is_not_finite_is_named(device, filtering, metric, value):
+def test_the_first_row_that_is_not_finite_is_named(device, scanning, metric, value):
     queries, database = QUERIES.copy(), DATABASE.copy()
     queries[[7, 9], 15] = database[[2501, 2999], 0] = value
     for inputs, row in [
@@ -84,7 +84,7 @@ def test_the_first_row_that_is_not_finite_is_named(device, filtering, metric, va
 
 
 @pytest.mark.parametrize(("metric", "value"), [("l2", 1e20), ("inner_product", -3e38)])
-def test_any_distance_beyond_the_result_type_is_refused(device, filtering, metric, value):
+def test_any_distance_beyond_the_result_type_is_refused(device, scanning, metric, value):
     database = DATABASE.copy()
     database[1234] = value
     for queries in (abs(QUERIES), abs(QUERIES[:1])):
@@ -93,7 +93,7 @@ def test_any_distance_beyond_the_result_type_is_refused(device, filtering, metri
 
 
 @pytest.mark.parametrize(("queries", "budget"), [(3, 60_000), (70, 1_400_000)])
-def test_tiles_and_streaming_change_nothing(device, filtering, same, oracle, tmp_path, queries, budget):
+def test_tiles_and_streaming_change_nothing(device, scanning, same, oracle, tmp_path, queries, budget):
     vectors, database = blobs(queries, 16, seed=1), blobs(700, 16)[np.arange(9000) % 700]
     np.save(tmp_path / "database.npy", database)
     expected = oracle(vectors, database, 20)
@@ -134,7 +134,7 @@ def test_streaming_copies_the_database_whole_to_neither_side():
 @pytest.mark.parametrize(
     ("queries", "k", "distinct"), [(1, 10, 60_000), (200, 10, 60_000), (20, 300, 60_000), (20, 10, 2), (200, 10, 2)]
 )
-def test_gpu_memory_stays_within_the_budget(filtering, where, queries, k, distinct):
+def test_gpu_memory_stays_within_the_budget(scanning, where, queries, k, distinct):
     import cupy as cp
 
     budget, database = 3_000_000, blobs(distinct, 16)[np.arange(60_000) % distinct]
@@ -150,7 +150,7 @@ def test_gpu_memory_stays_within_the_budget(filtering, where, queries, k, distin
 
 
 @pytest.mark.parametrize("metric", ["l2", "cosine"])
-def test_flat_index_equals_knn_over_all_its_batches(device, filtering, same, oracle, metric):
+def test_flat_index_equals_knn_over_all_its_batches(device, scanning, same, oracle, metric):
     batches = [DATABASE + 1000, DATABASE[:0], DATABASE[:1200].copy(), DATABASE[:5].copy(), DATABASE[:5] * 1e-3]
     expected = oracle(QUERIES, np.concatenate(batches), 9, metric)
     index = wb.FlatIndex(16, metric=metric, device=device)

@@ -41,14 +41,14 @@ def test_ragged_sizes_measured_directly(device, check, queries, rows, dim):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("queries", "rows", "dim", "k"), [(17, 1025, 68, 3), (257, 1151, 68, 1), (129, 1100, 388, 9)])
-def test_ragged_sizes_on_tensor_cores(path, filtering, check, queries, rows, dim, k):
+def test_ragged_sizes_on_tensor_cores(path, scanning, check, queries, rows, dim, k):
     check(path, blobs(queries, dim, seed=1), blobs(rows, dim), k)
 
 
 @pytest.mark.parametrize(
     ("queries", "rows", "dim", "k"), [(1100, 2000, 4, 5), (20, 9000, 8, 2049), (130, 5000, 256, 200)]
 )
-def test_many_queries_and_large_k(device, filtering, check, queries, rows, dim, k):
+def test_many_queries_and_large_k(device, scanning, check, queries, rows, dim, k):
     check(device, blobs(queries, dim, seed=1), blobs(rows, dim), k)
 
 
@@ -66,7 +66,7 @@ def test_k_beyond_shared_memory(device, check):
         ("float32", "int8", "CC", 97, "l2"),
     ],
 )
-def test_types_and_layouts(device, filtering, check, query_type, row_type, orders, dim, metric):
+def test_types_and_layouts(device, scanning, check, query_type, row_type, orders, dim, metric):
     def vectors(count, dtype, order):
         values = 10 * blobs(count, dim, seed=count).astype(np.float64) / 0.7
         return np.array(abs(values) if dtype == "uint8" else values, dtype, order=order)
@@ -109,11 +109,11 @@ def hard_data(kind, rng, count=6000, dim=16):
     ["far from the origin", "tiny", "huge", "underflowing", "duplicates", "all equal", "outliers", "tight clusters",
      "ever closer", "mixed lengths", "nearest rows sampled first"],
 )  # fmt: skip
-def test_hard_data(device, filtering, check, rng, kind, metric):
+def test_hard_data(device, scanning, check, rng, kind, metric):
     check(device, *hard_data(kind, rng), 20, metric)
 
 
-def test_rounding_errors_that_all_point_one_way(device, filtering, check, rng):
+def test_rounding_errors_that_all_point_one_way(device, scanning, check, rng):
     """Every value lies just short of half-way between two float16 values, on the side that hides near rows."""
     rows = (1 + 2.0**-10 * (rng.integers(0, 3, (3000, 128)) + 0.499)) * rng.choice([-1, 1], (3000, 1))
     rows[0] = 1
@@ -138,7 +138,7 @@ def test_any_small_values(device, check, data):
     check(device, queries, database, data.draw(st.integers(1, len(database))), data.draw(st.sampled_from(METRICS)))
 
 
-def test_sift_has_its_published_neighbours(device, filtering, sift):
+def test_sift_has_its_published_neighbours(device, scanning, sift):
     distances, _ = wb.knn(np.float32(sift.queries), np.float32(sift.base), 100, device=device)
     published = ((sift.base[sift.neighbours].astype(np.int64) - sift.queries[:, None]) ** 2).sum(axis=2)
     np.testing.assert_array_equal(distances, published)
@@ -161,12 +161,13 @@ def test_real_and_unit_vectors_seldom_fall_back(sift, minilm):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["all equal", "nearest rows sampled first"])
-def test_the_fallback_is_reached(filtering, rng, kind):
+def test_the_fallback_is_reached(scanning, monkeypatch, rng, kind):
     import cupy as cp
 
     from warpbook.ops.knn import gpu
     from warpbook.runtime.devices import choose_card
 
+    monkeypatch.setattr(plan, "nominee_capacity", lambda *_: 4096)  # so few queries would have room for every row
     assert gpu.fallback_share(choose_card("cuda"), *map(cp.asarray, hard_data(kind, rng)), 20, "l2") > 0
 
 

@@ -15,23 +15,22 @@ def test_tiles_fit_the_budget(card, queries, rows, dim, k, log_budget):
     budget, k = 2**log_budget, min(k, rows)
     tiles = plan.plan_tiles(card, queries, rows, dim, k, budget, 4 * dim, 8 * dim, plan.packed_bytes(dim))
     assert 0 < tiles.queries <= queries and 0 < tiles.rows <= rows
-    per_row = 8 * dim + tiles.filtered * plan.packed_bytes(dim)
-    assert tiles.rows * per_row + tiles.queries * (4 * dim + 60 * k) + tiles.direct_bytes <= budget
-    assert math.prod(plan.plan_direct(tiles.queries, tiles.rows, k, 8, tiles.direct_bytes)) * 8 <= tiles.direct_bytes
-    if tiles.filtered:
-        assert tiles.queries * 4 * plan.nominee_capacity(k) <= tiles.direct_bytes
+    per_row = 8 * dim + tiles.scans * plan.packed_bytes(dim)
+    assert tiles.rows * per_row + tiles.queries * (4 * dim + 60 * k) + tiles.pair_bytes + tiles.spare_bytes <= budget
+    assert math.prod(plan.plan_direct(tiles.queries, tiles.rows, k, 8, tiles.pair_bytes)) * 8 <= tiles.pair_bytes
+    if tiles.scans:
+        assert tiles.queries * 8 * plan.nominee_capacity(queries, rows, k) <= tiles.pair_bytes
 
 
 @given(st.integers(1, 10**6), st.integers(5000, 10**7), st.integers(1, 1024), st.integers(1, 1000), st.integers(22, 33))
 def test_an_indexs_tiles_fit_the_budget(card, queries, rows, dim, k, log_budget):
     tiles = plan.plan_tiles(card, queries, rows, dim, k, 2**log_budget, 0, 0, 0)
-    per_query = 60 * k + tiles.filtered * plan.packed_bytes(dim)
-    assert tiles.queries * per_query + tiles.direct_bytes <= 2**log_budget
+    assert tiles.queries * 60 * k + tiles.pair_bytes + tiles.spare_bytes <= 2**log_budget
 
 
 def test_an_index_keeps_no_room_for_packing_rows(card):
     packed, unpacked = (plan.plan_tiles(card, 10**4, 4096, 128, 8, 3 * 10**8, 0, 0, pack) for pack in (0, 272))
-    assert packed.filtered and packed.queries == 10**4 > unpacked.queries
+    assert packed.scans and packed.queries == 10**4 > unpacked.queries
 
 
 def test_a_budget_too_small_is_refused_with_one_that_works(card):
@@ -41,18 +40,20 @@ def test_a_budget_too_small_is_refused_with_one_that_works(card):
     assert plan.plan_tiles(card, 50, 5000, 128, 10, needed, 512, 1024, 272).queries == 1
 
 
-def test_only_large_searches_are_filtered(card):
-    assert plan.worth_filtering(card, 100, 10**6, 128, 10)
-    assert not plan.worth_filtering(card, 1, 10**6, 128, 10)
-    assert not plan.worth_filtering(card, 10**4, 10**6, 128, 10**5)
+def test_only_large_searches_are_scanned(card):
+    assert plan.worth_scanning(card, 100, 10**6, 128, 10)
+    assert not plan.worth_scanning(card, 1, 10**6, 128, 10)
+    assert not plan.worth_scanning(card, 10**4, 10**6, 128, 10**5)
 
 
 @pytest.mark.parametrize("rows", [1024, 4097, 10**6, 2**24])
 @pytest.mark.parametrize("k", [1, 10, 256])
 def test_a_sample_leaves_room_for_its_nominees(rows, k):
-    tiles, rank = plan.plan_sample(rows, k)
-    assert 0 < tiles * plan.TILE_ROWS <= rows and rank <= plan.MAX_RANK
-    assert rank * rows / (tiles * plan.TILE_ROWS) < plan.nominee_capacity(k) / 2
+    capacity = plan.nominee_capacity(10**4, 2**24, k)
+    halvings, rank, _ = plan.plan_sample(rows, 128, k, capacity, 2)
+    tiles = plan.sample_tiles(rows, halvings)
+    assert 0 < tiles * plan.TILE_ROWS < rows + plan.TILE_ROWS and rank <= plan.MAX_RANK
+    assert rank * rows / (tiles * plan.TILE_ROWS) < capacity / 2
 
 
 @pytest.mark.parametrize(("k", "share"), [(10, 0.25), (100, 0.001), (1024, 0.03)])
@@ -68,9 +69,24 @@ def test_the_shuffle_is_a_permutation_that_starts_evenly(rows):
     assert np.diff(np.sort(order[:32]), append=rows).max() < rows / 8
 
 
-@pytest.mark.parametrize("queries", [17, 129])
-def test_shared_memory_holds_every_scan(card, queries):
-    for dim in range(1, 1100, 64):
-        groups, resident, _ = plan.plan_scan(card, queries, dim)
-        stage, stages = (1 if resident else 1 + groups), (2 if card.arch == 90 else 1)
-        assert (groups * resident + stages * stage) * plan.TILE_BYTES + groups * 8192 + 256 <= card.max_shared
+@pytest.mark.parametrize("many_queries", [False, True])
+def test_shared_memory_holds_every_scan_with_two_stages(card, many_queries):
+    for tiles_along in range(1, 20):
+        groups, resident = plan.plan_scan(card, many_queries, tiles_along)
+        stage, barriers = (1 if resident else 1 + groups), (256 if card.arch > 75 else 0)
+        assert (groups * resident + 2 * stage) * plan.TILE_BYTES + barriers <= card.max_shared
+
+
+@given(st.integers(1, 10**5), st.integers(1, 10**5), st.sampled_from([(4, 8), (4, 16), (8, 16)]))
+def test_a_collector_has_room_for_k_and_a_round_more(card, queries, k, sizes):
+    threads, capacity, spills = plan.plan_collecting(card, queries, k, *sizes)
+    slabs = threads // 32 * plan.slab_bytes(sizes[0])
+    assert capacity >= k + threads and slabs <= 44 << 10
+    assert spills or slabs + 8 * threads + capacity * sizes[1] < card.max_shared
+
+
+@pytest.mark.parametrize("k", [1, 10, 512, 513, 12_000])
+def test_a_careful_sample_is_safer_than_the_first(k):
+    bold, careful = plan.plan_sample(10**6, 128, k, 8 * k + 2048, 2), plan.careful_sample(10**6, k, 64 * k + 2048)
+    assert careful.doubt == 1 and careful.rank <= plan.MAX_RANK
+    assert careful.rank == k or careful.rank * 2**careful.halvings >= 2 * bold.rank * 2**bold.halvings

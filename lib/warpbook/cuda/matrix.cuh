@@ -1,4 +1,4 @@
-// The caller's vectors, read where they lie. `matrix` and `layout` in exact.py describe them.
+// The caller's vectors, read where they lie. `matrix` and `layout` in runtime/matrix.py describe them.
 #pragma once
 #include "common.cuh"
 
@@ -22,6 +22,10 @@ template <class T>
 struct Matrix {
   const T* data;
   i64 rows, dim, row_stride, column_stride;
+
+  // A struct that kernels of many types share holds a Matrix<char>, to which each gives its own.
+  template <class U>
+  __device__ Matrix<U> as() const { return {reinterpret_cast<const U*>(data), rows, dim, row_stride, column_stride}; }
 
   __device__ const T* row(i64 number) const { return data + number * row_stride; }
   __device__ Wide<T> at(const T* row, i64 column) const {

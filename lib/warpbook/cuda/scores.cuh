@@ -28,6 +28,10 @@ struct Precision<i8> {
 // Relative. Tensor cores may lose 1.5 units in the last place per product; the rest covers our own float32 sums.
 __device__ inline float summing_error(int dim) { return (dim + 64) * 0x1p-22f; }
 
+// The same for one product of stored vectors. Sums in int32 are exact, until they are converted.
+template <class Stored>
+__device__ inline float product_error(int dim) { return sizeof(Stored) == 1 ? 0x1p-22f : summing_error(dim); }
+
 // Upper bounds on a scaled vector's length, and on its distance from what was stored. NaN if it held NaN.
 struct alignas(8) Sizes {
   float length, error;
@@ -39,6 +43,7 @@ template <class Stored>
 struct Rounding {
   using P = Precision<Stored>;
   float square = 0, error_square = 0;
+  float rounding_square = 0, clipping = 0;  // the error's two parts: squared, and as a sum of magnitudes
 
   // Gives the bytes to store at a chunk_offset.
   __device__ __forceinline__ uint4 pack(const float (&values)[P::CHUNK]) {
@@ -46,8 +51,9 @@ struct Rounding {
 #pragma unroll
     for (int i = 0; i < P::CHUNK; ++i) {
       clipped[i] = fminf(fmaxf(values[i], -P::LARGEST), P::LARGEST);
-      const float error = values[i] - P::nearest(clipped[i]);
+      const float stored = P::nearest(clipped[i]), error = values[i] - stored, rounding = clipped[i] - stored;
       square += values[i] * values[i], error_square += error * error;
+      rounding_square += rounding * rounding, clipping += fabsf(values[i] - clipped[i]);
     }
     return pack_chunk(clipped);
   }
@@ -64,27 +70,27 @@ struct Rounding {
     const float margin = 1 + summing_error(dim), length = sqrtf(square) * margin + 1e-15f;
     return {length, sqrtf(error_square) * margin + 0x1p-22f * length + 1e-15f};
   }
+
+  // This vector's share of a slack that a scan can add as a bias: a product is off by at most its two vectors' shares.
+  // The whole warp calls it, after `join`.
+  //
+  // With stored vectors a and b and errors e and f, the product is off by a . f + e . b + e . f. Clipping adds at most
+  // LARGEST times its sum to the first two. Rounding adds |a| |f| <= (balance |a|^2 + |f|^2 / balance) / 2, which holds
+  // for any `balance` that both vectors use, and is tightest where that is the usual error / length.
+  template <int LANES = ROW_CHUNKS>
+  __device__ float own_slack(float balance, int dim) const {
+    const auto [length, error] = sizes(dim);
+    const float rounding = sqrtf(warp_reduce<LANES>(rounding_square, Sum())) + 0x1p-22f * length + 1e-15f;
+    const float stored = length + rounding, clipped = warp_reduce<LANES>(clipping, Sum());
+    const float squares = (balance + product_error<Stored>(dim)) * stored * stored + rounding * rounding / balance;
+    return ((squares + error * error) / 2 + P::LARGEST * clipped) * (1 + 2 * summing_error(dim));
+  }
 };
 
 // How far the tensor cores' product of the stored vectors can lie from the true product. If rounding moved a by e and
 // b by f, the product moves by a . f + e . (b + f). Either `Sizes` may be the largest over many vectors.
 template <class Stored>
 __device__ inline float product_slack(Sizes a, Sizes b, int dim) {
-  const float summing = sizeof(Stored) == 1 ? 0x1p-22f : summing_error(dim);  // int32 sums are exact, until converted
-  const float stored_a = a.length + a.error, stored_b = b.length + b.error;
+  const float summing = product_error<Stored>(dim), stored_a = a.length + a.error, stored_b = b.length + b.error;
   return (a.length * b.error + a.error * stored_b + summing * stored_a * stored_b) * (1 + 0x1p-20f);
 }
-
-// One vector's share of a slack that a scan can add as a bias: product_slack(a, b) <= own_slack(a) + own_slack(b).
-// That holds for any `balance` that both use, since xy <= (balance x^2 + y^2 / balance) / 2, and is tightest where
-// `balance` is the usual error / length. It must not exceed 1.
-template <class Stored>
-__device__ inline float own_slack(Sizes v, float balance, int dim) {
-  const float summing = sizeof(Stored) == 1 ? 0x1p-22f : summing_error(dim), stored = v.length + v.error;
-  const float rounding = balance * v.length * v.length + (1 / balance + 1) * v.error * v.error;
-  return (rounding + summing * stored * stored) * (0.5f + 0x1p-20f);
-}
-
-struct QueryTerms {
-  double half_square, slack, factor;
-};

@@ -212,11 +212,6 @@ def check_options(call: Call, name: str, max_memory: int | None) -> None:
         refuse_capture(name)
 
 
-def reachable(call: Call, array: Array) -> Array:
-    """`array` on the call's device, or left on the host to be streamed."""
-    return call.place(array) if is_cupy(array) else array
-
-
 def _as_candidates(value: ArrayLike, queries: int) -> Array:
     candidates = as_array(value, "candidate_rows")
     if candidates.size and candidates.dtype.kind not in "iu":

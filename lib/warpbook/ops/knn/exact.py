@@ -1,26 +1,60 @@
 """Launches exact.cu: float64 distances for all pairs or for given candidates, and selection from them."""
 
 import math
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from warpbook.ops.knn import plan
-from warpbook.ops.knn.plan import WARP
+from warpbook.ops.knn.filters import DeviceFilter, RowFilter
+from warpbook.ops.knn.structs import KERNELS, enqueue
 from warpbook.ops.knn.vectors import Found, NotFiniteError, distance_type, padding
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import c_type, ceil_div, kernel, launch, record, round_up
+from warpbook.runtime.kernels import WARP, c_type, ceil_div, kernel, round_up
 from warpbook.runtime.lazy import cp
+from warpbook.runtime.matrix import Matrix, layout, matrix
 from warpbook.runtime.streaming import chunk_slices
+from warpbook.runtime.structs import Bool, Pointer, Struct, f64, i64
 
-SOURCE = Path(__file__).parent / "kernels/exact.cu"
+SOURCE = KERNELS / "exact.cu"
 THREADS = 128
-ENTRY_BYTES = 16
 SHORT_ROW = 1024  # of candidates; up to here our own selection sorts several times faster than CuPy
+
+
+class Pairs(Struct, source=SOURCE):
+    queries: Matrix
+    database: Matrix
+    numbers: Pointer
+    width: i64
+    distances: Pointer
+    ids: Pointer
+
+
+class Denial(Struct, source=SOURCE):
+    filter: DeviceFilter
+    ids: Pointer
+    queries: Pointer
+    rows: Pointer
+    count: i64
+    width: i64
+
+
+class Selection(Struct, source=SOURCE):
+    distances: Pointer
+    ids: Pointer
+    width: i64
+    parts: i64
+    k: i64
+    descending: Bool
+    padding: f64
+    capacity: i64
+    spill: Pointer
+    out_distances: Pointer
+    out_ids: Pointer
 
 
 class Scratch:
@@ -38,30 +72,20 @@ class Scratch:
         return self._buffers[name]
 
 
-def matrix(vectors: Array) -> np.void:
-    """matrix.cuh's description of `vectors`."""
-    (row_stride, column_stride), size = vectors.strides, vectors.itemsize
-    return record(vectors.data.ptr, *vectors.shape, row_stride // size, column_stride // size)
-
-
-def layout(vectors: Array) -> str:
-    (row_stride, column_stride), size = vectors.strides, vectors.itemsize
-    if column_stride == size and not vectors.shape[1] % 4 and not (vectors.data.ptr | row_stride) % min(16, 4 * size):
-        return "ALIGNED_ROWS"
-    return "COLUMNS" if abs(row_stride) < abs(column_stride) else "ROWS"
-
-
 def template(queries: Array, database: Array, metric: str) -> str:
     """The template arguments that every kernel with exact distances starts with."""
-    return f"{c_type(queries.dtype)}, {c_type(database.dtype)}, {layout(database)}, {metric.upper()}"
+    return _template(queries.dtype, database.dtype, layout(database), metric)
+
+
+@lru_cache(maxsize=256)
+def _template(query_type: np.dtype[Any], row_type: np.dtype[Any], row_layout: str, metric: str) -> str:
+    return f"{c_type(query_type)}, {c_type(row_type)}, {row_layout}, {metric.upper()}"
 
 
 def _require_finite(found: Found) -> Found:
     """Waits for a result, at whose head the kernels have put any distance that is not finite."""
-    distances = found[0]
-    if not np.isfinite(
-        (distances if distances.size <= 4096 else distances[:, 0]).get()
-    ).all():  # a slice costs a launch
+    heads = found[0] if found[0].size <= 4096 else found[0][:, 0]  # a slice costs a launch
+    if not np.isfinite(heads.get()).all():
         raise NotFiniteError
     return found
 
@@ -71,14 +95,24 @@ def select(card: Card, distances: Array, ids: Array | None, k: int, metric: str)
     queries, width = distances.shape
     k, dtype = min(k, width), distances.dtype
     threads, capacity, parts = plan.plan_select(card, queries, width, k)
-    spills = capacity * ENTRY_BYTES + 1024 > card.max_shared
-    spill = cp.empty(queries * parts * capacity * ENTRY_BYTES, np.uint8) if spills else None
+    entry_bytes = capacity * plan.ENTRY_BYTES
+    spills = entry_bytes + 1024 > card.max_shared
     found = cp.empty((queries, parts * k), dtype), cp.empty((queries, parts * k), np.int64)
-    kernel(card, SOURCE, f"select<{c_type(dtype)}, {threads}, {str(spills).lower()}>")(
-        queries * parts,
-        *(distances, ids, width, parts, k, metric != "l2", padding(metric, dtype), capacity, spill, *found),
-        shared=0 if spills else capacity * ENTRY_BYTES,
+    job = Selection(
+        distances=distances,
+        ids=ids,
+        width=width,
+        parts=parts,
+        k=k,
+        descending=metric != "l2",
+        padding=padding(metric, dtype),
+        capacity=capacity,
+        spill=cp.empty(queries * parts * entry_bytes, np.uint8) if spills else None,
+        out_distances=found[0],
+        out_ids=found[1],
     )
+    function = kernel(card, SOURCE, f"select<{c_type(dtype)}, {threads}, {str(spills).lower()}>")
+    enqueue(function, queries * parts, job, shared=0 if spills else entry_bytes)
     return found if parts == 1 else select(card, *found, k, metric)
 
 
@@ -89,26 +123,54 @@ def merge(card: Card, found: list[Found], k: int, metric: str) -> Found:
 
 def extend(card: Card, best: Found | None, found: Found, start: int, k: int, metric: str) -> Found:
     """`best`, merged with what was `found` in the rows from `start` on."""
-    return found if best is None else merge(card, [best, (found[0], found[1] + start)], k, metric)
+    if start:
+        found = found[0], cp.where(found[1] < 0, -1, found[1] + start)
+    return found if best is None else merge(card, [best, found], k, metric)
 
 
-def search(card: Card, queries: Array, database: Array, k: int, metric: str, budget: int, scratch: Scratch) -> Found:
-    """Measures every pair. That is the fastest way for a few queries, and takes the same time on any data."""
-    dtype = distance_type(queries.dtype, database.dtype)
-    tile_queries, tile_rows = plan.plan_direct(len(queries), len(database), k, dtype.itemsize, budget)
-    blocks, unfinished = [], []
-    for _, block in spans(queries, tile_queries):
-        best: Any = None
-        for start, rows in spans(database, tile_rows):
-            distances = scratch.empty("pairs", (len(block), len(rows)), dtype)
-            _measure_all(card, block, rows, metric, distances)
-            best = extend(card, best, select(card, distances, None, k, metric), start, k, metric)
-            # One tile is always queued behind the one that runs, and no more, so that Ctrl-C is not kept waiting.
-            unfinished.append(cp.cuda.get_current_stream().record())
-            if len(unfinished) > 1:
-                unfinished.pop(0).synchronize()
-        blocks.append(best)
-    return _require_finite(blocks[0] if len(blocks) == 1 else _join(blocks))
+def search(
+    card: Card,
+    queries: Array,
+    database: Array,
+    k: int,
+    metric: str,
+    budget: int,
+    scratch: Scratch,
+    numbers: Array | None = None,
+) -> Found:
+    """Measures all rows, or those with these ascending `numbers`, which takes the same time on any data."""
+    best: dict[int, Found] = {}
+    for first, start, distances in all_distances(card, queries, database, k, metric, budget, scratch, numbers):
+        best[first] = extend(card, best.get(first), select(card, distances, None, k, metric), start, k, metric)
+    distances, ids = _require_finite(best[0] if len(best) == 1 else _join(list(best.values())))
+    return distances, ids if numbers is None else numbers[ids]
+
+
+def all_distances(
+    card: Card,
+    queries: Array,
+    database: Array,
+    k: int,
+    metric: str,
+    budget: int,
+    scratch: Scratch,
+    numbers: Array | None,
+) -> Iterator[tuple[int, int, Array]]:
+    """Tiles of the distance matrix, each after its first query and its first place among the rows or `numbers`."""
+    dtype, listed = distance_type(queries.dtype, database.dtype), database if numbers is None else numbers
+    tile_queries, tile_rows = plan.plan_direct(len(queries), len(listed), k, dtype.itemsize, budget)
+    unfinished = []
+    for first, block in spans(queries, tile_queries):
+        for start, some in spans(listed, tile_rows):
+            distances = scratch.empty("pairs", (len(block), len(some)), dtype)
+            rows, places = (some, None) if numbers is None else (database, some)
+            _measure_all(card, block, rows, places, metric, distances)
+            yield first, start, distances
+            if (len(block), len(some)) != (len(queries), len(listed)):
+                # One tile is always queued behind the one that runs, and no more, so that Ctrl-C is not kept waiting.
+                unfinished.append(cp.cuda.get_current_stream().record())
+                if len(unfinished) > 1:
+                    unfinished.pop(0).synchronize()
 
 
 def spans(vectors: Array, size: int, *, progress: bool = False) -> Iterable[tuple[int, Array]]:
@@ -122,24 +184,35 @@ def _join(blocks: list[Found]) -> Found:
     return cp.concatenate([distances for distances, _ in blocks]), cp.concatenate([ids for _, ids in blocks])
 
 
-def _measure_all(card: Card, queries: Array, rows: Array, metric: str, distances: Array) -> None:
-    group = min(plan.QUERY_GROUP, 1 << (len(queries) - 1).bit_length())
-    slab_bytes = WARP * (32 * max(4, rows.itemsize) + 16) + group * 34 * 8  # sizeof(Slab) in exact.cuh
-    kernel(card, SOURCE, f"all_distances<{template(queries, rows, metric)}, {group}>")(
-        ceil_div(len(queries), group) * ceil_div(len(rows), THREADS),
-        *(matrix(queries), matrix(rows), distances),
-        shared=THREADS // WARP * slab_bytes,
+def _measure_all(card: Card, queries: Array, rows: Array, numbers: Array | None, metric: str, distances: Array) -> None:
+    group, width = min(plan.QUERY_GROUP, 1 << (len(queries) - 1).bit_length()), distances.shape[1]
+    pairs = Pairs(
+        queries=matrix(queries), database=matrix(rows), numbers=numbers, width=width, distances=distances, ids=None
     )
+    function = kernel(card, SOURCE, f"all_distances<{template(queries, rows, metric)}, {group}>")
+    blocks = ceil_div(len(queries), group) * ceil_div(width, THREADS)
+    enqueue(function, blocks, pairs, shared=THREADS // WARP * plan.slab_bytes(rows.itemsize, group))
 
 
 def rerank(card: Card, queries: Array, database: Array, candidates: Array, k: int, metric: str) -> Found:
     """The nearest k of each query's candidate rows, of which -1 is none and a repeat counts once."""
     (count, width), dtype = candidates.shape, distance_type(queries.dtype, database.dtype)
     rows = _sort_rows(card, candidates)
-    measured = cp.empty((count, width), dtype), cp.empty((count, width), np.int64)
-    name, threads = f"candidate_distances<{template(queries, database, metric)}>", count * round_up(width, WARP)
-    launch(card, SOURCE, name, threads, matrix(queries), matrix(database), rows, width, *measured)
-    return _require_finite(select(card, *measured, k, metric))
+    distances, ids = cp.empty((count, width), dtype), cp.empty((count, width), np.int64)
+    pairs = Pairs(
+        queries=matrix(queries), database=matrix(database), numbers=rows, width=width, distances=distances, ids=ids
+    )
+    function = kernel(card, SOURCE, f"candidate_distances<{template(queries, database, metric)}>")
+    enqueue(function, ceil_div(count * round_up(width, WARP), THREADS), pairs)
+    return _require_finite(select(card, distances, ids, k, metric))
+
+
+def drop_denied(card: Card, permitted: RowFilter, rows: Array, queries: Array | None = None) -> None:
+    """Writes -1 over the `rows` that a query may not have. They lie in a row for each, or flat beside `queries`."""
+    if rows.size:
+        on_card, ids = permitted.filter.on_card(card.index), permitted.ids
+        job = Denial(filter=on_card, ids=ids, queries=queries, rows=rows, count=rows.size, width=rows.shape[-1])
+        enqueue(kernel(card, SOURCE, "drop_denied"), ceil_div(rows.size, THREADS), job)
 
 
 def _sort_rows(card: Card, candidates: Array) -> Array:

@@ -1,94 +1,151 @@
-"""Launches the fast path: pack to float16, bound each query by a sample, nominate rows, and measure those."""
+"""Launches one scan: packs the queries, bounds each by a sample, and nominates the rows within its bound."""
 
-from pathlib import Path
+import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from warpbook.ops.knn import exact, plan
+from warpbook.ops.knn import packing, plan
 from warpbook.ops.knn.exact import Scratch
-from warpbook.ops.knn.plan import WARP
-from warpbook.ops.knn.vectors import Found, NotFiniteError, distance_type, padding
+from warpbook.ops.knn.packing import PACKED_PER_BLOCK, STORED, Packed
+from warpbook.ops.knn.structs import KERNELS, QUERY_TILE, SLOT, STATUS, Search, download_table, upload_table
+from warpbook.ops.knn.vectors import NotFiniteError, distance_type, padding
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import TILE_K, TILE_ROWS, Kernel, c_type, ceil_div, kernel, launch, record, round_up
+from warpbook.runtime.kernels import TILE_ROWS, WARP, Kernel, c_type, ceil_div, compile_ahead, kernel
 from warpbook.runtime.lazy import cp
+from warpbook.runtime.matrix import layout, matrix
 
-PACK, SCAN, REFINE = (Path(__file__).parent / f"kernels/{name}.cu" for name in ("pack", "scan", "refine"))
-PACKED_PER_BLOCK = 32
-
-
-class Packed(NamedTuple):
-    """Database rows, and their float16 tiles in shuffled order."""
-
-    rows: Array
-    frame: Array  # the centre, and then the scale
-    tiles: Array
-    biases: Array
+SCAN, BOUNDS = KERNELS / "scan.cu", KERNELS / "bounds.cu"
+NO_DOUBTS = np.empty(0, SLOT)
 
 
-def pack(card: Card, rows: Array, metric: str, dtype: np.dtype[Any], scratch: Scratch, *, copy: bool = False) -> Packed:
-    """Packs rows whose distances must fit `dtype`. With `copy` they are also copied into row-major order."""
-    count, dim = rows.shape
-    frame = cp.empty(dim + 1, np.float64)
-    kernel(card, PACK, f"choose_frame<{c_type(rows.dtype)}, {metric.upper()}>")(1, exact.matrix(rows), frame)
-    biases = scratch.empty("biases", (round_up(count, TILE_ROWS), 2), np.float32)
-    tiles = scratch.empty("tiles", (len(biases), round_up(dim, TILE_K)), np.float16)
-    row_major = scratch.empty("rows", (count, round_up(dim, 4)), distance_type(rows.dtype)) if copy else None
-    shuffle = pow(plan.golden_step(count), -1, count)
-    arguments = exact.matrix(rows), frame, shuffle, padding("l2", dtype), tiles, biases, row_major
-    _pack_kernel(card, rows, metric, is_query=False)(len(tiles) // PACKED_PER_BLOCK, *arguments)
-    return Packed(rows if row_major is None else row_major[:, :dim], frame, tiles, biases)
+class Job(NamedTuple):
+    """A block of queries on the GPU, and the memory that searching a chunk of rows for them may take."""
+
+    card: Card
+    queries: Array
+    metric: str
+    pair_bytes: int
+    spare_bytes: int
+    scratch: Scratch
 
 
-def _pack_kernel(card: Card, vectors: Array, metric: str, *, is_query: bool) -> Kernel:
-    arguments = c_type(vectors.dtype), exact.layout(vectors), metric.upper(), str(is_query).lower()
-    return kernel(card, PACK, f"pack<{', '.join(arguments)}>")
+class Nominees(NamedTuple):
+    """What a scan has been launched to find. It lies in the job's scratch, until the next."""
+
+    search: Search
+    packed: Packed
+    memory: Array
+    workspace: plan.Workspace
+
+    def counts(self) -> Array:
+        """Waits for the count of each slot. One above the capacity says only that there were more."""
+        return download_table(self.memory, self.workspace.counts, self.search.slot_count, np.dtype(np.int32))
+
+    def outcome(self) -> tuple[Array, int]:
+        """Waits for a collector. Gives the slots that it left in doubt, in order, and its count of hits."""
+        not_finite, doubts, hits = download_table(self.memory, self.workspace.status, 1, STATUS).item()
+        if not_finite:
+            raise NotFiniteError
+        if not doubts:
+            return NO_DOUBTS, hits
+        slots = download_table(self.memory, self.workspace.doubts, doubts, SLOT)
+        return slots[np.lexsort((slots["query"], slots["part"]))], hits
 
 
-def search(card: Card, queries: Array, packed: Packed, k: int, metric: str, scratch: Scratch) -> tuple[Found, Array]:
-    """The nearest k rows, and the numbers of the queries that got no answer and so need the fallback."""
-    count, (rows, dim) = len(queries), packed.rows.shape
-    dtype, capacity = distance_type(queries.dtype, packed.rows.dtype), plan.nominee_capacity(k)
-    groups, resident, query_blocks = plan.plan_scan(card, count, dim)
-    padded = query_blocks * groups * TILE_ROWS
+def nominate(
+    job: Job,
+    packed: Packed,
+    sample: plan.Sample,
+    capacity: int,
+    slots: Array | None = None,
+    limit: float = math.inf,
+    marks: Array | None = None,
+) -> Nominees:
+    """Scans for these `slots`, sorted by part, or else for every query within the one `limit`.
 
-    terms, tiles = (
-        cp.empty((padded, 3), np.float64),
-        scratch.empty("queries", (padded, packed.tiles.shape[1]), np.float16),
+    With `marks` it sets bits there, a row of them for each slot's `anchor`, in place of listing nominees.
+    """
+    card, queries = job.card, job.queries
+    count, rows = len(queries if slots is None else slots), max(packed.part_rows)
+    tiles_along = plan.k_tiles(queries.shape[1], packed.value_bytes)
+    query_tiles = _query_tiles(slots) if slots is not None and len(packed.part_rows) > 1 else None
+    scan = plan.plan_scan(card, query_tiles is None and count > TILE_ROWS, tiles_along)
+    blocks = ceil_div(count, scan.groups * TILE_ROWS) if query_tiles is None else len(query_tiles)
+    # Parts differ in size, so plan for fewer blocks than there are: shorter spans even out their ends.
+    planned = blocks if query_tiles is None else ceil_div(blocks, 4)
+    sample_spans = plan.scan_spans(card, planned, plan.sample_tiles(rows, sample.halvings), max(1, sample.rank))
+    spans = plan.scan_spans(card, planned, ceil_div(rows, TILE_ROWS))
+
+    workspace = plan.plan_workspace(count, blocks * scan.groups, tiles_along, count * capacity)
+    memory = job.scratch.empty("pairs", (workspace.nbytes,), np.uint8)
+    at, dtype = memory.data.ptr, distance_type(queries.dtype, packed.rows.dtype)
+    search = Search(
+        packed=packed.struct,
+        queries=matrix(queries),
+        largest=padding("l2", dtype),
+        slots=None if slots is None else upload_table(slots),
+        query_tiles=None if query_tiles is None else upload_table(query_tiles),
+        slot_count=count,
+        limit=limit,
+        halvings=sample.halvings,
+        rank=sample.rank,
+        sample_spans=sample_spans,
+        doubt=sample.doubt,
+        spans=spans,
+        capacity=capacity if marks is None else marks.shape[1],
+        packed_queries=at + workspace.packed_queries,
+        terms=at + workspace.terms,
+        thresholds=at + workspace.thresholds,
+        counts=at + workspace.counts,
+        firsts=at + workspace.firsts,
+        nominees=at + workspace.nominees if marks is None else marks,
+        doubts=at + workspace.doubts,
+        status=at + workspace.status,
     )
-    arguments = exact.matrix(queries), packed.frame, 1, padding("l2", dtype), tiles, terms, None
-    _pack_kernel(card, queries, metric, is_query=True)(padded // PACKED_PER_BLOCK, *arguments)
 
-    def scan(reader: str, rows: int, spans: int, *reader_arguments: int) -> None:
-        function = kernel(card, SCAN, f"scan<{reader}, {groups}, {resident}>")
-        operands = tiles, count, packed.tiles, packed.biases, rows, ceil_div(dim, TILE_K), spans
-        function(query_blocks * spans, *operands, record(*reader_arguments), shared=function.max_shared)
-
-    sample = plan.plan_sample(rows, k)
-    spans = plan.scan_spans(card, query_blocks, sample.tiles, sample.rank)
-    scores = nominees = scratch.empty("pairs", (count, capacity), np.uint32)  # one is spent before the other begins
-    scan("Sampler", sample.tiles * TILE_ROWS, spans, scores.data.ptr)
-
-    bounds, thresholds = cp.empty(count, dtype), cp.empty(padded, np.float32)
-    counts, status = cp.empty(count, np.int32), cp.empty(2 + count, np.int32)
-    sampled = scores, WARP * spans, sample.rank, terms, count, dim
-    choose_bounds = f"choose_bounds<{c_type(dtype)}, {plan.scores_per_lane(sample.rank)}>"
-    launch(card, REFINE, choose_bounds, count * WARP, *sampled, bounds, thresholds, counts, status)
-
-    spans = plan.scan_spans(card, query_blocks, ceil_div(rows, TILE_ROWS))
-    scan("Nominator", rows, spans, thresholds.data.ptr, counts.data.ptr, nominees.data.ptr, capacity)
-
-    entry_bytes = 2 * dtype.itemsize
-    threads, list_capacity = plan.plan_measuring(card, count, k, entry_bytes)
-    found = cp.empty((count, k), dtype), cp.empty((count, k), np.int64)
-    kernel(card, REFINE, f"measure_nominees<{exact.template(queries, packed.rows, metric)}, {threads}>")(
-        count,
-        *(exact.matrix(queries), exact.matrix(packed.rows), plan.golden_step(rows), bounds, counts, nominees, capacity),
-        *(list_capacity, k, *found, status),
-        shared=list_capacity * entry_bytes,
+    kind = queries.dtype, layout(queries), job.metric, dtype, packed.value_bytes
+    reader = "Nominator" if marks is None else "Marker"
+    pack, sampler, choose_bounds, full = _kernels(
+        card, *kind, scan, sample.rank and plan.scores_per_lane(sample.rank), reader
     )
-    not_finite, unanswered = status[:2].get().tolist()
-    if not_finite:
-        raise NotFiniteError
-    return found, status[2 : 2 + unanswered]
+    stream, arguments = cp.cuda.get_current_stream().ptr, bytes(search)
+    pack.enqueue(stream, blocks * scan.groups * TILE_ROWS // PACKED_PER_BLOCK, arguments)
+    if sampler:
+        sampler.enqueue(stream, blocks * sample_spans, arguments, sampler.max_shared)
+    choose_bounds.enqueue(stream, ceil_div(count * WARP, choose_bounds.threads), arguments)
+    full.enqueue(stream, blocks * spans, arguments, full.max_shared)
+    return Nominees(search, packed, memory, workspace)
+
+
+@lru_cache(maxsize=1024)
+def _kernels(
+    card: Card,
+    query_type: np.dtype[Any],
+    query_layout: str,
+    metric: str,
+    dtype: np.dtype[Any],
+    value_bytes: int,
+    scan: plan.Scan,
+    scores_per_lane: int,
+    reader: str,
+) -> tuple[Kernel, Kernel | None, Kernel, Kernel]:
+    """There is no sampler without `scores_per_lane`."""
+    stored = STORED[value_bytes]
+    pack = packing.SOURCE, f"pack_queries<{c_type(query_type)}, {query_layout}, {metric.upper()}, {stored}>"
+    sampler, full = ((SCAN, f"scan<{name}, {stored}, {scan.groups}, {scan.resident}>") for name in ("Sampler", reader))
+    bounds = BOUNDS, f"choose_bounds<{c_type(dtype)}, {stored}, {scores_per_lane or plan.scores_per_lane(1)}>"
+    compile_ahead(card, pack, bounds, full, *([sampler] if scores_per_lane else []))
+    sampling = kernel(card, *sampler) if scores_per_lane else None
+    return kernel(card, *pack), sampling, kernel(card, *bounds), kernel(card, *full)
+
+
+def _query_tiles(slots: Array) -> Array:
+    """Cuts each part's slots into tiles of their own."""
+    parts = slots["part"]
+    firsts = np.flatnonzero((np.arange(len(parts)) - parts.searchsorted(parts)) % TILE_ROWS == 0)
+    tiles = np.empty(len(firsts), QUERY_TILE)
+    tiles["part"], tiles["first_slot"], tiles["slots"] = parts[firsts], firsts, np.diff(firsts, append=len(parts))
+    return tiles

@@ -4,91 +4,186 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from warpbook.ops.knn.structs import BIAS_BYTES, NOMINEE_BYTES, TERMS_BYTES, Slot
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import TILE_BYTES, TILE_K, TILE_ROWS, ceil_div, round_up
+from warpbook.runtime.kernels import TILE_BYTES, TILE_K, TILE_ROWS, WARP, ceil_div, round_up
+from warpbook.runtime.memory import BudgetError
 
-WARP = 32
-QUEUE_BYTES = 8 << 10  # a warpgroup's, in readers.cuh
-SLAB_BYTES = 40 << 10  # the most that four warps take in exact.cuh
 QUERY_GROUP = 16  # the exact kernel measures a row against this many queries at once
+ENTRY_BYTES = 16  # of `select`
+RING_BYTES = 256  # a pipeline's barriers, which Turing does without
 
-# Filtering costs a pass to pack and seven launches, which less work than this does not repay.
-MIN_FILTERED_QUERIES = 9
-MIN_FILTERED_PRODUCTS = 1 << 29
-MIN_FILTERED_ROWS = 1024
-MAX_FILTERED_DIM = 1 << 16  # the bound on the tensor cores' error grows with the dimension
+# A scan costs a pass to pack and seven launches, which less work than this does not repay.
+MIN_SCANNED_QUERIES = 9
+MIN_SCANNED_PRODUCTS = 1 << 29
+MIN_PACKED_VALUES = 1 << 26  # from here on, rows that are packed already repay a scan for even one query
+MIN_SCANNED_ROWS = 2 * TILE_ROWS
+MIN_SORTED_K = 2048  # selecting more from every distance sorts so often that a scan is quicker for any queries
+MAX_SCANNED_K = 1 << 16  # beyond it, sorting the results takes longer than measuring every row
+MAX_SCANNED_DIM = 1 << 16  # the bound on the tensor cores' error grows with the dimension
+
+# Up to 128 values, reading the products takes longer than making them, so halving the latter gains nothing.
+MIN_INT8_DIM, MAX_INT8_DIM = 129, 1 << 13  # the largest keeps products within search.cuh's range
+MIN_INT8_PRODUCTS = 1 << 37  # int8 then saves more than the trial takes that shows whether it will do
+TRIAL_QUERIES, TRIAL_RANK, TRIAL_SHARE = TILE_ROWS, 4, 32  # that rank in 1/32 of the rows is about a real scan's
+MAX_TRIAL_ROWS = 1 << 15
+INT8_GROWTH = 3  # in nominees over float16, on typical data
 
 SMALL_BYTES = 64 << 20  # scratch that a search takes without asking how much is free
-MAX_TILE_QUERIES, MAX_TILE_ROWS = 1 << 15, 1 << 24  # keeps a tile, and so the wait for Ctrl-C, short
-MEASURING_COST = 450  # rows that the tensor cores scan in the time that one nominee takes to measure
+SMALL_SPARE_BYTES = 256 << 20  # and what its neighbourhoods may add
+MAX_TILE_QUERIES, MAX_TILE_ROWS = 1 << 16, 1 << 24  # keeps a tile, and so the wait for Ctrl-C, short
+NOMINEE_COST = 300  # rows that the tensor cores scan in the time that one nominee takes to record and weigh
+MEASURING_COST = 1000  # the same to measure one, in the time that int8 saves on a row
 MAX_RANK, MAX_SPANS = 512, 128  # of the sample; its scores fit a warp's registers, and the nominees' memory
-RISK = 1e-5  # a bound on the chance that one threshold proves too low, which sends that query to the fallback
+RISK = 1e-5  # a limit on the chance that one bound proves too bold, which costs that query a second scan
+WIDENING = 8  # of the nominees' capacity, from one scan to the next
 
 
 class Tiles(NamedTuple):
     queries: int
     rows: int
-    filtered: bool
-    direct_bytes: int  # for measuring all of a tile's pairs
+    scans: bool
+    pair_bytes: int  # for a tile's nominees, or for its distances
+    spare_bytes: int  # for neighbourhoods, and for copies of the queries that are left in doubt
 
 
 class Sample(NamedTuple):
-    tiles: int  # the first so many of the shuffled rows
-    rank: int  # the distance at this rank among them becomes the bound
+    halvings: int  # it is the shuffled rows, halved this often
+    rank: int  # the distance at this rank in it becomes the bound; 0 for no sample
+    doubt: float = 1  # the share of the slack that the bound allows for
+
+
+NO_SAMPLE = Sample(0, 0)
 
 
 class Scan(NamedTuple):
     groups: int  # tiles of queries to a block
     resident: int  # tiles along a query, if shared memory can keep the queries, else 0
-    query_blocks: int
 
 
-def packed_bytes(dim: int) -> int:
-    return 2 * round_up(dim, TILE_K) + 16
+class Workspace(NamedTuple):
+    """Where each of a scan's arrays starts in its scratch."""
+
+    packed_queries: int
+    terms: int
+    thresholds: int
+    counts: int
+    firsts: int
+    doubts: int
+    status: int
+    nominees: int
+    nbytes: int
 
 
-def nominee_capacity(k: int) -> int:
-    """A query nominates up to about 2k rows, or a few hundred. The rest is for duplicates and tight clusters."""
-    return max(4096, 4 * k)
+class Collecting(NamedTuple):
+    threads: int  # to a query
+    capacity: int  # of its TopK
+    spills: bool
 
 
-def worth_filtering(card: Card, queries: int, rows: int, dim: int, k: int) -> bool:
+def k_tiles(dim: int, value_bytes: int) -> int:
+    return ceil_div(dim * value_bytes, 2 * TILE_K)
+
+
+def packed_bytes(dim: int, value_bytes: int = 2) -> int:
+    return k_tiles(dim, value_bytes) * 2 * TILE_K + BIAS_BYTES
+
+
+def slab_bytes(itemsize: int, queries: int = 1) -> int:
+    return WARP * (32 * max(4, itemsize) + 16) + queries * 34 * 8
+
+
+def nominee_capacity(queries: int, rows: int, k: int, value_bytes: int = 2) -> int:
+    """A query nominates up to about 2k rows, or a few hundred, and more with int8. The rest is for dense places.
+
+    Few queries get more, since their memory is slight and a second scan would double their time.
+    """
+    least = 16384 if queries <= TILE_ROWS else 4096 if queries <= 4096 else 2048
+    return min(max(least, 8 * k // value_bytes), round_up(rows, TILE_ROWS))
+
+
+def slot_bytes(dim: int, capacity: int, k: int) -> int:
+    """The scratch that a query takes in a scan. The entries of a large k may spill."""
+    return packed_bytes(dim) + 128 + NOMINEE_BYTES * capacity + (k > 1024) * ENTRY_BYTES * (2 * k + 512)
+
+
+def slots_in(nbytes: int, dim: int, capacity: int, k: int) -> int:
+    return max(1, (nbytes - 2 * TILE_ROWS * packed_bytes(dim)) // slot_bytes(dim, capacity, k))
+
+
+def capacity_in(nbytes: int, slots: int, dim: int, k: int) -> int:
+    return ((nbytes - 2 * TILE_ROWS * packed_bytes(dim)) // slots - slot_bytes(dim, 0, k)) // NOMINEE_BYTES
+
+
+def too_many_nominees(card: Card, nominees: int, rows: int) -> bool:
+    """Whether measuring every row is quicker. At a full float64 rate, gathering a nominee takes six times as long."""
+    return nominees * (8 if card.has_fast_float64 else 1) >= rows
+
+
+def can_scan(rows: int, dim: int, k: int) -> bool:
+    return rows >= max(MIN_SCANNED_ROWS, 4 * k) and k <= MAX_SCANNED_K and 0 < dim <= MAX_SCANNED_DIM
+
+
+def worth_scanning(card: Card, queries: int, rows: int, dim: int, k: int, packed: bool = False) -> bool:
     """Whether to nominate rows on tensor cores, rather than measure all of them in float64."""
     cost = queries if card.has_fast_float64 else 8 * queries
-    return (
-        cost >= MIN_FILTERED_QUERIES
-        and cost * rows * max(dim, 32) >= MIN_FILTERED_PRODUCTS  # selecting a pair costs about as much as 32 columns
-        and rows >= max(MIN_FILTERED_ROWS, 4 * k)
-        and 0 < dim <= MAX_FILTERED_DIM
-        and 16 * (k + 4 * WARP) + SLAB_BYTES <= card.max_shared  # a query's list fits
+    values = rows * max(dim, 32)  # selecting a pair costs about as much as 32 columns
+    enough = (packed or cost >= MIN_SCANNED_QUERIES) and cost * values >= MIN_SCANNED_PRODUCTS
+    return can_scan(rows, dim, k) and (enough or k >= MIN_SORTED_K or (packed and cost * values >= MIN_PACKED_VALUES))
+
+
+def worth_trying_int8(queries: int, rows: int, dim: int) -> bool:
+    return MIN_INT8_DIM <= dim <= MAX_INT8_DIM and queries * rows * dim >= MIN_INT8_PRODUCTS
+
+
+def int8_pays(growth: float, rows: int, k: int) -> bool:
+    """`growth` is the nominees of a typical query in the trial, as a multiple of the rank."""
+    fits = growth * TRIAL_RANK * TRIAL_SHARE <= 1024  # half of the least capacity
+    return fits and (growth - 1) * k * MEASURING_COST <= rows
+
+
+def worth_repacking(queries: int, rows: int, permitted: int) -> bool:
+    """Whether to pack the permitted rows anew, rather than mask the others. Packing takes as long as 1,500 queries."""
+    return permitted * (queries + 1500) < 0.8 * rows * queries
+
+
+@lru_cache(maxsize=256)
+def is_small(card: Card, queries: int, rows: int, dim: int, k: int, packed: bool) -> bool:
+    """Whether one tile takes at most SMALL_BYTES, with nothing to pack."""
+    if not worth_scanning(card, queries, rows, dim, k, packed):
+        return queries * _direct_bytes(k, rows) <= SMALL_BYTES and rows <= MAX_TILE_ROWS
+    return packed and capacity_in(SMALL_BYTES - 128 * queries * k, queries, dim, k) >= nominee_capacity(
+        queries, rows, k, 1
     )
-
-
-def is_small(card: Card, queries: int, rows: int, dim: int, k: int) -> bool:
-    return queries * _direct_bytes(k, rows) <= SMALL_BYTES and not worth_filtering(card, queries, rows, dim, k)
 
 
 @lru_cache(maxsize=256)
 def plan_tiles(
     card: Card, queries: int, rows: int, dim: int, k: int, budget: int, query_copy: int, row_copy: int, row_pack: int
 ) -> Tiles:
-    """`query_copy` and `row_copy` are the bytes that readying a vector takes, and `row_pack` what filtering adds."""
+    """`query_copy` and `row_copy` are the bytes that readying a vector takes, and `row_pack` what a scan adds."""
     held = query_copy + (80 if k <= 1024 else 128) * k  # two lists of results, joined, and merged
-    for filtered in (True, False):
-        per_row = row_copy + filtered * row_pack
-        per_query = held + filtered * (packed_bytes(dim) + 64)
-        pairs = max(_direct_bytes(k, 256), filtered * 4 * nominee_capacity(k))  # a query's distances, or nominees
-        room = budget - filtered * 3 * TILE_ROWS * packed_bytes(dim)  # both operands are padded to whole tiles
-        for_queries = 3 * room // 4 if filtered and not per_row else room // 2  # an index's rows are packed already
-        tile_queries = _even_share(queries, min(MAX_TILE_QUERIES, for_queries // (per_query + pairs)), 2 * TILE_ROWS)
-        room -= tile_queries * per_query
-        for_rows = room - max(tile_queries * pairs, room // 8)
+    value_bytes = 2 if dim < MIN_INT8_DIM or row_pack >= packed_bytes(dim) else 1
+    for scans in (True, False):
+        per_row = row_copy + scans * row_pack
+        capacity = nominee_capacity(queries, rows, k, value_bytes)
+        pairs = max(_direct_bytes(k, 256), scans * slot_bytes(dim, capacity, k))  # a query's distances, or nominees
+        padding = scans * 2 * TILE_ROWS * packed_bytes(dim)  # both operands are padded to whole tiles
+        room = budget - 2 * padding
+        for_queries = 3 * room // 4 if scans and not per_row else room // 2  # an index's rows are packed already
+        tile_queries = _even_share(queries, min(MAX_TILE_QUERIES, for_queries // (held + pairs)), 2 * TILE_ROWS)
+        room -= tile_queries * (held + pairs)
+        for_rows = room - room // 6
         tile_rows = _even_share(rows, min(MAX_TILE_ROWS, for_rows // per_row) if per_row else MAX_TILE_ROWS, 1)
-        if tile_queries and tile_rows and (not filtered or worth_filtering(card, tile_queries, tile_rows, dim, k)):
-            nominees = filtered * tile_queries * pairs  # the fallback takes their memory, or else what they leave
-            return Tiles(tile_queries, tile_rows, filtered, max(nominees, room - tile_rows * per_row - nominees))
-    needed = 2 * (per_query + pairs + row_copy)
-    raise MemoryError(f"max_memory is {budget:,} bytes; k = {k} at dimension {dim} needs {needed:,}")
+        if not (tile_queries and tile_rows):
+            continue
+        left, nominees = room - tile_rows * per_row, tile_queries * pairs
+        if not scans:
+            return Tiles(tile_queries, tile_rows, False, nominees + left, 0)
+        if worth_scanning(card, tile_queries, tile_rows, dim, k, packed=not row_pack):
+            more = left // 3 if left // 3 > nominees else 0  # a larger buffer cannot reuse the smaller one's memory
+            return Tiles(tile_queries, tile_rows, True, max(nominees, more) + padding, left - more)
+    raise BudgetError(budget, 2 * (held + pairs) + 3 * row_copy)
 
 
 def _even_share(total: int, most: int, multiple: int) -> int:
@@ -108,33 +203,47 @@ def plan_direct(queries: int, rows: int, k: int, itemsize: int, budget: int) -> 
     fit = min(queries, budget // _direct_bytes(k, rows, itemsize))
     if fit >= min(queries, QUERY_GROUP):
         return fit if fit == queries else fit - fit % QUERY_GROUP, rows
-    fit = max(1, min(queries, QUERY_GROUP, budget // 2 // _direct_bytes(k, 0)))
+    fit = max(1, min(queries, QUERY_GROUP, budget // 2 // max(1, _direct_bytes(k, 0))))
     return fit, max(1, (budget // fit - _direct_bytes(k, 0)) // (itemsize + 2))
 
 
 def plan_select(card: Card, queries: int, width: int, k: int) -> tuple[int, int, int]:
     """Threads to a block, its buffer's capacity, and how many blocks share a row of distances."""
-    if width <= 128 or (k <= WARP and queries >= 16 * card.sm_count):
+    if width <= 128 or (k <= WARP and queries >= 16 * card.sm_count):  # one step covers it, or warps fill the card
         threads = WARP
     else:  # a large k is bound by sorting, which more threads speed up
         threads = 1024 if k > 256 and queries < card.sm_count and card.max_shared >= 128 << 10 else 256
-    parts = max(1, min(width // max(4096, 32 * k), 8 * card.sm_count // queries))
+    parts = max(1, min(width // max(4096, 32 * k), 8 * card.sm_count // queries))  # each long enough to repay its sort
     return threads, min(2 * k + 5 * threads, width + 4 * threads), parts
 
 
 @lru_cache(maxsize=256)
-def plan_sample(rows: int, k: int) -> Sample:
-    """A larger sample takes longer to scan, but its tighter bound leaves fewer nominees to measure."""
-    sizes = [rows // TILE_ROWS >> halvings for halvings in range((rows // TILE_ROWS).bit_length())]
-    samples = [Sample(tiles, safe_rank(k, tiles * TILE_ROWS / rows)) for tiles in sizes]
+def plan_sample(rows: int, dim: int, k: int, capacity: int, value_bytes: int) -> Sample:
+    """A larger sample takes longer to scan, but its tighter bound leaves fewer nominees."""
+    growth = INT8_GROWTH if value_bytes == 1 else 1
+    doubt = int8_doubt(dim) if value_bytes == 1 else 1
+    samples = [Sample(h, safe_rank(k, 0.5**h), doubt) for h in range(max(1, (rows // TILE_ROWS).bit_length()))]
 
-    def cost(sample: Sample) -> tuple[bool, float]:
-        scanned = sample.tiles * TILE_ROWS
+    def cost(sample: Sample) -> tuple[bool, bool, float]:
         # A count that rests on a low rank varies widely, and must fit its memory even so.
-        crowded = (sample.rank + 4 * math.sqrt(sample.rank) + 12) * rows / scanned > nominee_capacity(k)
-        return sample.rank > MAX_RANK or crowded, scanned + MEASURING_COST * sample.rank * rows / scanned
+        most = (sample.rank + 4 * math.sqrt(sample.rank) + 12) * 2**sample.halvings * (growth + 1) / 2
+        time = rows / 2**sample.halvings + NOMINEE_COST * growth * sample.rank * 2**sample.halvings
+        return sample.rank > MAX_RANK, capacity < min(most, rows), time
 
     return min(samples, key=cost)
+
+
+def int8_doubt(dim: int) -> float:
+    """Rounding errors add up as a random walk, so this share of the slack is over five standard deviations."""
+    return min(1, 4 / math.sqrt(dim))
+
+
+def careful_sample(rows: int, k: int, capacity: int) -> Sample:
+    """For a later scan, whose bound must hold: the k-th of any sample does, and half of a large k's sample will."""
+    if k > MAX_RANK:
+        bold = plan_sample(rows, 1, k, capacity, 2)
+        return Sample(bold.halvings + 1, bold.rank)
+    return Sample(max(0, min(capacity // (16 * k), rows // (TILE_ROWS * k), 16).bit_length() - 1), k)
 
 
 def safe_rank(k: int, share: float) -> int:
@@ -144,7 +253,11 @@ def safe_rank(k: int, share: float) -> int:
     return next(unlikely, k)
 
 
-@lru_cache(maxsize=256)
+def sample_tiles(rows: int, halvings: int) -> int:
+    return rows // TILE_ROWS >> halvings if halvings else ceil_div(rows, TILE_ROWS)
+
+
+@lru_cache(maxsize=1024)
 def golden_step(rows: int) -> int:
     """A step whose multiples, modulo `rows`, visit every row and spread evenly from the start."""
     step = round(rows * (math.sqrt(5) - 1) / 2)
@@ -153,12 +266,17 @@ def golden_step(rows: int) -> int:
     return step
 
 
-def plan_scan(card: Card, queries: int, dim: int) -> Scan:
+@lru_cache(maxsize=256)
+def plan_scan(card: Card, many_queries: bool, tiles_along: int) -> Scan:
     """256 queries to a block halve the traffic from L2. Resident queries must leave room for the pipeline."""
-    groups = 2 if queries > TILE_ROWS and card.max_shared >= 6 * TILE_BYTES else 1
-    k_tiles, stages = ceil_div(dim, TILE_K), 4 if card.arch == 90 else 1
-    needed = (groups * k_tiles + stages) * TILE_BYTES + groups * QUEUE_BYTES
-    return Scan(groups, k_tiles if needed < card.max_shared else 0, ceil_div(queries, groups * TILE_ROWS))
+    groups = 2 if many_queries and card.max_shared > 6 * TILE_BYTES else 1
+    stages = 4 if card.arch == 90 else 2  # Hopper's warpgroups take turns, and hold two each
+    return Scan(groups, tiles_along if scan_stages(card, Scan(groups, tiles_along)) >= stages else 0)
+
+
+def scan_stages(card: Card, scan: Scan) -> int:
+    room = card.max_shared - scan.groups * scan.resident * TILE_BYTES - (card.arch > 75) * RING_BYTES
+    return min(room // ((1 if scan.resident else 1 + scan.groups) * TILE_BYTES), 2 if card.arch == 75 else 16)
 
 
 @lru_cache(maxsize=1024)
@@ -167,7 +285,7 @@ def scan_spans(card: Card, query_blocks: int, tiles: int, rank: int = 0) -> int:
 
     A span of a sample gives 32 scores. With four to each `rank`, few of the best rows hide one another.
     """
-    most = min(tiles, MAX_SPANS if rank else card.sm_count)
+    most = max(1, min(tiles, MAX_SPANS if rank else card.sm_count))
     least = min(most, max(1, ceil_div(4 * rank, WARP)))
 
     def duration(spans: int) -> int:
@@ -182,7 +300,20 @@ def scores_per_lane(rank: int) -> int:
     return 8 if 4 * rank <= 8 * WARP else 4 * MAX_RANK // WARP
 
 
-def plan_measuring(card: Card, queries: int, k: int, entry_bytes: int) -> tuple[int, int]:
-    """Threads to a query, and its list's capacity. One warp wastes the fewest lanes, if the queries fill the card."""
+@lru_cache(maxsize=256)
+def plan_workspace(slots: int, query_tiles: int, tiles_along: int, nominees: int) -> Workspace:
+    padded = slots + 2 * TILE_ROWS  # the scan reads a whole block's thresholds
+    sizes = [query_tiles * tiles_along * TILE_BYTES, slots * TERMS_BYTES, 4 * padded, 4 * slots, 4 * slots]
+    sizes += [slots * Slot.c_size, 16, nominees * NOMINEE_BYTES]
+    return Workspace(*(sum(round_up(size, 16) for size in sizes[:end]) for end in range(len(sizes) + 1)))
+
+
+@lru_cache(maxsize=256)
+def plan_collecting(card: Card, queries: int, k: int, row_itemsize: int, entry_bytes: int) -> Collecting:
+    """One warp to a query wastes the fewest lanes, if the queries fill the card and k is small."""
     threads = WARP if k <= 128 and queries >= 8 * card.sm_count else 4 * WARP
-    return threads, min(2 * k + 2 * threads, (card.max_shared - SLAB_BYTES) // entry_bytes)
+    if (k > 2048 or queries <= card.sm_count) and row_itemsize <= 4:  # eight slabs of float64 would not fit
+        threads = 8 * WARP
+    room = (card.max_shared - threads // WARP * slab_bytes(row_itemsize) - 8 * threads - 2048) // entry_bytes
+    wanted = 2 * k + 2 * threads  # so that it is seldom sorted before the end
+    return Collecting(threads, wanted, True) if room < k + threads else Collecting(threads, min(wanted, room), False)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from warpbook.ops.knn import cpu, gpu, plan
+from warpbook.ops.knn import cpu, gpu, gpu_filters, plan
 from warpbook.ops.knn.filters import RowFilter
 from warpbook.ops.knn.ranges import RangeCollector, Ranges, farthest_within
 from warpbook.ops.knn.vectors import Blocks, Segment, distance_type, require_finite
@@ -15,6 +15,7 @@ from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import chunk_slices
 
 JOINED_BYTES = 256 << 20  # each segment costs a search its own launches, so small ones are joined up to this size
+SLIGHT_BYTES = 4 << 20  # packing this much again takes no longer than the launches do
 UNFILTERED = RowFilter()
 
 
@@ -61,15 +62,15 @@ class StoredRows:
         return replace(self, segments=tuple(segments))
 
     def take(self, numbers: Array) -> Array:
-        """The rows with these numbers, which lie on the device, in a type that holds them all."""
-        xp, chunks = array_module(numbers), self.chunks
+        """The rows with these numbers, in a type that holds them all. Few numbers are best given on the host."""
+        xp, own, chunks = cp if self.card else np, array_module(numbers), self.chunks
         if len(chunks) == 1:
-            return chunks[0][numbers]
+            return chunks[0][xp.asarray(numbers)]
         dtype = np.result_type(*(rows.dtype for rows in chunks)) if chunks else np.float32
         taken, start = xp.empty((len(numbers), self.dim), dtype), 0
         for rows in chunks:
-            here = xp.flatnonzero((numbers >= start) & (numbers < start + len(rows)))
-            taken[here] = rows[numbers[here] - start]
+            if len(here := own.flatnonzero((numbers >= start) & (numbers < start + len(rows)))):
+                taken[xp.asarray(here)] = rows[xp.asarray(numbers[here] - start)]
             start += len(rows)
         return taken
 
@@ -82,10 +83,11 @@ class StoredRows:
         progress: bool = False,
     ) -> Blocks:
         """Distances and row numbers, for `Results.collect`. Needs a query and a row. Raises NotFiniteError."""
-        search = self._widened(queries), list(self.segments), min(k, len(self)), self.metric, permitted
+        queries, segments, k = self._widened(queries), list(self.segments), min(k, len(self))
         if self.card is None:
-            return cpu.nearest(*search, max_memory, progress)
-        return gpu.nearest(self.card, *search, max_memory, progress)
+            return cpu.nearest(queries, segments, k, self.metric, permitted, max_memory, progress)
+        request = gpu.Request(self.card, queries, segments, self.metric, None, max_memory, progress)
+        return gpu_filters.nearest(request, k, permitted)
 
     def within(
         self,
@@ -100,13 +102,14 @@ class StoredRows:
         dtype = self.distance_type(queries)
         hits = RangeCollector(cp if self.card else np, len(queries), self.metric, dtype, max_results)
         limit = farthest_within(radius, self.metric, dtype)
-        search = self._widened(queries), list(self.segments), limit, self.metric, permitted, hits
+        queries, segments = self._widened(queries), list(self.segments)
         if not (len(self) and len(queries)):
             require_finite(queries, "queries")
         elif self.card is None:
-            cpu.within(*search, max_memory, progress)
+            cpu.within(queries, segments, limit, self.metric, permitted, hits, max_memory, progress)
         else:
-            gpu.within(self.card, *search, max_memory, progress)
+            request = gpu.Request(self.card, queries, segments, self.metric, None, max_memory, progress)
+            gpu_filters.within(request, limit, permitted, hits)
         return hits.finish()
 
     def _widened(self, queries: Array) -> Array:
@@ -117,4 +120,5 @@ class StoredRows:
 
 def _joinable(earlier: Array, later: Array) -> bool:
     small = earlier.nbytes + later.nbytes <= JOINED_BYTES and len(earlier) + len(later) <= plan.MAX_TILE_ROWS
-    return bool(small and earlier.dtype == later.dtype and len(earlier) <= 2 * len(later))
+    alike = len(earlier) <= 2 * len(later) or earlier.nbytes <= SLIGHT_BYTES
+    return bool(small and earlier.dtype == later.dtype and alike)

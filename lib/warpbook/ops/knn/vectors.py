@@ -7,13 +7,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array
+from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, is_cupy
 from warpbook.runtime.streaming import chunk_slices
 
 METRICS = ("l2", "inner_product", "cosine")
 READ_IN_PLACE = frozenset(map(np.dtype, ("float32", "float16", "float64", "uint8", "int8")))
 PREPARING_BYTES = 24  # for each value: a float64 copy, a temporary, and the copy of the tile before
 CHECKED_VALUES = 1 << 20  # at a time, when looking for NaN
+CHECKED_ON_GPU = 1 << 25  # where each look costs a wait
 
 Found: TypeAlias = tuple[Array, Array]  # distances and ids, each with a row per query
 Blocks: TypeAlias = Iterable[tuple[slice, Found]]  # for one block of queries after another
@@ -76,8 +77,8 @@ def require_finite(vectors: Array, name: str, numbers: Array | None = None) -> N
     """Refuses NaN and infinity in any row, or in the rows with these ascending `numbers`."""
     if vectors.dtype.kind != "f" or not vectors.size:
         return
-    xp = array_module(vectors)
-    for rows in chunk_slices(len(vectors if numbers is None else numbers), max(1, CHECKED_VALUES // vectors.shape[1])):
+    xp, values = array_module(vectors), CHECKED_ON_GPU if is_cupy(vectors) else CHECKED_VALUES
+    for rows in chunk_slices(len(vectors if numbers is None else numbers), max(1, values // vectors.shape[1])):
         finite = xp.isfinite(vectors[rows if numbers is None else numbers[rows]])
         if not finite.all():
             row = rows.start + int(finite.all(axis=1).argmin())

@@ -1,5 +1,6 @@
-// Exact distances written to memory, and selection from them: for a few queries, for rerank, and as the fallback.
+// Exact distances written to memory, and selection from them: for a few queries, for rerank, and as the last resort.
 #include "exact.cuh"
+#include "filter.cuh"
 
 constexpr int THREADS = 128, WARPS = THREADS / WARP;
 
@@ -8,19 +9,29 @@ constexpr int THREADS = 128, WARPS = THREADS / WARP;
 template <Metric METRIC, class D>
 __device__ D reported(D distance) { return isfinite(distance) ? distance : METRIC == L2 ? -infinity() : infinity(); }
 
-// out[query, row] for all pairs. Consecutive blocks take the same rows, which therefore come from L2.
+struct Pairs {
+  Matrix<char> queries, database;
+  const i64* numbers;  // of the rows to measure: one list for all queries, or for `candidate_distances` one for each
+  i64 width;           // of a list; without one, all rows are measured
+  void* distances;     // `width` for each query
+  i64* ids;
+};
+
+// Every query against the same rows. Consecutive blocks take the same rows, which therefore come from L2.
 template <class Q, class X, Layout LAYOUT, Metric METRIC, int QUERIES>
-__global__ void __launch_bounds__(THREADS)
-all_distances(Matrix<Q> queries, Matrix<X> database, Distance<Q, X>* out) {
+__global__ void __launch_bounds__(THREADS) all_distances(const Pairs pairs) {
+  const auto queries = pairs.queries.as<Q>();
+  const auto out = static_cast<Distance<Q, X>*>(pairs.distances);
   const u32 groups = ceil_div(queries.rows, i64(QUERIES));
-  const i64 first_query = i64(blockIdx.x % groups) * QUERIES, row = i64(blockIdx.x / groups) * THREADS + threadIdx.x;
+  const i64 first_query = i64(blockIdx.x % groups) * QUERIES, place = i64(blockIdx.x / groups) * THREADS + threadIdx.x;
+  const i64 listed = min(place, pairs.width - 1), row = pairs.numbers ? pairs.numbers[listed] : listed;
   auto& slab = reinterpret_cast<Slab<X, QUERIES>*>(dynamic_shared())[threadIdx.x / WARP];
   Distance<Q, X> distances[QUERIES];
-  exact_distances<METRIC, LAYOUT>(distances, queries, first_query, database, min(row, database.rows - 1), slab);
+  exact_distances<METRIC, LAYOUT>(distances, queries, first_query, pairs.database.as<X>(), row, slab);
 #pragma unroll
   for (int i = 0; i < QUERIES; ++i)
-    if (row < database.rows && first_query + i < queries.rows)
-      out[(first_query + i) * database.rows + row] = reported<METRIC>(distances[i]);
+    if (place < pairs.width && first_query + i < queries.rows)
+      out[(first_query + i) * pairs.width + place] = reported<METRIC>(distances[i]);
 }
 
 template <class Q>
@@ -33,9 +44,11 @@ __device__ bool is_finite(const Matrix<Q>& queries, i64 query) {
 // The distance and id of each query's sorted candidates. -1 and repeats get the id -1, which `select` skips.
 // A number outside the database is reported as NaN is, so that the host need not wait for a check of its own.
 template <class Q, class X, Layout LAYOUT, Metric METRIC>
-__global__ void __launch_bounds__(THREADS)
-candidate_distances(Matrix<Q> queries, Matrix<X> database, const i64* candidates, i64 width, Distance<Q, X>* out,
-                    i64* ids) {
+__global__ void __launch_bounds__(THREADS) candidate_distances(const Pairs pairs) {
+  const auto queries = pairs.queries.as<Q>();
+  const auto database = pairs.database.as<X>();
+  const auto out = static_cast<Distance<Q, X>*>(pairs.distances);
+  const i64 *const candidates = pairs.numbers, width = pairs.width;
   __shared__ Slab<X, 1> slabs[WARPS];
   const i64 warp = grid_thread() / WARP, warps_per_query = ceil_div(width, i64(WARP));
   const i64 query = warp / warps_per_query, i = warp % warps_per_query * WARP + lane(), at = query * width + i;
@@ -48,7 +61,23 @@ candidate_distances(Matrix<Q> queries, Matrix<X> database, const i64* candidates
   // A query without candidates has no distance that would show its NaN.
   const bool refused = row == -1 ? i == 0 && !isfinite(distance[0]) && !is_finite(queries, query) : !valid;
   out[at] = reported<METRIC>(refused ? Distance<Q, X>(infinity()) : distance[0]);
-  ids[at] = refused ? 0 : row;
+  pairs.ids[at] = refused ? 0 : row;
+}
+
+struct Denial {
+  Filter filter;
+  const i64* ids;      // of each row; null where they are row numbers
+  const i64* queries;  // of each entry; null where each query has `width` entries in turn
+  i64* rows;
+  i64 count, width;
+};
+
+// Replaces each row that its query may not have by -1.
+__global__ void __launch_bounds__(THREADS) drop_denied(const Denial job) {
+  const i64 i = grid_thread();
+  if (i >= job.count || job.rows[i] < 0) return;
+  const i64 query = job.queries ? job.queries[i] : i / job.width;
+  if (!job.filter.permits(query, job.ids ? job.ids[job.rows[i]] : job.rows[i])) job.rows[i] = -1;
 }
 
 // An entry that those of at least k threads do not exceed: each warp vouches for its share of them.
@@ -67,23 +96,34 @@ __device__ E entry_beyond(E own, int k, E* scratch) {
   return largest;
 }
 
+struct Selection {
+  const void* distances;
+  const i64* ids;  // without them, a distance's id is its column
+  i64 width, parts, k;
+  bool descending;
+  double padding;
+  i64 capacity;
+  void* spill;  // stands in for shared memory where k is too large for that
+  void* out_distances;
+  i64* out_ids;
+};
+
 // The nearest k in each of `parts` spans of each row of `distances`, padded with id -1.
-// Without `ids`, a distance's id is its column. `spill` stands in for shared memory where k is too large for that.
 template <class T, int TEAM, bool SPILLS>
-__global__ void __launch_bounds__(TEAM)
-select(const T* distances, const i64* ids, i64 width, i64 parts, i64 k, bool descending, double padding, i64 capacity,
-       Entry<T, u64>* spill, T* out_distances, i64* out_ids) {
+__global__ void __launch_bounds__(TEAM) select(const Selection job) {
   using E = Entry<T, u64>;
+  const i64 *const ids = job.ids, width = job.width, parts = job.parts, k = job.k;
   constexpr int PER_THREAD = 4, STEP = TEAM * PER_THREAD;
   __shared__ int count;
-  TopK<E, TEAM> best(SPILLS ? spill + blockIdx.x * capacity : reinterpret_cast<E*>(dynamic_shared()), &count, capacity);
+  E* const entries = SPILLS ? static_cast<E*>(job.spill) + blockIdx.x * job.capacity : reinterpret_cast<E*>(dynamic_shared());
+  TopK<E, TEAM> best(entries, &count, job.capacity);
 
   const u32 span = ceil_div(u32(width), u32(parts)), first = blockIdx.x % u32(parts) * span;
   const int length = min(span, u32(width) - first);
   const i64 offset = blockIdx.x / u32(parts) * width + first;
-  distances += offset;
+  const T* const distances = static_cast<const T*>(job.distances) + offset;
   // Clamped rather than branched round, so that a thread's loads overlap.
-  const auto key_at = [&](int i) { return ordered_key(nearest_first(distances[min(i, length - 1)], descending)); };
+  const auto key_at = [&](int i) { return ordered_key(nearest_first(distances[min(i, length - 1)], job.descending)); };
   const auto id_at = [&](int i) -> u64 { return i >= length ? -1 : ids ? ids[offset + i] : i64(first + i); };
 
   if (k <= TEAM && length > 2 * k) {  // a first bound, from a few entries of each thread, spares sorting a full buffer
@@ -111,7 +151,8 @@ select(const T* distances, const i64* ids, i64 width, i64 parts, i64 k, bool des
 
   const int found = best.keep(k);
   for (int i = threadIdx.x; i < k; i += TEAM) {
-    out_distances[blockIdx.x * k + i] = i < found ? nearest_first(best.entries[i].value(), descending) : T(padding);
-    out_ids[blockIdx.x * k + i] = i < found ? i64(best.entries[i].id) : -1;
+    const T distance = i < found ? nearest_first(best.entries[i].value(), job.descending) : T(job.padding);
+    static_cast<T*>(job.out_distances)[blockIdx.x * k + i] = distance;
+    job.out_ids[blockIdx.x * k + i] = i < found ? i64(best.entries[i].id) : -1;
   }
 }

@@ -1,103 +1,246 @@
-// Rounds vectors to float16 tiles, and finds the terms of scores.cuh, which bound the error that this can cause.
-#include "matrix.cuh"
-#include "scores.cuh"
-#include "tiles.cuh"
+// Rounds vectors to tiles of float16 or int8, and finds the terms of search.cuh.
+#include "search.cuh"
 
-// Chooses frame[0, dim), a centre, and frame[dim], a scale, from medians over 32 rows, which outliers cannot move.
-template <class T, Metric METRIC>
-__global__ void __launch_bounds__(1024) choose_frame(Matrix<T> rows, double* frame) {
-  const auto nth_smallest = [](double value, int n) {
-    int rank = 0;
-    for (int other = 0; other < WARP; ++other) {
-      const double theirs = __shfl_sync(ALL_LANES, value, other);
-      rank += theirs < value || (theirs == value && other < lane());
-    }
-    return __shfl_sync(ALL_LANES, value, __ffs(__ballot_sync(ALL_LANES, rank == n) | 1u << 31) - 1);
-  };
-  __shared__ double reaches[WARP][WARP + 1];  // [sampled row][warp]: its largest value, in that warp's columns
-  const T* row = rows.row((2 * lane() + 1) * rows.rows / (2 * WARP));
-  double reach = 0;
-  for (i64 column = threadIdx.x / WARP; column < rows.dim; column += WARP) {
-    const double value = rows.at(row, column), centre = METRIC == L2 ? nth_smallest(value, WARP / 2) : 0;
-    if (lane() == 0) frame[column] = centre;
-    reach = fmax(reach, fabs(value - centre));
+struct Packing {
+  PackedRows packed;
+  Matrix<char> queries;  // with the slots, those that will search the parts; the slots are null if that is not known
+  const Slot* slots;
+  double largest;  // distance that the result's type holds
+  void* copy;      // if not null, receives the rows in row-major order, each padded to four values
+};
+
+// Among the lanes' values. NaN, which a later kernel reports, only must not break it.
+__device__ inline double nth_smallest(double value, int n) {
+  int rank = 0;
+  for (int other = 0; other < WARP; ++other) {
+    const double theirs = __shfl_sync(ALL_LANES, value, other);
+    rank += theirs < value || (theirs == value && other < lane());
   }
-  reaches[lane()][threadIdx.x / WARP] = reach;
-  __syncthreads();
-  if (threadIdx.x >= WARP) return;
-  for (int warp = 0; warp < WARP; ++warp) reach = fmax(reach, reaches[lane()][warp]);
-  const int at_centre = __popc(__ballot_sync(ALL_LANES, reach == 0));
-  const double typical = nth_smallest(reach, (at_centre + WARP) / 2);
-  // A typical row peaks near 16, mid-way through float16's range. The scale's square must fit float64.
-  if (lane() == 0) frame[rows.dim] = METRIC == COSINE || typical == 0 ? 1 : fmin(fmax(16 / typical, 1e-140), 1e140);
+  return __shfl_sync(ALL_LANES, value, __ffs(__ballot_sync(ALL_LANES, rank == n) | 1u << 31) - 1);
 }
 
-constexpr int THREADS = 256;
-constexpr float LARGEST_HALF = 65504, HALF_ROUNDING = 0x1p-11f;
+// The value at `share` of the way through the lanes' positive ones, or 0 if there are none.
+__device__ inline double typical(double value, double share = 0.5) {
+  const int zeros = __popc(__ballot_sync(ALL_LANES, value == 0));
+  return nth_smallest(value, min(zeros + int((WARP - zeros) * share), WARP - 1));
+}
 
-// Eight lanes pack a row, and row r goes to position r * shuffle % rows. The grid covers whole tiles.
-// `terms` takes a float2 (low and high bias) for each database row, or the QueryTerms of each query.
-// `largest` is the largest distance that the result can hold. `copy`, if given, receives the rows in row-major order.
-template <class T, Layout LAYOUT, Metric METRIC, bool IS_QUERY>
-__global__ void __launch_bounds__(THREADS)
-pack(Matrix<T> rows, const double* __restrict__ frame, i64 shuffle, double largest, char* __restrict__ tiles,
-     void* terms, Quad<Wide<T>>* __restrict__ copy) {
-  constexpr bool UNIT_LENGTH = METRIC == COSINE || (METRIC == INNER_PRODUCT && IS_QUERY);
-  const i64 number = grid_thread() / ROW_CHUNKS;
-  const int chunk = threadIdx.x % ROW_CHUNKS, dim = rows.dim, k_tiles = ceil_div(dim, TILE_K);
-  const u32 position = number < rows.rows ? u64(number * shuffle) % u32(rows.rows) : number;
-  const T* row = rows.row(min(number, rows.rows - 1));
+__shared__ double of_warp[WARP][WARP];  // for Sampled::reduce
 
-  const double frame_scale = frame[dim];
-  double scale = frame_scale, length_squared = 0;
-  if constexpr (UNIT_LENGTH) {
-    for (int column = 4 * chunk; column < dim; column += 4 * ROW_CHUNKS)
-      for (const double value : rows.template quad<LAYOUT>(row, column).value) length_squared += value * value;
-    length_squared = warp_reduce<ROW_CHUNKS>(length_squared, Sum());
-    scale = length_squared == 0 ? 0 : rsqrt(length_squared);
+// One of 32 vectors spread through a matrix. Each lane has its own, and the block's warps share out the columns.
+template <class T>
+struct Sampled {
+  Matrix<T> matrix;
+  const T* row;
+  double stretch = 1;
+
+  __device__ double at(i64 column) const { return matrix.at(row, column) * stretch; }
+
+  template <class Combine, class Term>
+  __device__ double reduce(Combine combine, Term term) const {
+    double value = 0;
+#pragma unroll 4
+    for (i64 column = threadIdx.x / WARP; column < matrix.dim; column += WARP) value = combine(value, term(column));
+    __syncthreads();
+    of_warp[threadIdx.x / WARP][lane()] = value;
+    __syncthreads();
+    value = 0;
+    for (int warp = 0; warp < WARP; ++warp) value = combine(value, of_warp[warp][lane()]);
+    return value;
   }
 
-  float square = 0, error_square = 0;
-  char* out = tiles + i64(position / TILE_ROWS) * k_tiles * TILE_BYTES + chunk_offset(position % TILE_ROWS, chunk);
-#pragma unroll 2
+  __device__ double length() const { return sqrt(reduce(Sum(), [&](i64 i) { return at(i) * at(i); })); }
+  __device__ void stretch_to(double wanted) {
+    const double own = length();
+    stretch = own > 0 ? wanted / own : 0;
+  }
+
+  // For float16 a typical vector peaks at 16, mid-way through the range. For int8 one in ten is clipped a little.
+  template <class Stored>
+  __device__ double scale(const double* centre, double otherwise) const {
+    const double peak = reduce(Max(), [&](i64 i) { return fabs(at(i) - centre[i]); });
+    const double scale = sizeof(Stored) == 1 ? 127 / typical(peak, 0.9) : 16 / typical(peak);
+    return isfinite(scale) ? fmin(fmax(scale, 1e-140), 1e140) : otherwise;  // two scales' product must fit float64
+  }
+};
+
+// A block chooses one part's frame from medians over 32 rows, which outliers cannot move. A neighbourhood's queries
+// may lie far outside it, and so get a scale of their own.
+template <class Q, class X, Metric METRIC, class Stored>
+__global__ void __launch_bounds__(WARP * WARP) choose_frame(const Packing job) {
+  const PackedRows& packed = job.packed;
+  const Part part = packed.part(blockIdx.x);
+  const auto rows = packed.rows.as<X>();
+  const auto spread = [](i64 count) { return (2 * lane() + 1) * count / (2 * WARP); };
+  Sampled<X> row{rows, rows.row(packed.row_number(part, spread(part.rows)))};
+  if (METRIC == COSINE) row.stretch_to(1);
+
+  double* const centre = packed.centres + blockIdx.x * rows.dim;
+  for (i64 column = threadIdx.x / WARP; column < rows.dim; column += WARP) {
+    const double median = nth_smallest(row.at(column), WARP / 2);
+    if (lane() == 0) centre[column] = isfinite(median) ? median : 0;
+  }
+  __syncwarp();
+
+  Frame frame{0, 0, 0, 1, 0x1p-12};  // float16 rounds by half of its 2^-11 on average
+  frame.row_scale = frame.query_scale = row.template scale<Stored>(centre, 1);
+  if (METRIC != L2) frame.centre_length = sqrt(row.reduce(Sum(), [&](i64 i) { return centre[i] * centre[i]; }));
+  if (METRIC == INNER_PRODUCT)
+    if (const double length = typical(row.length()); length > 1e-140 && length < 1e140) frame.row_length = length;
+  if constexpr (sizeof(Stored) == 1) {
+    const auto term = [&](i64 i) { return (row.at(i) - centre[i]) * (row.at(i) - centre[i]); };
+    const double square = typical(row.reduce(Sum(), term));
+    frame.balance = fmax(fmin(sqrt(rows.dim / 12. / square) / frame.row_scale, 0.25), 1e-3);
+  }
+  if (job.slots) {
+    const auto queries = job.queries.as<Q>();
+    Sampled<Q> query{queries, queries.row(job.slots[part.first_slot + spread(part.slots)].query)};
+    if (METRIC != L2) query.stretch_to(frame.row_length);
+    frame.query_scale = query.template scale<Stored>(centre, frame.row_scale);
+  }
+  if (threadIdx.x == 0) packed.frames[blockIdx.x] = frame;
+}
+
+constexpr int THREADS = 256;  // eight lanes pack a vector
+
+template <Layout LAYOUT, class T>
+__device__ double square_of(const Matrix<T>& matrix, const T* row, bool& is_zero) {
+  double square = 0;
+  int nonzero = 0;
+#pragma unroll 4
+  for (int column = 4 * (lane() % ROW_CHUNKS); column < matrix.dim; column += 4 * ROW_CHUNKS)
+    for (const auto value : matrix.template quad<LAYOUT>(row, column).value)
+      square += double(value) * value, nonzero |= value != 0;
+  is_zero = !warp_reduce<ROW_CHUNKS>(nonzero, Max());
+  return warp_reduce<ROW_CHUNKS>(square, Sum());
+}
+
+// With d = stretch * vector - centre: `base` is d . d for L2 and d . centre for the others. The rest are of scale * d.
+struct Rounded {
+  double base;
+  float length, slack;
+};
+
+template <class Stored, Layout LAYOUT, Metric METRIC, class T>
+__device__ __forceinline__ Rounded pack_vector(const Matrix<T>& matrix, const T* row, double stretch,
+                                               const double* __restrict__ centre, double scale, float balance,
+                                               char* __restrict__ tiles, i64 position, Quad<Wide<T>>* copy = nullptr) {
+  using P = Precision<Stored>;
+  const int chunk = lane() % ROW_CHUNKS, dim = matrix.dim, k_tiles = ceil_div(dim, P::TILE);
+  tiles += position / TILE_ROWS * k_tiles * TILE_BYTES + chunk_offset(position % TILE_ROWS, chunk);
+  Rounding<Stored> rounding;
+  double base = 0;
+#pragma unroll (16 / P::CHUNK)
   for (int tile = 0; tile < k_tiles; ++tile) {
-    const int first = tile * TILE_K + chunk * CHUNK_VALUES;
-    const Quad<Wide<T>> quads[2] = {rows.template quad<LAYOUT>(row, first), rows.template quad<LAYOUT>(row, first + 4)};
-    float clamped[CHUNK_VALUES];
+    // A product may take the columns in any order that both sides share. In this one, the lanes' reads coalesce.
+    const auto column_of = [&](int quad) { return tile * P::TILE + (quad * ROW_CHUNKS + chunk) * 4; };
+    Quad<Wide<T>> quads[P::CHUNK / 4];
 #pragma unroll
-    for (int i = 0; i < CHUNK_VALUES; ++i) {
-      const double centre = METRIC == L2 && first + i < dim ? frame[first + i] : 0;
-      const float value = (quads[i / 4].value[i % 4] - centre) * scale;
-      clamped[i] = fminf(fmaxf(value, -LARGEST_HALF), LARGEST_HALF);
-      const float error = value - __half2float(__float2half_rn(clamped[i]));
-      square += value * value, error_square += error * error;
+    for (int i = 0; i < P::CHUNK / 4; ++i) quads[i] = matrix.template quad<LAYOUT>(row, column_of(i));
+    float values[P::CHUNK];
+#pragma unroll
+    for (int i = 0; i < P::CHUNK; ++i) {
+      const int column = column_of(i / 4) + i % 4;
+      const double value = quads[i / 4].value[i % 4], middle = column < dim ? __ldg(centre + column) : 0;
+      const double difference = value * stretch - middle;
+      base += difference * (METRIC == L2 ? difference : middle);
+      values[i] = difference * scale;
     }
-    *reinterpret_cast<uint4*>(out + i64(tile) * TILE_BYTES) = pack_chunk(clamped);
+    *reinterpret_cast<uint4*>(tiles + i64(tile) * TILE_BYTES) = rounding.pack(values);
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      if (copy && number < rows.rows && first + 4 * i < dim) copy[number * ceil_div(dim, 4) + first / 4 + i] = quads[i];
+    for (int i = 0; i < P::CHUNK / 4; ++i)
+      if (copy && column_of(i) < dim) copy[column_of(i) / 4] = quads[i];
   }
-  square = warp_reduce<ROW_CHUNKS>(square, Sum());
-  error_square = warp_reduce<ROW_CHUNKS>(error_square, Sum());
-  if (chunk != 0) return;
+  rounding.join();
+  return {warp_reduce<ROW_CHUNKS>(base, Sum()), rounding.sizes(dim).length, rounding.own_slack(balance, dim)};
+}
 
-  const float summing = summing_error(dim), balance = HALF_ROUNDING / 2;
-  float slack = METRIC == L2 ? 0.6f * (balance * square + error_square / balance) + summing * square
-                             : 1.05f * (sqrtf(error_square) + (HALF_ROUNDING + summing) * sqrtf(square));
-  slack += 1e-12f;  // for squares that underflow float32
+// Relative, for the float64 sums both here and in exact.cuh.
+__device__ inline double float64_error(i64 dim) { return (dim + 8) * 0x1p-50; }
 
+// The grid covers whole tiles.
+template <class X, Layout LAYOUT, Metric METRIC, class Stored>
+__global__ void __launch_bounds__(THREADS) pack_rows(const Packing job) {
+  const PackedRows& packed = job.packed;
+  const auto rows = packed.rows.as<X>();
+  const i64 place = grid_thread() / ROW_CHUNKS;
+  const int part_number = packed.parts ? packed.tile_parts[place / TILE_ROWS] : 0;
+  const Part part = packed.part(part_number);
+  const Frame frame = packed.frames[part_number];
+  const u32 i = place - part.first_tile * TILE_ROWS;
+  const bool exists = i < part.rows;
+  const i64 position = part.first_tile * TILE_ROWS + (exists ? u64(i) * u32(part.shuffle) % u32(part.rows) : i);
+  const i64 number = packed.row_number(part, exists ? i : 0);
+
+  double stretch = 1;
+  if constexpr (METRIC == COSINE) {
+    bool is_zero;
+    const double square = square_of<LAYOUT>(rows, rows.row(number), is_zero);
+    stretch = is_zero ? 0 : rsqrt(square);
+  }
+  auto* copied = job.copy && exists ? static_cast<Quad<Wide<X>>*>(job.copy) + number * ceil_div(rows.dim, 4ll) : nullptr;
+  const auto [base, length, rounding_slack] = pack_vector<Stored, LAYOUT, METRIC>(
+      rows, rows.row(number), stretch, packed.centres + part_number * rows.dim, frame.row_scale, frame.balance,
+      packed.tiles, position, copied);
+  if (lane() % ROW_CHUNKS != 0) return;
+
+  const double bias = frame.row_scale * frame.query_scale * (METRIC == L2 ? -base / 2 : base);
+  const double slack = rounding_slack + (product_error<Stored>(rows.dim) + float64_error(rows.dim)) * fabs(bias) +
+                       float64_error(rows.dim) * frame.centre_length * frame.query_scale * length + 1e-12;
   // Distances that might overflow, and NaN, must reach the exact kernel, which reports them.
-  bool usable = slack < infinity();
-  if (METRIC != COSINE) usable &= UNIT_LENGTH ? length_squared < largest / 8 : square < largest / 8 * scale * scale;
-  if (IS_QUERY && UNIT_LENGTH) usable &= length_squared > 1e-280;  // else its length is lost to underflow
-  const float half_square = usable && METRIC == L2 ? square / 2 : 0;
-  if (!usable) slack = infinity();
+  const double reach = frame.centre_length + length / frame.row_scale;
+  const float high = __double2float_ru(bias + slack), range = SCORE_RANGE<Stored>;
+  const bool usable = high <= range && (METRIC == COSINE || reach * reach < job.largest / 8);
+  packed.biases[position] = !exists  ? Bias{-infinity(), 0}
+                            : usable ? Bias{fmaxf(high, -range), __double2float_ru(slack)}
+                                     : Bias{infinity(), infinity()};
+}
 
-  if constexpr (IS_QUERY) {
-    const double factor = METRIC == L2 ? scale * scale / 2 : METRIC == COSINE ? 1 : scale * frame_scale;
-    // The rows' slack already covers the rounding of a query of unit length.
-    static_cast<QueryTerms*>(terms)[position] = {half_square, usable && UNIT_LENGTH ? 0 : slack, factor};
-  } else {
-    static_cast<float2*>(terms)[position] = {-slack - half_square, slack - half_square};
+// The grid covers whole tiles. An inner product's query may be stretched, and at a row's length it lies nearest the centre.
+template <class Q, Layout LAYOUT, Metric METRIC, class Stored>
+__global__ void __launch_bounds__(THREADS) pack_queries(const Search search) {
+  const auto queries = search.queries.as<Q>();
+  const int position = grid_thread() / ROW_CHUNKS;
+  const QueryTile tile = search.query_tile(position / TILE_ROWS);
+  const Frame frame = search.packed.frames[tile.part];
+  const bool exists = position % TILE_ROWS < tile.slots;
+  if (!__any_sync(ALL_LANES, exists)) return;  // no reader looks at the products of what lies in their place
+  const int slot = tile.first_slot + (exists ? position % TILE_ROWS : 0);
+  const Q* query = queries.row(search.slot(slot).query);
+
+  bool blank = false;
+  double stretch = 1, square = 0;
+  if constexpr (METRIC != L2) {
+    square = square_of<LAYOUT>(queries, query, blank);
+    stretch = blank ? 1 : frame.row_length * rsqrt(square);
   }
+  const auto [base, length, rounding_slack] = pack_vector<Stored, LAYOUT, METRIC>(
+      queries, query, stretch, search.packed.centres + tile.part * queries.dim, frame.query_scale, frame.balance,
+      search.packed_queries, position);
+  if (lane() % ROW_CHUNKS != 0 || !exists) return;
+
+  const double scales = frame.row_scale * frame.query_scale, centre = frame.centre_length;
+  const double offset = scales * (METRIC == L2 ? base / 2 : -(base + centre * centre));
+  const double factor = scales * (METRIC == L2 ? 0.5 : METRIC == COSINE ? 1 : stretch);
+  const double summed = fabs(offset) + centre * frame.row_scale * (length + centre * frame.query_scale);
+  const double slack = rounding_slack + float64_error(queries.dim) * summed + 1e-12;
+  bool usable = slack < infinity() && factor > 1e-300 && factor < 1e300;
+  if (METRIC != COSINE) usable &= (METRIC == L2 ? base : square) < search.largest / 8;
+  if (METRIC != L2) usable &= square > 1e-280;  // else its length is lost to underflow
+  search.terms[slot] = usable ? QueryTerms{offset, factor, slack} : QueryTerms{0, 1, infinity(), 0, 0, blank};
+}
+
+struct Masking {
+  PackedRows packed;
+  const bool* mask;
+  Bias* biases;
+};
+
+// Copies the biases of a single part, with the rows outside `mask` made absent.
+__global__ void __launch_bounds__(THREADS) mask_biases(const Masking job) {
+  const Part& part = job.packed.whole;
+  const i64 position = grid_thread();
+  if (position >= ceil_div(part.rows, i64(TILE_ROWS)) * TILE_ROWS) return;
+  const bool permitted = position < part.rows && job.mask[job.packed.row_at(part, position)];
+  job.biases[position] = permitted ? job.packed.biases[position] : Bias{-infinity(), 0};
 }

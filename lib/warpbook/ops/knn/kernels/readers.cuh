@@ -1,161 +1,255 @@
-// What the two scans do with each tile of products. A thread sees 4 of the tile's rows against 32 of its queries.
+// What the scans do with each tile of products. A thread sees 4 of the tile's rows against 32 of its queries.
 #pragma once
-#include "tiles.cuh"
+#include "search.cuh"
 
+constexpr int THREAD_ROWS = 4, THREAD_QUERIES = 32;
+
+// Which of the tile's rows and queries those are.
+__device__ inline int tile_row(int row) { return row / 2 * WARPGROUP_ROWS + Fragment::row(row % 2 * 2); }
+__device__ inline int tile_query(int query) { return query / 2 * 8 + lane() % 4 * 2 + query % 2; }
+
+template <class T>
 struct Products {
-  static constexpr int ROWS = 4, QUERIES = 32;
-  Fragment halves[2];  // the tile's first 64 rows, and its last
+  FragmentOf<T> halves[2];  // the tile's first 64 rows, and its last
 
-  __device__ __forceinline__ float& at(int row, int query) {
-    return halves[row / 2][query / 2 * 4 + row % 2 * 2 + query % 2];
-  }
-  // Which of the tile's rows and queries those are. `place` is the thread's in its quad.
-  __device__ static int tile_row(int row) { return row / 2 * WARPGROUP_ROWS + Fragment::row(row % 2 * 2); }
-  __device__ static int tile_query(int query, int place = lane() % 4) { return query / 2 * 8 + place * 2 + query % 2; }
+  __device__ __forceinline__ T& at(int row, int query) { return halves[row / 2][query / 2 * 4 + row % 2 * 2 + query % 2]; }
 };
 
-// A warpgroup's part of a scan: 128 queries against a span of tiles.
+__device__ inline int bits_of(int value) { return value; }
+__device__ inline int bits_of(float value) { return __float_as_int(value); }
+
+// A warpgroup's share of a scan: a tile of queries against a span of their part's tiles.
 struct Work {
-  int first_query, queries, first_tile, last_tile, rows, span, spans;
-  const float2* biases;
+  QueryTile queries;
+  int first_tile, last_tile, span;
+  const Bias* biases;  // the part's
 
-  template <bool HIGH>
-  __device__ __forceinline__ void load_biases(float (&bias)[Products::ROWS], int tile) const {
-    const float* of_tile = &biases[min(tile, last_tile - 1) * TILE_ROWS].x + HIGH;
-#pragma unroll
-    for (int row = 0; row < Products::ROWS; ++row) bias[row] = __ldg(of_tile + 2 * Products::tile_row(row));
+  __device__ __forceinline__ int slot(int query) const { return queries.first_slot + tile_query(query); }
+  __device__ __forceinline__ bool has(int query) const { return tile_query(query) < queries.slots; }
+  __device__ __forceinline__ const Bias* bias(int tile, int row) const {
+    return biases + max(min(tile, last_tile - 1), 0) * TILE_ROWS + tile_row(row);
   }
 };
 
-// Keeps a thread's best low score for each query, which makes 32 `scores` for each query and span.
-// Every row of its tiles must be a real one.
+template <class Stored>
+__device__ __forceinline__ auto as_score(float bias) {
+  constexpr float BEYOND = 4 * SCORE_RANGE<Stored>;
+  const float finite = fminf(fmaxf(bias, -BEYOND), BEYOND);  // NaN becomes the lowest
+  if constexpr (sizeof(Stored) == 1) return __float2int_ru(finite);
+  else return finite;
+}
+
+// Rows that a thread has yet to hand over. They lie in local memory, which leaves all shared memory to the pipeline.
+struct alignas(16) Hits {
+  u32 queries;  // a bit for each
+  Nominee nominee;
+};
+constexpr int QUEUE_SIZE = 12;  // as many as the registers can hand over at once
+
+// Keeps a thread's best low score for each query, which makes 32 scores for each query and span.
+template <class Stored>
 struct Sampler {
-  static constexpr bool PRESETS_PRODUCTS = false;
-  struct Arguments { float* scores; };
+  using Score = typename Precision<Stored>::Product;
+  static constexpr bool SAMPLES = true;
 
-  const Arguments out;
+  const Search& search;
   const Work work;
-  float best[Products::QUERIES], bias[Products::ROWS];
+  Score best[THREAD_QUERIES];
+  float2 bias[THREAD_ROWS];
 
-  __device__ __forceinline__ Sampler(Arguments out, Work work, char*) : out(out), work(work) {
+  __device__ __forceinline__ Sampler(const Search& search, Work work, Hits*) : search(search), work(work) {
 #pragma unroll
-    for (float& score : best) score = -infinity();
+    for (Score& score : best) score = as_score<Stored>(-infinity());
   }
 
-  __device__ __forceinline__ void before_tile(Products&, int tile) { work.load_biases<false>(bias, tile); }
+  __device__ __forceinline__ void before_tile(Products<Score>&, int tile) {
+#pragma unroll
+    for (int row = 0; row < THREAD_ROWS; ++row) bias[row] = __ldg(reinterpret_cast<const float2*>(work.bias(tile, row)));
+  }
 
-  __device__ __forceinline__ void after_tile(Products& products, int tile) {
+  __device__ __forceinline__ void after_tile(Products<Score>& products, int tile) {
 #pragma unroll
-    for (int i = 0; i < Products::QUERIES; ++i)
+    for (int row = 0; row < THREAD_ROWS; ++row) {
+      const Score low = as_score<Stored>(bias[row].x - (1 + float(search.doubt)) * bias[row].y);
 #pragma unroll
-      for (int row = 0; row < Products::ROWS; ++row) best[i] = fmaxf(best[i], products.at(row, i) + bias[row]);
+      for (int i = 0; i < THREAD_QUERIES; ++i) best[i] = max(best[i], products.at(row, i) + low);
+    }
   }
 
   __device__ __forceinline__ void finish() {
 #pragma unroll
-    for (int i = 0; i < Products::QUERIES; ++i)
-      if (const i64 query = work.first_query + Products::tile_query(i); query < work.queries)
-        out.scores[(query * work.spans + work.span) * 32 + threadIdx.x % WARPGROUP / 4] = best[i];
+    for (int i = 0; i < THREAD_QUERIES; ++i)
+      if (work.has(i)) search.sampled_scores(work.slot(i))[work.span * 32 + threadIdx.x % WARPGROUP / 4] = best[i];
   }
 };
 
-// Records the rows whose high score reaches the query's threshold. The products start at bias - threshold, so the test
-// is a sign bit, and one shift per pair collects those bits. A warp queues its hits in shared memory and hands them
-// over in bulk, since each costs an atomic's round trip.
-struct Nominator {
-  static constexpr bool PRESETS_PRODUCTS = true;
-  static constexpr int QUEUED_PER_LANE = 8, QUEUE_SIZE = QUEUED_PER_LANE * WARP;
-  struct Arguments { const float* thresholds; int* counts; u32* nominees; i64 capacity; };
-  struct alignas(8) Hits { u32 queries, owner; };  // a bit for each query; 4 * the row's position + `place`
+// Finds the pairs whose high score reaches the query's threshold. The products start at bias - threshold, so the test
+// is a sign bit, and one shift per pair collects those bits.
+template <class Stored>
+struct Comparer {
+  using Score = typename Precision<Stored>::Product;
+  static constexpr bool SAMPLES = false;
 
-  const Arguments out;
+  const Search& search;
   const Work work;
-  Hits* const queue;
-  int queued = 0;
-  u32 open;  // a bit for each query that exists and has room for more nominees
-  float threshold[Products::QUERIES], bias[Products::ROWS];
+  u32 open = 0;  // a bit for each query that exists and wants more rows
+  Score threshold[THREAD_QUERIES];
+  float bias[THREAD_ROWS];
 
-  __device__ __forceinline__ Nominator(Arguments out, Work work, char* shared)
-      : out(out), work(work), queue(reinterpret_cast<Hits*>(shared) + threadIdx.x / WARP * QUEUE_SIZE) {
-    open = open_queries(false);
+  __device__ __forceinline__ Comparer(const Search& search, Work work) : search(search), work(work) {
+#pragma unroll
+    for (int i = 0; i < THREAD_QUERIES; ++i) open |= u32(work.has(i)) << i;
     load_thresholds();
-    work.load_biases<true>(bias, work.first_tile);
+    load_biases(work.first_tile);
   }
 
-  __device__ __forceinline__ void before_tile(Products& products, int tile) {
+  __device__ __forceinline__ void before_tile(Products<Score>& products, int tile) {
     if constexpr (ARCH != 90) load_thresholds();  // only Hopper has the registers to keep them
 #pragma unroll
-    for (int row = 0; row < Products::ROWS; ++row)
+    for (int row = 0; row < THREAD_ROWS; ++row) {
+      const Score high = as_score<Stored>(bias[row]);
 #pragma unroll
-      for (int i = 0; i < Products::QUERIES; ++i) products.at(row, i) = bias[row] - threshold[i];
-    work.load_biases<true>(bias, tile + 1);
+      for (int i = 0; i < THREAD_QUERIES; ++i) products.at(row, i) = high - threshold[i];
+    }
+    load_biases(tile + 1);
   }
 
-  __device__ __forceinline__ void after_tile(Products& products, int tile) {
-    u32 misses[Products::ROWS] = {};
+  // For each row, a bit for each open query that it reaches.
+  __device__ __forceinline__ void compare(Products<Score>& products, u32 (&reached)[THREAD_ROWS]) const {
+    u32 misses[THREAD_ROWS] = {};
 #pragma unroll
-    for (int i = Products::QUERIES - 1; i >= 0; --i)
+    for (int i = THREAD_QUERIES - 1; i >= 0; --i)
 #pragma unroll
-      for (int row = 0; row < Products::ROWS; ++row)
-        misses[row] = __funnelshift_l(__float_as_uint(products.at(row, i)), misses[row], 1);
-    if (__any_sync(ALL_LANES, open & ~(misses[0] & misses[1] & misses[2] & misses[3]))) {
+      for (int row = 0; row < THREAD_ROWS; ++row) misses[row] = __funnelshift_l(bits_of(products.at(row, i)), misses[row], 1);
 #pragma unroll
-      for (int row = 0; row < Products::ROWS; ++row)
-        push(open & ~misses[row], tile * TILE_ROWS + Products::tile_row(row));
-    }
-    if (queued > QUEUE_SIZE - Products::ROWS * WARP && flush()) open = open_queries(true);
+    for (int row = 0; row < THREAD_ROWS; ++row) reached[row] = open & ~misses[row];
+  }
+
+ private:
+  // The array has room for a whole last tile.
+  __device__ __forceinline__ void load_thresholds() {
+#pragma unroll
+    for (int i = 0; i < THREAD_QUERIES; ++i) threshold[i] = reinterpret_cast<const Score*>(search.thresholds)[work.slot(i)];
+  }
+
+  __device__ __forceinline__ void load_biases(int tile) {
+#pragma unroll
+    for (int row = 0; row < THREAD_ROWS; ++row) bias[row] = __ldg(&work.bias(tile, row)->high);
+  }
+};
+
+// Appends those rows to their queries' nominees: in bulk, since each costs an atomic's round trip.
+template <class Stored>
+struct Nominator : Comparer<Stored> {
+  using Base = Comparer<Stored>;
+  using Base::search, Base::work, Base::open;
+
+  Hits* const queue;
+  int queued = 0;
+
+  __device__ __forceinline__ Nominator(const Search& search, Work work, Hits* queue) : Base(search, work), queue(queue) {}
+
+  __device__ __forceinline__ void after_tile(Products<typename Base::Score>& products, int tile) {
+    u32 reached[THREAD_ROWS];
+    Base::compare(products, reached);
+    if (!__any_sync(ALL_LANES, reached[0] | reached[1] | reached[2] | reached[3])) return;
+#pragma unroll
+    for (int row = 0; row < THREAD_ROWS; ++row)
+      if (reached[row]) queue[queued++] = {reached[row], {u32(tile * TILE_ROWS + tile_row(row)), margin(products, row)}};
+    if (__any_sync(ALL_LANES, queued > QUEUE_SIZE - THREAD_ROWS) && flush()) close_full_queries();
   }
 
   __device__ __forceinline__ void finish() { flush(); }
 
  private:
-  __device__ __forceinline__ void load_thresholds() {
-    const float* of_tile = out.thresholds + work.first_query;
+  // Registers cannot be indexed, but a row seldom reaches two of a thread's queries, so the largest margin serves all.
+  // Positive floats order as their bits do.
+  __device__ __forceinline__ float margin(Products<typename Base::Score>& products, int row) const {
+    int most[2] = {};
+    if (work.queries.slots < TILE_ROWS) {  // the products beyond the last query mean nothing
 #pragma unroll
-    for (int i = 0; i < Products::QUERIES; ++i) threshold[i] = of_tile[Products::tile_query(i)];
+      for (int i = 0; i < THREAD_QUERIES; ++i)
+        if (open >> i & 1) most[i % 2] = max(most[i % 2], bits_of(products.at(row, i)));
+    } else {
+#pragma unroll
+      for (int i = 0; i < THREAD_QUERIES; i += 2)
+        most[i / 2 % 2] = __vimax3_s32(most[i / 2 % 2], bits_of(products.at(row, i)), bits_of(products.at(row, i + 1)));
+    }
+    return sizeof(Stored) == 1 ? __int2float_ru(max(most[0], most[1])) : __int_as_float(max(most[0], most[1]));
   }
 
-  __device__ __forceinline__ u32 open_queries(bool some_are_full) const {
-    u32 bits = 0;
+  __device__ __forceinline__ void close_full_queries() {
 #pragma unroll 8
-    for (int i = 0; i < Products::QUERIES; ++i)
-      if (const int query = work.first_query + Products::tile_query(i); query < work.queries)
-        bits |= u32(!some_are_full || __ldcg(out.counts + query) <= out.capacity) << i;
-    return bits;
-  }
-
-  __device__ __forceinline__ void push(u32 queries, u32 position) {
-    const bool hit = queries && position < work.rows;
-    const u32 lanes = __ballot_sync(ALL_LANES, hit);
-    if (hit) queue[queued + __popc(lanes & ((1u << lane()) - 1))] = {queries, 4 * position + lane() % 4};
-    queued += __popc(lanes);
+    for (int i = 0; i < THREAD_QUERIES; ++i)
+      if (work.has(i) && __ldcg(search.counts + work.slot(i)) > search.capacity) open &= ~(1u << i);
   }
 
   // Empties the queue, with all of a lane's atomics in flight together. Returns whether some query had no room left.
   __device__ __forceinline__ bool flush() {
-    __syncwarp();
-    Hits hits[QUEUED_PER_LANE];
+    Hits hits[QUEUE_SIZE];
 #pragma unroll
-    for (int i = 0; i < QUEUED_PER_LANE; ++i) hits[i] = i * WARP + lane() < queued ? queue[i * WARP + lane()] : Hits{};
+    for (int i = 0; i < QUEUE_SIZE; ++i) hits[i] = i < queued ? queue[i] : Hits{};
     bool full = false;
     for (bool more = true; more;) {
-      int query[QUEUED_PER_LANE], slot[QUEUED_PER_LANE];
+      int slot[QUEUE_SIZE], place[QUEUE_SIZE];
       more = false;
 #pragma unroll
-      for (int i = 0; i < QUEUED_PER_LANE; ++i) {
-        query[i] = work.first_query + Products::tile_query((__ffs(hits[i].queries) - 1) & 31, hits[i].owner % 4);
-        slot[i] = hits[i].queries ? atomicAdd(out.counts + query[i], 1) : -1;
+      for (int i = 0; i < QUEUE_SIZE; ++i) {
+        slot[i] = work.slot((__ffs(hits[i].queries) - 1) & 31);
+        place[i] = hits[i].queries ? atomicAdd(search.counts + slot[i], 1) : -1;
         hits[i].queries &= hits[i].queries - 1;
         more |= hits[i].queries != 0;
       }
 #pragma unroll
-      for (int i = 0; i < QUEUED_PER_LANE; ++i) {
-        if (slot[i] >= int(out.capacity)) full = true;
-        else if (slot[i] >= 0) out.nominees[query[i] * out.capacity + slot[i]] = hits[i].owner / 4;
+      for (int i = 0; i < QUEUE_SIZE; ++i) {
+        if (place[i] >= int(search.capacity)) full = true, atomicMin(search.firsts + slot[i], hits[i].nominee.position);
+        else if (place[i] >= 0) search.nominees[slot[i] * search.capacity + place[i]] = hits[i].nominee;
       }
     }
     queued = 0;
-    __syncwarp();
     return __any_sync(ALL_LANES, full);
   }
+};
+
+// Sets those rows' bits in the bitmap of each query's neighbourhood. Here a slot's `anchor` is its neighbourhood's
+// number, by which the slots are sorted, and the bitmaps lie in place of the nominees, `capacity` words to each.
+template <class Stored>
+struct Marker : Comparer<Stored> {
+  using Base = Comparer<Stored>;
+  using Base::search, Base::work;
+
+  u32 starts = 0;  // a bit for each query whose neighbourhood is not that of the one before
+  u32 rows, stride, row_of[THREAD_ROWS];  // in the coming tile, as counted before the shuffle
+
+  __device__ __forceinline__ Marker(const Search& search, Work work, Hits*) : Base(search, work) {
+#pragma unroll 8
+    for (int i = 1; i < THREAD_QUERIES; ++i)
+      if (work.has(i)) starts |= u32(neighbourhood(i) != neighbourhood(i - 1)) << i;
+    const u64 step = search.packed.whole.step;
+    rows = search.packed.whole.rows, stride = TILE_ROWS * step % rows;
+#pragma unroll
+    for (int row = 0; row < THREAD_ROWS; ++row) row_of[row] = (work.first_tile * TILE_ROWS + tile_row(row)) * step % rows;
+  }
+
+  __device__ __forceinline__ void after_tile(Products<typename Base::Score>& products, int tile) {
+    u32 reached[THREAD_ROWS];
+    Base::compare(products, reached);
+#pragma unroll
+    for (int row = 0; row < THREAD_ROWS; ++row) {
+      for (u32 queries = reached[row]; queries;) {
+        const int query = __ffs(queries) - 1;
+        u32* const marks = reinterpret_cast<u32*>(search.nominees) + neighbourhood(query) * search.capacity;
+        atomicOr(marks + row_of[row] / 32, 1u << row_of[row] % 32);
+        const u32 later_starts = starts & ~1u << query;
+        queries &= -(later_starts & -later_starts);  // on to the next neighbourhood, if there is one
+      }
+      row_of[row] += stride;
+      if (row_of[row] >= rows) row_of[row] -= rows;
+    }
+  }
+
+  __device__ __forceinline__ void finish() {}
+
+ private:
+  __device__ __forceinline__ i64 neighbourhood(int query) const { return __ldg(&search.slots[work.slot(query)].anchor); }
 };

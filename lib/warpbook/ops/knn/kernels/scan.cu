@@ -3,24 +3,34 @@
 #include "pipeline.cuh"
 #include "readers.cuh"
 
-// Scans the first `rows` positions, cut into `spans`. Each of a block's GROUPS warpgroups owns a tile of queries.
+template <int GROUPS, int RESIDENT>
+struct ScanMemory {
+  static constexpr int QUERY_BYTES = GROUPS * RESIDENT * TILE_BYTES;
+  static constexpr int STAGE_BYTES = (RESIDENT ? 1 : 1 + GROUPS) * TILE_BYTES;
+  static constexpr int STAGES = stages_in(MAX_SHARED - QUERY_BYTES, STAGE_BYTES);
+  static_assert(STAGES >= 2, "with one stage, loading and multiplying would take turns");
+};
+
+// Each of a block's GROUPS warpgroups owns a tile of queries, of the same part, and scans one span of that part's rows.
 // RESIDENT is the number of tiles along a vector if the queries stay in shared memory, or 0 if they stream through it.
-template <class Reader, int GROUPS, int RESIDENT>
-__global__ void __launch_bounds__((GROUPS + 1) * WARPGROUP, 1)
-scan(const char* query_tiles, i64 queries, const char* row_tiles, const float2* biases, i64 rows, i64 tiles_along,
-     i64 spans, typename Reader::Arguments arguments) {
-  constexpr int CONSUMERS = GROUPS * WARPGROUP, QUERY_BYTES = GROUPS * RESIDENT * TILE_BYTES;
-  constexpr int STAGE_BYTES = (RESIDENT ? 1 : 1 + GROUPS) * TILE_BYTES;
-  constexpr int QUEUE_BYTES = CONSUMERS / WARP * Nominator::QUEUE_SIZE * sizeof(Nominator::Hits);
-  using Ring = Pipeline<STAGE_BYTES, stages_in(MAX_SHARED - QUERY_BYTES - QUEUE_BYTES, STAGE_BYTES), CONSUMERS>;
+template <template <class> class Reading, class Stored, int GROUPS, int RESIDENT>
+__global__ void __launch_bounds__((GROUPS + 1) * WARPGROUP, 1) scan(const __grid_constant__ Search search) {
+  using Reader = Reading<Stored>;
+  using Memory = ScanMemory<GROUPS, RESIDENT>;
+  constexpr int CONSUMERS = GROUPS * WARPGROUP, QUERY_BYTES = Memory::QUERY_BYTES, STAGE_BYTES = Memory::STAGE_BYTES;
+  using Ring = Pipeline<STAGE_BYTES, Memory::STAGES, CONSUMERS>;
   // Left alone, two warpgroups multiply together and then read together, while the tensor cores idle.
   constexpr bool TAKE_TURNS = ARCH == 90 && GROUPS == 2 && RESIDENT > 0;
 
-  const int k_tiles = RESIDENT ? RESIDENT : tiles_along, query_blocks = gridDim.x / u32(spans);
-  const int query_block = blockIdx.x % query_blocks, span = blockIdx.x / query_blocks;
-  const u32 tiles = ceil_div(int(rows), TILE_ROWS);
-  const int first_tile = tiles * span / u32(spans), last_tile = tiles * (span + 1) / u32(spans);
-  query_tiles += i64(query_block) * GROUPS * k_tiles * TILE_BYTES;
+  const int k_tiles = RESIDENT ? RESIDENT : ceil_div(int(search.queries.dim), Precision<Stored>::TILE);
+  const u32 spans = Reader::SAMPLES ? search.sample_spans : search.spans;
+  const int query_blocks = gridDim.x / spans, query_block = blockIdx.x % query_blocks, span = blockIdx.x / query_blocks;
+  const Part part = search.packed.part(search.query_tile(query_block * GROUPS).part);
+  const bool some = Reader::SAMPLES && search.halvings;
+  const u32 tiles = some ? int(part.rows) / TILE_ROWS >> search.halvings : ceil_div(int(part.rows), TILE_ROWS);
+  const int first_tile = tiles * span / spans, last_tile = tiles * (span + 1) / spans;
+  const char* const query_tiles = search.packed_queries + i64(query_block) * GROUPS * k_tiles * TILE_BYTES;
+  const char* const row_tiles = search.packed.tiles + part.first_tile * k_tiles * TILE_BYTES;
 
   char* const shared = dynamic_shared();
 #pragma unroll 8
@@ -43,13 +53,13 @@ scan(const char* query_tiles, i64 queries, const char* row_tiles, const float2* 
   } else {
     if constexpr (GROUPS == 2) raise_registers<232>();
     const int group = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);  // tells the compiler that it is uniform
-    const int first_query = query_block * CONSUMERS + group * WARPGROUP;
-    const Work work{first_query, int(queries), first_tile, last_tile, int(rows), span, int(spans), biases};
-    Reader reader(arguments, work, shared + QUERY_BYTES + Ring::BYTES);
-    Products products;
+    const Bias* const biases = search.packed.biases + part.first_tile * TILE_ROWS;
+    Hits queue[QUEUE_SIZE];
+    Reader reader(search, Work{search.query_tile(query_block * GROUPS + group), first_tile, last_tile, span, biases}, queue);
+    Products<typename Reader::Score> products;
     auto& [top, bottom] = products.halves;
     const int my_turn = 1 + group, their_turn = 2 - group;  // named barriers
-    if (TAKE_TURNS && group == 1) signal_threads(their_turn, CONSUMERS);
+    if (TAKE_TURNS && group == 1 && first_tile < last_tile) signal_threads(their_turn, CONSUMERS);
 
     // At the head of the loop, the compiler would put off `before_tile` until the warpgroup's turn had come.
     reader.before_tile(products, first_tile);
@@ -61,7 +71,7 @@ scan(const char* query_tiles, i64 queries, const char* row_tiles, const float2* 
         const u32 stage = ring.acquire();
         const u32 query_tile = RESIDENT ? shared_address(shared) + (group * RESIDENT + k) * TILE_BYTES
                                         : stage + (1 + group) * TILE_BYTES;
-        const bool keep = Reader::PRESETS_PRODUCTS || k > 0;
+        const bool keep = !Reader::SAMPLES || k > 0;
         begin_products();
         multiply_tile(top, stage, query_tile, keep);
         multiply_tile(bottom, stage + WARPGROUP_ROWS * ROW_BYTES, query_tile, keep);

@@ -1,0 +1,120 @@
+// What the kernels of one scan hand to each other. structs.py has the same structs, and docs/knn.md the derivation.
+//
+// Rows and queries are moved to a centre, scaled and rounded. With a similarity taken as a negative distance,
+//
+//     offset(query) - factor(query) * distance  =  product + bias(row)
+//
+// before rounding. The right side is the pair's score, and rounding moves it by at most the row's slack plus the
+// query's. A vector that the tiles cannot hold gets an infinite slack, which is true of any distance.
+#pragma once
+#include "matrix.cuh"
+#include "scores.cuh"
+
+// Rows that share a centre, and the queries that search them. A first scan has one part; a neighbourhood is another.
+struct Part {
+  i64 first_row, rows, first_tile;
+  i64 step, shuffle;  // position p of its tiles holds its row p * step % rows, and `shuffle` is the inverse
+  i64 first_slot, slots;
+};
+
+struct Frame {
+  double row_scale, query_scale;
+  double centre_length, row_length;  // before scaling; a typical row's
+  double balance;                    // for own_slack
+};
+
+// `high` is the bias plus the slack: infinite for a row that must be measured, and minus that for one that is not there.
+struct alignas(8) Bias {
+  float high, slack;
+};
+
+struct PackedRows {
+  Matrix<char> rows;
+  const i64* numbers;  // of the rows that were packed, ascending within a part; null for all
+  Part whole;          // the only part, if `parts` is null
+  const Part* parts;
+  const int* tile_parts;
+  Frame* frames;
+  double* centres;
+  char* tiles;
+  Bias* biases;
+
+  __device__ Part part(int number) const { return parts ? parts[number] : whole; }
+  __device__ i64 row_number(const Part& part, i64 i) const { return numbers ? numbers[part.first_row + i] : i; }
+  __device__ i64 row_at(const Part& part, u32 position) const {
+    return row_number(part, u64(position) * u32(part.step) % u32(part.rows));
+  }
+};
+
+// A query's place in a scan. A scan lists the queries that it leaves in doubt in the same form, for the next.
+struct Slot {
+  int query, part;
+  i64 anchor;    // the first of too many nominees that the scan could not tell apart, or one of the two below
+  double limit;  // a distance beyond which no row is wanted
+};
+constexpr i64 LOOSE = -1;  // the bound was wrong, and a scan with a better one may do
+constexpr i64 BLANK = -2;  // a zero query, whose product with every row is 0
+
+// The slots that one tile of queries holds.
+struct QueryTile {
+  int part, first_slot, slots;
+};
+
+struct QueryTerms {
+  double offset, factor, slack;
+  double bound, threshold;  // every row within this distance is nominated, since its high score reaches that
+  bool blank;
+};
+
+struct alignas(8) Nominee {
+  u32 position;
+  float margin;  // at least its high score less the threshold
+};
+
+struct Status {
+  int not_finite, doubts, hits;
+};
+
+struct Search {
+  PackedRows packed;
+  Matrix<char> queries;
+  double largest;  // distance that the result's type holds
+  // In a first scan `slots` and `query_tiles` are null: every query takes part, in order, with the one `limit`.
+  const Slot* slots;
+  const QueryTile* query_tiles;
+  i64 slot_count;
+  double limit;
+  // The sample is the rows' first tiles, and its score at `rank` gives the bound. Rank 0 takes no sample.
+  i64 halvings, rank, sample_spans;
+  double doubt;  // the share of the slack by which sampled scores are lowered
+  i64 spans, capacity;
+  // Scratch. All but the first and last have an entry, or `capacity` entries, for each slot.
+  char* packed_queries;
+  QueryTerms* terms;
+  u32* thresholds;  // as the scan's products are: float or int
+  int* counts;
+  u32* firsts;  // the least position among the nominees that found no room
+  Nominee* nominees;
+  Slot* doubts;
+  Status* status;
+
+  __device__ Slot slot(int i) const { return slots ? slots[i] : Slot{i, 0, LOOSE, limit}; }
+  __device__ QueryTile query_tile(int i) const {
+    return query_tiles ? query_tiles[i] : QueryTile{0, i * TILE_ROWS, min(TILE_ROWS, int(slot_count) - i * TILE_ROWS)};
+  }
+  // The sample's are spent before the first nominee is written.
+  __device__ float* sampled_scores(i64 slot) const { return reinterpret_cast<float*>(nominees + slot * capacity); }
+};
+
+// Products stay below half of this, biases are held within it, thresholds within twice it, and infinite biases become
+// four times it. So bias - threshold + product cannot overflow int32, and has the sign that infinities would give.
+template <class Stored> constexpr float SCORE_RANGE = sizeof(Stored) == 1 ? 0x1p28f : 0x1p60f;
+
+// The high score that every row reaches whose rounded distance is `bound` or less.
+template <class D>
+__device__ double threshold_for(const QueryTerms& terms, D bound, double range) {
+  // Sums a little above the bound round to it. The 1e-300 is for float64 products that underflow.
+  const double beyond = (nextafter(bound, D(infinity())) + 1e-300) * terms.factor;
+  const double threshold = terms.offset - terms.slack - beyond;
+  return fmin(fmax(threshold, -2 * range), 2 * range);  // NaN becomes the lowest
+}

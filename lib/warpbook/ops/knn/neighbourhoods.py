@@ -1,0 +1,122 @@
+"""A closer look at rows that a scan could not tell apart, such as a tight cluster far from the centre.
+
+Queries that crowd round the same rows share a neighbourhood: every row that any of them nominates. Packed round a
+centre of its own, a neighbourhood rounds as well as if it were the whole database. All share the same launches.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from warpbook.ops.knn import packing, plan
+from warpbook.ops.knn.nominating import Job, nominate
+from warpbook.ops.knn.packing import Packed
+from warpbook.ops.knn.structs import KERNELS, PackedRows, enqueue
+from warpbook.runtime.arrays import Array
+from warpbook.runtime.kernels import TILE_ROWS, c_type, ceil_div, kernel
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.matrix import layout
+from warpbook.runtime.structs import Pointer, Struct, i64
+
+SOURCE = KERNELS / "neighbourhoods.cu"
+MOST_NEIGHBOURHOODS = 256  # each pads a tile of queries, so that many cost as much as 32,768 queries
+MOST_OVERLAP = (
+    8  # neighbourhoods that hold the rows more often than this are no small places, and cost too much to pack
+)
+WORD = 32
+
+
+class Marks(Struct, source=SOURCE):
+    packed: PackedRows
+    marked: Pointer
+    copies: Pointer
+    anchors: Pointer
+    words: i64
+
+
+class Listing(Struct, source=SOURCE):
+    first_word: i64
+    last_word: i64
+    kept_copies: i64
+    counts: Pointer
+    starts: Pointer
+    numbers: Pointer
+
+
+class Neighbourhoods(NamedTuple):
+    packed: Packed
+    slots: Array  # sorted by part
+    span: slice  # of the rows that were first packed; for these slots, no other row in it matters
+
+
+def find(job: Job, packed: Packed, slots: Array, k: int) -> Iterator[Neighbourhoods] | None:
+    """Neighbourhoods for these crowded slots, in as many spans as memory demands, or None if they would not help."""
+    (rows,), dim = packed.part_rows, packed.rows.shape[1]
+    words, row_bytes = ceil_div(rows, WORD), plan.packed_bytes(dim) + 8
+    each = 8 * words + 3 * TILE_ROWS * row_bytes  # two bitmaps, the padding of rows and queries, and a word of rows
+    most = min(MOST_NEIGHBOURHOODS, job.spare_bytes // 2 // each)
+    if most < 1:
+        return None
+    slots, anchors = _group(slots, most)
+    marks = _mark(job, packed, slots, anchors, k)
+    counts = _count(job, marks, slice(0, words), k)
+    if counts.sum() > MOST_OVERLAP * rows:
+        return None
+    room = (job.spare_bytes - len(anchors) * each) // row_bytes
+
+    def within(span: slice, counts: Array) -> Iterator[Neighbourhoods]:
+        if counts.sum() > room and span.stop - span.start > 1:
+            middle = (span.start + span.stop) // 2
+            for half in (slice(span.start, middle), slice(middle, span.stop)):
+                yield from within(half, _count(job, marks, half, k))
+        elif counts.any():
+            here = slots[counts[slots["anchor"]] > 0]
+            here["part"] = ((counts > 0).cumsum() - 1)[here["anchor"]]
+            numbers = cp.empty(int(counts.sum()), np.int64)
+            _list(job, marks, span, k, starts=cp.asarray(counts.cumsum() - counts), numbers=numbers)
+            parts = packing.pack_parts(
+                job.card, packed.rows, numbers, counts[counts > 0], job.queries, here, job.metric
+            )
+            yield Neighbourhoods(parts, here, slice(span.start * WORD, min(span.stop * WORD, rows)))
+
+    return within(slice(0, words), counts)
+
+
+def _group(slots: Array, most: int) -> tuple[Array, Array]:
+    """The slots in order, with their neighbourhood's number as their `anchor`, and the anchor of each.
+
+    Beyond the `most` that have the most queries, the rest share the last.
+    """
+    anchors, own, members = np.unique(slots["anchor"], return_inverse=True, return_counts=True)
+    by_size = np.argsort(-members, kind="stable")
+    slots = slots.copy()
+    slots["anchor"] = np.minimum(by_size.argsort(), most - 1)[own]
+    return slots[slots["anchor"].argsort(kind="stable")], anchors[by_size[:most]]
+
+
+def _mark(job: Job, packed: Packed, slots: Array, anchors: Array, k: int) -> Marks:
+    words = ceil_div(packed.part_rows[0], WORD)
+    marked = cp.zeros((len(anchors), words), np.uint32)
+    nominate(job, packed, plan.NO_SAMPLE, 0, slots, marks=marked)
+    copies = cp.empty_like(marked) if k else None  # a radius wants every copy
+    marks = Marks(packed=packed.struct, marked=marked, copies=copies, anchors=cp.asarray(anchors), words=words)
+    if k:
+        function = kernel(job.card, SOURCE, f"find_copies<{c_type(packed.rows.dtype)}, {layout(packed.rows)}>")
+        function((ceil_div(words, function.threads), len(anchors)), marks)
+    return marks
+
+
+def _count(job: Job, marks: Marks, words: slice, k: int) -> Array:
+    counts = cp.empty(len(marks.anchors), np.int64)
+    _list(job, marks, words, k, counts=counts)
+    return counts.get()
+
+
+def _list(
+    job: Job, marks: Marks, words: slice, k: int, counts: Array = None, starts: Array = None, numbers: Array = None
+) -> None:
+    listing = Listing(
+        first_word=words.start, last_word=words.stop, kept_copies=k, counts=counts, starts=starts, numbers=numbers
+    )
+    enqueue(kernel(job.card, SOURCE, "list_rows"), len(marks.anchors), marks, listing)

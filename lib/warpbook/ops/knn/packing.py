@@ -1,0 +1,138 @@
+"""Launches pack.cu: rounds a database's rows to tiles of float16 or int8."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from warpbook.ops.knn import plan
+from warpbook.ops.knn.exact import Scratch
+from warpbook.ops.knn.structs import FRAME_BYTES, KERNELS, PART, PackedRows, Part, enqueue, upload_table
+from warpbook.ops.knn.vectors import distance_type, padding
+from warpbook.runtime.arrays import Array
+from warpbook.runtime.devices import Card
+from warpbook.runtime.kernels import TILE_BYTES, TILE_ROWS, c_type, ceil_div, compile_ahead, kernel, round_up
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.matrix import Matrix, layout, matrix
+from warpbook.runtime.structs import Pointer, Struct, f64
+
+SOURCE = KERNELS / "pack.cu"
+PACKED_PER_BLOCK = 32
+STORED = {1: "i8", 2: "__half"}  # by the bytes of a value
+
+
+class Packing(Struct, source=SOURCE):
+    packed: PackedRows
+    queries: Matrix
+    slots: Pointer
+    largest: f64
+    copy: Pointer
+
+
+class Masking(Struct, source=SOURCE):
+    packed: PackedRows
+    mask: Pointer
+    biases: Pointer
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Rows on the GPU, and tiles of some or all of them."""
+
+    rows: Array
+    struct: PackedRows
+    value_bytes: int
+    part_rows: tuple[int, ...]
+    mask: Array | None = None  # of the rows that the tiles still hold, if some were masked after packing
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of the largest part."""
+        return max(self.part_rows), self.rows.shape[1]
+
+    def __iter__(self) -> Any:
+        """The arrays that it holds."""
+        return iter((self.rows, self.struct.frames, self.struct.centres, self.struct.tiles, self.struct.biases))
+
+
+def pack(
+    card: Card,
+    rows: Array,
+    metric: str,
+    dtype: np.dtype[Any],
+    value_bytes: int,
+    scratch: Scratch,
+    numbers: Array | None = None,
+    *,
+    copy: bool = False,
+) -> Packed:
+    """Packs the rows with these ascending `numbers`, or all, whose distances must fit `dtype`.
+
+    With `copy` they are also copied into row-major order, for measuring.
+    """
+    count, dim = len(rows if numbers is None else numbers), rows.shape[1]
+    step = plan.golden_step(count)
+    whole = Part(first_row=0, rows=count, first_tile=0, step=step, shuffle=pow(step, -1, count), first_slot=0, slots=0)
+    arrays = _allocate(1, ceil_div(count, TILE_ROWS), dim, value_bytes, scratch)
+    struct = PackedRows(rows=matrix(rows), numbers=numbers, whole=whole, parts=None, tile_parts=None, **arrays)
+    row_major = scratch.empty("rows", (len(rows), round_up(dim, 4)), distance_type(rows.dtype)) if copy else None
+    job = Packing(packed=struct, queries=struct.rows, slots=None, largest=padding("l2", dtype), copy=row_major)
+    _launch(card, job, rows, rows, metric, value_bytes)
+    if row_major is not None:
+        rows = row_major[:, :dim]
+        struct = _changed(struct, rows=matrix(rows))
+    return Packed(rows, struct, value_bytes, (count,))
+
+
+def pack_parts(
+    card: Card, rows: Array, numbers: Array, counts: Array, queries: Array, slots: Array, metric: str
+) -> Packed:
+    """Packs each run of `counts` of the `numbers` round a centre of its own, for the `slots` that name that part."""
+    parts, tiles = np.zeros(len(counts), PART), -(-counts // TILE_ROWS)
+    parts["rows"], parts["first_row"], parts["first_tile"] = counts, counts.cumsum() - counts, tiles.cumsum() - tiles
+    parts["step"] = [plan.golden_step(count) for count in counts.tolist()]
+    parts["shuffle"] = [pow(step, -1, count) for step, count in parts[["step", "rows"]].tolist()]
+    parts["slots"] = np.bincount(slots["part"], minlength=len(counts))
+    parts["first_slot"] = parts["slots"].cumsum() - parts["slots"]
+    struct = PackedRows(
+        rows=matrix(rows),
+        numbers=numbers,
+        whole=Part(**dict(zip(PART.names or (), parts[0].tolist(), strict=True))),
+        parts=upload_table(parts),
+        tile_parts=cp.asarray(np.repeat(np.arange(len(counts), dtype=np.int32), tiles)),
+        **_allocate(len(counts), int(tiles.sum()), rows.shape[1], 2, Scratch()),
+    )
+    largest = padding("l2", distance_type(queries.dtype, rows.dtype))
+    job = Packing(packed=struct, queries=matrix(queries), slots=upload_table(slots), largest=largest, copy=None)
+    _launch(card, job, queries, rows, metric, 2)
+    return Packed(rows, struct, 2, tuple(counts.tolist()))
+
+
+def masked(card: Card, packed: Packed, mask: Array) -> Packed:
+    """The same tiles, in which the scan sees only the rows of a boolean `mask`."""
+    mask, biases = cp.ascontiguousarray(mask), cp.empty_like(packed.struct.biases)
+    function = kernel(card, SOURCE, "mask_biases")
+    enqueue(function, ceil_div(len(biases), function.threads), Masking(packed=packed.struct, mask=mask, biases=biases))
+    return replace(packed, struct=_changed(packed.struct, biases=biases), mask=mask)
+
+
+def _changed(struct: PackedRows, **fields: Any) -> PackedRows:
+    return PackedRows(**{name: getattr(struct, name) for name in PackedRows.__annotations__} | fields)
+
+
+def _allocate(parts: int, tiles: int, dim: int, value_bytes: int, scratch: Scratch) -> dict[str, Array]:
+    return {
+        "frames": cp.empty(parts * FRAME_BYTES, np.uint8),
+        "centres": cp.empty((parts, dim), np.float64),
+        "tiles": scratch.empty("tiles", (tiles, plan.k_tiles(dim, value_bytes) * TILE_BYTES), np.uint8),
+        "biases": scratch.empty("biases", (tiles * TILE_ROWS, 2), np.float32),
+    }
+
+
+def _launch(card: Card, job: Packing, queries: Array, rows: Array, metric: str, value_bytes: int) -> None:
+    kind = f"{metric.upper()}, {STORED[value_bytes]}"
+    choose_frame = f"choose_frame<{c_type(queries.dtype)}, {c_type(rows.dtype)}, {kind}>"
+    pack_rows = f"pack_rows<{c_type(rows.dtype)}, {layout(rows)}, {kind}>"
+    compile_ahead(card, (SOURCE, choose_frame), (SOURCE, pack_rows))
+    enqueue(kernel(card, SOURCE, choose_frame), len(job.packed.centres), job)
+    enqueue(kernel(card, SOURCE, pack_rows), len(job.packed.biases) // PACKED_PER_BLOCK, job)

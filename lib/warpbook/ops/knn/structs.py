@@ -1,0 +1,105 @@
+"""The structs of kernels/search.cuh, which has their fields' meaning."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from warpbook.runtime.arrays import Array
+from warpbook.runtime.kernels import Kernel
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.matrix import Matrix
+from warpbook.runtime.structs import Pointer, Struct, f64, i32, i64
+
+KERNELS = Path(__file__).parent / "kernels"
+SEARCH = KERNELS / "search.cuh"
+LOOSE, BLANK = -1, -2  # a slot's `anchor`, if it is not a row
+FRAME_BYTES, TERMS_BYTES, NOMINEE_BYTES, BIAS_BYTES = 40, 48, 8, 8
+
+
+class Part(Struct, source=SEARCH):
+    first_row: i64
+    rows: i64
+    first_tile: i64
+    step: i64
+    shuffle: i64
+    first_slot: i64
+    slots: i64
+
+
+class PackedRows(Struct, source=SEARCH):
+    rows: Matrix
+    numbers: Pointer
+    whole: Part
+    parts: Pointer
+    tile_parts: Pointer
+    frames: Pointer
+    centres: Pointer
+    tiles: Pointer
+    biases: Pointer
+
+
+class Slot(Struct, source=SEARCH):
+    query: i32
+    part: i32
+    anchor: i64
+    limit: f64
+
+
+class QueryTile(Struct, source=SEARCH):
+    part: i32
+    first_slot: i32
+    slots: i32
+
+
+class Status(Struct, source=SEARCH):
+    not_finite: i32
+    doubts: i32
+    hits: i32
+
+
+class Search(Struct, source=SEARCH):
+    packed: PackedRows
+    queries: Matrix
+    largest: f64
+    slots: Pointer
+    query_tiles: Pointer
+    slot_count: i64
+    limit: f64
+    halvings: i64
+    rank: i64
+    sample_spans: i64
+    doubt: f64
+    spans: i64
+    capacity: i64
+    packed_queries: Pointer
+    terms: Pointer
+    thresholds: Pointer
+    counts: Pointer
+    firsts: Pointer
+    nominees: Pointer
+    doubts: Pointer
+    status: Pointer
+
+
+def table_type(kind: type[Struct]) -> np.dtype[np.void]:
+    """The NumPy type of an array of these structs."""
+    names, formats, offsets = zip(*kind.c_fields, strict=True)
+    return np.dtype({"names": list(names), "formats": list(formats), "offsets": list(offsets), "itemsize": kind.c_size})
+
+
+PART, SLOT, QUERY_TILE, STATUS = map(table_type, (Part, Slot, QueryTile, Status))
+
+
+def upload_table(table: Array) -> Array:
+    return cp.asarray(np.ascontiguousarray(table).view(np.uint8))
+
+
+def download_table(memory: Array, offset: int, count: int, dtype: np.dtype[Any]) -> Array:
+    """Waits for the current stream, and reads `count` structs from `offset` bytes into a GPU array."""
+    return cp.ndarray(count * dtype.itemsize, np.uint8, memory.data + offset).get().view(dtype)
+
+
+def enqueue(function: Kernel, blocks: int, *arguments: Struct, shared: int = 0) -> None:
+    """The quick launch, on the current stream."""
+    function.enqueue(cp.cuda.get_current_stream().ptr, blocks, b"".join(map(bytes, arguments)), shared)
