@@ -30,9 +30,9 @@ from warpbook.index.ivf.views import (
     slots_of,
 )
 from warpbook.ops.kmeans.gpu import compile_training
-from warpbook.ops.knn import gpu as knn
 from warpbook.ops.knn.filters import DeviceFilter, Filter, RowFilter
 from warpbook.ops.knn.ranges import RangeCollector
+from warpbook.ops.knn.stored import StoredRows
 from warpbook.ops.knn.vectors import Found, NotFiniteError, Segment
 from warpbook.runtime.arrays import Array, array_module, is_cupy, to_host
 from warpbook.runtime.devices import Card
@@ -182,7 +182,8 @@ class GpuEngine:
         _name_slots(lists, out[1])
 
     def nearest_of(self, queries: Array, rows: Array, permitted: RowFilter, k: int, metric: str, budget: int) -> Found:
-        blocks = [found for _, found in knn.nearest(self.card, queries, [Segment(rows)], k, metric, permitted, budget, False)]
+        stored = StoredRows(self.card, rows.shape[1], metric, (Segment(rows),))
+        blocks = [found for _, found in stored.nearest(queries, k, permitted, budget)]
         if len(blocks) == 1:
             return blocks[0]
         return cp.concatenate([found[0] for found in blocks]), cp.concatenate([found[1] for found in blocks])
