@@ -16,10 +16,11 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 
 
 def test_the_public_names():
-    assert set(warpbook.__all__) >= {
+    assert set(warpbook.__all__) == {
         *("knn", "FlatIndex", "rerank", "kmeans", "IVFPQIndex", "quantize_rowwise", "dequantize_rowwise"),
         *("lower_bound", "upper_bound", "binary_search", "SortedIndex", "gemm", "GemmPlan", "Geometry"),
-        *("read_vectors", "iter_vectors"),
+        *("read_vectors", "iter_vectors", "IVFIndex", "build_index", "load_index", "IdSet", "range_search"),
+        *("knn_graph", "embedding_bag", "EmbeddingTables", "searchsorted"),
     }
 
 

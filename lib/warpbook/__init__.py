@@ -1,34 +1,45 @@
 """GPU primitives: exact neighbours, vector indexes, quantized tables, sorted search and GEMM."""
 
-from importlib import import_module
-from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
-
 from warpbook import released
 from warpbook.datasets import iter_vectors, read_vectors
+from warpbook.index import FlatIndex, IVFIndex, IVFPQIndex, build_index, load_index
+from warpbook.index.sorted import SortedIndex
+from warpbook.ops.bags import EmbeddingTables, embedding_bag
+from warpbook.ops.gemm import GemmPlan, Geometry, gemm
+from warpbook.ops.kmeans import kmeans
+from warpbook.ops.knn import IdSet, knn, knn_graph, range_search, rerank
+from warpbook.ops.lower_bound import binary_search, lower_bound, searchsorted, upper_bound
+from warpbook.ops.quantize import dequantize_rowwise, quantize_rowwise
 
 __version__ = "0.1.0"
 
-__all__ = ["iter_vectors", "read_vectors"]
-
-for _part in (
-    "ops.gemm",
-    "ops.knn",
-    "ops.kmeans",
-    "ops.quantize",
-    "ops.bags",
-    "ops.lower_bound",
-    "index",
-    "index.sorted",
-):
-    if find_spec(f"warpbook.{_part}"):
-        _module = import_module(f"warpbook.{_part}")
-        globals().update({_name: getattr(_module, _name) for _name in _module.__all__})
-        __all__ += _module.__all__
+__all__ = [
+    "EmbeddingTables",
+    "FlatIndex",
+    "GemmPlan",
+    "Geometry",
+    "IVFIndex",
+    "IVFPQIndex",
+    "IdSet",
+    "SortedIndex",
+    "binary_search",
+    "build_index",
+    "dequantize_rowwise",
+    "embedding_bag",
+    "gemm",
+    "iter_vectors",
+    "kmeans",
+    "knn",
+    "knn_graph",
+    "load_index",
+    "lower_bound",
+    "quantize_rowwise",
+    "range_search",
+    "read_vectors",
+    "rerank",
+    "searchsorted",
+    "upper_bound",
+]
 
 released.publish(globals())
 released.keep_old_paths(globals())
-
-if TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any: ...

@@ -12,11 +12,7 @@ import pytest
 from warpbook.bench.harness import records
 
 ROOT = Path(__file__).parents[2]
-PRIMITIVES = [
-    name
-    for name in ("knn", "search", "ivfpq", "quantize", "bags", "lower_bound", "gemm", "models")
-    if (ROOT / "notebooks" / f"{name}.ipynb").exists()
-]
+PRIMITIVES = ["knn", "search", "ivfpq", "quantize", "bags", "lower_bound", "gemm", "models"]
 
 
 @pytest.mark.parametrize("name", [*PRIMITIVES, "report"])

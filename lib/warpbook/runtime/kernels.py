@@ -1,10 +1,8 @@
 """Loads a kernel on first use and launches it on the current stream."""
 
 import os
-import struct
 import threading
 from array import array
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, cached_property
 from pathlib import Path
@@ -45,7 +43,7 @@ class Kernel:
 
     def __init__(self, card: Card, source: Path, name: str) -> None:
         self.name, driver = name, cp.cuda.driver
-        self._launch, self._stream = driver.launchKernel, cp.cuda.get_current_stream
+        self._launch = driver.launchKernel
         self._arguments = _Arguments()
         cubin, symbol = _binary(card, source, name).result()
         self._module = cp.cuda.Module()
@@ -67,13 +65,6 @@ class Kernel:
         words[5] = count = len(arguments)
         room[:count] = arguments
         self._launch(self._handle, blocks, 1, 1, threads or self.threads, 1, 1, shared, stream, 0, at)
-
-    def with_bytes(self, blocks: int, arguments: bytes, shared: int = 0) -> None:
-        """Launches with arguments that are already laid out, in half the host time that CuPy takes to do so."""
-        at, words, room = self._arguments.parts
-        words[5] = count = len(arguments)
-        room[:count] = arguments
-        self._launch(self._handle, blocks, 1, 1, self.threads, 1, 1, shared, self._stream().ptr, 0, at)
 
 
 @cache
@@ -103,16 +94,6 @@ def launch(card: Card, source: Path, name: str, threads: int, *arguments: object
     """Launches as many blocks as hold `threads` threads."""
     function = kernel(card, source, name)
     function(ceil_div(threads, function.threads), *arguments)
-
-
-def record(*fields: int) -> np.void:
-    """A kernel's struct of pointers and i64s, by value. One argument is quicker to pass than many."""
-    return np.void(_packer(len(fields))(*fields))
-
-
-@cache
-def _packer(fields: int) -> Callable[..., bytes]:
-    return struct.Struct(f"{fields}q").pack
 
 
 def c_type(dtype: DTypeLike) -> str:
