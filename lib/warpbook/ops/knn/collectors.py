@@ -76,7 +76,7 @@ class BestK:
         )
         name = f"collect_nearest<{exact.template(queries, rows, metric)}, {threads}, {str(spills).lower()}>"
         enqueue(kernel(card, SOURCE, name), count, nominees.search, out, shared=0 if spills else capacity * entry_bytes)
-        return nominees.outcome()[0]
+        return nominees.doubts()
 
     def take_all(self, rows: Array, numbers: Array | None, queries: Array | None) -> None:
         job = self._job
@@ -111,7 +111,7 @@ class InRange:
         out = Within(queries=found[0], distances=found[1], ids=found[2], shares=shares)
         function = kernel(card, SOURCE, f"collect_within<{exact.template(queries, nominees.packed.rows, metric)}>")
         function((len(counts), shares), nominees.search, out)
-        doubts, hits = nominees.outcome()
+        doubts, hits = nominees.doubts(), int(nominees.status()["hits"])
         self._hits(found[0][:hits].astype(np.int64), found[1][:hits].copy(), found[2][:hits].copy())
         return doubts
 

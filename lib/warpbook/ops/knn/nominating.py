@@ -13,6 +13,7 @@ from warpbook.ops.knn.structs import KERNELS, QUERY_TILE, SLOT, STATUS, Search, 
 from warpbook.ops.knn.vectors import NotFiniteError, distance_type, padding
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
+from warpbook.runtime.flags import host_flag
 from warpbook.runtime.kernels import TILE_ROWS, WARP, Kernel, c_type, ceil_div, compile_ahead, kernel
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.matrix import layout, matrix
@@ -44,15 +45,19 @@ class Nominees(NamedTuple):
         """Waits for the count of each slot. One above the capacity says only that there were more."""
         return download_table(self.memory, self.workspace.counts, self.search.slot_count, np.dtype(np.int32))
 
-    def outcome(self) -> tuple[Array, int]:
-        """Waits for a collector. Gives the slots that it left in doubt, in order, and its count of hits."""
-        not_finite, doubts, hits = download_table(self.memory, self.workspace.status, 1, STATUS).item()
-        if not_finite:
+    def status(self) -> Any:
+        """Waits for a collector, and gives its `Status`."""
+        return download_table(self.memory, self.workspace.status, 1, STATUS)[0]
+
+    def doubts(self) -> Array:
+        """Waits for a collector, and gives the slots that it left in doubt, in order."""
+        cp.cuda.get_current_stream().synchronize()
+        if not host_flag.byte[0][0]:
+            return NO_DOUBTS
+        if (status := self.status())["not_finite"]:
             raise NotFiniteError
-        if not doubts:
-            return NO_DOUBTS, hits
-        slots = download_table(self.memory, self.workspace.doubts, doubts, SLOT)
-        return slots[np.lexsort((slots["query"], slots["part"]))], hits
+        slots = download_table(self.memory, self.workspace.doubts, int(status["doubts"]), SLOT)
+        return slots[np.lexsort((slots["query"], slots["part"]))]
 
 
 def nominate(
@@ -82,6 +87,8 @@ def nominate(
     workspace = plan.plan_workspace(count, blocks * scan.groups, tiles_along, count * capacity)
     memory = job.scratch.empty("pairs", (workspace.nbytes,), np.uint8)
     at, dtype = memory.data.ptr, distance_type(queries.dtype, packed.rows.dtype)
+    alarm, alarm_address = host_flag.byte
+    alarm[0] = False
     search = Search(
         packed=packed.struct,
         queries=matrix(queries),
@@ -104,6 +111,7 @@ def nominate(
         nominees=at + workspace.nominees if marks is None else marks,
         doubts=at + workspace.doubts,
         status=at + workspace.status,
+        alarm=alarm_address,
     )
 
     kind = queries.dtype, layout(queries), job.metric, dtype, packed.value_bytes

@@ -80,6 +80,7 @@ class Search(Struct, source=SEARCH):
     nominees: Pointer
     doubts: Pointer
     status: Pointer
+    alarm: Pointer
 
 
 def table_type(kind: type[Struct]) -> np.dtype[np.void]:

@@ -1,13 +1,10 @@
 """How a kernel reports a bad row under `check=True`. It only sets a byte; the host then finds the row."""
 
-import threading
 from collections.abc import Hashable, Sequence
-from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from warpbook.runtime.arrays import Array, ArrayLike, address
+from warpbook.runtime.arrays import Array, ArrayLike
+from warpbook.runtime.flags import host_flag
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.memory import refuse_capture
 from warpbook.runtime.owners import owner_of
@@ -27,18 +24,6 @@ class Flag:
         return bool(self._byte)
 
 
-class _HostFlag(threading.local):
-    """Each thread's byte of pinned memory, which kernels can write. It takes no launch to clear and no copy to read."""
-
-    @cached_property
-    def byte(self) -> tuple[Array, int]:
-        byte = np.frombuffer(cp.cuda.alloc_pinned_memory(1), bool, 1)
-        return byte, address(byte)
-
-
-_host_flag = _HostFlag()
-
-
 def take_shortcut(shortcuts: Shortcuts, options: Hashable, operands: Sequence[ArrayLike], check: bool) -> Any:
     """`shortcuts.take`. If a checked call meets a bad row, it gives None too, and the full call will explain."""
     if not check:
@@ -48,7 +33,7 @@ def take_shortcut(shortcuts: Shortcuts, options: Hashable, operands: Sequence[Ar
     runtime = cp.cuda.runtime
     if (stream := owner.stream(runtime.getDevice())) and runtime.streamIsCapturing(stream):
         return None
-    refused, place = _host_flag.byte
+    refused, place = host_flag.byte
     refused[0] = False
     if (result := shortcuts.take(options, operands, place)) is None:
         return None

@@ -11,6 +11,8 @@ __device__ __forceinline__ T team_reduce(T value, Combine combine) {
   else return block_reduce<THREADS>(value, combine);
 }
 
+constexpr u64 PREFETCHED_BYTES = 40 << 20;
+
 // One query's nominees. A block calls these together.
 template <class Q, class X, Layout LAYOUT, Metric METRIC, int THREADS>
 struct Nominees {
@@ -26,10 +28,14 @@ struct Nominees {
   // The distance, nearest first, of each lane's own row. A whole warp calls it, with valid rows.
   __device__ __forceinline__ D measure(i64 row) const {
     __shared__ Slab<X, 1> slabs[THREADS / WARP];
+    // A few queries wait for each slab in turn, unless all are asked for at once. Those of many would not fit L2.
+    const auto rows = search.packed.rows.as<X>();
+    if (LAYOUT == ALIGNED_ROWS && gridDim.x * THREADS * rows.dim * sizeof(X) <= PREFETCHED_BYTES)
+      for (int column = 0; column < rows.dim; column += 128 / sizeof(X))
+        asm volatile("prefetch.global.L2 [%0];" :: "l"(rows.row(row) + column));
     D distance[1];
-    exact_distances<METRIC, LAYOUT>(distance, search.queries.as<Q>(), slot.query, search.packed.rows.as<X>(), row,
-                                    slabs[threadIdx.x / WARP]);
-    if (!isfinite(distance[0])) search.status->not_finite = 1;
+    exact_distances<METRIC, LAYOUT>(distance, search.queries.as<Q>(), slot.query, rows, row, slabs[threadIdx.x / WARP]);
+    if (!isfinite(distance[0])) search.status->not_finite = 1, *search.alarm = true;
     return nearest_first(distance[0], METRIC != L2);
   }
 
@@ -57,7 +63,10 @@ struct Nominees {
   }
 
   __device__ void leave_in_doubt(i64 anchor, double limit) const {
-    if (threadIdx.x == 0) search.doubts[atomicAdd(&search.status->doubts, 1)] = {slot.query, slot.part, anchor, limit};
+    if (threadIdx.x != 0) return;
+    const int place = atomicAdd(&search.status->doubts, 1);
+    search.doubts[place] = {slot.query, slot.part, anchor, limit};
+    if (place == 0) *search.alarm = true;
   }
 };
 
@@ -97,7 +106,7 @@ __global__ void __launch_bounds__(THREADS) collect_nearest(const __grid_constant
 
   // With every lane busy, a few more than k cost nothing and often spare a second round.
   const int batch = ceil_div(k + k / 8, THREADS) * THREADS;
-  float low = nominees.margin_of_best(k, batch), high = infinity();
+  float low = nominees.margin_of_best(max(k, batch / 2), batch), high = infinity();
   int found = 0;
   for (int round = 0; round < 2; ++round) {
     int measured = 0;

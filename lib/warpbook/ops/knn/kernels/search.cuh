@@ -97,6 +97,7 @@ struct Search {
   Nominee* nominees;
   Slot* doubts;
   Status* status;
+  bool* alarm;  // on the host; set with `not_finite` or `doubts`, so that most searches need not fetch the status
 
   __device__ Slot slot(int i) const { return slots ? slots[i] : Slot{i, 0, LOOSE, limit}; }
   __device__ QueryTile query_tile(int i) const {

@@ -1,0 +1,21 @@
+"""The quickest way for a kernel to tell the host that something needs its attention."""
+
+import threading
+from functools import cached_property
+
+import numpy as np
+
+from warpbook.runtime.arrays import Array, address
+from warpbook.runtime.lazy import cp
+
+
+class _HostFlag(threading.local):
+    """Each thread's byte of pinned memory, which kernels can write. It takes no launch to clear and no copy to read."""
+
+    @cached_property
+    def byte(self) -> tuple[Array, int]:
+        byte = np.frombuffer(cp.cuda.alloc_pinned_memory(1), bool, 1)
+        return byte, address(byte)
+
+
+host_flag = _HostFlag()
