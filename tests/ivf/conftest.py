@@ -1,6 +1,5 @@
 """Small indexes, and a float64 oracle that knows only their files."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 from warpbook import IVFIndex, IVFPQIndex
 from warpbook.index.files import reading, writing
 from warpbook.index.files.contents import IVFContents, ProductCoding, Run, ScalarCoding
-from warpbook.index.ivf import gpu
+from warpbook.index.ivf import plan
 
 
 @pytest.fixture
@@ -94,10 +93,11 @@ def check_search(contents):
 @pytest.fixture
 def force_plan(monkeypatch):
     """Sends small searches down the routes that large ones take."""
-    plan_search = gpu.plan_search
+    own = {name: getattr(plan, name) for name in ("multiplies", "multiplies_centres", "group_for")}
 
-    def force(**choices):
-        monkeypatch.setattr(gpu, "plan_search", lambda *shape: replace(plan_search(*shape), **choices))
+    def force(tensor_cores=None, group=None):
+        for (name, function), choice in zip(own.items(), (tensor_cores, tensor_cores, group), strict=True):
+            monkeypatch.setattr(plan, name, function if choice is None else lambda *shape, choice=choice: choice)
 
     return force
 

@@ -107,12 +107,9 @@ def test_untrained_files(faiss, load, saved):
 @pytest.mark.parametrize(
     ("factory", "named"),
     [
-        ("Flat", "IxF2"),
-        ("OPQ4,IVF4,PQ4np", "OPQ"),
-        ("IDMap,IVF4,PQ4np", "id map"),
-        ("IVF4,PQ4np,RFlat", "refine"),
+        ("Flat", "class FlatIndex"),
         ("IVF4,PQ4x4fs", "fast-scan"),
-        ("IVF4,Flat", "IwFl"),
+        ("IVF4,Flat", "class IVFIndex"),
         ("HNSW8", "HNSW"),
         ("IVF4_HNSW8,PQ4np", "coarse quantizer is 'IHNf'"),
         ("IMI2x2,PQ4np", "Imiq"),

@@ -6,15 +6,34 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from warpbook import IVFPQIndex
-from warpbook.index.ivf import gpu
+from warpbook.index.ivf import plan
 
 RAGGED = [0, 1, 31, 32, 33, 127, 128, 129, 300]
+STORAGES = ["float32", "float16", "int8"]
+CODES = [8, *STORAGES]
 
 
 @pytest.mark.parametrize("metric", ["l2", "inner_product", "cosine"])
 @pytest.mark.parametrize(("k", "nprobe"), [(1, 1), (10, 3), (129, 9), (1000, 100)])
-def test_finds_the_best_of_the_probed_lists(device, synthetic, check_search, vectors, metric, k, nprobe):
-    check_search(synthetic(device, RAGGED, 4, 4, 8, metric), vectors(20), k, nprobe)
+@pytest.mark.parametrize("code", CODES)
+def test_finds_the_best_of_the_probed_lists(
+    device, synthetic, check_search, force_plan, vectors, code, metric, k, nprobe
+):
+    index = synthetic(device, RAGGED, 4, 4, code, metric)
+    expected = check_search(index, vectors(20), k, nprobe)
+    force_plan(tensor_cores=True, group=8)
+    np.testing.assert_equal(index.search(vectors(20), k, nprobe), expected)
+
+
+@pytest.mark.parametrize("dim", [7, 17, 100, 384, 900])
+@pytest.mark.parametrize("storage", STORAGES)
+def test_widths_of_row(device, synthetic, check_search, force_plan, vectors, storage, dim):
+    for metric, spread in (("l2", 1), ("inner_product", 1), ("l2", 0.01)):  # lists that lie apart have no anchor
+        index, queries = synthetic(device, RAGGED, dim, 1, storage, metric, code_scale=spread), vectors(9, dim)
+        force_plan()
+        expected = check_search(index, queries, 7, 6)
+        force_plan(tensor_cores=True, group=8)
+        np.testing.assert_equal(index.search(queries, 7, nprobe=6), expected)
 
 
 @pytest.mark.parametrize(("m", "dsub", "nbits"), [(1, 4, 8), (33, 4, 8), (70, 1, 4), (23, 3, 5), (12, 24, 7)])
@@ -28,12 +47,12 @@ def test_shapes_of_code(device, synthetic, check_search, force_plan, vectors, m,
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("m", "group", "count"), [(4, 8, 257), (80, 8, 65)])
-def test_tensor_cores_give_the_bits_of_the_tables(gpu_path, synthetic, force_plan, vectors, m, group, count):
-    index, queries = synthetic(gpu_path, [0, 1, 33, 129], m, 4, 8), vectors(count, m * 4)
+@pytest.mark.parametrize(("code", "m", "count"), [(8, 4, 513), (8, 80, 65), ("int8", 96, 65), ("float16", 4, 65)])
+def test_tensor_cores_give_the_bits_of_a_direct_scan(gpu_path, synthetic, force_plan, vectors, code, m, count):
+    index, queries = synthetic(gpu_path, [0, 1, 33, 129], m, 4, code), vectors(count, m * 4)
     force_plan(tensor_cores=False, group=1)
     expected = index.search(queries, 3, nprobe=4)
-    force_plan(tensor_cores=True, group=group)
+    force_plan(tensor_cores=True, group=8)
     np.testing.assert_equal(index.search(queries, 3, nprobe=4), expected)
 
 
@@ -49,16 +68,18 @@ def test_every_size_of_group(synthetic, check_search, force_plan, vectors, tenso
 @pytest.mark.parametrize(
     ("scale", "shift", "query_scale"), [(1, 2**20, 1), (1e9, 0, 1), (1e-9, 0, 1), (1, 0, 1e-20), (1, 0, 1e6)]
 )
-def test_any_magnitude(device, synthetic, check_search, force_plan, vectors, metric, scale, shift, query_scale):
+@pytest.mark.parametrize("code", [8, "float32", "int8"])
+def test_any_magnitude(device, synthetic, check_search, force_plan, vectors, code, metric, scale, shift, query_scale):
     force_plan(tensor_cores=True, group=8)
-    index = synthetic(device, RAGGED, 4, 4, 8, metric, scale=scale, shift=shift)
+    index = synthetic(device, RAGGED, 4, 4, code, metric, scale=scale, shift=shift)
     check_search(index, (shift + scale * query_scale * vectors(10)).astype(np.float32), 5, len(RAGGED))
 
 
 @pytest.mark.parametrize("scale", [1e-18, 1e17])
-def test_magnitudes_beyond_the_tensor_cores(device, synthetic, check_search, vectors, monkeypatch, scale):
-    monkeypatch.setattr(gpu, "FEW_VISITS", 0)
-    check_search(synthetic(device, RAGGED, 4, 4, 8, scale=scale), vectors(10) * np.float32(scale), 5, len(RAGGED))
+@pytest.mark.parametrize("code", [8, "float32", "int8"])
+def test_magnitudes_beyond_the_tensor_cores(device, synthetic, check_search, force_plan, vectors, code, scale):
+    force_plan(tensor_cores=True, group=8)
+    check_search(synthetic(device, RAGGED, 4, 4, code, scale=scale), vectors(10) * np.float32(scale), 5, len(RAGGED))
 
 
 def test_distances_that_overflow(device, synthetic, vectors):
@@ -78,6 +99,16 @@ def test_ties_keep_the_order_of_adding(device, trained, force_plan, vectors, ten
     assert (index.search(vectors(2, seed=1), 200)[1] == ids[:200]).all()
 
 
+def test_a_crowd_of_copies_hides_no_other_row(device, trained, check_search, vectors):
+    index, x = trained(device, nlist=40), vectors(5000)
+    x[np.arange(len(x)) % 10 > 0] = 0
+    index.add(x)
+    check_search(index, queries := np.vstack([x[:2], 0.1 * vectors(3, seed=1)]), 20, 3)
+    index.remove(np.arange(1, 10))
+    assert index.search(queries[1:2], 3, 1)[1].tolist() == [[11, 12, 13]]
+    assert index.search(queries[1:2], 2, 1, allow=np.arange(100, 5000))[1].tolist() == [[101, 102]]
+
+
 @pytest.mark.parametrize("k", [2049, 4500])
 def test_large_k(device, synthetic, check_search, vectors, k):
     check_search(synthetic(device, [2000, 3000, 4500], 4, 4, 8), vectors(2), k, 2)
@@ -88,7 +119,9 @@ def test_many_probes(device, synthetic, check_search, vectors):
 
 
 @pytest.mark.parametrize("id_storage", ["int64", "int32", "host"])
-def test_a_small_budget_changes_nothing(device, synthetic, vectors, id_storage):
+@pytest.mark.parametrize("tensor_cores", [False, True])
+def test_a_small_budget_changes_nothing(device, synthetic, force_plan, vectors, tensor_cores, id_storage):
+    force_plan(tensor_cores=tensor_cores, group=1)
     index, queries = synthetic(device, RAGGED, 4, 4, 8, id_storage=id_storage), vectors(30)
     expected = synthetic(device, RAGGED, 4, 4, 8).search(queries, 40, nprobe=2)
     np.testing.assert_equal(index.search(queries, 40, nprobe=2, max_memory=20_000), expected)
@@ -99,12 +132,29 @@ def test_a_small_budget_changes_nothing(device, synthetic, vectors, id_storage):
     sizes=st.lists(st.integers(0, 300), min_size=1, max_size=40).filter(any),
     metric=st.sampled_from(["l2", "inner_product"]),
     by_residual=st.booleans(),
+    code=st.sampled_from(CODES),
+    tensor_cores=st.booleans(),
     count=st.integers(1, 70),
     k=st.integers(1, 150),
     nprobe=st.integers(1, 40),
 )
-def test_any_lists(device, synthetic, check_search, vectors, sizes, metric, by_residual, count, k, nprobe):
-    check_search(synthetic(device, sizes, 4, 4, 8, metric, by_residual=by_residual), vectors(count), k, nprobe)
+def test_any_lists(
+    device,
+    synthetic,
+    check_search,
+    force_plan,
+    vectors,
+    sizes,
+    metric,
+    by_residual,
+    code,
+    tensor_cores,
+    count,
+    k,
+    nprobe,
+):
+    force_plan(tensor_cores=tensor_cores, group=8)
+    check_search(synthetic(device, sizes, 4, 4, code, metric, by_residual=by_residual), vectors(count), k, nprobe)
 
 
 @pytest.mark.parametrize(("metric", "sign"), [("l2", 1), ("inner_product", -1)])
@@ -127,14 +177,14 @@ def test_one_code_for_each_dimension(device, vectors):
 
 
 def test_plans(card):
-    many = gpu.plan_search(card, 128, 4096, 10**6, 10_000, 32, 10, 2.0**-12)
-    assert (many.tensor_cores, many.resident, many.group) == (True, True, 4)
-    assert not gpu.plan_search(card, 128, 4096, 10**6, 1, 32, 10, 2.0**-12).tensor_cores
-    assert not gpu.plan_search(card, 128, 4096, 10**6, 10_000, 32, 10, 2.0**-70).tensor_cores
-    for dim, k in zip([1, 64, 192, 193, 256, 257, 10_000], [1, 10, 128, 129, 1024, 2049, 10**6], strict=True):
-        plan = gpu.plan_search(card, dim, 4096, 10**6, 10_000, 32, k, 1)
-        assert plan.shared + 1024 <= card.max_shared
-        assert plan.capacity >= k + gpu.SELECT_THREADS
+    assert plan.multiplies(plan.Shape(dim=128, nlist=4096, rows=10**6, visits=320_000, by_tables=True))
+    assert not plan.multiplies(plan.Shape(dim=384, nlist=4096, rows=10**6, visits=128, by_tables=False))
+    for dim in [1, 64, 192, 193, 384, 385, 1536, 4096]:
+        for in_bytes in (False, True):
+            tiling = plan.tiling(card, dim, in_bytes, anchored=True)
+            assert tiling.shared + plan.STATIC_BYTES <= card.max_shared
+            assert tiling.slabs * 64 * (1 + in_bytes) >= dim
+    assert all(plan.collector_capacity(k) >= k + plan.COLLECTED for k in [1, 10, 128, 129, 2049, 10**6])
 
 
 @pytest.mark.large

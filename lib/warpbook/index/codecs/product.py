@@ -31,7 +31,7 @@ class Product(Codec):
     @property
     def longest(self) -> float:
         """No residual is longer."""
-        return float(self._squares.max(axis=1).sum()) ** 0.5
+        return float(self._squares.max(axis=1).sum() ** 0.5)
 
     def encode(self, x: Array, labels: Array, bad: Array) -> Array:
         return self._encoder.encode(x, self.origins, labels)

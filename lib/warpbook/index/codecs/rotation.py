@@ -17,7 +17,7 @@ def rotated(x: Array, rotation: Array) -> Array:
 
 
 def train_rotation(residuals: Array, m: int, nbits: int, seed: int) -> Array:
-    """An orthonormal (dim, dim) matrix. Whether the given axes or the principal ones start better depends on the data."""
+    """An orthonormal (dim, dim) matrix. Whether the given or the principal axes start better depends on the data."""
     x = sample(residuals, ROWS_PER_CODEWORD << nbits, seed)
     starts = np.eye(x.shape[1]), _balanced_principal_axes(x, m)
     trials = [_Trial(x, start, m, nbits, seed) for start in starts]

@@ -9,10 +9,9 @@ import numpy as np
 from warpbook.index.codecs.codec import Codec
 from warpbook.index.ivf.engine import View
 from warpbook.index.ivf.lists import PAGE, Batch, Lists, bytes_at, empty_pool
-from warpbook.ops.knn import cpu as knn
-from warpbook.ops.knn.filters import Filter, RowFilter
+from warpbook.ops.knn.filters import Filter
 from warpbook.ops.knn.ranges import RangeCollector
-from warpbook.ops.knn.vectors import Found, NotFiniteError, Segment
+from warpbook.ops.knn.vectors import Found, NotFiniteError
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.memory import require_host_memory
 from warpbook.runtime.streaming import chunk_slices
@@ -100,11 +99,6 @@ class CpuEngine:
             raise NotFiniteError
         scan, k = _Scan(view, *view.truest(queries), 64 * BLOCK_VALUES), min(out[1].shape[1], view.lists.count)
         _report(view, _best(scan.allowed(), len(queries), k), out)
-
-    def nearest_of(self, queries: Array, rows: Array, permitted: RowFilter, k: int, metric: str, budget: int) -> Found:
-        blocks = knn.nearest(queries, [Segment(rows)], k, metric, permitted, budget, False)
-        distances, numbers = zip(*(found for _, found in blocks), strict=True)
-        return np.concatenate(distances), np.concatenate(numbers)
 
     def within(
         self, view: View, queries: Array, limit: float, hits: RangeCollector, budget: int

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from warpbook.index.codecs.codec import Codec
 from warpbook.index.ivf.lists import Batch, Lists
 from warpbook.index.ivf.quantizer import Quantizer
-from warpbook.ops.knn.filters import Filter, RowFilter
+from warpbook.ops.knn.filters import Filter
 from warpbook.ops.knn.ranges import RangeCollector
 from warpbook.ops.knn.vectors import Found
 from warpbook.runtime.arrays import Array
@@ -58,9 +58,6 @@ class Engine(Protocol):
 
     def nearest_allowed(self, view: View, queries: Array, out: Found) -> None:
         """The best rows of all lists, where each query has a small `allow` set of its own."""
-
-    def nearest_of(self, queries: Array, rows: Array, permitted: RowFilter, k: int, metric: str, budget: int) -> Found:
-        """Exact search among decoded rows, which gives their numbers."""
 
     def within(
         self, view: View, queries: Array, limit: float, hits: RangeCollector, budget: int

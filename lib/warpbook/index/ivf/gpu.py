@@ -30,10 +30,9 @@ from warpbook.index.ivf.views import (
     slots_of,
 )
 from warpbook.ops.kmeans.gpu import compile_training
-from warpbook.ops.knn.filters import DeviceFilter, Filter, RowFilter
+from warpbook.ops.knn.filters import DeviceFilter, Filter
 from warpbook.ops.knn.ranges import RangeCollector
-from warpbook.ops.knn.stored import StoredRows
-from warpbook.ops.knn.vectors import Found, NotFiniteError, Segment
+from warpbook.ops.knn.vectors import Found, NotFiniteError
 from warpbook.runtime.arrays import Array, array_module, is_cupy, to_host
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import c_type, ceil_div, compile_ahead, kernel, launch
@@ -180,13 +179,6 @@ class GpuEngine:
         arguments = scanner.describe(queries), self._filter(view, slice(None)), best, *lists.by_id, lists.count
         kernel(self.card, SELECT, f"select_allowed<{scanner.view.name}>")(len(queries), *arguments, shared=shared)
         _name_slots(lists, out[1])
-
-    def nearest_of(self, queries: Array, rows: Array, permitted: RowFilter, k: int, metric: str, budget: int) -> Found:
-        stored = StoredRows(self.card, rows.shape[1], metric, (Segment(rows),))
-        blocks = [found for _, found in stored.nearest(queries, k, permitted, budget)]
-        if len(blocks) == 1:
-            return blocks[0]
-        return cp.concatenate([found[0] for found in blocks]), cp.concatenate([found[1] for found in blocks])
 
     def within(
         self, view: View, queries: Array, limit: float, hits: RangeCollector, budget: int

@@ -42,6 +42,11 @@ def multiplies(shape: Shape) -> bool:
     return shape.visits * list_rows * shape.dim > FEW_SCORED_VALUES and 2 * shape.visits > shape.nlist
 
 
+def multiplies_centres(queries: int, nlist: int, dim: int) -> bool:
+    """The centres come from L2, one thread a row, so tensor cores pay eight times sooner than for the lists."""
+    return 8 * queries * nlist * dim > FEW_SCORED_VALUES
+
+
 def in_range(unit: float) -> bool:
     """Beyond this scale of a tile's values, the terms of a bound leave float32's range."""
     return bool(2.0**-55 <= unit <= 2.0**25)

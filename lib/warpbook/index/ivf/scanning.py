@@ -74,8 +74,7 @@ def choose_probes(
         nprobe=1,
         group=1,
     )
-    # The centres come from L2, one thread a row, so that tensor cores pay eight times sooner than for the lists.
-    multiplies = centres.multiplies and (multiplies or 8 * count * centres.nlist * dim > plan.FEW_SCORED_VALUES)
+    multiplies = centres.multiplies and (multiplies or plan.multiplies_centres(count, centres.nlist, dim))
     if multiplies:
         tiling = plan.tiling(card, centres.dim, in_bytes=False, anchored=False)
         terms, packed = cp.empty((count, 4), np.float32), cp.empty(count * tiling.slabs * SLAB_BYTES, np.uint8)
@@ -177,7 +176,9 @@ class Scanner(NamedTuple):
             pages, tasks = probes.wait()  # only now is it known how many rows these queries visit
             group = plan.group_for(pages * PAGE / count, k)
             packed_rows = 0 if tiling is None else count * (1 if anchored else nprobe)
-            needed = 4 * pages * PAGE // group + 16 * tasks + packed_rows * (tiling.slabs * SLAB_BYTES + 16 if tiling else 0)
+            needed = (
+                4 * pages * PAGE // group + 16 * tasks + packed_rows * (tiling.slabs * SLAB_BYTES + 16 if tiling else 0)
+            )
             if needed > (budget := min(budget, MOST_BYTES)) and count > 1:
                 del scan, starts, counts, turns
                 cp.cuda.alloc(budget)  # leaves the pool one block for all parts, or each larger one would take its own

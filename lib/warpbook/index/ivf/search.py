@@ -15,7 +15,8 @@ from warpbook.index.ivf.lists import beside
 from warpbook.index.ivf.store import SMALL_BYTES, IVFStore
 from warpbook.ops.knn.filters import Filter, IdSet, RowFilter
 from warpbook.ops.knn.ranges import RangeCollector
-from warpbook.ops.knn.vectors import Found, padding
+from warpbook.ops.knn.stored import StoredRows
+from warpbook.ops.knn.vectors import Found, Segment, padding
 from warpbook.runtime.arrays import Array, array_module
 from warpbook.runtime.call import Call
 from warpbook.runtime.memory import scratch_budget
@@ -121,7 +122,9 @@ class Search:
                 ids = beside(lists.ids_at(slots), slots)
                 decoded = self.engine.decode(codec, pool, lists, slots)
                 permitted, count = RowFilter(own, ids) if own else RowFilter(), min(k, len(slots))
-                distances, numbers = self.engine.nearest_of(chunk, decoded, permitted, count, self.metric, budget // 2)
+                stored = StoredRows(self.call.card, codec.dim, self.metric, (Segment(decoded),))
+                blocks = [found for _, found in stored.nearest(chunk, count, permitted, max(1, budget // 2))]
+                distances, numbers = map(xp.concatenate, zip(*blocks, strict=True))
                 found = distances, xp.where(numbers < 0, -1, ids[numbers])
                 best = found if best is None else _merged(best, found, k, self.metric)
             assert best is not None

@@ -190,7 +190,9 @@ class CodecView:
             inner_product=inner_product,
         )
 
-    def scales(self, codec: Codec, pool: Array, lists: Lists, inner_product: bool, may_anchor: bool) -> tuple[float, bool, bool]:
+    def scales(
+        self, codec: Codec, pool: Array, lists: Lists, inner_product: bool, may_anchor: bool
+    ) -> tuple[float, bool, bool]:
         """For tensor cores: the unit, whether to take queries from one anchor, and whether to multiply in 8 bits.
 
         They follow from a sample of the rows, which is taken again as the index grows, and change no result.
