@@ -96,6 +96,26 @@ def search(
 
 
 @app.command()
+def embed(
+    out: Annotated[Path, Argument(metavar="FILE.npy")],
+    model: Annotated[
+        str, Option(metavar="NAME|DIR", help="A Hugging Face encoder.")
+    ] = "sentence-transformers/all-MiniLM-L6-v2",
+    text: Annotated[
+        Path | None, Option(metavar="FILE", help="Gives a row for each line. By default, the installed packages' text.")
+    ] = None,
+    rows: Annotated[int | None, Option(metavar="N", min=1, help="The most rows to make.")] = None,
+    tokens: Annotated[int, Option(metavar="N", min=3, help="How much of each line the model reads.")] = 32,
+    device: Device = None,
+) -> None:
+    """Make real embeddings to benchmark on, with `run --data`."""
+    with _errors_in_one_line():
+        from warpbook import commands
+
+        typer.echo(commands.embed(out, model, text, rows, tokens, device))
+
+
+@app.command()
 def run(
     notebooks: Annotated[
         list[str] | None, Argument(metavar="[NOTEBOOK]...", help="Names or .ipynb files. By default, all.")

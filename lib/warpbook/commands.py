@@ -1,19 +1,21 @@
-"""What `warpbook build` and `warpbook search` do. Each returns its one-line summary."""
+"""What `warpbook build`, `search` and `embed` do. Each returns its one-line summary."""
 
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from warpbook.datasets import Source, stored_metric
+from warpbook.datasets import Source, embeddings, stored_metric
 from warpbook.datasets.files import TABLE_READERS
 from warpbook.index import FlatIndex, IVFIndex, load_index
 from warpbook.index.building import build_and_measure
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.checks import one_of
+from warpbook.runtime.devices import choose_card
 from warpbook.runtime.files import replacing
 
 
@@ -65,6 +67,21 @@ def search(path: Path, queries: str, k: int, out: Path | None, nprobe: int | Non
         f"Searched {len(index):,} vectors ({_described(index)}) for {len(rows):,} queries at k={k} "
         f"in {seconds:.2f} s on {index.device}{'' if out is None else f', and wrote {out}'}"
     )
+
+
+def embed(out: Path, model: str, text: Path | None, rows: int | None, tokens: int, device: str | None) -> str:
+    start, card = time.perf_counter(), choose_card(device)
+    one_of(out.suffix.lower(), "the extension of the file to write", (".npy",))
+    _require_writable(out)
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise ValueError("embedding needs PyTorch and transformers: install warpbook's extra `models`")
+    lines = embeddings.file_lines(text, rows) if text else embeddings.package_lines(rows)
+    if not lines:
+        raise ValueError(f"{text} has no lines")
+    x = embeddings.embed(lines, model, tokens, "cpu" if card is None else f"cuda:{card.index}")
+    with replacing(out) as file:
+        np.save(file, x)
+    return f"Wrote {out} in {time.perf_counter() - start:.1f} s: {len(x):,} vectors of {x.shape[1]} values, by {model}"
 
 
 def _file_of_ids(name: str | None) -> Source | None:

@@ -52,5 +52,9 @@ def test_the_wheel_runs_the_smoke_preset_in_an_empty_folder(command, tmp_path_fa
         plots = results.info["notebooks"][name]["plots"]
         assert plots and all((folder / plot["file"]).exists() for plot in plots)
         assert f">{name}</h2>" in page
+        outputs = [
+            output for cell in nbformat.read(folder / f"{name}.ipynb", 4).cells for output in cell.get("outputs", [])
+        ]
+        assert [output.text for output in outputs if output.get("name") == "stderr"] == [], f"{name} warns"
     for path in folder.glob("*.*"):
         assert not any(f"{local}/".encode() in path.read_bytes() for local in (site, Path.cwd(), sys.prefix)), path

@@ -128,6 +128,19 @@ def test_the_headline_counts_only_cases_with_the_strongest_peer(saved):
     assert (line.speedup, line.cases_compared, line.cases) == (pytest.approx(2), 1, 3)
 
 
+def test_real_data_leads_and_hard_data_has_its_own_figure(start, doubling):
+    start()
+    for origin, sizes in {"hard": [1], "synthetic": [1, 2], "real": [1, 2, 3]}.items():
+        suite = doubling(sizes, origin, origin=origin, headline=origin != "hard")
+        suite.add("warpbook", lambda x, out: 2 * x)
+        suite.add("peer", lambda x, out: x + x, peer=True)
+        suite.run()
+    summary = Report(["run"]).summary()
+    assert summary[["data", "cases_compared"]].to_numpy().tolist() == [["real", 3], ["synthetic", 2], ["hard", 1]]
+    with pytest.raises(ValueError, match="origin"):
+        doubling(origin="random")
+
+
 @pytest.mark.parametrize(
     ("ours", "theirs", "counts"), [(None, 0.995, True), (1.0, 0.98, False), (0.9, 0.895, True), (0.9, 0.85, False)]
 )

@@ -181,8 +181,4 @@ def test_init_copies_the_notebooks_once_and_run_prefers_the_copies(monkeypatch):
     assert "nothing was copied" in CliRunner().invoke(app, ["init", "lab"]).output
     monkeypatch.chdir("lab")
     paths = [job.path for job in runner.plan([], "smoke", {})]
-    assert paths == [
-        Path("notebooks", f"{name}.ipynb")
-        for name in runner._ORDER
-        if name != "gemm" and Path("notebooks", f"{name}.ipynb").exists()
-    ]
+    assert paths == [Path("notebooks", f"{name}.ipynb") for name in runner._ORDER if name != "gemm"]

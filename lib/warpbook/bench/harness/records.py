@@ -18,6 +18,7 @@ from warpbook.runtime.files import replacing
 
 FORMAT = 1
 RECALL_MARGIN = 0.01  # two trainings of one index differ by about this much
+ORIGINS = ("real", "synthetic", "hard")  # of a suite's data, in the order that the report gives them
 COLUMNS = (
     *("case", "impl", "device", "status", "reason"),
     *("time_us", "noise", "host_time_us", "samples", "percent_of_limit"),
@@ -213,6 +214,11 @@ class Results:
         shared = [*COLUMNS, *TRAILING]
         parts = [t[shared].assign(notebook=name) for name, t in self.tables.items() if len(t)]
         return pd.concat(parts, ignore_index=True) if parts else table_of([]).assign(notebook="")
+
+    def suites(self, notebook: str, origin: str) -> dict[str, Any]:
+        """A notebook's suites on one kind of data. A folder that does not say counts as synthetic."""
+        described = self.info["notebooks"][notebook].get("suites", {})
+        return {name: suite for name, suite in described.items() if suite.get("origin", "synthetic") == origin}
 
     @property
     def failures(self) -> dict[str, str]:

@@ -16,6 +16,7 @@ from warpbook.bench.harness.implementation import Implementation, Trial, one_lin
 from warpbook.bench.harness.parameters import unknown
 from warpbook.bench.harness.timing import Series
 from warpbook.bench.report import plots
+from warpbook.runtime.checks import one_of
 
 Row = dict[str, Any]
 KEPT_OUTPUT_BYTES = 1 << 28  # a larger output is freed once checked
@@ -60,8 +61,10 @@ class Suite:
         headline: bool = True,
         extensible: bool = True,
         profile: bool = True,
+        origin: str = "synthetic",
     ) -> None:
-        self.name = name
+        one_of(origin, "origin", records.ORIGINS)
+        self.name, self._origin = name, origin
         self._run = session.current(name)
         self._cases = {label(name, case): dict(case) for case in cases}
         self._case_columns = list(dict.fromkeys(key for case in self._cases.values() for key in case))
@@ -192,7 +195,8 @@ class Suite:
             plots.show(figure, title=title, caption=caption)
 
     def _save(self) -> None:
-        self._run.record_rows(self.name, self._all_rows(), headline=self._headline, axes=self._case_columns)
+        description = {"headline": self._headline, "origin": self._origin, "axes": self._case_columns}
+        self._run.record_rows(self.name, self._all_rows(), **description)
 
     def _all_rows(self) -> list[Row]:
         return [row for rows in self._rows.values() for row in rows.values()]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,13 +19,14 @@ from warpbook.bench.report import plots
 from warpbook.bench.report.style import INK, LOSS, MUTED, OURS, STYLE, number, png_of
 
 WIDEST_SHARE = 130
+HEADING_ROOM = 0.4  # lines, above each kind of data
 TIE = 0.99  # one and the same call, timed twice, differs by about this much
 _RUN_COLOURS = (OURS, "#0f8b8d", "#8e5bd0", "#7d8791", "#d9a400")
 
 
 @dataclass(frozen=True)
 class Standing:
-    """One notebook of one run."""
+    """One notebook of one run, on real, synthetic or hard data."""
 
     rows: pd.DataFrame  # those that the chart counts
     compared: pd.DataFrame  # of those, the ones on which the strongest peer ran too
@@ -33,8 +34,12 @@ class Standing:
     broken: bool
 
     @classmethod
-    def of(cls, run: Results, notebook: str) -> Standing:
-        table = run.tables[notebook]
+    def of(cls, run: Results, notebook: str, origin: str) -> Standing | None:
+        """None if the notebook has nothing on such data. One that stopped before its first row counts as synthetic."""
+        suites, whole = run.suites(notebook, origin), run.tables[notebook]
+        table = whole[whole["suite"].isin(suites)]
+        if table.empty and (len(whole) or origin != "synthetic"):
+            return None
         # A user's own notebook has no `warpbook`, so its first implementation stands in.
         own = list(table.loc[table["role"] != "peer", "impl"].unique())
         subject = "warpbook" if "warpbook" in own else next(iter(own), "")
@@ -48,8 +53,7 @@ class Standing:
         contested = rows.dropna(subset="speedup")
         if contested["same_device"].any():  # beating a CPU counts only where no GPU peer ran
             contested = contested[contested["same_device"]]
-        suites = run.info["notebooks"][notebook].get("suites", {})
-        shown = [name for name, suite in suites.items() if suite["headline"]]
+        shown = [name for name, suite in suites.items() if suite["headline"] or origin == "hard"]
         broken = bool(is_broken(table).any()) or notebook in run.failures
         fair = contested[contested["suite"].isin(shown) & contested["as_good"].astype(bool)]
         counted = _with_strongest_peer(fair, table)
@@ -88,39 +92,40 @@ def _with_strongest_peer(ours: pd.DataFrame, table: pd.DataFrame) -> list[str]:
     return list(peers.loc[peers["impl"] == strongest, "case"])
 
 
-def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str], Standing]) -> bytes:
-    """`standings` is keyed by notebook and run."""
-    notebooks = list(dict.fromkeys(notebook for notebook, _ in standings))
-    colours = {name: _RUN_COLOURS[number % len(_RUN_COLOURS)] for number, name in enumerate(runs)}
+def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str, str], Standing]) -> bytes:
+    """`standings` is keyed by origin, notebook and run. Runs that share no line, being parts of one, look like one."""
+    lines: dict[tuple[str, str], dict[str, Standing]] = {}
+    for (origin, notebook, run), standing in standings.items():
+        lines.setdefault((origin, notebook), {})[run] = standing
+    abreast = max(map(len, lines.values()))
+    colours = {name: _RUN_COLOURS[number % len(_RUN_COLOURS) * (abreast > 1)] for number, name in enumerate(runs)}
+    origins = list(dict.fromkeys(origin for origin, _ in lines))
+    places = {line: number + HEADING_ROOM * origins.index(line[0]) for number, line in enumerate(lines)}
+    top, bottom = -0.55 - HEADING_ROOM, max(places.values()) + 0.55
     with rc_context(STYLE):
-        height = 1.15 + 0.2 * len(runs) + len(notebooks) * (0.2 + 0.42 * len(runs))
+        height = 1.15 + 0.2 * abreast + (bottom - top) * (0.16 + 0.42 * abreast)
         figure, (left, right) = plots.subplots(
             1, 2, height=height, sharey=True, width_ratios=(3, 2), gridspec_kw={"wspace": 0.07}
         )
-        for (notebook, run), standing in standings.items():
-            y = notebooks.index(notebook) + 0.12 + (list(runs).index(run) - (len(runs) - 1) / 2) * 0.85 / len(runs)
-            others = standing.contested.drop(standing.compared.index)["speedup"]
-            _strip(left, y + 0.22 / len(runs), others, np.nan, "×", MUTED, 0.04 / len(runs))
-            _strip(left, y, standing.compared["speedup"], standing.speedup, "×", colours[run], 0.09 / len(runs))
-            _strip(right, y, standing.rows["percent_of_limit"], standing.share, "%", colours[run], 0.09 / len(runs))
-            if standing.broken:
-                left.text(0.01, y - 0.14, "FAILED", transform=left.get_yaxis_transform(), weight="bold", color=LOSS)
-        left.set_yticks(range(len(notebooks)), notebooks, weight="bold", size=11, va="bottom")
-        for y, notebook in enumerate(notebooks):
-            peers = [name for key, own in standings.items() if key[0] == notebook for name in own.compared["best_peer"]]
-            note = f"against {', '.join(name for name, _ in Counter(peers).most_common(2))}"
-            note = f"{len(peers)} case{'s' * (len(peers) > 1)} {note}" if peers else "no peer to count"
-            place: Any = {"xycoords": left.get_yaxis_transform(), "textcoords": "offset points", "ha": "right"}
-            left.annotate(
-                textwrap.fill(note, 22, break_on_hyphens=False),
-                (0, y),
-                (-4, -1),
-                **place,
-                va="top",
-                size=8,
-                color=MUTED,
+        for line, own in lines.items():
+            for number, (run, standing) in enumerate(own.items()):
+                y = places[line] + 0.12 + (number - (len(own) - 1) / 2) * 0.85 / abreast
+                _draw_standing(left, right, standing, y, colours[run], 1 / abreast)
+            _label_line(left, places[line], own.values())
+        for origin in origins:
+            y = min(place for line, place in places.items() if line[0] == origin) - 0.5 - HEADING_ROOM
+            for axes in (left, right):
+                axes.axhspan(y, y + 0.8 * HEADING_ROOM, color="#e9ecef", linewidth=0, zorder=3)
+            left.text(
+                0.01,
+                y + 0.4 * HEADING_ROOM,
+                f"{origin.capitalize()} data",
+                transform=left.get_yaxis_transform(),
+                va="center",
+                weight="bold",
             )
-        left.set(xscale="log", ylim=(len(notebooks) - 0.5, -0.55), xlabel="speed-up over the best peer")
+        left.set_yticks(list(places.values()), [notebook for _, notebook in lines], weight="bold", size=11, va="bottom")
+        left.set(xscale="log", ylim=(bottom, top), xlabel="speed-up over the best peer")
         speedups = pd.concat([pd.Series([1.0]), *(standing.contested["speedup"] for standing in standings.values())])
         left.set_xlim(min(0.6, speedups.min() / 1.4), max(3, speedups.max() * 1.5))
         left.axvspan(left.get_xlim()[0], 1, color=LOSS, alpha=0.06, linewidth=0)
@@ -138,19 +143,37 @@ def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str], Standi
         keys = {
             f"{name}: {device_label(run.info)}": Line2D([], [], **dot, color=colours[name])
             for name, run in runs.items()
-            if len(runs) > 1
+            if abreast > 1
         } or {
             "one case": Line2D([], [], **dot, color=OURS, alpha=0.4, markersize=4),
             "side study, not in the mean": Line2D([], [], **dot, color=MUTED, alpha=0.4, markersize=4),
             "a case that we lose": Line2D([], [], **dot, color=LOSS, markersize=4),
             "geometric mean (left), by total time (right)": Line2D([], [], linestyle="none", marker="D", color=OURS),
         }
-        figure.legend(keys.values(), keys, loc="outside lower center", ncols=2 if len(runs) == 1 else 1)
+        figure.legend(keys.values(), keys, loc="outside lower center", ncols=2 if abreast == 1 else 1)
         devices = " and ".join(dict.fromkeys(device_label(run.info) for run in runs.values()))
         if "CPU run" in devices:
             devices += ": on a CPU, this is the plain NumPy path and not the kernels"
         plots.add_heading(figure, "warpbook against the best peer and the hardware's limit", devices)
     return png_of(figure)
+
+
+def _draw_standing(left: Axes, right: Axes, standing: Standing, y: float, colour: str, room: float) -> None:
+    others = standing.contested.drop(standing.compared.index)["speedup"]
+    _strip(left, y + 0.22 * room, others, np.nan, "×", MUTED, 0.04 * room)
+    _strip(left, y, standing.compared["speedup"], standing.speedup, "×", colour, 0.09 * room)
+    _strip(right, y, standing.rows["percent_of_limit"], standing.share, "%", colour, 0.09 * room)
+    if standing.broken:
+        left.text(0.01, y - 0.14, "FAILED", transform=left.get_yaxis_transform(), weight="bold", color=LOSS)
+
+
+def _label_line(axes: Axes, y: float, standings: Iterable[Standing]) -> None:
+    """What the line's figure rests on."""
+    peers = [name for standing in standings for name in standing.compared["best_peer"]]
+    note = f"against {', '.join(name for name, _ in Counter(peers).most_common(2))}"
+    note = f"{len(peers)} case{'s' * (len(peers) > 1)} {note}" if peers else "no peer to count"
+    place: Any = {"xycoords": axes.get_yaxis_transform(), "textcoords": "offset points", "ha": "right", "va": "top"}
+    axes.annotate(textwrap.fill(note, 26, break_on_hyphens=False), (0, y), (-4, -1), **place, size=8, color=MUTED)
 
 
 def _strip(

@@ -63,11 +63,14 @@ class Report:
             self.runs[name] = Results.read(path)
         self.notebooks = list(dict.fromkeys(name for run in self.runs.values() for name in _shown(run)))
         self.standings = {
-            (notebook, name): headline.Standing.of(run, notebook)
+            (origin, notebook, name): standing
+            for origin in records.ORIGINS
             for notebook in self.notebooks
             for name, run in self.runs.items()
-            if notebook in run.tables
+            if notebook in run.tables and (standing := headline.Standing.of(run, notebook, origin))
         }
+        # Runs on different kinds of data are parts of one report, and have nothing to set side by side.
+        self.abreast = len({key[:2] for key in self.standings}) < len(self.standings)
         self.chart = headline.draw(self.runs, self.standings) if self.standings else None
 
     @classmethod
@@ -92,6 +95,7 @@ class Report:
     def summary(self) -> pd.DataFrame:
         return pd.DataFrame(
             {
+                "data": origin,
                 "primitive": notebook,
                 "run": run,
                 "speedup": standing.speedup,
@@ -102,16 +106,16 @@ class Report:
                 "best_peer": standing.peers,
                 "checks": "FAILED" if standing.broken else "passed",
             }
-            for (notebook, run), standing in self.standings.items()
+            for (origin, notebook, run), standing in self.standings.items()
         )
 
     def losses(self) -> pd.DataFrame:
         """Each case of any suite on which the best peer is faster, the worst first."""
         rows = [
-            {"primitive": notebook, "run": run}
+            {"data": origin, "primitive": notebook, "run": run}
             | {name: row[name] for name in ("speedup", "time_us", "best_peer")}
             | {"peer_time_us": row["time_us"] * row["speedup"], "case": row["case"]}
-            for (notebook, run), standing in self.standings.items()
+            for (origin, notebook, run), standing in self.standings.items()
             for row in standing.losses.to_dict("records")
         ]
         return pd.DataFrame(sorted(rows, key=lambda row: row["speedup"]))
@@ -177,7 +181,7 @@ class Report:
         return folder / "report.html"
 
     def _table(self, frame: pd.DataFrame) -> Table:
-        return Table.of(frame.drop(columns="run") if len(self.runs) == 1 and "primitive" in frame else frame)
+        return Table.of(frame.drop(columns="run") if not self.abreast and "primitive" in frame else frame)
 
     def _figures(self, notebook: str) -> list[dict[str, Any]]:
         """Plots of one title, from each run, go together."""
@@ -197,10 +201,18 @@ class Report:
                 if notebook in run.tables and len(rows := run.tables[notebook].query("suite == @suite")):
                     parts.setdefault(suite, {})[name] = rows
                     axes[suite] = list(dict.fromkeys([*axes.get(suite, []), *described["axes"]]))
-        frames = {suite: _columns(parts[suite], axes[suite], len(self.runs)) for suite in parts}
-        return {
-            suite: Table.of(frame.drop(columns="case"), axes[suite], frame["case"]) for suite, frame in frames.items()
-        }
+        tables = {}
+        for suite, by_run in parts.items():
+            if self.abreast:
+                frames = {suite: _side_by_side(by_run, axes[suite])}
+            else:
+                frames = {
+                    f"{suite} ({name})" if len(by_run) > 1 else suite: _in_full(rows, axes[suite])
+                    for name, rows in by_run.items()
+                }
+            for title, frame in frames.items():
+                tables[title] = Table.of(frame.drop(columns="case"), axes[suite], frame["case"])
+        return tables
 
 
 def _shown(run: Results) -> list[str]:
@@ -208,12 +220,12 @@ def _shown(run: Results) -> list[str]:
     return [name for name, table in run.tables.items() if len(table) or name in run.failures]
 
 
-def _columns(parts: dict[str, pd.DataFrame], axes: list[str], runs: int) -> pd.DataFrame:
-    """One run's rows in full, or several runs' times side by side."""
-    if runs == 1:
-        (rows,) = parts.values()
-        extra = [name for name in rows if name not in (*records.COLUMNS, *records.TRAILING, *axes)]
-        return rows.assign(notes=_notes(rows))[["case", *axes, "impl", *_MEASURED, *extra, "notes"]]
+def _in_full(rows: pd.DataFrame, axes: list[str]) -> pd.DataFrame:
+    extra = [name for name in rows if name not in (*records.COLUMNS, *records.TRAILING, *axes)]
+    return rows.assign(notes=_notes(rows)).reindex(columns=["case", *axes, "impl", *_MEASURED, *extra, "notes"])
+
+
+def _side_by_side(parts: dict[str, pd.DataFrame], axes: list[str]) -> pd.DataFrame:
     indexed = {name: rows.set_index(["case", "impl"], drop=False) for name, rows in parts.items()}
     frame = pd.concat(indexed.values()).drop_duplicates(["case", "impl"])[["case", *axes, "impl"]]
     for column in ("time_us", "percent_of_limit", "speedup", "notes"):
