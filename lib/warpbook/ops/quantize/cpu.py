@@ -10,6 +10,8 @@ from warpbook.ops.quantize.encoding import SPAN, full_range_encoding, is_plausib
 from warpbook.ops.quantize.format import FLOAT32, Format
 from warpbook.runtime.arrays import Array
 
+BUFFERED_VALUES = 2048  # NumPy spreads a column over its rows through a buffer, which at this size stays in L1
+
 
 class Converter(NamedTuple):
     convert: Callable[[Array, Array], bool]  # fills a chunk of the output, and says whether it met a bad row
@@ -32,6 +34,7 @@ def dequantizer(format: Format, table: Array | None) -> Converter:
 @np.errstate(all="ignore")  # NaN and overflow are found in the scale
 def quantize(x: Array, out: Array, format: Format, bfloat16: bool, search: bool) -> bool:
     """Packs rows into `out`, and says whether it met one that the format cannot hold."""
+    np.setbufsize(BUFFERED_VALUES)  # until `errstate` ends
     if x.shape[1] <= SPAN:  # then once serves every pass
         x, bfloat16 = widen(x, bfloat16), False
     low, high = row_ranges(x, bfloat16)

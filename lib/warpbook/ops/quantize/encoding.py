@@ -13,6 +13,7 @@ from warpbook.runtime.arrays import Array
 from warpbook.runtime.streaming import chunk_slices
 
 SPAN = 1 << 16  # columns at a time, to keep a wide row's temporaries in cache; a multiple of 4, so codes fill bytes
+NARROW = 32  # up to so many columns, NumPy takes longer to start on each row than to transpose the rows
 
 
 class Encoding(NamedTuple):
@@ -63,11 +64,16 @@ def row_ranges(x: Array, bfloat16: bool) -> tuple[Array, Array]:
 
 def _span_ranges(values: Array) -> tuple[Array, Array]:
     """Compares the floats' bits as whole numbers, which NumPy does twice as fast. As on a GPU, −0 is then below +0."""
-    bits, starts = values.ravel().view(np.int32), np.arange(0, values.size, values.shape[1])
-    high = np.maximum.reduceat(bits, starts)  # right for a row with a positive value
-    low = np.maximum.reduceat(bits.view(np.uint32), starts).view(np.int32)  # and this for one with a negative value
+    is_narrow, starts = values.shape[1] <= NARROW, np.arange(0, values.size, values.shape[1])
+    bits = np.ascontiguousarray(values.T) if is_narrow else values.ravel()
+
+    def of_each_row(join: np.ufunc, dtype: type) -> Array:
+        return (join.reduce(bits.view(dtype)) if is_narrow else join.reduceat(bits.view(dtype), starts)).view(np.int32)
+
+    high = of_each_row(np.maximum, np.int32)  # right for a row with a positive value
+    low = of_each_row(np.maximum, np.uint32)  # and this for one with a negative value
     if high.min() < 0 or low.max() >= 0:
-        nearest_zero = np.minimum.reduceat(bits, starts)
+        nearest_zero = of_each_row(np.minimum, np.int32)
         low, high = np.where(low < 0, low, nearest_zero), np.where(high < 0, nearest_zero, high)
     return low.view(np.float32)[:, None], high.view(np.float32)[:, None]
 
