@@ -21,6 +21,7 @@ __global__ void __launch_bounds__((GROUPS + 1) * WARPGROUP, 1) scan(const __grid
   using Ring = Pipeline<STAGE_BYTES, Memory::STAGES, CONSUMERS>;
   // Left alone, two warpgroups multiply together and then read together, while the tensor cores idle.
   constexpr bool TAKE_TURNS = ARCH == 90 && GROUPS == 2 && RESIDENT > 0;
+  constexpr int UNROLLED = ARCH == 90 && RESIDENT ? RESIDENT : 1;
 
   const int k_tiles = RESIDENT ? RESIDENT : ceil_div(int(search.queries.dim), Precision<Stored>::TILE);
   const u32 spans = Reader::SAMPLES ? search.sample_spans : search.spans;
@@ -66,7 +67,7 @@ __global__ void __launch_bounds__((GROUPS + 1) * WARPGROUP, 1) scan(const __grid
     for (int tile = first_tile; tile < last_tile; reader.before_tile(products, ++tile)) {
       const bool they_go_on = group == 0 || tile + 1 < last_tile;
       if (TAKE_TURNS) sync_threads(my_turn, CONSUMERS);
-#pragma unroll (ARCH == 90 && RESIDENT ? RESIDENT : 1)
+#pragma unroll UNROLLED
       for (int k = 0; k < k_tiles; ++k) {
         const u32 stage = ring.acquire();
         const u32 query_tile = RESIDENT ? shared_address(shared) + (group * RESIDENT + k) * TILE_BYTES
