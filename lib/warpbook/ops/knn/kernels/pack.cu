@@ -25,7 +25,11 @@ __device__ inline double typical(double value, double share = 0.5) {
   return nth_smallest(value, min(zeros + int((WARP - zeros) * share), WARP - 1));
 }
 
-__shared__ double of_warp[WARP][WARP];  // for Sampled::reduce
+// A lane's value from each warp. All instances of Sampled::reduce share the memory.
+__device__ inline double& of_warp(int warp) {
+  __shared__ double values[WARP][WARP];
+  return values[warp][lane()];
+}
 
 // One of 32 vectors spread through a matrix. Each lane has its own, and the block's warps share out the columns.
 template <class T>
@@ -42,10 +46,10 @@ struct Sampled {
 #pragma unroll 4
     for (i64 column = threadIdx.x / WARP; column < matrix.dim; column += WARP) value = combine(value, term(column));
     __syncthreads();
-    of_warp[threadIdx.x / WARP][lane()] = value;
+    of_warp(threadIdx.x / WARP) = value;
     __syncthreads();
     value = 0;
-    for (int warp = 0; warp < WARP; ++warp) value = combine(value, of_warp[warp][lane()]);
+    for (int warp = 0; warp < WARP; ++warp) value = combine(value, of_warp(warp));
     return value;
   }
 
