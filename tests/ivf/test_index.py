@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warpbook import IVFPQIndex
+from warpbook import IVFIndex, IVFPQIndex
 from warpbook.index.ivf import gpu, lists
 
 STORAGES = ["int64", "int32", "host"]
@@ -30,6 +30,32 @@ def test_rows_get_their_nearest_centre_and_codewords(device, contents, vectors, 
     np.testing.assert_allclose(np.square(held.rows - x).sum(axis=1), least, rtol=1e-4, atol=1e-9)
     np.testing.assert_allclose(index.reconstruct(held.ids), held.rows, rtol=1e-6)
     assert (index.list_sizes == np.bincount(held.labels, minlength=7)).all()
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("storage", ["float32", "float16", "int8"])
+@pytest.mark.parametrize("dim", [1, 37])
+def test_scalars_are_rounded_to_their_nearest_code(device, contents, vectors, storage, dim):
+    x, index = vectors(300, dim), IVFIndex(dim, 3, storage=storage, device=device)
+    index.train(x[:100])  # so that some values lie beyond the ranges
+    index.add(x)
+    held = contents(index)
+    x, centres, coding = x[held.ids], held.file.centres[held.labels], held.file.coding
+    if storage == "int8":
+        clipped = np.clip(x - centres, coding.minimum, coding.minimum + coding.range)
+        assert (np.abs(held.rows - centres - clipped) <= 0.501 * coding.range / 255).all()
+    else:
+        expected = x if storage == "float32" else centres + (x - centres).astype(np.float16).astype(np.float64)
+        np.testing.assert_array_equal(held.rows, expected)
+    np.testing.assert_allclose(index.reconstruct(held.ids), held.rows, atol=1e-6)
+
+
+def test_float16_refuses_only_what_it_cannot_hold(device):
+    index = IVFIndex(1, 1, storage="float16", device=device)
+    index.train([[0.0]])
+    with pytest.raises(ValueError, match="infinite in float16"):
+        index.add([[1], [-65520]])
+    assert index.reconstruct(index.add([[65519]])).tolist() == [[65504]]
 
 
 @pytest.mark.sanitize

@@ -1,5 +1,7 @@
 """Product quantization: each of `m` slices of a residual is replaced by the number of its nearest codeword."""
 
+from functools import cached_property
+
 import numpy as np
 
 from warpbook.index.codecs.codec import Codec, summing_error
@@ -17,12 +19,15 @@ class Product(Codec):
         self.m, words, self.dsub = codebooks.shape
         self.nbits = words.bit_length() - 1
         self.code_size, self.c_name = (self.m * self.nbits + 7) // 8, f"Product<{self.dsub}, {self.nbits}>"
-        self._squares = self.xp.square(codebooks, dtype=np.float64).sum(axis=2)
-        self._first_words = self.xp.arange(0, self.m * words, words)
+        self._first_words = self.xp.asarray(np.arange(0, self.m * words, words))
+
+    @cached_property
+    def _squares(self) -> Array:
+        return np.square(self.codebooks, dtype=np.float64).sum(axis=2)
 
     @property
     def nbytes(self) -> int:
-        return int(self._encoder.nbytes + self._squares.nbytes)
+        return int(self._encoder.nbytes)
 
     @property
     def coding(self) -> ProductCoding:

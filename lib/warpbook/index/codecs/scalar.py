@@ -1,13 +1,17 @@
 """The codecs that store each value by itself: Faiss's IVF-Flat, and its float16 and 8-bit scalar quantizers."""
 
 from abc import abstractmethod
+from pathlib import Path
 
 import numpy as np
 
 from warpbook.index.codecs.codec import Codec, summing_error
 from warpbook.index.files.contents import ScalarCoding
+from warpbook.ops.kmeans.gpu_nearest import card_of
 from warpbook.runtime.arrays import Array, to_host
+from warpbook.runtime.kernels import WARP, c_type, launch
 
+ENCODE = Path(__file__).parent / "kernels" / "encode.cu"
 STORAGES = ("float32", "float16", "int8")
 RANGE_ROWS = 100_000  # from which 8 bits learn their ranges, as in Faiss. More would only widen them for rare values.
 
@@ -47,7 +51,14 @@ class ScalarCodec(Codec):
     def _subtract_origins(self, x: Array, labels: Array) -> Array:
         origins = self.origins.take(labels, axis=0)
         with np.errstate(over="ignore", invalid="ignore"):
-            return self.xp.subtract(x, origins, out=origins)
+            return np.subtract(x, origins, out=origins)
+
+    def _encode_on_gpu(self, x: Array, labels: Array, bad: Array, dtype: type, *ranges: Array) -> Array:
+        codes = self.xp.empty((len(x), self.code_size), np.uint8)
+        if len(x):
+            arguments = x, *x.shape, self.origins, labels, *ranges, codes, bad
+            launch(card_of(x), ENCODE, f"encode_rows<{c_type(dtype)}>", WARP * len(x), *arguments)
+        return codes
 
 
 def _squares(vectors: Array) -> Array:
@@ -80,14 +91,14 @@ class Float16(ScalarCodec):
     storage, c_name = "float16", "Float16"
 
     def encode(self, x: Array, labels: Array, bad: Array) -> Array:
+        if self.xp is not np:
+            return self._encode_on_gpu(x, labels, bad, np.float16, None, None)
         with np.errstate(over="ignore"):
             halves = self._subtract_origins(x, labels).astype(np.float16)
-        bad |= self.xp.isinf(halves).any()
+        bad |= np.isinf(halves).any()
         return halves.view(np.uint8)
 
     def values(self, codes: Array) -> Array:
-        if self.xp is not np:
-            return codes.view(np.float16).astype(np.float32)
         # NumPy converts float16 one value at a time. Moving the bits and then the exponent is three times as fast.
         bits = codes.view(np.int16).astype(np.int32)
         bits <<= 13
@@ -125,6 +136,8 @@ class Int8(ScalarCodec):
         return self._coding
 
     def encode(self, x: Array, labels: Array, bad: Array) -> Array:
+        if self.xp is not np:
+            return self._encode_on_gpu(x, labels, bad, np.uint8, self._minimum, self._range)
         shares = self._subtract_origins(x, labels)
         with np.errstate(over="ignore", invalid="ignore"):  # a row that is not finite is refused afterwards
             shares -= self._minimum

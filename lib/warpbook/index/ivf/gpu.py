@@ -2,22 +2,25 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from warpbook.index.codecs.codec import Codec
+from warpbook.index.codecs.scalar import ENCODE
 from warpbook.index.files.contents import ProductCoding
-from warpbook.index.ivf import plan, scanning
+from warpbook.index.ivf import few, plan, scanning
 from warpbook.index.ivf.copies import copies_before
 from warpbook.index.ivf.engine import View
 from warpbook.index.ivf.lists import Batch, Lists, beside, empty_pool
 from warpbook.index.ivf.quantizer import Design
-from warpbook.index.ivf.scanning import Probes, Scanner, collector_room
+from warpbook.index.ivf.scanning import SELECT, Probes, Scanner, Totals, collector_room
 from warpbook.index.ivf.views import (
     KERNELS,
+    NO_FILTER,
     PIECE_BYTES,
+    ROWS,
     Append,
     Best,
     Census,
@@ -39,14 +42,22 @@ from warpbook.runtime.kernels import c_type, ceil_div, compile_ahead, kernel, la
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import chunk_slices
 
-APPEND, ROWS, SELECT = (KERNELS / f"{stem}.cu" for stem in ("append", "rows", "select"))
+APPEND = KERNELS / "append.cu"
+MOST_PLANS = 64  # for few queries, kept with each state of the lists
 MAX_COUNTS = 1 << 24  # entries in one launch's table of segments by lists: 64 MB
 FEW_IDS = 4096  # the host sorts that many before the GPU would have begun
 HITS_A_QUERY = 64  # the room that a range search tries first. With more, it collects a second time.
-NO_FILTER = DeviceFilter(allow=None, deny=None, allow_step=0, deny_step=0)
 NO_POOL = Pool(batch=None, pages=None, pieces=0)
 
 T = TypeVar("T")
+Plans: TypeAlias = dict[tuple[int, ...], few.FewQueries]
+
+
+class _Notes(NamedTuple):
+    """What searches have worked out about one state of the lists."""
+
+    copies: Array | None
+    plans: Plans
 
 
 class GpuEngine:
@@ -71,11 +82,15 @@ class GpuEngine:
             codec, unit, m = coding.storage.capitalize(), "uint4", 0
         compile_training(card, dim, design.centres_inner_product, m)
         tiling = plan.tiling(card, dim, in_bytes=codec == "Int8", anchored=not m)
+        if codec in ("Float16", "Int8"):
+            compile_ahead(card, (ENCODE, "encode_rows<u8>" if codec == "Int8" else "encode_rows<__half>"))
+        if not m:
+            compile_ahead(card, (ROWS, f"sample_residuals<{codec}>"))
         compile_ahead(
             card,
             *((APPEND, name) for name in ("rank_rows", "allot_pages")),
             (APPEND, f"scatter_rows<{'i32' if id_storage == 'int32' else 'i64'}, {unit}>"),
-            (scanning.MULTIPLY, scanning.multiply_name(codec, tiling, 8)),
+            *((scanning.MULTIPLY, scanning.multiply_name(codec, tiling, group)) for group in (8, 4, 2, 1)),
             (scanning.MULTIPLY, scanning.multiply_name("Float32", plan.tiling(card, dim, False, False), 1)),
             (SELECT, f"select_nearest<{codec}>"),
             (scanning.PROBES, "choose_probes"),
@@ -146,29 +161,50 @@ class GpuEngine:
         return rows
 
     def nearest(self, view: View, queries: Array, shortlist: int, out: Found, budget: int) -> None:
-        quantizer, lists, turned = view.quantizer, view.lists, view.quantizer.rotated(queries)
+        lists, turned = view.lists, view.quantizer.rotated(queries)
         k = shortlist or min(out[1].shape[1], max(1, lists.count))
-        if view.hidden is lists.dead and not view.filter:
-            copies = self._once(lists, lambda: copies_before(lists))
-            if copies is not None and k < 2**16:
-                view = view._replace(hidden=copies >= k if lists.dead is None else (copies >= k) | lists.dead)
-        scanner = self._scanner(view, quantizer.codec, lists.codes)
-        probes = self._probes(view, scanner, turned)
+        notes = self._once(lists, lambda: _Notes(copies_before(lists), {}))
+        if notes.copies is not None and view.hidden is lists.dead and not view.filter and k < 2**16:
+            view = view._replace(hidden=notes.copies >= k if lists.dead is None else (notes.copies >= k) | lists.dead)
         found = (cp.empty((len(queries), k), np.float32), cp.empty((len(queries), k), np.int64)) if shortlist else out
-
-        select = kernel(self.card, SELECT, f"select_nearest<{scanner.view.name}>")
-        for rows, scan in scanner.scans(turned, probes, k, _may_anchor(view, quantizer.codec), budget):
-            part = found if scan.count == len(queries) else (found[0][rows], found[1][rows])
-            best, shared = _best(part, k, gives_slots=bool(shortlist) or not is_cupy(lists.ids))
-            select(scan.count, scan, self._filter(view, rows), best, shared=shared)
-            del scan  # the next one takes its place
+        gives_slots = bool(shortlist) or not is_cupy(lists.ids)
+        planned = self._planned(view, notes.plans, k, found, gives_slots) if lists.count and not view.filter else None
+        if planned is not None and planned.scratch_bytes <= budget:
+            totals = planned.run(turned, view.hidden, view.closed, found)
+        else:
+            totals = self._scan(view, turned, k, found, gives_slots, budget)
         if shortlist:
             codec, pool, _ = view.truest(queries)
-            scan = self._scanner(view, codec, pool).describe(queries)
+            scan = self._scanner(view, codec, pool).describe(len(queries), queries)
             best, shared = _best(out, min(k, out[1].shape[1]), gives_slots=not is_cupy(lists.ids))
             kernel(self.card, SELECT, "select_again<Float32>")(len(queries), scan, best, found[1], k, shared=shared)
-        probes.wait()
+        totals.wait()
         _name_slots(lists, out[1])
+
+    def _planned(self, view: View, plans: Plans, k: int, out: Found, gives_slots: bool) -> few.FewQueries | None:
+        (count, width), lists = out[1].shape, view.lists
+        if plan.multiplies_centres(count, lists.nlist, view.quantizer.codec.dim):
+            return None
+        if (planned := plans.get(key := (count, width, view.nprobe, k, gives_slots))) is None:
+            scanner = self._scanner(view, view.quantizer.codec, lists.codes)
+            if not few.serves(scanner, count, view.nprobe, k):
+                return None
+            if len(plans) >= MOST_PLANS:
+                plans.clear()
+            best, _ = _best(out, k, gives_slots=gives_slots)
+            planned = plans[key] = few.FewQueries(scanner, self._centres(view), count, view.nprobe, best)
+        return planned
+
+    def _scan(self, view: View, queries: Array, k: int, out: Found, gives_slots: bool, budget: int) -> Totals:
+        scanner = self._scanner(view, view.quantizer.codec, view.lists.codes)
+        probes = self._probes(view, scanner, queries)
+        select = kernel(self.card, SELECT, f"select_nearest<{scanner.view.name}>")
+        for rows, scan in scanner.scans(queries, probes, k, _may_anchor(view, view.quantizer.codec), budget):
+            part = out if scan.count == len(queries) else (out[0][rows], out[1][rows])
+            best, shared = _best(part, k, gives_slots=gives_slots)
+            select(scan.count, scan, self._filter(view, rows), best, shared=shared)
+            del scan  # the next one takes its place
+        return probes.totals
 
     def nearest_allowed(self, view: View, queries: Array, out: Found) -> None:
         if not cp.isfinite(queries).all():
@@ -176,7 +212,13 @@ class GpuEngine:
         lists, (codec, pool, queries) = view.lists, view.truest(queries)
         scanner = self._scanner(view, codec, pool)
         best, shared = _best(out, min(out[1].shape[1], lists.count), gives_slots=not is_cupy(lists.ids))
-        arguments = scanner.describe(queries), self._filter(view, slice(None)), best, *lists.by_id, lists.count
+        arguments = (
+            scanner.describe(len(queries), queries),
+            self._filter(view, slice(None)),
+            best,
+            *lists.by_id,
+            lists.count,
+        )
         kernel(self.card, SELECT, f"select_allowed<{scanner.view.name}>")(len(queries), *arguments, shared=shared)
         _name_slots(lists, out[1])
 
@@ -196,17 +238,19 @@ class GpuEngine:
                 ids = cp.asarray(view.lists.ids_at(found.slots[:count]))
                 yield found.queries[:count] + rows.start, found.distances[:count], ids
             del scan
-        probes.wait()
+        probes.totals.wait()
 
     def _scanner(self, view: View, codec: Codec, pool: Array) -> Scanner:
         own, slots = self._once(codec, lambda: CodecView(codec)), slots_of(view.lists, reads_ids=bool(view.filter))
-        return Scanner(self.card, codec, own, view.quantizer.inner_product, pool, view.lists, slots, view.hidden)
+        return Scanner(self.card, own, view.quantizer.inner_product, pool, view.lists, slots, view.hidden)
+
+    def _centres(self, view: View) -> CentresView:
+        coarse = view.quantizer.coarse
+        return self._once(view.quantizer, lambda: CentresView(coarse.values, coarse.inner_product))
 
     def _probes(self, view: View, scanner: Scanner, queries: Array) -> Probes:
-        coarse = view.quantizer.coarse
-        centres = self._once(view.quantizer, lambda: CentresView(coarse.values, coarse.inner_product))
         multiplies = not scanner.view.by_tables and scanner.multiplies(len(queries) * view.nprobe)
-        return scanning.choose_probes(self.card, centres, queries, view.nprobe, view.closed, multiplies)
+        return scanning.choose_probes(self.card, self._centres(view), queries, view.nprobe, view.closed, multiplies)
 
     def _filter(self, view: View, rows: slice) -> DeviceFilter:
         return view.filter.of(rows).on_card(self.card.index) if view.filter else NO_FILTER

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import TILE_BYTES, TILE_K, ceil_div
 
 # As in the kernels.
 SEGMENT = 512
-TASK_VISITS = 512
+TASK_VISITS, TILE_PAGES = 512, 4
 SCORED_ROWS, TABLE_ROWS = 64, 2048  # that a block of score_rows, and one of look_up, takes at a time
 COLLECTED = 128  # entries that a block offers its collector at a time
 
@@ -55,6 +56,17 @@ def in_range(unit: float) -> bool:
 def group_for(rows: float, k: int) -> int:
     """Of the `rows` that a query scans, how many share a bound: fewer to write and read, but k groups to measure."""
     return next((size for size in (8, 4, 2) if 16 * k * size**2 <= rows), 1)
+
+
+def most_work(most_pages: Array, queries: int, nprobe: int) -> tuple[int, int]:
+    """The most pages and tasks that a scan can have. `most_pages` is the directory's."""
+
+    def tiles(lists: int) -> int:
+        return (int(most_pages[lists - 1]) + (TILE_PAGES - 1) * lists) // TILE_PAGES
+
+    # A tile has a task for each full run of visitors, and at most one more.
+    tasks = queries * tiles(nprobe) // TASK_VISITS + tiles(min(len(most_pages), queries * nprobe))
+    return queries * int(most_pages[nprobe - 1]), tasks
 
 
 def splits_for(visits: int, longest: int, rows_a_block: int, card: Card) -> int:

@@ -5,37 +5,44 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warpbook.index.codecs.codec import Codec
 from warpbook.index.ivf import plan
 from warpbook.index.ivf.lists import PAGE, Lists
-from warpbook.index.ivf.views import KERNELS, CentresView, Choice, CodecView, Scan, Slots, Visitors, padded
+from warpbook.index.ivf.views import KERNELS, CentresView, CodecView, Scan, Slots, Visitors, padded
 from warpbook.ops.knn.vectors import NotFiniteError
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import TILE_ROWS, ceil_div, kernel, launch
+from warpbook.runtime.kernels import TILE_ROWS, WARP, Kernel, ceil_div, kernel, launch
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import chunk_slices
 
-PROBES, VISITS, DIRECT, MULTIPLY = (KERNELS / f"{stem}.cu" for stem in ("probes", "visits", "direct", "multiply"))
+PROBES, VISITS, DIRECT, MULTIPLY, SELECT = (
+    KERNELS / f"{stem}.cu" for stem in ("probes", "visits", "direct", "multiply", "select")
+)
 SLAB_BYTES = 128  # of a packed visitor
-UNCOUNTED_BYTES = 16 << 20  # of bounds. Up to here, room for the longest lists costs less than waiting for a count.
 MOST_BYTES = 16 << 30  # of bounds in one scan, whose pages are numbered in 32 bits
+
+
+class Totals:
+    """As in index.cuh."""
+
+    def __init__(self) -> None:
+        self.counters = cp.zeros(4, np.int64)
+
+    def wait(self) -> tuple[int, int]:
+        """The pages and tasks that have been laid out."""
+        pages, tasks, _, not_finite = self.counters.get().tolist()
+        if not_finite:
+            raise NotFiniteError
+        return pages, tasks
 
 
 class Probes(NamedTuple):
     lists: Array  # int32 (queries, nprobe), in no order
     bounds: Array | None  # on their centres' scores, where tensor cores found those
-    totals: Array  # `Totals` in index.cuh
+    totals: Totals
 
     def of(self, rows: slice) -> "Probes":
-        return Probes(self.lists[rows], None if self.bounds is None else self.bounds[rows], cp.zeros(4, np.int64))
-
-    def wait(self) -> tuple[int, int]:
-        """The pages and tasks that have been laid out."""
-        pages, tasks, _, not_finite = self.totals.get().tolist()
-        if not_finite:
-            raise NotFiniteError
-        return pages, tasks
+        return Probes(self.lists[rows], None if self.bounds is None else self.bounds[rows], Totals())
 
 
 def collector_room(queries: int, k: int) -> tuple[int, Array | None, int]:
@@ -60,19 +67,8 @@ def choose_probes(
 ) -> Probes:
     """`multiplies` asks for tensor cores even where the centres alone would not need them."""
     count, dim = queries.shape
-    scan = Scan(
-        codes=centres.codes,
-        slots=centres.slots,
-        directory=centres.directory,
-        first_page=centres.first_page,
-        hidden=closed,
-        queries=padded(queries, centres.dim),
-        probes=None,
-        starts=None,
-        bounds=cp.empty((count, centres.pages * PAGE), np.float32),
-        count=count,
-        nprobe=1,
-        group=1,
+    scan = centres.describe(
+        count, padded(queries, centres.dim), cp.empty((count, centres.pages * PAGE), np.float32), closed
     )
     multiplies = centres.multiplies and (multiplies or plan.multiplies_centres(count, centres.nlist, dim))
     if multiplies:
@@ -101,18 +97,8 @@ def choose_probes(
         kernel(card, DIRECT, "score_rows<Float32>")(count * splits, scan, splits)
 
     lists, bounds = cp.empty((count, nprobe), np.int32), cp.empty((count, nprobe), np.float32)
-    (capacity, spill, shared), totals = collector_room(count, nprobe), cp.zeros(4, np.int64)
-    choice = Choice(
-        centres=centres.centres,
-        probes=lists,
-        probe_bounds=bounds,
-        spill=spill,
-        totals=totals,
-        dim=dim,
-        nprobe=nprobe,
-        capacity=capacity,
-        longest=centres.longest,
-    )
+    (_, spill, shared), totals = collector_room(count, nprobe), Totals()
+    choice = centres.choice(nprobe, lists, bounds, spill, totals.counters)
     kernel(card, PROBES, "choose_probes")(count, scan, choice, shared=shared)
     return Probes(lists, bounds if multiplies else None, totals)
 
@@ -121,7 +107,6 @@ class Scanner(NamedTuple):
     """Scans one pool of some lists."""
 
     card: Card
-    codec: Codec
     view: CodecView
     inner_product: bool
     pool: Array
@@ -133,8 +118,25 @@ class Scanner(NamedTuple):
         lists = self.lists
         return plan.multiplies(plan.Shape(self.view.dim, lists.nlist, lists.stored, visits, self.view.by_tables))
 
+    def group_for(self, nprobe: int, k: int) -> int:
+        return plan.group_for(nprobe * self.lists.stored / self.lists.nlist, k)
+
+    def direct(self, visits: int) -> tuple[Kernel, int]:
+        """The kernel that scores each visit by itself, and its blocks for each."""
+        rows_a_block = plan.TABLE_ROWS if self.view.by_tables else plan.SCORED_ROWS
+        splits = plan.splits_for(visits, int(self.lists.directory.most_pages[0]) * PAGE, rows_a_block, self.card)
+        return kernel(self.card, DIRECT, direct_name(self.view.name)), splits
+
     def describe(
-        self, queries: Array, probes: Array = None, starts: Array = None, bounds: Array = None, group: int = 1
+        self,
+        count: int,
+        queries: Array | None,
+        probes: Array = None,
+        starts: Array = None,
+        bounds: Array = None,
+        *,
+        nprobe: int = 0,
+        group: int = 1,
     ) -> Scan:
         return Scan(
             codes=self.view.codes(self.pool, self.inner_product),
@@ -142,12 +144,12 @@ class Scanner(NamedTuple):
             directory=self.lists.directory.pages,
             first_page=self.lists.directory.first_page,
             hidden=self.hidden,
-            queries=padded(queries, self.view.dim),
+            queries=None if queries is None else padded(queries, self.view.dim),
             probes=probes,
             starts=starts,
             bounds=bounds,
-            count=len(queries),
-            nprobe=0 if probes is None else probes.shape[1],
+            count=count,
+            nprobe=nprobe,
             group=group,
         )
 
@@ -159,34 +161,35 @@ class Scanner(NamedTuple):
         queries, tiling, counts, turns = padded(queries, self.view.dim), None, None, None
         if lists.stored and self.multiplies(count * nprobe):
             may_anchor = may_anchor and probes.bounds is not None
-            unit, anchored, in_bytes = self.view.scales(self.codec, self.pool, lists, self.inner_product, may_anchor)
+            unit, anchored, in_bytes = self.view.scales(card, self.pool, lists, self.inner_product, may_anchor)
             if plan.in_range(unit):
                 tiling = plan.tiling(card, self.view.dim, in_bytes, anchored)
                 counts, turns = cp.zeros(lists.nlist, np.int32), cp.empty((count, nprobe, 2), np.int32)
 
-        starts = cp.empty((count, nprobe + 1), np.uint32)
-        pages, tasks = count * int(lists.directory.most_pages[nprobe - 1]), 0
-        group = plan.group_for(nprobe * lists.stored / lists.nlist, k)
-        counted = tiling is not None or 4 * pages * PAGE // group > min(budget, UNCOUNTED_BYTES)
-        bounds = None if counted else cp.empty(pages * PAGE // group, np.float32)
-        scan = self.describe(queries, probes.lists, starts, bounds, group)
-        launch(card, VISITS, "lay_out", 32 * count, scan, probes.totals, counts, turns)
+        packed_rows = 0 if tiling is None else count * (1 if anchored else nprobe)
 
-        if counted:
-            pages, tasks = probes.wait()  # only now is it known how many rows these queries visit
+        def needed(pages: int, tasks: int, group: int) -> int:
+            packed = 0 if tiling is None else packed_rows * (tiling.slabs * SLAB_BYTES + 16)
+            return 4 * pages * PAGE // group + 16 * tasks + packed
+
+        starts, budget = cp.empty((count, nprobe + 1), np.uint32), min(budget, MOST_BYTES)
+        scan = self.describe(count, queries, probes.lists, starts, nprobe=nprobe)
+        launch(card, VISITS, "lay_out", WARP * count, scan, probes.totals.counters, counts, turns)
+
+        # Room for every query to probe the longest lists saves waiting for a count.
+        (pages, tasks), group = plan.most_work(lists.directory.most_pages, count, nprobe), self.group_for(nprobe, k)
+        if needed(pages, tasks, group) > budget:
+            pages, tasks = probes.totals.wait()
             group = plan.group_for(pages * PAGE / count, k)
-            packed_rows = 0 if tiling is None else count * (1 if anchored else nprobe)
-            needed = (
-                4 * pages * PAGE // group + 16 * tasks + packed_rows * (tiling.slabs * SLAB_BYTES + 16 if tiling else 0)
-            )
-            if needed > (budget := min(budget, MOST_BYTES)) and count > 1:
+            if (size := needed(pages, tasks, group)) > budget and count > 1:
                 del scan, starts, counts, turns
                 cp.cuda.alloc(budget)  # leaves the pool one block for all parts, or each larger one would take its own
-                for part in chunk_slices(count, ceil_div(count, ceil_div(int(1.1 * needed), budget))):
+                for part in chunk_slices(count, ceil_div(count, ceil_div(int(1.1 * size), budget))):
                     # Queries differ, so each part checks again.
                     yield from self.scans(queries[part], probes.of(part), k, may_anchor, budget, first + part.start)
                 return
-            scan = self.describe(queries, probes.lists, starts, cp.empty(pages * PAGE // group, np.float32), group)
+        bounds = cp.empty(pages * PAGE // group, np.float32)
+        scan = self.describe(count, queries, probes.lists, starts, bounds, nprobe=nprobe, group=group)
 
         if tiling is not None and tasks:
             visitors = Visitors(
@@ -200,7 +203,7 @@ class Scanner(NamedTuple):
                 sources=cp.empty(count * nprobe, np.int32),
                 terms=cp.empty((count * nprobe, 4), np.float32),
                 tasks=cp.empty((tasks, 4), np.int32),
-                totals=probes.totals,
+                totals=probes.totals.counters,
                 slabs=tiling.slabs,
                 unit=unit,
             )
@@ -211,7 +214,6 @@ class Scanner(NamedTuple):
             multiply(tasks, scan, visitors, shared=tiling.shared)
             del visitors
         elif pages:
-            rows_a_block = plan.TABLE_ROWS if self.view.by_tables else plan.SCORED_ROWS
-            splits = plan.splits_for(count * nprobe, int(lists.directory.most_pages[0]) * PAGE, rows_a_block, card)
-            kernel(card, DIRECT, direct_name(self.view.name))(count * nprobe * splits, scan, splits)
+            direct, splits = self.direct(count * nprobe)
+            direct(count * nprobe * splits, scan, splits)
         yield slice(first, first + count), scan

@@ -9,14 +9,20 @@ from warpbook.index.codecs.codec import Codec
 from warpbook.index.codecs.product import Product
 from warpbook.index.codecs.scalar import Int8
 from warpbook.index.ivf import plan
-from warpbook.index.ivf.lists import PAGE, Lists, bytes_at, finish
+from warpbook.index.ivf.lists import PAGE, Lists, finish
+from warpbook.ops.knn.filters import DeviceFilter
 from warpbook.runtime.arrays import Array, is_cupy, to_host
-from warpbook.runtime.kernels import ceil_div, round_up
+from warpbook.runtime.devices import Card
+from warpbook.runtime.kernels import ceil_div, launch, round_up
 from warpbook.runtime.lazy import cp
+from warpbook.runtime.streaming import chunk_slices
 from warpbook.runtime.structs import Pointer, Struct, f32, f64, i32, i64
 
 KERNELS = Path(__file__).parent / "kernels"
+ROWS = KERNELS / "rows.cu"
+NO_FILTER = DeviceFilter(allow=None, deny=None, allow_step=0, deny_step=0)
 PIECE_BYTES = 16  # of scalar codes: the most that a thread loads at once
+CACHED_VALUES = 1 << 15  # that the host widens at a time
 SAMPLED_PAGES = 256  # whose first rows show how long residuals are
 MOST_UNEVEN = 4  # the largest squared step over the mean. Beyond it, 8 bits would round a query's other values away.
 
@@ -155,8 +161,17 @@ def _unit_for(length: float, exponent: int) -> float:
     return 2.0 ** (math.frexp(length)[1] - exponent) if math.isfinite(length) else math.inf
 
 
+def _around_mean(rows: Array) -> tuple[Array, Array]:
+    """The float32 mean of rows on the host, and each one's squared distance from it."""
+    mean, squares = rows.mean(axis=0, dtype=np.float64).astype(np.float32), np.empty(len(rows))
+    for part in chunk_slices(len(rows), max(1, CACHED_VALUES // rows.shape[1])):
+        centred = np.subtract(rows[part], mean, dtype=np.float64)
+        squares[part] = np.einsum("ij,ij->i", centred, centred)
+    return mean, squares
+
+
 class CodecView:
-    """What kernels need of a codec, made once."""
+    """What kernels need of a codec. It is made once, and on the host, which has nothing to compile."""
 
     def __init__(self, codec: Codec) -> None:
         self.name, self.by_tables = codec.c_name, isinstance(codec, Product)
@@ -165,13 +180,15 @@ class CodecView:
         self.unit, self.largest_step = 1.0, None  # the latter only if 8-bit products will do
         self._lengths: dict[int, float] = {}
         if isinstance(codec, Product):
-            self.unit = _unit_for(float(cp.abs(codec.codebooks).max()), 15)
-            self.table, self.second = codec.codebooks, (codec.codebooks.astype(np.float64) / self.unit).astype("f2")
+            codebooks = to_host(codec.codebooks).astype(np.float64)
+            self.unit = _unit_for(float(np.abs(codebooks).max()), 15)
+            self.table, self.second = codec.codebooks, cp.asarray((codebooks / self.unit).astype(np.float16))
         else:
-            wide = self.origins.astype(np.float64)
-            self.anchor = wide.mean(axis=0).astype(np.float32)
+            origins = to_host(self.origins)
+            mean, squares = _around_mean(origins)
+            self.anchor, spread = cp.asarray(mean), math.sqrt(squares.mean())
             # How far the origins lie from where queries are taken: the anchor for L2, and zero for inner products.
-            self.spreads = [math.sqrt(float(cp.square(rows).sum()) / len(wide)) for rows in (wide - self.anchor, wide)]
+            self.spreads = spread, math.hypot(spread, *mean.tolist())
         if isinstance(codec, Int8):
             self.table, self.second = padded(codec.steps, self.dim), padded(codec.middles, self.dim)
             squares = np.square(to_host(codec.steps), dtype=np.float64)
@@ -191,7 +208,7 @@ class CodecView:
         )
 
     def scales(
-        self, codec: Codec, pool: Array, lists: Lists, inner_product: bool, may_anchor: bool
+        self, card: Card, pool: Array, lists: Lists, inner_product: bool, may_anchor: bool
     ) -> tuple[float, bool, bool]:
         """For tensor cores: the unit, whether to take queries from one anchor, and whether to multiply in 8 bits.
 
@@ -200,10 +217,11 @@ class CodecView:
         if self.by_tables:
             return self.unit, False, False
         if (length := self._lengths.get(lists.stored.bit_length())) is None:
-            pages = lists.directory.pages
-            slots = pages[:: ceil_div(len(pages), SAMPLED_PAGES)].astype(np.int64) * PAGE
-            residuals = codec.residuals(bytes_at(pool, slots, codec.code_size), lists.labels_at(slots), np.float64)
-            length = math.sqrt(float(cp.square(residuals).sum()) / len(slots))
+            step = ceil_div(pages := len(lists.directory.pages), SAMPLED_PAGES)
+            squares = cp.empty(ceil_div(pages, step), np.float32)
+            arguments = self.codes(pool, False), lists.owners, step, len(squares), squares
+            launch(card, ROWS, f"sample_residuals<{self.name}>", len(squares), *arguments)
+            length = math.sqrt(squares.get().mean(dtype=np.float64))
             self._lengths[lists.stored.bit_length()] = length
         close = self.spreads[inner_product] <= plan.MOST_SPREAD * length
         anchored = may_anchor and close and self.dim <= plan.MAX_ANCHORED_DIM
@@ -219,17 +237,19 @@ class CentresView:
     def __init__(self, centres: Array, inner_product: bool) -> None:
         self.centres, self.nlist, self.dim = centres, len(centres), scalar_width(centres.shape[1], 4)
         self.pages = ceil_div(self.nlist, PAGE)
-        rows = cp.zeros((self.pages * PAGE, self.dim), np.float32)
-        rows[: self.nlist, : centres.shape[1]] = centres
-        origin = rows[: self.nlist].mean(axis=0, dtype=np.float64).astype(np.float32)
-        longest = math.sqrt(float(cp.square(rows[: self.nlist].astype(np.float64) - origin).sum(axis=1).max()))
+        rows = np.zeros((self.pages * PAGE, self.dim), np.float32)
+        rows[: self.nlist, : centres.shape[1]] = to_host(centres)
+        origin, squares = _around_mean(rows[: self.nlist])
+        longest = math.sqrt(squares.max())
         self.unit = _unit_for(longest, 15)
         self.longest = min(1.01 * longest + self.unit * math.sqrt(self.dim) * (longest > 0), 1e38)
         self.multiplies = longest > 0 and plan.in_range(self.unit)
-        pool = cp.ascontiguousarray(rows.reshape(self.pages, PAGE, -1, 4).transpose(0, 2, 1, 3))
+        pool = cp.asarray(
+            rows.view(f"V{PIECE_BYTES}").reshape(self.pages, PAGE, -1).swapaxes(1, 2).copy().view(np.uint8)
+        )
         self.codes = Codes(
             pool=pool,
-            origins=origin,
+            origins=cp.asarray(origin),
             table=None,
             second=None,
             page_bytes=4 * PAGE * self.dim,
@@ -237,5 +257,34 @@ class CentresView:
             inner_product=inner_product,
         )
         self.slots = Slots(ids=None, owners=None, sizes=cp.asarray([self.nlist]), id_bytes=0)
-        self.directory, self.first_page = cp.arange(self.pages, dtype=np.int32), cp.asarray([0, self.pages])
+        self.directory, self.first_page = cp.asarray(np.arange(self.pages, dtype=np.int32)), cp.asarray([0, self.pages])
         finish(pool)
+
+    def describe(self, count: int, queries: Array, bounds: Array, closed: Array | None) -> Scan:
+        return Scan(
+            codes=self.codes,
+            slots=self.slots,
+            directory=self.directory,
+            first_page=self.first_page,
+            hidden=closed,
+            queries=queries,
+            probes=None,
+            starts=None,
+            bounds=bounds,
+            count=count,
+            nprobe=1,
+            group=1,
+        )
+
+    def choice(self, nprobe: int, probes: Array, bounds: Array, spill: Array | None, totals: Array) -> Choice:
+        return Choice(
+            centres=self.centres,
+            probes=probes,
+            probe_bounds=bounds,
+            spill=spill,
+            totals=totals,
+            dim=self.centres.shape[1],
+            nprobe=nprobe,
+            capacity=plan.collector_capacity(nprobe),
+            longest=self.longest,
+        )

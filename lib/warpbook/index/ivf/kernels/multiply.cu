@@ -21,6 +21,7 @@ multiply_visits(const Scan scan, const Visitors visitors) {
   Task task;
   if (visitors.tasks) {
     task = visitors.tasks[blockIdx.x];
+    if (blockIdx.x >= visitors.totals->tasks) return;  // the host only knew how many there could be
   } else {
     const int list_tiles = ceil_div(scan.pages_in(0), TILE_PAGES), first = blockIdx.x / list_tiles * TASK_VISITS;
     task = {0, int(blockIdx.x % list_tiles), first, min(TASK_VISITS, int(scan.count) - first)};

@@ -47,3 +47,12 @@ decode_rows(const Codes codes, const int2* owners, const i64* slots, i64 count, 
 #pragma unroll 4
   for (int column = lane(); column < width; column += WARP) out[number * width + column] = Codec::value(row, column);
 }
+
+// One thread for every `step`-th page: the squared length of its first row's residual. The metric must be L2.
+template <class Codec>
+__global__ void __launch_bounds__(32) sample_residuals(const Codes codes, const int2* owners, i64 step, i64 count, float* out) {
+  const i64 number = grid_thread();
+  if (number >= count) return;
+  const Row<Codec> row(codes, number * step * PAGE, owners[number * step].x);
+  out[number] = Codec::score(row, row.origin);
+}
