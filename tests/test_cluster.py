@@ -219,8 +219,11 @@ def test_dead_workers_change_no_answer_until_none_is_left(client, device, tmp_pa
             cluster.knn(QUERIES, deadly, 5, client=other, device=device), wb.knn(QUERIES, ROWS, 5, device="cpu")
         )
         first, last = other.run(os.getpid).values()
+        persisted = other.persist(rows + 0)
+        exact = cluster.knn(QUERIES, persisted, 5, client=other, device=device)
 
         os.kill(first, signal.SIGKILL)
+        assert_same(cluster.knn(QUERIES, persisted, 5, client=other, device=device), exact)
         assert_same(loaded.search(QUERIES, 5), expected)
         assert_same(rebuilt.search(QUERIES, 5), expected)
 

@@ -41,8 +41,8 @@ def knn(
     k, metric = whole_number(k, "k", at_least=1), one_of(metric, "metric", METRICS)
     blocks, options = tasks.row_blocks(database, "database"), {"device": device, "max_memory": max_memory}
     with Call("cpu", queries) as call:
-        shared, _ = tasks.host_queries(call, queries, database.shape[1])
-        client = client or distributed.get_client()
+        queries, client = tasks.host_queries(call, queries, database.shape[1]), client or distributed.get_client()
+        shared = tasks.shared(client, queries)
         parts = [(block, shared, rows, k, metric, options) for rows, block in blocks]
         with tasks.naming_the_lost(tasks.labelled(blocks, "database")):
             distances, ids = tasks.search_all(client, _search, parts, database, k, metric, timeout)

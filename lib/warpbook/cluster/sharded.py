@@ -91,10 +91,10 @@ class Sharded:
         held, k = self._shards or [self._require_trained("search")], whole_number(k, "k", at_least=1)
         nprobe = whole_number(self.nprobe if nprobe is None else nprobe, "nprobe", at_least=1)
         with Call("cpu", queries) as call:
-            shared, count = tasks.host_queries(call, queries, self.dim)
-            permitted = as_filter(allow, deny, count)
+            queries = tasks.host_queries(call, queries, self.dim)
+            permitted = as_filter(allow, deny, len(queries))
             options = {"nprobe": nprobe, "allow": permitted.allow, "deny": permitted.deny}
-            shared_options = dask.delayed(options, traverse=False)
+            shared, shared_options = tasks.shared(self._client, queries), tasks.shared(self._client, options)
             parts = [(shard.future, shard.checksum, shard.name, shared, k, shared_options) for shard in held]
             with tasks.naming_the_lost(futures := _labelled(held)):
                 found = tasks.search_all(self._client, shards.search, parts, futures, k, self.metric, self.timeout)

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Set
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from itertools import accumulate
 from typing import Any
 
@@ -79,26 +79,31 @@ def search_all(
     Left alone, Dask would as soon bring a block of `stored` to the worker with the queries, if that seems less busy.
     So the tasks are tied to their workers, and only if one of those leaves are they run again, wherever Dask likes.
     """
-    holders, tied = client.who_has(distributed.futures_of(stored)), []
-    for part in parts:
-        workers = list(holders.get(part[0].key, ()))
-        with dask.annotate(workers=workers) if workers else nullcontext():
-            tied.append(dask.delayed(search)(*part))
-    needed = {worker for part in parts for worker in holders.get(part[0].key, ())}
+    futures = {future.key: future for future in distributed.futures_of(stored)}
+    holders = client.who_has(list(futures.values()))
+    free, tied, needed = [dask.delayed(search)(*part) for part in parts], [], set()
+    for (first, *rest), task in zip(parts, free, strict=True):
+        if workers := list(holders.get(first.key, ())):  # `dask.annotate` would tie the task's arguments too
+            task = client.submit(search, futures[first.key], *rest, workers=workers, pure=False)
+        tied.append(dask.delayed(task))
+        needed.update(workers)
     found: Found
     try:
         (found,) = gather(client, [_merge_tree(tied, k, metric)], timeout, needed)
     except _WorkerLeft:
-        free = [dask.delayed(search)(*part) for part in parts]
         (found,) = gather(client, [_merge_tree(free, k, metric)], timeout)
     return found
 
 
-def host_queries(call: Call, queries: ArrayLike, dim: int) -> tuple[Any, int]:
-    """The checked queries as one node of the graph, since a scattered copy would die with its worker; and how many."""
+def host_queries(call: Call, queries: ArrayLike, dim: int) -> Array:
     queries = call.place(as_vectors(queries, "queries", dim))
     require_finite(queries, "queries")
-    return dask.delayed(queries), len(queries)
+    return queries
+
+
+def shared(client: Any, value: Any) -> Any:
+    """A future for what many tasks take. It is a task's result, since a scattered copy would die with its worker."""
+    return client.compute(dask.delayed(value, traverse=False))
 
 
 @contextmanager
