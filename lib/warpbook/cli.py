@@ -26,7 +26,7 @@ app = typer.Typer(
 
 @contextlib.contextmanager
 def _errors_in_one_line(*others: type[Exception]) -> Iterator[None]:
-    expected = (ValueError, OSError, MemoryError, *others)
+    expected: tuple[type[Exception], ...] = (ValueError, OSError, MemoryError, *others)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *where, **more: typer.echo(f"Warning: {message}", err=True)

@@ -110,6 +110,6 @@ def _training_rows(rows: int, centres: int) -> Array:
     """None of the rows that will serve as queries, if they can be spared: centres favour the rows they came from."""
     picked = sample_rows(rows, TRAINING_ROWS * centres, seed=1)
     queries = tuning.query_rows(rows)
-    places = picked[:-1].searchsorted(queries)
+    places: Array = picked[:-1].searchsorted(queries)
     unseen = np.delete(picked, places[picked[places] == queries])
     return unseen if 2 * len(unseen) >= len(picked) and len(unseen) >= centres else picked

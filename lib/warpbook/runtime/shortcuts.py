@@ -142,7 +142,7 @@ class Shortcuts:
 
     def _without_length(self, layouts: tuple[Any, ...]) -> tuple[tuple[Any, ...], int]:
         """The layouts with a capacity for the ragged operands' shape, and their length; or as they were, and 0."""
-        shape = layouts[self._ragged[0]][0] if self._ragged else ()
+        shape: tuple[int, ...] = layouts[self._ragged[0]][0] if self._ragged else ()
         if len(shape) != 1 or (length := shape[0]) < 2:  # a shorter array is contiguous with any stride
             return layouts, 0
         loose = list(layouts)

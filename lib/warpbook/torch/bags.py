@@ -12,7 +12,7 @@ from warpbook.ops.quantize.format import choose_format
 from warpbook.runtime.checks import one_of, whole_number
 
 
-class QuantizedEmbeddingBag(nn.Module):  # type: ignore[misc]
+class QuantizedEmbeddingBag(nn.Module):
     """An `nn.EmbeddingBag` for inference, whose table is the uint8 buffer `packed`.
 
     `from_float` makes one from a trained module. The constructor makes one full of zeros, for `load_state_dict`.

@@ -41,7 +41,7 @@ def draw_ids(distribution: str, count: int, rows: int, seed: int = 0) -> Array:
 
 def row_reader(tables: Sequence[Array], ids: Sequence[Array]) -> Callable[[], None]:
     """One launch that only reads, in each contiguous GPU table, the rows that its int64 ids name."""
-    shares = []
+    shares: list[bytes] = []
     for table, own in zip(tables, ids, strict=True):
         row_bytes = table.shape[1]
         per_row = (row_bytes + 31 - math.gcd(row_bytes, 16)) // 16  # wherever in a vector the row starts

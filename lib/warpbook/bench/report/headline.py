@@ -108,8 +108,8 @@ def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str, str], S
             1, 2, height=height, sharey=True, width_ratios=(3, 2), gridspec_kw={"wspace": 0.07}
         )
         for line, own in lines.items():
-            for number, (run, standing) in enumerate(own.items()):
-                y = places[line] + 0.12 + (number - (len(own) - 1) / 2) * 0.85 / abreast
+            for place, (run, standing) in enumerate(own.items()):
+                y = places[line] + 0.12 + (place - (len(own) - 1) / 2) * 0.85 / abreast
                 _draw_standing(left, right, standing, y, colours[run], 1 / abreast)
             _label_line(left, places[line], own.values())
         for origin in origins:

@@ -82,7 +82,7 @@ def embedding_bag(
 
 
 def output(call: Call, out: ArrayLike | None, tables: Sequence[Table], bags: Bags, dtype: str) -> Array:
-    shape = bags.count // len(tables), sum(table.columns for table in tables)
+    shape = bags.total // len(tables), sum(table.columns for table in tables)
     inputs = {table.name: table.packed for table in tables}
     inputs |= {"ids": bags.ids, "offsets": bags.offsets, "weights": bags.weights}
     return call.output(out, shape, dtype, apart_from=inputs, strided=True)

@@ -28,12 +28,12 @@ class Table(NamedTuple):
 
 
 class Bags(NamedTuple):
-    """`count` bags in all, table after table. Without `offsets`, each is a row of `ids`."""
+    """`total` bags in all, table after table. Without `offsets`, each is a row of `ids`."""
 
     ids: Array
     offsets: Array | None
     weights: Array | None
-    count: int
+    total: int
     mode: str
     padding_id: int | None
 
@@ -49,8 +49,8 @@ class Bags(NamedTuple):
     def bounds(self) -> Array:
         """On the host: where each bag begins, and where the last ends."""
         if self.offsets is None:
-            return np.arange(self.count + 1) * self.ids.shape[1]
-        return np.append(to_host(self.offsets).astype(np.int64), self.ids.size)[: self.count + 1]
+            return np.arange(self.total + 1) * self.ids.shape[1]
+        return np.append(to_host(self.offsets).astype(np.int64), self.ids.size)[: self.total + 1]
 
 
 def as_table(
@@ -95,7 +95,7 @@ def as_bags(
 def require_sound(tables: Sequence[Table], bags: Bags) -> None:
     """Raises for the first bad offset or id. Slow on a GPU, where it waits until the kernel has reported one."""
     bounds, ids = bags.bounds(), to_host(bags.ids).ravel()
-    if bags.count and bounds[0] != 0:
+    if bags.total and bounds[0] != 0:
         raise ValueError(f"offsets[0] is {bounds[0]}; it must be 0, where the first bag begins")
     if (bad := (bounds[1:] < bounds[:-1]) | (bounds[1:] > ids.size)).any():
         at = int(bad.argmax()) + 1
@@ -122,7 +122,7 @@ def require_formats(tables: Sequence[Table], bags: Bags) -> None:
 
 
 def _ids_of_tables(bags: Bags, table_count: int) -> list[slice]:
-    bounds, each = bags.bounds(), bags.count // table_count
+    bounds, each = bags.bounds(), bags.total // table_count
     return [slice(int(bounds[number * each]), int(bounds[(number + 1) * each])) for number in range(table_count)]
 
 

@@ -104,7 +104,7 @@ def launcher(card: Card, catalogue: Catalogue, bags: arguments.Bags, out: Array)
             offset_count=0 if bags.offsets is None else len(bags.offsets),
             length=bag_length or 0,
             per_table=len(out),
-            count=bags.count,
+            count=bags.total,
             padding_id=bags.padding_id or 0,
             has_padding=bags.padding_id is not None,
             wide_ids=bags.ids.itemsize == 8,

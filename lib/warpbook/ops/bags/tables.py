@@ -76,7 +76,7 @@ class EmbeddingTables:
         dtype = result_type(dtype)
         with Call(self._card or "cpu", *operands) as call:
             bags = as_bags(ids, offsets, weights, mode, padding_id, include_last_offset=True)
-            if bags.offsets is None or bags.count % len(self):
+            if bags.offsets is None or bags.total % len(self):
                 held = "is None" if bags.offsets is None else f"has {len(bags.offsets)} entries"
                 raise ValueError(f"offsets {held}; B bags in each of {len(self)} tables take {len(self)} × B + 1")
             pooled, bags = api.output(call, out, self._tables, bags, dtype), bags.placed(call)

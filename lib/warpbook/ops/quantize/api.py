@@ -65,6 +65,7 @@ def quantize_rowwise(
         packed = _output(call, out, (*x.shape[:-1], format.row_bytes(x.shape[-1])), np.uint8, x=x)
 
         whole = None  # a launcher that did all of the call
+        refused: bool | Flag
         if call.card is None:
             refused = on_cpu(*cpu.quantizer(format, bfloat16, search), x, packed, max_memory, progress)
         else:
@@ -129,6 +130,7 @@ def dequantize_rowwise(
         # What is read row by row: packed rows, or the numbers of rows in `table`.
         table, source = (None, packed) if rows is None else (packed, rows[..., None])
         whole = None
+        refused: bool | Flag
         if call.card is None:
             refused = on_cpu(*cpu.dequantizer(format, table), source, values, max_memory, progress)
         else:
@@ -137,9 +139,9 @@ def dequantize_rowwise(
             # A graph cannot wait for the check, which a whole table does not depend on.
             refused = Flag(check and not (rows is None and is_capturing()))
             for _, chunk, target in gpu_chunks(call.card, source, values, max_memory, progress):
-                arrays = (chunk, None, target) if table is None else (table, chunk, target)
-                launcher = gpu.dequantizer(call.card, *arrays, format)
-                launcher.launch(*arrays, scalars=[refused.address])
+                held, numbers = (chunk, None) if table is None else (table, chunk)
+                launcher = gpu.dequantizer(call.card, held, numbers, target, format)
+                launcher.launch(held, numbers, target, scalars=[refused.address])
                 whole = launcher if target.size == values.size else None
         if check and (refused or not is_cupy(packed)):
             _explain(packed, rows, format, bool(refused))

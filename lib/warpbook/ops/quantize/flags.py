@@ -1,6 +1,6 @@
 """How a kernel reports a bad row under `check=True`. It only sets a byte; the host then finds the row."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from warpbook.runtime.arrays import Array, ArrayLike
@@ -18,13 +18,13 @@ class Flag:
         if wanted:
             refuse_capture("check=True")
         self._byte: Array = cp.zeros((), bool) if wanted else None
-        self.address: int = self._byte.data.ptr if wanted else 0
+        self.address: int = 0 if self._byte is None else self._byte.data.ptr
 
     def __bool__(self) -> bool:
         return bool(self._byte)
 
 
-def take_shortcut(shortcuts: Shortcuts, options: Hashable, operands: Sequence[ArrayLike], check: bool) -> Any:
+def take_shortcut(shortcuts: Shortcuts, options: object, operands: Sequence[ArrayLike], check: bool) -> Any:
     """`shortcuts.take`. If a checked call meets a bad row, it gives None too, and the full call will explain."""
     if not check:
         return shortcuts.take(options, operands)
