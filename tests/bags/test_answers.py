@@ -142,3 +142,11 @@ def test_a_table_of_over_four_gigabytes():
     packed[-1] = wb.quantize_rowwise(cp.asarray([255.0, *range(127)]))
     for dtype in ("int32", "int64"):
         assert wb.embedding_bag(packed, 8, cp.asarray([[0, 2**25 - 1]], dtype)).tolist() == [[255, *range(127)]]
+
+
+def test_constant_rows_do_not_drown_small_ones(device, rng, assert_pooled):
+    rows = 1e-3 * rng.standard_normal((6, 8)) * (np.arange(6) % 2)[:, None]
+    packed = wb.quantize_rowwise(rows, 8, scale_dtype="float16", device="cpu")  # a constant row has the scale 1
+    values, ids = wb.dequantize_rowwise(packed, 8, scale_dtype="float16", device="cpu"), np.arange(6)
+    found = wb.embedding_bag(packed, 8, ids[None], scale_dtype="float16", device=device)
+    assert_pooled(found, values.astype(np.float64), ids, [0, 6])

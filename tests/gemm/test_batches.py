@@ -47,6 +47,11 @@ def test_any_shapes_that_matmul_takes_with_any_strides(device, put, get, route, 
     check(get(placed[2]), a, b, bias, old)
 
 
+def test_cublas_takes_a_batch_whose_stacked_rows_it_could_not_read(device, put, get):
+    a, b = random(2, 1, 4, 1, 5), random(1, 3, 4, 5, 1)
+    check(get(wb.gemm(put(a), put(b), route="cublas", device=device)), a, b)
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("a_batch", "b_batch", "bias_shape"),

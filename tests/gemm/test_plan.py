@@ -121,7 +121,7 @@ class TestWorkspace:
 
     @pytest.mark.parametrize("short", [0, 1])
     def test_is_used_only_if_large_enough(self, short):
-        assert "tile=128x128" in repr(self.plan)
+        assert self.plan.route in ("tiles", "split-k")
         memory = self.cp.full(23 + self.plan.workspace_size - short + 17, 7, "float32")
         assert (self.plan(*self.buffers, workspace=memory[23:-17]) == 600).all()
         assert (memory[:23] == 7).all()

@@ -121,13 +121,14 @@ def test_searches_never_see_half_an_upsert(make, vectors):
 
 def test_memory_stays_near_a_fresh_indexs_while_rows_are_replaced(make, vectors):
     index, random = make(), np.random.default_rng(0)
+    empty = index.nbytes
     index.add(vectors(4000), np.arange(4000) * 3)
     fresh = index.nbytes
     for turn in range(30):
         index.upsert(vectors(400, turn), random.choice(4000, 400, replace=False) * 3)
         assert index.nbytes <= 1.5 * fresh
     index.reset()
-    assert index.nbytes < fresh / 4 and index.is_trained
+    assert index.nbytes == empty < fresh / 3 and index.is_trained
 
 
 def test_pickles_name_only_public_paths_and_keep_counting(make, vectors):

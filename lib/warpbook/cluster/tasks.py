@@ -38,13 +38,13 @@ def whole_rows(array: Any, name: str) -> Any:
     return array.rechunk({array.ndim - 1: -1})
 
 
-def row_blocks(array: Any, name: str, dim: int | None = None) -> list[tuple[range, Any]]:
+def row_blocks(array: Any, name: str, dim: int | None = None, *, fused: bool = True) -> list[tuple[range, Any]]:
     """The row numbers of each block of a Dask matrix, and the task that gives the block."""
     array = whole_rows(array, name)
     if array.ndim != 2 or dim not in (None, array.shape[1]):
         raise ValueError(f"{name} has shape {array.shape}; it must be rows × {dim or 'dim'}")
     edges = [0, *accumulate(array.chunks[0])]
-    return list(zip(map(range, edges, edges[1:]), array.to_delayed()[:, 0], strict=True))
+    return list(zip(map(range, edges, edges[1:]), array.to_delayed(fused)[:, 0], strict=True))
 
 
 def require_shape(block: Array, rows: range, row_shape: tuple[int, ...], name: str) -> None:
@@ -60,8 +60,9 @@ def describe(rows: range) -> str:
     return f"rows {rows.start:,} to {rows.stop - 1:,}" if rows else "no rows"
 
 
-def labelled(blocks: list[tuple[range, Any]], name: str) -> dict[str, Any]:
-    """For `naming_the_lost` to say which was lost."""
+def labelled(array: Any, name: str) -> dict[str, Any]:
+    """Its blocks, for `naming_the_lost` to say which was lost. Fusing their tasks would hide the futures in them."""
+    blocks = row_blocks(array, name, fused=False)
     return {f"block {number} of {name} ({describe(rows)})": block for number, (rows, block) in enumerate(blocks)}
 
 
@@ -87,12 +88,11 @@ def search_all(
             task = client.submit(search, futures[first.key], *rest, workers=workers, pure=False)
         tied.append(dask.delayed(task))
         needed.update(workers)
-    found: Found
     try:
-        (found,) = gather(client, [_merge_tree(tied, k, metric)], timeout, needed)
+        ((distances, ids),) = gather(client, [_merge_tree(tied, k, metric)], timeout, needed)
     except _WorkerLeft:
-        (found,) = gather(client, [_merge_tree(free, k, metric)], timeout)
-    return found
+        ((distances, ids),) = gather(client, [_merge_tree(free, k, metric)], timeout)
+    return distances, ids
 
 
 def host_queries(call: Call, queries: ArrayLike, dim: int) -> Array:
@@ -167,7 +167,11 @@ def gather(client: Any, tasks: list[Any], timeout: float, needed: Set[str] = fro
 
 def _first_lost(sources: Mapping[str, Any]) -> str:
     for name, source in sources.items():
-        graph = source if isinstance(source, distributed.Future) else dict(source.dask.cull({source.key}))
+        graph = (
+            source
+            if isinstance(source, distributed.Future)
+            else dask.optimization.cull(dict(source.dask), source.key)[0]
+        )
         if any(future.status in ("lost", "cancelled") for future in distributed.futures_of(graph)):
             return name
     return "an input"

@@ -18,7 +18,7 @@ from warpbook.runtime.memory import refuse_capture
 class Chunk(NamedTuple):
     rows: slice
     source: Array
-    out: Array | None
+    out: Array  # None where no `out` was given
 
 
 def stream_rows(

@@ -151,10 +151,11 @@ def multiply(
     else:
         product = product_of_arrays(a, b, bias, c)
         if route == "cublas" and a.size and not cublas.can_multiply(product):
+            product = product_of_arrays(a, b, bias, c, stacks=False)
             a, b, c = (
                 x if cublas.can_read(product, name) else x.copy() for name, x in zip("abc", (a, b, c), strict=True)
             )
-            product = product_of_arrays(a, b, bias, c)
+            product = product_of_arrays(a, b, bias, c, stacks=False)
         launcher = gpu.prepare(call.card, product, route)
         launcher.launch(a, b, bias, c, scalars=(alpha, beta))
     if c is not out:
@@ -162,8 +163,8 @@ def multiply(
     return launcher if all(x is y for x, y in zip(given, (a, b, bias, c), strict=True)) else None
 
 
-def product_of_arrays(a: Array, b: Array, bias: Array | None, c: Array) -> Product:
-    return product_of_views(_view(a), _view(b), None if bias is None else _view(bias), _view(c), c.itemsize)
+def product_of_arrays(a: Array, b: Array, bias: Array | None, c: Array, *, stacks: bool = True) -> Product:
+    return product_of_views(_view(a), _view(b), None if bias is None else _view(bias), _view(c), c.itemsize, stacks)
 
 
 def _view(x: Array) -> View:

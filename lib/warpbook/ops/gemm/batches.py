@@ -32,8 +32,8 @@ def result_shape(a: Shape, b: Shape) -> Shape:
 
 
 @lru_cache(maxsize=1024)
-def product_of_views(a: View, b: View, bias: View | None, c: View, itemsize: int) -> Product:
-    """With as few batch axes as will do, the longest first."""
+def product_of_views(a: View, b: View, bias: View | None, c: View, itemsize: int, stacks: bool = True) -> Product:
+    """With as few batch axes as will do, the longest first. `stacks` may leave strides that BLAS cannot read."""
     added = _broadcast(bias or View((), ()), c.shape)
     if len(b.shape) == 1:
         b, added, c = (_with_axis(x, len(x.shape)) for x in (b, added, c))
@@ -44,7 +44,7 @@ def product_of_views(a: View, b: View, bias: View | None, c: View, itemsize: int
     axes = _merged([Axis(size, *(x.strides[i] for x in views)) for i, size in enumerate(batch) if size != 1])
     left, right, addend, result = (_matrix(x, itemsize) for x in views)
     product = Product(left, right, result, itemsize, bias and addend, tuple(sorted(axes, key=lambda x: -x.size)))
-    return _stack_rows(_stack_rows(product).transposed).transposed
+    return _stack_rows(_stack_rows(product).transposed).transposed if stacks else product
 
 
 def _broadcast(x: View, shape: Shape) -> View:

@@ -8,6 +8,7 @@ import numpy as np
 
 from warpbook.ops.knn import exact, plan
 from warpbook.ops.knn.nominating import Job, Nominees
+from warpbook.ops.knn.ranges import are_within
 from warpbook.ops.knn.structs import KERNELS, enqueue
 from warpbook.ops.knn.vectors import Found, NotFiniteError
 from warpbook.runtime.arrays import Array
@@ -100,7 +101,7 @@ class BestK:
 class InRange:
     def __init__(self, job: Job, limit: float, dtype: np.dtype[Any], hits: Hits) -> None:
         """`limit` is the last distance or score that is wanted."""
-        self._job, self._dtype, self._hits = job, dtype, hits
+        self._job, self._dtype, self._hits, self._farthest = job, dtype, hits, limit
         self.k, self.limit = 0, limit if job.metric == "l2" else -limit
 
     def take_nominees(self, nominees: Nominees) -> Array:
@@ -124,8 +125,8 @@ class InRange:
             ):
                 if not cp.isfinite(tile).all():
                     raise NotFiniteError
-                query, row = cp.nonzero(tile <= self.limit if job.metric == "l2" else tile >= -self.limit)
-                distances, query, row = tile[query, row] + 0, query + first, row + start  # adding 0 turns -0 into 0
+                query, row = cp.nonzero(are_within(tile, self._farthest, job.metric))
+                distances, query, row = tile[query, row], query + first, row + start
                 self._hits(query if some is None else some[query], distances, row if numbers is None else numbers[row])
 
     def take_zeros(self, numbers: Array, queries: Array) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from warpbook.ops.knn import exact, gpu, reranking
 from warpbook.ops.knn.filters import Filter, IdSet, RowFilter, ids_on
 from warpbook.ops.knn.gpu import Request
-from warpbook.ops.knn.ranges import RangeCollector
+from warpbook.ops.knn.ranges import RangeCollector, are_within
 from warpbook.ops.knn.vectors import Blocks, Found, padding, require_finite
 from warpbook.runtime.arrays import Array, array_module
 from warpbook.runtime.call import Call
@@ -81,8 +81,8 @@ def _within(batch: Batch, limit: float, hits: RangeCollector) -> None:
         gpu.within(request, limit, take)
         return
     for block, (distances, rows) in _measure_allowed(batch, longest):
-        inside = (rows >= 0) & (distances <= limit if request.metric == "l2" else distances >= limit)
-        hits.add(members[block][cp.nonzero(inside)[0]], distances[inside] + 0, rows[inside])
+        inside = (rows >= 0) & are_within(distances, limit, request.metric)
+        hits.add(members[block][cp.nonzero(inside)[0]], distances[inside], rows[inside])
 
 
 def _rows(request: Request) -> int:

@@ -45,6 +45,18 @@ def farthest_within(radius: float, metric: str, dtype: Any) -> float:
         return sign * float(rounded if float(rounded) < sign * radius else np.nextafter(rounded, -np.inf))
 
 
+def keys(distances: Array, metric: str) -> Array:
+    """Integers that rise with the distance, or fall with the score. CuPy would take subnormal floats for 0."""
+    bits = distances.view(f"i{distances.itemsize}")
+    magnitudes = bits & np.iinfo(bits.dtype).max
+    return array_module(bits).where(bits < 0 if metric == "l2" else bits >= 0, -magnitudes, magnitudes)
+
+
+def are_within(distances: Array, limit: float, metric: str) -> Array:
+    """Which of them are at `limit`, from `farthest_within`, or nearer."""
+    return keys(distances, metric) <= keys(np.array([limit], distances.dtype), metric)[0]
+
+
 class RangeCollector:
     """Takes the hits of a range search in any order, on the host or the current GPU, and sorts them at the end.
 
@@ -84,7 +96,9 @@ class RangeCollector:
         xp = self._xp
         parts = self._parts or [(xp.empty(0, np.int64), xp.empty(0, self._dtype), xp.empty(0, np.int64))]
         queries, distances, ids = (xp.concatenate(arrays) for arrays in zip(*parts, strict=True))
-        order = _order(queries, distances if self._metric == "l2" else -distances, ids)
+        ranks = keys(distances, self._metric)
+        distances[ranks == 0] = 0  # and not -0
+        order = _order(queries, ranks, ids)
         offsets = xp.searchsorted(queries[order], xp.arange(self._queries + 1)).astype(np.int64)
         return Ranges(offsets, distances[order], ids[order].astype(np.int64, copy=False))
 
@@ -102,10 +116,10 @@ class RangeCollector:
         return True
 
 
-def _order(queries: Array, distances: Array, ids: Array) -> Array:
+def _order(queries: Array, ranks: Array, ids: Array) -> Array:
     """By query, then distance, then id. CuPy's lexsort wants one type for all keys, so this is three stable sorts."""
     xp = array_module(ids)
     order = xp.argsort(ids, kind="stable")
-    for key in (distances + 0, queries):  # adding 0 turns -0 into 0
+    for key in (ranks, queries):
         order = order[xp.argsort(key[order], kind="stable")]
     return order

@@ -26,6 +26,7 @@ RESIDENT_BYTES = 64 << 10  # every card has so much, and a larger copy would lea
 FEWEST_THREADS, MOST_THREADS = 64, 1024  # in a resident block
 THREADS_PER_SM = 2048  # the most that any card runs at once
 NEEDLES_PER_COPIED_KEY = 8  # with so many the copy hardly counts, and more blocks let the SMs finish together
+LEAST_BLOCK_NEEDLES = 4096  # even for few keys, since a block's start costs as much as its first thousand
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def plan_unguided(card: Card, size: int, key_bytes: int, haystacks: int, needles
     threads = max(min(256, round_up(ceil_div(needles_each, NEEDLES_PER_THREAD), WARP)), shared_bytes // 64)
     threads = min(max(threads, FEWEST_THREADS), MOST_THREADS)
     to_fill = ceil_div(card.sm_count * THREADS_PER_SM, threads * haystacks)
-    blocks_each = max(to_fill, needles_each // (NEEDLES_PER_COPIED_KEY * size))
+    blocks_each = max(to_fill, needles_each // (max(NEEDLES_PER_COPIED_KEY * size, LEAST_BLOCK_NEEDLES)))
     return Resident(min(blocks_each, ceil_div(needles_each, threads * NEEDLES_PER_THREAD)), threads, shared_bytes)
 
 

@@ -84,18 +84,18 @@ struct Load {
     }
   }
 
-  // Code i, less `middle`. Converting would run at an eighth of the speed of arithmetic, so the code stays where it
+  // Code i, less `origin`. Converting would run at an eighth of the speed of arithmetic, so the code stays where it
   // is, under an exponent that gives its lowest bit the value 1.
-  __device__ float code(int i, u32 skew, int middle) const {
+  __device__ float code(int i, u32 skew, float origin) const {
     const u32 word = ALIGNMENT == 1 ? __funnelshift_r(low, high, 8 * skew) : i * BITS < 32 ? low : high;
     const int shift = i * BITS % 16;
     const u32 mask = (1 << BITS) - 1 << shift, exponent = 127 + 23 - shift << 23;
     u32 bits;
     if constexpr (BITS == 8)
-      return __uint_as_float(__byte_perm(word, 127 + 23 << 23, 0x7650 + i % 4)) - float((1 << 23) + middle);
+      return __uint_as_float(__byte_perm(word, 127 + 23 << 23, 0x7650 + i % 4)) - (float(1 << 23) + origin);
     const u32 half = i * BITS % 32 < 16 ? word : word >> 16;
     asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(bits) : "r"(half), "r"(mask), "r"(exponent));  // half & mask | exponent
-    return __uint_as_float(bits) - float((1 << 23 - shift) + middle);
+    return __uint_as_float(bits) - (float(1 << 23 - shift) + origin);
   }
 };
 
@@ -112,13 +112,13 @@ __device__ Trailer<float> read_trailer(const u8* from, int bits, bool* refused) 
 
 // The totals of one span of the rows that `length` ids from `begin` name. The whole warp must call it.
 //
-// A sum takes each value as (code − MIDDLE) × scale, plus the middle of its row. That second part is the same in every
-// column, so it is added up only once. Taken from the bias instead, both parts would grow large and then cancel.
+// A sum takes each value as (code − origin) × scale, plus the value of that origin. The second part is the same in every
+// column, so it is added up only once. A row's origin is the code nearest to zero, so that the parts never cancel.
 template <int BITS, int ALIGNMENT, class Pool>
 __device__ Totals<Pool> pool_rows(const Bags& bags, const Table& table, Group group, u32 span, i64 begin, int length,
                                   bool* refused) {
   using Codes = Load<BITS, ALIGNMENT>;
-  constexpr int MIDDLE = Pool::IS_LINEAR ? 1 << BITS - 1 : 0, SPAN_BYTES = VALUES * WARP * BITS / 8;
+  constexpr int SPAN_BYTES = VALUES * WARP * BITS / 8;
   constexpr int STEPS = BITS == 8 ? WORDS_IN_FLIGHT / 4 : WORDS_IN_FLIGHT / 2;
   const i64 span_start = i64(span) * SPAN_BYTES, trailer_start = table.code_bytes - span_start;
   const u32 last_byte = min(trailer_start, i64(SPAN_BYTES)) - 1;
@@ -161,7 +161,8 @@ __device__ Totals<Pool> pool_rows(const Bags& bags, const Table& table, Group gr
       if (refused) *refused = true;
     }
     totals.count += counts;
-    if (Pool::IS_LINEAR) totals.common += fmaf(MIDDLE, own.scale, own.bias);
+    const float own_origin = rintf(__saturatef(__fdividef(-own.bias, own.scale * ((1 << BITS) - 1))) * ((1 << BITS) - 1));
+    if (Pool::IS_LINEAR) totals.common += fmaf(own_origin, own.scale, own.bias);
 
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
@@ -169,10 +170,11 @@ __device__ Totals<Pool> pool_rows(const Bags& bags, const Table& table, Group gr
       const int source = first_source + step * group.teams;
       const float scale = __shfl_sync(ALL_LANES, own.scale, source);
       const float bias = Pool::IS_LINEAR ? 0 : __shfl_sync(ALL_LANES, own.bias, source);
+      const float origin = Pool::IS_LINEAR ? __shfl_sync(ALL_LANES, own_origin, source) : 0;
       const u32 skew = ALIGNMENT > 1 ? 0 : __shfl_sync(ALL_LANES, u32(u64(own_row) % 4), source);
 #pragma unroll
       for (int i = 0; i < VALUES; i++) {
-        const float code = codes[step][i / Codes::CODES].code(i % Codes::CODES, skew, MIDDLE);
+        const float code = codes[step][i / Codes::CODES].code(i % Codes::CODES, skew, origin);
         float& total = totals.value[i];
         total = Pool::IS_LINEAR ? fmaf(code, scale, total) : Pool::join(total, fmaf(code, scale, bias));
       }

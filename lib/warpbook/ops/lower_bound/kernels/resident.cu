@@ -14,7 +14,7 @@ __host__ __device__ constexpr int levels_for(i64 size) {
 }
 
 template <class Keys, class Needle>
-__global__ void __launch_bounds__(MOST_THREADS, BLOCKS_PER_SM) search_resident(Batch<Keys, Needle> batch) {
+__device__ __forceinline__ void copy_and_search(const Batch<Keys, Needle>& batch) {
   using Key = typename Keys::Key;
   Key* nodes = reinterpret_cast<Key*>(dynamic_shared());
   const u32 blocks_each = gridDim.x / u32(batch.haystacks), number = blockIdx.x / blocks_each;
@@ -50,4 +50,13 @@ __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_PER_SM) search_resident(B
     }
     if ((start += stride) < end) load_needles();
   }
+}
+
+template <class Keys, class Needle>
+__global__ void __launch_bounds__(MOST_THREADS, BLOCKS_PER_SM) search_resident(Batch<Keys, Needle> batch) {
+  const bool is_contiguous = batch.columns == batch.size && batch.needle_steps.column == 1 && batch.answer_steps.column == 1;
+  if (!is_contiguous || batch.answer_bytes != 8) return copy_and_search(batch);
+  // Addresses cost more than a search of few keys does, so the commonest call gets a copy in which these are constants.
+  batch.columns = batch.size, batch.needle_steps.column = batch.answer_steps.column = 1, batch.answer_bytes = 8;
+  copy_and_search(batch);
 }

@@ -20,7 +20,6 @@ constexpr int BURST_BYTES = 64;  // what one trip to memory brings into L2
 constexpr int STRAY = 2;         // how many places an even span's keys may be off its line: as far as rounding moves them
 // A scattered needle holds several lines of L1 while it is searched, and with more at once they evict each other's.
 constexpr int THREADS_IF_SCATTERED = 320;
-constexpr bool EDGE = true;
 
 template <class Key>
 struct alignas(16) Top {
@@ -127,8 +126,8 @@ __device__ i64 close_in(const Keys& haystack, i64 base, int length, float share,
   auto step = [&](int skip) { test(upwards ? bracket.low + skip : bracket.high - 1 - skip); };
   if (bracket.is_open()) step(0);
   const int rest_of_burst = (upwards ? -bracket.low : bracket.high) & (BURST - 1);
-  if (EDGE && rest_of_burst && rest_of_burst < bracket.high - bracket.low) step(rest_of_burst - 1);
-  for (u32 stride = EDGE ? BURST - 1 : 1; bracket.is_open(); stride = 2 * stride + 1) {
+  if (rest_of_burst && rest_of_burst < bracket.high - bracket.low) step(rest_of_burst - 1);
+  for (u32 stride = BURST - 1; bracket.is_open(); stride = 2 * stride + 1) {
     step(min(stride, u32(bracket.high - bracket.low) / 2));
   }
   return base + bracket.low;
