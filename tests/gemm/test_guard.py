@@ -1,5 +1,7 @@
 """Searches for data that breaks the promise: large products among small ones, and values too tiny for float16."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -19,12 +21,12 @@ LENGTHS = st.sampled_from([20, 64, 68, 200, 1100])
 
 @pytest.fixture
 def check(fresh_plans, monkeypatch, assert_accurate):
-    """Multiplies rows of A by rows of Bᵀ on the split tiles, with each operand in turn as the one that is packed."""
+    """Multiplies rows of A by rows of Bᵀ on the split tiles, with each operand in turn in B's place, and A packed or not."""
 
     def multiply(a, b):
         a, b = np.ascontiguousarray(a, np.float32), np.ascontiguousarray(b, np.float32).T
-        for swapped in (False, True):
-            plan = with_splits(Tiled(64, packs_a=False, swapped=swapped), len(b), 1)
+        for packs_a, swapped in itertools.product((False, True), repeat=2):
+            plan = with_splits(Tiled(64, packs_a, swapped), len(b), 1)
             monkeypatch.setattr(gpu, "choose", lambda *_, plan=plan: plan)
             assert_accurate(wb.gemm(a, b, device="cuda"), a, b)
 
@@ -54,6 +56,26 @@ def test_a_few_products_outweigh_the_rest(check, seed, k, spikes, jitter):
     for x in (a, b):
         x[:, np.random.default_rng(seed).integers(0, k, spikes)] = 1 + jitter * rng.random((64, spikes))
     check(a, b)
+
+
+@pytest.mark.parametrize("k", [32, 2048])
+@pytest.mark.parametrize("spike", [1, 2, 4])
+@pytest.mark.parametrize("shared", [0, 1, 2, 3, 4, 7, 11])
+def test_even_operands_whose_large_values_seldom_meet(check, k, spike, shared):
+    """The worst for a chain of two steps. They meet first in a spike, and then in `shared` more places."""
+    small = spike**2 * 2.0 ** np.linspace(-27, -21, 128)[:, None]
+    a, b = np.where(np.arange(32) % 2, 1, small), np.where(np.arange(32) % 2, small[::2], 1)
+    for x in (a, b):
+        x[:, 0], x[:, 1 : 1 + shared] = spike, 1
+    check(np.tile(a, k // 32), np.tile(b, k // 32))
+
+
+@given(SEEDS, st.sampled_from([32, 128, 1024]), st.floats(1, 6), st.floats(0, 0.5))
+def test_even_operands_that_repeat_one_run(check, seed, k, spike, spread):
+    """Every chain then makes the same error, and none averages out."""
+    a, b = 1 + spread * np.random.default_rng(seed).random((2, 64, 32))
+    a[:, 0] = b[:, 0] = spike
+    check(np.tile(a, k // 32), np.tile(b, k // 32))
 
 
 @given(SEEDS, LENGTHS, st.integers(8, 45), st.sampled_from([1, 2, 16, 64]), st.floats(0.05, 1))

@@ -146,7 +146,7 @@ def test_ranges_of_every_size(device, crowding, place, same, distance_matrix, me
         same(found, within(distances, EVERYTHING[:queries], radius, metric))
 
 
-@pytest.mark.parametrize("allow", [None, [[0, 1, 2, 3]]])
+@pytest.mark.parametrize("allow", [None, [wb.IdSet([0, 1, 2, 3])]])
 def test_a_range_tells_subnormal_scores_from_zero(device, allow):
     rows = np.float32([[0], [2.0**-140], [-(2.0**-140)], [2.0**-130]])
     _, scores, ids = wb.range_search(np.float32([[1]]), rows, 0, "inner_product", allow=allow, device=device)

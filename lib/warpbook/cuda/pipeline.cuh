@@ -33,6 +33,10 @@ __device__ inline void signal_threads(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
 }
 
+// For reading a stage with ordinary loads.
+template <class T>
+__device__ T* shared_pointer(u32 address) { return static_cast<T*>(__cvta_shared_to_generic(address)); }
+
 // On Hopper the loading warpgroup can hand its registers to the consumers. Each role calls one, first in its branch.
 template <int REGISTERS>
 __device__ __forceinline__ void lower_registers() {
@@ -91,7 +95,7 @@ class Pipeline {
         if constexpr (ARCH == 80)
           asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(to + chunk * CHUNK_BYTES), "l"(source) : "memory");
         else
-          pointer<uint4>(to)[chunk] = __ldg(source);
+          shared_pointer<uint4>(to)[chunk] = __ldg(source);
       }
     }
   }
@@ -121,10 +125,6 @@ class Pipeline {
     if constexpr (ARCH >= 80) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(empty(oldest.stage)) : "memory");
     oldest.advance();
   }
-
-  // For reading a stage with ordinary loads.
-  template <class T>
-  __device__ static T* pointer(u32 address) { return static_cast<T*>(__cvta_shared_to_generic(address)); }
 
  private:
   static constexpr u32 LOADERS = ARCH == 90 && !GATHERS ? 1 : WARPGROUP;

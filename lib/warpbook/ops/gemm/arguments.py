@@ -54,12 +54,12 @@ class Shape(Struct, source=KERNELS / "problem.cuh"):
 class Packed(Struct, source=KERNELS / "split.cuh"):
     a: Pointer
     b: Pointer
-    up: Pointer
     profiles: Pointer
     columns: u32
     k_tiles: u32
-    b_blocks: u32
-    warps_along: u32
+    a_blocks: u32
+    a_warps: u32
+    b_warps: u32
 
 
 arguments = Arguments(a=0, b=0, bias=0, c=0, alpha=0, beta=0).filler("a", "b", "bias", "c", "alpha", "beta")

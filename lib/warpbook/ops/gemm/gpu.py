@@ -9,7 +9,7 @@ from warpbook.ops.gemm.arguments import KERNELS, Packed, arguments, into_partial
 from warpbook.ops.gemm.batches import Offsets, pieces
 from warpbook.ops.gemm.geometry import Product
 from warpbook.ops.gemm.plan import MAX_AXES, MAX_SHARES, Plan, choose, launches, scratch_bytes
-from warpbook.ops.gemm.tilings import PACK_WARP_COLUMNS, PACK_WARPS, Scratch, Staged, Thin, Tiled, Tiling
+from warpbook.ops.gemm.tilings import PACK_WARP_COLUMNS, PACK_WARPS, Staged, Thin, Tiled, Tiling
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import TILE_K, ceil_div, compile_ahead, kernel, round_up
 from warpbook.runtime.shortcuts import Launcher
@@ -127,20 +127,26 @@ def _tiled(card: Card, product: Product, plan: Tiled) -> Run:
     compile_ahead(card, (TILED, name))
     pack, multiply = kernel(card, PACK, "pack"), kernel(card, TILED, name)
 
-    sizes, along = tilings.scratch(plan, product), tilings.warps_along(card, plan, product)
-    starts = Scratch(*accumulate(sizes[:-1], initial=0))
-    columns = product.distinct[1] * plan.splits * round_up(product.c.columns, plan.columns)
-    b_blocks = columns // (PACK_WARPS // along * PACK_WARP_COLUMNS)
-    pack_blocks = b_blocks + sizes.a // tilings.PACKED_TILE_BYTES
+    sizes, (a_warps, b_warps) = tilings.scratch(plan, product), tilings.warps_along(card, plan, product)
+    (a_count, b_count), (m, n, k) = product.distinct, product.sizes
+    a_blocks = a_count * plan.splits * ceil_div(m, plan.rows) * a_warps if sizes.a else 0
+    b_blocks = b_count * plan.splits * round_up(n, plan.columns) // (PACK_WARPS // b_warps * PACK_WARP_COLUMNS)
     blocks, shared = min(tilings.count_tiles(plan, product) * plan.splits, card.sm_count), card.max_shared
-    fixed, k_tiles = shape(product, plan), ceil_div(product.a.columns, TILE_K)
+    fixed, pack_blocks = shape(product, plan), a_blocks + b_blocks
     packed = Packed(
-        a=0, b=0, up=0, profiles=0, columns=plan.columns, k_tiles=k_tiles, b_blocks=b_blocks, warps_along=along
-    ).filler("a", "b", "up", "profiles")
-    _, to_a, to_b, to_up, to_profiles = starts
+        a=0,
+        b=0,
+        profiles=0,
+        columns=plan.columns,
+        k_tiles=ceil_div(k, TILE_K),
+        a_blocks=a_blocks,
+        a_warps=a_warps,
+        b_warps=b_warps,
+    ).filler("a", "b", "profiles")
+    to_a, to_b, to_profiles = accumulate(sizes[:-1])
 
     def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: float, beta: float) -> None:
-        places = packed(scratch + to_a, scratch + to_b, scratch + to_up, scratch + to_profiles)
+        places = packed(scratch + to_a, scratch + to_b, scratch + to_profiles)
         given = arguments(a, b, bias, c, alpha, beta) + fixed + places
         pack.enqueue(stream, pack_blocks, given)
         multiply.enqueue(stream, blocks, given, shared)

@@ -95,10 +95,8 @@ def _tiled_plans(card: Card, product: Product, swapped: bool) -> Iterator[Tiled]
     if ceil_div(k, TILE_K) * tilings.stage_bytes(TILE_ROWS, True) > _scratch_limit(card) // 2:
         return
     can_read_a = tilings.layout(seen.a, 4) != "STRIDED"
-    for columns in (32, 64) if n <= 32 else (64,) if n <= 64 else (64, 128):
-        # Any plan may have to pack A, since a GemmPlan's offsets are not known yet. Turing has no room for that at 128.
-        if tilings.stage_bytes(columns, True) > card.max_shared:
-            continue
+    # Only Hopper can hand the loaders' registers to the consumers, and 128 columns need them.
+    for columns in (32, 64) if n <= 32 else (64, 128) if n > 64 and card.arch == 90 else (64,):
         tiles = count_tiles(Tiled(columns, True, swapped), seen)
         for splits in {min(half_waves * card.sm_count // 2 // tiles, k // TILE_K) for half_waves in (0, 1, 2, 4, 6)}:
             for packs_a in (False, True) if can_read_a else (True,):

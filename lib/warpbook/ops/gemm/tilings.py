@@ -10,7 +10,7 @@ from warpbook.runtime.kernels import TILE_K, TILE_ROWS, ceil_div, round_up
 SLAB_K = 16  # float32 values of k that a thin kernel's warp takes at a time
 SMALL_WARPS = 4  # in a block of multiply_small
 PACK_WARPS, PACK_WARP_COLUMNS = 8, 8
-RAW_TILE_BYTES, PACKED_TILE_BYTES = 32 << 10, 36 << 10  # of A
+RAW_TILE_BYTES, PACKED_TILE_BYTES = 32 << 10, 35 << 10  # of A
 PROFILE_BYTES = 16
 SCRATCH_ALIGNMENT = 128  # a cache line
 
@@ -58,7 +58,6 @@ class Scratch(NamedTuple):
     partials: int
     a: int = 0
     b: int = 0
-    up: int = 0
     profiles: int = 0
 
 
@@ -89,14 +88,14 @@ def scratch(plan: Tiling, product: Product) -> Scratch:
     (a_count, b_count), k_tiles = product.distinct, ceil_div(k, TILE_K)
     a_tiles = a_count * ceil_div(m, TILE_ROWS) * k_tiles if a_layout(plan, product) == "STRIDED" else 0
     columns = b_count * round_up(n, plan.columns)
-    noted = columns * plan.splits
     packed = a_tiles * PACKED_TILE_BYTES, 4 * columns * k_tiles * TILE_K
-    return Scratch(round_up(partials, SCRATCH_ALIGNMENT), *packed, 4 * noted, PROFILE_BYTES * noted)
+    return Scratch(round_up(partials, SCRATCH_ALIGNMENT), *packed, PROFILE_BYTES * columns * plan.splits)
 
 
 def stage_bytes(columns: int, packs_a: bool) -> int:
     """Shared memory for one tile of k in multiply_tiles."""
-    return 4 * columns * TILE_K + (PACKED_TILE_BYTES if packs_a else RAW_TILE_BYTES)
+    a = PACKED_TILE_BYTES if packs_a else RAW_TILE_BYTES
+    return 4 * columns * TILE_K + a + round_up(PROFILE_BYTES * columns, 1024)
 
 
 def shared_bytes(card: Card, plan: Tiling) -> int:
@@ -120,13 +119,21 @@ def in_runs(matrix: Matrix, run: int) -> bool:
     return aligned and column_stride == 1 and columns % run == 0 and (rows == 1 or row_stride % run == 0)
 
 
-def warps_along(card: Card, plan: Tiled, product: Product) -> int:
-    """How many of a packing block's warps lie along k. The others take further columns."""
+def warps_along(card: Card, plan: Tiled, product: Product) -> tuple[int, int]:
+    """How many of a packing block's warps lie along k, for A and for B. The others take further rows or columns."""
+
+    def of(operand: Matrix, count: int, warp_rows: int) -> int:
+        warps = min(PACK_WARPS, 1 << ceil_div(plan.k_per_split, TILE_K).bit_length() - 1)
+        if abs(operand.row_stride) < abs(operand.column_stride):
+            # Adjacent rows share lines of memory, so take more of them as long as that leaves two blocks for each SM.
+            while (
+                warps > 2 and count * plan.splits * operand.rows * warps >= 4 * card.sm_count * PACK_WARPS * warp_rows
+            ):
+                warps //= 2
+        return warps
+
     least = 2 if plan.columns % (PACK_WARPS * PACK_WARP_COLUMNS) else 1  # a block stays inside one tile
-    warps = min(PACK_WARPS, 1 << ceil_div(plan.k_per_split, TILE_K).bit_length() - 1)
-    if abs(product.b.column_stride) < abs(product.b.row_stride):
-        # Adjacent columns share lines of memory, so take more of them as long as that leaves two blocks for each SM.
-        columns = product.distinct[1] * plan.splits * product.c.columns
-        while warps > 2 and columns * warps >= 4 * card.sm_count * PACK_WARPS * PACK_WARP_COLUMNS:
-            warps //= 2
-    return max(warps, least)
+    a_count, b_count = product.distinct
+    return of(product.a, a_count, TILE_ROWS // PACK_WARPS), max(
+        of(product.b.transposed, b_count, PACK_WARP_COLUMNS), least
+    )

@@ -26,6 +26,8 @@ struct Axis {
 struct Share {
   u32 tile_m, tile_n, split, batch;
   i64 k_begin, k_end;
+
+  __device__ int length() const { return k_end - k_begin; }  // the planner keeps it under 2^30
 };
 
 // What a plan fixes. B is seen transposed, as n x k, so that both operands are alike.

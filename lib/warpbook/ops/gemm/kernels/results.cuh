@@ -40,8 +40,10 @@ struct Places {
     const auto inside = [&](int i) { return 8 * Own::half(i) < rows && Own::across(i) < columns; };
     if (in_fours) {
 #pragma unroll
-      for (int i = 0; i < Own::SIZE; ++i)
-        if (Own::across(i) % 4 == 0 && inside(i)) four(i, reinterpret_cast<float4*>(starts[Own::half(i)] + Own::across(i)));
+      for (int half = 0; half < 2; ++half)
+#pragma unroll
+        for (int i = 2 * half; i < Own::SIZE; i += 8)
+          if (inside(i)) four(i, reinterpret_cast<float4*>(starts[half] + Own::across(i)));
     } else {
 #pragma unroll
       for (int i = 0; i < Own::SIZE; ++i)

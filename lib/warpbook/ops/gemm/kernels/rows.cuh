@@ -7,6 +7,7 @@
 template <Layout LAYOUT>
 struct Rows {
   static constexpr int BYTES = TILE_ROWS * TILE_K * sizeof(float), BULK_BYTES = 0;
+  using Fetched = Step::Values;
 
   __device__ Rows(const Arguments<float>& given, const Shape& shape, const Packed&, const Share& share) {
     const Operand<float> a = Problem<float>(given, shape, share.batch, 0).a;
@@ -28,27 +29,30 @@ struct Rows {
       if constexpr (ARCH >= 80)
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(place), "l"(source), "r"(exists ? 16 : 0) : "memory");
       else
-        *Ring::template pointer<float4>(place) = exists ? __ldg(reinterpret_cast<const float4*>(source)) : float4{};
+        *shared_pointer<float4>(place) = exists ? __ldg(reinterpret_cast<const float4*>(source)) : float4{};
     }
     from += TILE_K * shape.a.column;
   }
 
-  __device__ __forceinline__ static Step step(const char* tile, int step) {
-    float values[2][4];
+  // Every address is found from a thread's first, since the main loop has no registers to keep more in.
+  __device__ __forceinline__ static Fetched fetch(u32 tile, int step) {
+    constexpr int LINE_BYTES = LINE_CHUNKS * CHUNK_BYTES;
+    const u32 row = threadIdx.x / WARP * 16 + lane() / 4u, quad = lane() % 4u;
+    Fetched fetched;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const u32 row = threadIdx.x / WARP * 16 + half * 8 + lane() / 4u, k = step * STEP_K + lane() % 4u * 4;
+      float(&to)[4] = fetched.at[half];
       if constexpr (LAYOUT == ALONG_K) {
-        const float4 x = *reinterpret_cast<const float4*>(tile + offset(row, k / 4));
-        values[half][0] = x.x, values[half][1] = x.y, values[half][2] = x.z, values[half][3] = x.w;
+        const u32 first = (tile + offset(row, quad)) ^ step % 2 * 4 * CHUNK_BYTES;
+        const float4 x = *shared_pointer<float4>(first + step / 2 * 8 * CHUNK_BYTES + half * 8 * LINE_BYTES);
+        to[0] = x.x, to[1] = x.y, to[2] = x.z, to[3] = x.w;
       } else {
-        const char* first = tile + offset(lane() % 4u * 4, row / 4) + row % 4 * sizeof(float);
+        const u32 first = (tile + offset(4 * quad, row / 4) + row % 4 * u32(sizeof(float))) ^ half * 2 * CHUNK_BYTES;
 #pragma unroll
-        for (int j = 0; j < 4; ++j)
-          values[half][j] = *reinterpret_cast<const float*>(first + (step * STEP_K + j) * LINE_CHUNKS * CHUNK_BYTES);
+        for (int j = 0; j < 4; ++j) to[j] = *shared_pointer<float>(first + (step * STEP_K + j) * LINE_BYTES);
       }
     }
-    return Step(values);
+    return fetched;
   }
 
  private:
@@ -71,16 +75,17 @@ struct Rows {
 // Packed ahead, from any strides. That also pays where many tiles of C would each split the same values.
 template <>
 struct Rows<STRIDED> {
-  static constexpr int BYTES = sizeof(PackedSteps), BULK_BYTES = BYTES;
+  static constexpr int BYTES = sizeof(PackedSteps), BULK_BYTES = BYTES - 1024 + CHUNK_BYTES;  // less its padding
+  using Fetched = Step;
 
   __device__ Rows(const Arguments<float>&, const Shape& shape, const Packed& packed, const Share& share)
       : from(packed.a_tile(shape, Packed::slot<&Axis::a>(shape, share.batch), share.tile_m, share.k_begin)) {}
 
   template <class Ring>
-  __device__ __forceinline__ void load_next(const Ring& ring, const Shape&, u32 to, int) { ring.copy(to, from++, BYTES); }
+  __device__ __forceinline__ void load_next(const Ring& ring, const Shape&, u32 to, int) { ring.copy(to, from++, BULK_BYTES); }
 
-  __device__ __forceinline__ static Step step(const char* tile, int step) {
-    return reinterpret_cast<const PackedSteps*>(tile)->get(step, threadIdx.x);
+  __device__ __forceinline__ static Fetched fetch(u32 tile, int step) {
+    return shared_pointer<PackedSteps>(tile)->get(step, threadIdx.x);
   }
 
  private:

@@ -2,7 +2,7 @@
 //
 // Float16 has too few exponents for all that float32 holds, so a value far below the peak that set its scale is *tiny*:
 // its low part loses bits. Each operand keeps count of those, and guard.cuh decides whether they matter.
-//  - A is split in registers, so it can have a scale for each step of 16 values along a row.
+//  - A is split in registers, so it can have a scale for each step of 16 values along a row, or for each two.
 //  - B is packed ahead, with one scale for a whole column. To reach further down, its low parts are stored LOW_BOOST
 //    times too large, and meet high parts of A that are as much too small.
 #pragma once
@@ -28,6 +28,13 @@ struct Scale {
   }
 };
 
+// Whether `count` magnitudes are *even*, from their sum and the sum of their squares. Normal values come to 1.57.
+// Between two even rows, the largest product of each run of 32 holds on average at most 0.6 of that run's size.
+__device__ inline bool are_even(float count, float sum, float squares) {
+  constexpr float MOST_SPREAD = 1.72f, LEAST_MEAN = 0x1p-40f;  // below which squares are lost to underflow
+  return sum == 0 || (sum > LEAST_MEAN * count && count * squares < MOST_SPREAD * sum * sum);
+}
+
 // Orders magnitudes with zero last, since zero loses nothing.
 __device__ inline u32 smallness(float x) { return 2 * __float_as_uint(x) - 1; }
 
@@ -52,12 +59,22 @@ struct Step {
 
   Step() = default;
 
-  // From four adjacent values in each of this lane's two rows.
-  __device__ __forceinline__ explicit Step(const float (&values)[2][4]) {
+  // Four adjacent values in each of this lane's two rows.
+  struct Values {
+    float at[2][4];
+
+    __device__ __forceinline__ float own_peak(int row) const {
+      return fmaxf(fmaxf(fabsf(at[row][0]), fabsf(at[row][1])), fmaxf(fabsf(at[row][2]), fabsf(at[row][3])));
+    }
+  };
+
+  // A step that is given its neighbour shares that one's scale.
+  __device__ __forceinline__ Step(const Values& values, const Values* neighbour = nullptr) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float(&x)[4] = values[row];
-      const float peak = warp_reduce<4>(fmaxf(fmaxf(fabsf(x[0]), fabsf(x[1])), fmaxf(fabsf(x[2]), fabsf(x[3]))), Larger());
+      const float(&x)[4] = values.at[row];
+      const float own_peak = neighbour ? fmaxf(values.own_peak(row), neighbour->own_peak(row)) : values.own_peak(row);
+      const float peak = warp_reduce<4>(own_peak, Larger());
       const Scale scale(peak);
       split_pair(x[0], x[1], scale.down, 1, high[row], low[row]);
       split_pair(x[2], x[3], scale.down, 1, high[2 + row], low[2 + row]);
@@ -71,20 +88,25 @@ struct Step {
   struct Larger { __device__ float operator()(float a, float b) const { return fmaxf(a, b); } };
 };
 
-// A tile of A that was split ahead: each consumer's Steps, ready to load.
-struct PackedSteps {
+// A tile of A that was split ahead: each consumer's Steps, ready to load. They share their scales in pairs.
+struct alignas(1024) PackedSteps {
   uint4 high[STEPS][CONSUMERS], low[STEPS][CONSUMERS];
-  u32 up[STEPS][CONSUMERS];  // the upper halves of two powers of two
+  u32 up[STEPS / 2][CONSUMERS];    // the upper halves of two powers of two
+  bool is_even[CONSUMERS / WARP];  // of all of a warp's rows; only the first tile of a split says
 
-  __device__ void put(int step, int consumer, const Step& x) {
-    high[step][consumer] = {x.high[0], x.high[1], x.high[2], x.high[3]};
-    low[step][consumer] = {x.low[0], x.low[1], x.low[2], x.low[3]};
-    up[step][consumer] = __float_as_uint(x.up[0]) >> 16 | __float_as_uint(x.up[1]);
+  __device__ __forceinline__ void put(int pair, int consumer, const Step (&x)[2]) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      high[2 * pair + i][consumer] = {x[i].high[0], x[i].high[1], x[i].high[2], x[i].high[3]};
+      low[2 * pair + i][consumer] = {x[i].low[0], x[i].low[1], x[i].low[2], x[i].low[3]};
+    }
+    const auto either = [&](int row) { return __float_as_uint(x[0].up[row]) | __float_as_uint(x[1].up[row]); };
+    up[pair][consumer] = either(0) >> 16 | either(1);
   }
 
   __device__ __forceinline__ Step get(int step, int consumer) const {
     const uint4 h = high[step][consumer], l = low[step][consumer];
-    const u32 both = up[step][consumer];
+    const u32 both = up[step / 2][consumer];
     Step x;
     x.high[0] = h.x, x.high[1] = h.y, x.high[2] = h.z, x.high[3] = h.w;
     x.low[0] = l.x, x.low[1] = l.y, x.low[2] = l.z, x.low[3] = l.w;
@@ -96,21 +118,42 @@ struct PackedSteps {
 // A tile of B's high parts, and then its low parts.
 __host__ __device__ constexpr int pair_bytes(int columns) { return 2 * columns * ROW_BYTES; }
 
-// What the guard knows of a column of B.
-struct alignas(16) Profile {
-  float up;
+// What is known of a column of B, within one split.
+struct Profile {
+  float up;            // undoes its scale
   float peak, length;  // the largest of its scaled magnitudes, and their sum
   float tiny;          // how many of its values are
+  bool is_even;
+};
+
+// Those of a tile, field by field. They reach the consumers through the ring, since a load of their own would wait
+// behind all that the ring has on order.
+template <class Float>
+struct Profiles {
+  Float* fields;
+  int columns;
+
+  __host__ __device__ static constexpr int bytes(int columns) { return 4 * columns * sizeof(float); }
+
+  __device__ __forceinline__ void put(int column, const Profile& x) const {
+    Float* at = fields + column;
+    at[0] = x.up, at[columns] = x.is_even ? x.peak : -x.peak, at[2 * columns] = x.length, at[3 * columns] = x.tiny;
+  }
+  __device__ __forceinline__ Profile operator[](int column) const {
+    const Float* at = fields + column;
+    return {at[0], fabsf(at[columns]), at[2 * columns], at[3 * columns], !signbit(at[columns])};
+  }
+  __device__ float4 four_ups(int column) const { return *reinterpret_cast<const float4*>(fields + column); }
 };
 
 // The packed operands. A matrix that the batch shares is packed once, so each has a *slot* apart from its batch number.
 struct Packed {
-  PackedSteps* a;             // [slot][tile of rows][tile of k], unless A is split as it is read
-  char* b;                    // [slot][tile of columns][tile of k]
-  float* up;                  // [slot][split][column]: undoes each column's scale
-  Profile* profiles;          // likewise
-  u32 columns, k_tiles;       // in a tile of B; in all of k
-  u32 b_blocks, warps_along;  // how many of pack's blocks see to B, and how many warps of each lie along k
+  PackedSteps* a;        // [slot][tile of rows][tile of k], unless A is split as it is read
+  char* b;               // [slot][tile of columns][tile of k]
+  char* profiles;        // [slot][split][tile of columns]
+  u32 columns, k_tiles;  // in a tile of B; in all of k
+  u32 a_blocks;          // how many of pack's blocks see to A
+  u32 a_warps, b_warps;  // how many warps of a block lie along k
 
   template <i64 Axis::*STRIDE>
   __device__ static u32 slot(const Shape& shape, u32 batch) {
@@ -135,7 +178,7 @@ struct Packed {
   __device__ char* b_tile(const Shape& shape, u32 slot, u32 tile_n, i64 k) const {
     return b + ((i64(slot) * shape.tiles_n + tile_n) * k_tiles + k / TILE_K) * pair_bytes(columns);
   }
-  __device__ i64 first_column(const Shape& shape, u32 slot, u32 split, u32 tile_n) const {
-    return ((i64(slot) * shape.splits + split) * shape.tiles_n + tile_n) * columns;
+  __device__ char* tile_profiles(const Shape& shape, u32 slot, u32 split, u32 tile_n) const {
+    return profiles + ((i64(slot) * shape.splits + split) * shape.tiles_n + tile_n) * Profiles<float>::bytes(columns);
   }
 };

@@ -1,7 +1,8 @@
 // The three float16 products of one step, low x high + high x low + high x high, and the sums that they go into.
 //
 // Tensor cores line their terms up with the largest and cut off the rest, so a long sum beside one large product loses
-// much. Here they never sum more than one instruction's worth: the small terms first, and then 16 products.
+// much. Here they sum a short *chain* of steps: the small terms first, and then the 16 products of each step. A chain is
+// one step, or on Hopper two where both operands are even, so that no product can be large beside all of the others.
 #pragma once
 #include "pipeline.cuh"
 #include "split.cuh"
@@ -31,11 +32,11 @@ struct Sums {
   using Own = Results<COLUMNS>;
   Own total = {}, recent = {};
 
-  // Folds one of STEPS equal parts: the first two make up the upper row.
-  __device__ __forceinline__ void fold(int part) {
+  // Folds one of STEPS equal parts of a row.
+  __device__ __forceinline__ void fold(int half, int part) {
 #pragma unroll
     for (int i = 0; i < Own::SIZE; ++i) {
-      if (2 * Own::half(i) + i % 2 != part) continue;
+      if (Own::half(i) != half || i * STEPS / Own::SIZE != part) continue;
       const float moved = (total[i] + recent[i]) - total[i];
       total[i] += moved, recent[i] -= moved;
     }
@@ -84,38 +85,29 @@ __device__ __forceinline__ void start_product(Results<COLUMNS>& d, const u32 (&a
                    FLOATS_16(0), FLOATS_16(16), FLOATS_16(32), FLOATS_16(48));
 }
 
-// The two warpgroups take turns on the tensor cores, so that each adds up while the other multiplies. Left alone, they
-// would fall into step and both wait. Barriers 1 and 2 each let one of them go.
-struct Turns {
-  const int own;
-
-  __device__ explicit Turns(int warpgroup) : own(1 + warpgroup) { if (own == 2) pass(); }
-  __device__ ~Turns() { if (own == 1) await(); }
-  __device__ void await() const { sync_threads(own, CONSUMERS); }
-  __device__ void pass() const { signal_threads(own ^ 3, CONSUMERS); }
-};
-
-// Adds one step to `sum`, from the pair of B's tiles at `b`. It calls meanwhile() while the tensor cores are busy.
-template <int COLUMNS, class Meanwhile>
-__device__ __forceinline__ void add_step(Results<COLUMNS>& sum, const Step& a, u32 b, int step, const Turns& turns,
-                                         Meanwhile meanwhile) {
+// Adds a chain to `sum`, from the pair of B's tiles at `b`. It calls meanwhile() while the tensor cores are busy.
+template <int COLUMNS, int CHAIN, class Meanwhile>
+__device__ __forceinline__ void add_chain(Results<COLUMNS>& sum, const Step (&a)[CHAIN], u32 b, int step, Meanwhile meanwhile) {
   const u64 b_high = tile_descriptor(b) + 2 * step, b_low = b_high + COLUMNS * ROW_CHUNKS;  // counted in chunks
-  u32 shrunk[4];
-  shrink(shrunk, a.high);
+  u32 shrunk[CHAIN][4];
+#pragma unroll
+  for (int i = 0; i < CHAIN; ++i) shrink(shrunk[i], a[i].high);
   Results<COLUMNS> partial;
-  turns.await();
   begin_products();
-  start_product(partial, a.low, b_high, false);
-  start_product(partial, shrunk, b_low, true);
-  start_product(partial, a.high, b_high, true);
+#pragma unroll
+  for (int i = 0; i < CHAIN; ++i) {
+    start_product(partial, a[i].low, b_high + 2 * i, i > 0);
+    start_product(partial, shrunk[i], b_low + 2 * i, true);
+  }
+#pragma unroll
+  for (int i = 0; i < CHAIN; ++i) start_product(partial, a[i].high, b_high + 2 * i, true);
   commit_products();
-  turns.pass();
   meanwhile();
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
   for (int i = 0; i < partial.SIZE; ++i) {
-    asm volatile("" : "+f"(partial[i]) :: "memory");  // keeps the read behind the wait
-    sum[i] = fmaf(partial[i], fabsf(a.up[partial.half(i)]), sum[i]);
+    pin(partial[i]);
+    sum[i] = fmaf(partial[i], fabsf(a[0].up[partial.half(i)]), sum[i]);
   }
 }
 
@@ -127,12 +119,10 @@ __device__ __forceinline__ void multiply_half_step(float (&d)[4], const u32* a, 
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(b));
 }
 
-struct Turns { __device__ explicit Turns(int) {} };  // mma.sync needs none
-
 // Older tensor cores keep one bit less, so they sum half as many products at a time.
 template <int COLUMNS, class Meanwhile>
-__device__ __forceinline__ void add_step(Results<COLUMNS>& sum, const Step& a, u32 b, int step, const Turns& turns,
-                                         Meanwhile meanwhile) {
+__device__ __forceinline__ void add_chain(Results<COLUMNS>& sum, const Step (&chain)[1], u32 b, int step, Meanwhile meanwhile) {
+  const Step& a = chain[0];
   meanwhile();
   u32 shrunk[4], b_high[4], b_low[4];
   shrink(shrunk, a.high);

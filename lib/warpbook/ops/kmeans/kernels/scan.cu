@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(CONSUMERS + WARPGROUP, 1) scan(const Assignmen
         if (k > 0) ring.release();
       }
       wait_products(products);
-      score_tile(rows, products, ring.template pointer<float>(stage + TILE_BYTES + BROUGHT_BYTES), tile);
+      score_tile(rows, products, shared_pointer<float>(stage + TILE_BYTES + BROUGHT_BYTES), tile);
       ring.release();
     }
     if (HELD_TILES) held.release();
