@@ -75,6 +75,8 @@ def plans_to_time(card: Card, case: Case) -> list[Plan]:
 def calls(card: Card, count: int, seed: int) -> Iterator[tuple[Case, Plan, Callable[[], None]]]:
     """Each has run once, so it is compiled."""
     a, b, c = cp.random.default_rng(0).standard_normal((3, MOST_VALUES), dtype="float32")
+    for x in (a, b):
+        x *= cp.sqrt(abs(x))  # real operands are seldom even, so price the slower chain
     for _, case in zip(range(count), random_cases(seed), strict=False):
         for plan in plans_to_time(card, case):
             call = partial(gpu.launcher(card, case.product(), plan).launch, a, b, None, c, scalars=(1.0, 0.0))

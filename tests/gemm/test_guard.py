@@ -21,7 +21,7 @@ LENGTHS = st.sampled_from([20, 64, 68, 200, 1100])
 
 @pytest.fixture
 def check(fresh_plans, monkeypatch, assert_accurate):
-    """Multiplies rows of A by rows of Bᵀ on the split tiles, with each operand in turn in B's place, and A packed or not."""
+    """Multiplies rows of A by rows of Bᵀ on the split tiles, either way round, and with A packed or not."""
 
     def multiply(a, b):
         a, b = np.ascontiguousarray(a, np.float32), np.ascontiguousarray(b, np.float32).T

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from warpbook import IVFIndex, IVFPQIndex
 from warpbook.index.ivf import gpu, lists
+from warpbook.index.ivf.store import IVFStore
 
 STORAGES = ["int64", "int32", "host"]
 
@@ -231,3 +232,13 @@ def test_scratch_stays_within_max_memory(vectors):
         with cp.cuda.using_allocator(pool.malloc):
             call(max_memory=20_000_000)
         assert 0 < pool.total_bytes() <= 20_000_000
+
+
+def test_upserts_into_a_full_reserve_do_not_each_copy_the_index(device, trained, vectors, monkeypatch):
+    index, compactions, compacted = trained(device), [], IVFStore._compacted
+    monkeypatch.setattr(IVFStore, "_compacted", lambda *given: compactions.append(1) or compacted(*given))
+    index.reserve(2000)
+    index.add(vectors(2000))
+    for id in range(20):
+        index.upsert(vectors(1), [id])
+    assert len(index) == 2000 and not compactions

@@ -101,7 +101,6 @@ def _filled(design: plan.Design, x: Array, ids: Array | None, metric: str, devic
         except ValueError:
             require_finite(x, "x")  # for the row's number in all of x
             raise
-        index.reserve(len(x))
     index.add(x, ids, progress=progress)
     return index
 

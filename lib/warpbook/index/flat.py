@@ -24,6 +24,7 @@ from warpbook.runtime.streaming import chunk_slices
 
 MOST_DEAD = 0.2  # of the rows, so that removed ones add at most a quarter to the memory and to a search
 POOL_GROWTH = 1.25  # so that adding a row seldom copies the ids, which are small beside the rows
+FEW_IDS = 4096  # the host finds their segments before the GPU would have begun
 ADDED_BYTES = 4 << 30  # at a time: few enough segments for a search, and a progress bar that moves
 
 
@@ -128,7 +129,7 @@ class FlatStore:
         numbers = self._first_rows(call, to_host(ids))
         if not (known := numbers >= 0).all():
             return None, known
-        return self._as_stored(self.rows.take(call.place(numbers))), known
+        return self._as_stored(self.rows.take(numbers if len(numbers) <= FEW_IDS else call.place(numbers))), known
 
     def _first_rows(self, call: Call, ids: Array) -> Array:
         """The first live row with each id, or -1. Both arrays are on the host."""

@@ -1,6 +1,7 @@
 """Loads a kernel on first use and launches it on the current stream."""
 
 import os
+import struct
 import threading
 from array import array
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,6 +21,7 @@ WARP = 32
 TILE_ROWS, TILE_K, TILE_BYTES = 128, 64, 16384  # as in cuda/tiles.cuh
 
 _C_TYPES = {"f2": "__half", "f4": "float", "f8": "double", "c8": "float2", "c16": "double2", "b1": "bool"}
+_NUMBER_CODES = {int: "q", float: "d", bool: "?"}
 MAX_ARGUMENT_BYTES = 4096
 
 
@@ -39,7 +41,7 @@ class _Arguments(threading.local):
 
 class Kernel:
     """Arguments reach the kernel as: array → pointer, int → i64, float → double, bool → bool, None → null pointer,
-    and a NumPy scalar or a `Struct` by value. The block size defaults to the kernel's __launch_bounds__."""
+    and a NumPy scalar, a `Struct` or its bytes by value. The block size defaults to the kernel's __launch_bounds__."""
 
     def __init__(self, card: Card, source: Path, name: str) -> None:
         self.name, driver = name, cp.cuda.driver
@@ -55,16 +57,35 @@ class Kernel:
         self.max_shared: int = card.max_shared - static_shared  # the most that `shared=` may be
         driver.funcSetAttribute(handle, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, self.max_shared)
 
-    def __call__(self, grid: int | tuple[int, ...], *arguments: object, shared: int = 0, threads: int = 0) -> None:
-        passed = tuple([np.void(bytes(x)) if isinstance(x, Struct) else x for x in arguments])
-        self._function(grid if isinstance(grid, tuple) else (grid,), (threads or self.threads,), passed, shared)
+    def __call__(self, grid: int | tuple[int, int], *arguments: object, shared: int = 0, threads: int = 0) -> None:
+        laid_out = b""
+        for argument in arguments:
+            own, alignment = _as_bytes(argument)
+            laid_out += bytes(-len(laid_out) % alignment) + own
+        across, down = grid if isinstance(grid, tuple) else (grid, 1)
+        self.enqueue(cp.cuda.get_current_stream().ptr, across, laid_out, shared, threads, down)
 
-    def enqueue(self, stream: int, blocks: int, arguments: bytes, shared: int = 0, threads: int = 0) -> None:
-        """Launches with the bytes of its structs, in half the host time that CuPy takes to lay arguments out."""
+    def enqueue(
+        self, stream: int, blocks: int, arguments: bytes, shared: int = 0, threads: int = 0, grid_rows: int = 1
+    ) -> None:
+        """Launches with arguments that are already laid out, in half the host time that CuPy's own launch takes."""
         at, words, room = self._arguments.parts
         words[5] = count = len(arguments)
         room[:count] = arguments
-        self._launch(self._handle, blocks, 1, 1, threads or self.threads, 1, 1, shared, stream, 0, at)
+        self._launch(self._handle, blocks, grid_rows, 1, threads or self.threads, 1, 1, shared, stream, 0, at)
+
+
+def _as_bytes(argument: Any) -> tuple[bytes, int]:
+    """With its alignment."""
+    if isinstance(argument, Struct):
+        return bytes(argument), argument.c_alignment
+    if isinstance(argument, bytes):
+        return argument, 8
+    if isinstance(argument, np.generic):
+        return argument.tobytes(), argument.dtype.alignment
+    if code := _NUMBER_CODES.get(type(argument)):
+        return struct.pack(code, argument), struct.calcsize(code)
+    return struct.pack("P", 0 if argument is None else argument.data.ptr), 8
 
 
 @cache

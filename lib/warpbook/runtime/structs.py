@@ -42,6 +42,7 @@ class Struct:
     c_name: ClassVar[str]
     c_fields: ClassVar[tuple[Field, ...]]
     c_size: ClassVar[int]
+    c_alignment: ClassVar[int]
     _codes: ClassVar[dict[str, str]]  # "" for a struct
     _pack: ClassVar[Callable[..., bytes]]
 
@@ -60,7 +61,8 @@ class Struct:
             start = end + -end % _alignment(parts)
             fields += [part._replace(offset=start + part.offset) for part in parts]
             end = start + size
-        cls.c_fields, cls.c_size = tuple(fields), end + -end % _alignment(fields)
+        cls.c_fields, cls.c_alignment = tuple(fields), _alignment(fields)
+        cls.c_size = end + -end % cls.c_alignment
         layout = ""
         for _, code, offset in fields:
             layout += "x" * (offset - struct.calcsize(layout)) + code

@@ -21,6 +21,7 @@ from warpbook.runtime.streaming import chunk_slices, stream_rows
 HOST_CHUNK_BYTES = 32 << 20  # small enough that nearly all of a large batch's copy overlaps the work
 SMALL_BYTES = 64 << 20  # scratch that a call takes without asking the driver what is free, which is slow
 MOST_DEAD = 1 / 8  # of the stored rows. Dead rows cost memory and search time, and dropping them costs a copy.
+FEW_DEAD = 1 / 64  # are never worth that copy, or each upsert into a full index would make one
 DECODED_VALUES = 1 << 23  # at a time
 
 
@@ -73,7 +74,7 @@ class IVFStore:
 
     def added(self, call: Call, x: Array, ids: Array, max_memory: int | None, progress: bool) -> Self:
         quantizer, lists = self.parts
-        if lists.removed and lists.count + len(x) <= lists.reserved < lists.stored + len(x):
+        if lists.removed > FEW_DEAD * lists.stored and lists.count + len(x) <= lists.reserved < lists.stored + len(x):
             lists = self._compacted(lists)  # the promised room is taken by the dead
         lists = lists.with_room(lists.stored + len(x), spare=True)
         bad = array_module(lists.codes).zeros(1, np.int32)

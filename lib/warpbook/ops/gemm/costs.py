@@ -153,7 +153,7 @@ def tiled(card: Card, product: Product, plan: Tiled, price: Prices) -> float:
     """Packing, and then the longer of the multiprocessors' work and memory's."""
     slow, scratch = _slowness(card), tilings.scratch(plan, product)
     k_tiles, width = ceil_div(min(product.a.columns, plan.k_per_split), TILE_K), plan.columns / TILE_ROWS
-    rounds = ceil_div(k_tiles, tilings.warps_along(card, plan, product)[1])
+    rounds = ceil_div(k_tiles, min(tilings.warps_along(card, plan, product)[not scratch.a :]))
     pack = math.hypot(price.pack * slow.memory * 1e-6 * (scratch.a + scratch.b), price.pack_round * rounds)
     stores = price.store + (0 if in_runs(product.c, 4) or plan.splits > 1 else price.odd_store)
     adding = price.tile + price.tile_work * width + (0 if scratch.a else price.tile_split)

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from warpbook.ops.kmeans import plan, steps
-from warpbook.ops.kmeans.gpu_nearest import KERNELS, Centres, card_of, enqueue, find_origin, kernels_for, pack_rows
+from warpbook.ops.kmeans.gpu_nearest import KERNELS, Centres, card_of, find_origin, kernels_for, pack_rows
 from warpbook.ops.kmeans.sampling import CODEBOOK_ITERATIONS, NOT_FINITE, ROWS_PER_CENTRE, draw, sample
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import WARP, c_type, ceil_div, compile_ahead, kernel
+from warpbook.runtime.kernels import WARP, c_type, ceil_div, compile_ahead, kernel, launch
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.structs import Bool, Pointer, Struct, i32, i64
 
@@ -151,7 +151,7 @@ def _lloyd(
         spherical=spherical,
     )
     if centres is None:
-        enqueue(card, UPDATE, f"move_centres<{label}>", WARP * parts * k, bytes(first))
+        launch(card, UPDATE, f"move_centres<{label}>", WARP * parts * k, first)
         centres = first.centres
 
     fill = first.filler("old_labels", "labels", "old_centres", "centres", "first_rows", "probe_start")
@@ -161,8 +161,8 @@ def _lloyd(
         assign(centres, labels)
         before = old_labels.data.ptr if iteration else 0
         update = fill(before, labels.data.ptr, centres.data.ptr, moved.data.ptr, 0, probe_start)
-        enqueue(card, UPDATE, f"accumulate<{label}>", WARP * ceil_div(rows * parts, warp_pieces), update)
-        enqueue(card, UPDATE, f"move_centres<{label}>", WARP * parts * k, update)
+        launch(card, UPDATE, f"accumulate<{label}>", WARP * ceil_div(rows * parts, warp_pieces), update)
+        launch(card, UPDATE, f"move_centres<{label}>", WARP * parts * k, update)
         centres, moved, labels, old_labels = moved, centres, old_labels, labels
         if x.size * k > LONG_ITERATION:
             cp.cuda.get_current_stream().synchronize()
@@ -208,7 +208,7 @@ class Encoder:
             return codes
         packed = cp.empty((rows, self.code_size), np.uint8)
         job = BitPacking(codes=codes, packed=packed, rows=rows, parts=m, nbits=self._nbits, code_size=self.code_size)
-        enqueue(self._card, ENCODE, "pack_bits<>", packed.size, bytes(job))
+        launch(self._card, ENCODE, "pack_bits<>", packed.size, job)
         return packed
 
 

@@ -57,12 +57,6 @@ def card_of(array: Array) -> Card:
     return card
 
 
-def enqueue(card: Card, source: Path, name: str, threads: int, arguments: bytes) -> None:
-    """Launches as many blocks as hold `threads` threads, the quick way: the host bounds small batches."""
-    function = kernel(card, source, name)
-    function.enqueue(cp.cuda.get_current_stream().ptr, ceil_div(threads, function.threads), arguments)
-
-
 def kernels_for(card: Card, dim: int, inner_product: bool) -> list[tuple[Path, str]]:
     """What finding the nearest centre will ask for, if its arrays are aligned; the slowest to compile first."""
     rows = "ROWS" if dim % 4 else "ALIGNED_ROWS"
@@ -88,7 +82,7 @@ def pack_rows(card: Card, x: Array, origin: Array | None, bad: Array | None = No
     tiles = cp.empty(padded * round_up(x.shape[1], TILE_K), np.float16)
     sizes = cp.empty(padded * plan.ROW_SIZES_BYTES, np.uint8)
     rows = PackedRows(values=matrix(x), origin=origin, tiles=tiles, sizes=sizes, bad=bad, band_rows=height)
-    enqueue(card, PACK, f"pack_rows<{layout(x)}>", plan.OCTET * padded, bytes(rows))
+    launch(card, PACK, f"pack_rows<{layout(x)}>", plan.OCTET * padded, rows)
     return rows
 
 
@@ -112,7 +106,7 @@ class Centres:
             inner_product=inner_product,
         )
         for name in ("survey_centres", "pack_centres"):
-            enqueue(self._card, PACK, f"{name}<{self._layout}>", plan.OCTET * slots, bytes(self._packed))
+            launch(self._card, PACK, f"{name}<{self._layout}>", plan.OCTET * slots, self._packed)
 
     @property
     def nbytes(self) -> int:
@@ -147,6 +141,6 @@ class Centres:
         arguments, stream = bytes(assignment), cp.cuda.get_current_stream().ptr
         both = self._layout if self._layout == layout(rows.values.data) else "ROWS"
         kernel(card, SCAN, plan.scan_kernel(card, dim)).enqueue(stream, jobs.blocks, arguments, card.max_shared)
-        enqueue(card, CHOOSE, plan.choose_kernel(both, dim), jobs.row_lanes * count, arguments)
+        launch(card, CHOOSE, plan.choose_kernel(both, dim), jobs.row_lanes * count, arguments)
         settle = kernel(card, SETTLE, plan.settle_kernel(both, self.inner_product))
         settle.enqueue(stream, ceil_div(count, jobs.block_rows), arguments)

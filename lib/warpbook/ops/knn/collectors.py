@@ -9,7 +9,7 @@ import numpy as np
 from warpbook.ops.knn import exact, plan
 from warpbook.ops.knn.nominating import Job, Nominees
 from warpbook.ops.knn.ranges import are_within
-from warpbook.ops.knn.structs import KERNELS, enqueue
+from warpbook.ops.knn.structs import KERNELS
 from warpbook.ops.knn.vectors import Found, NotFiniteError
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.kernels import ceil_div, kernel
@@ -76,7 +76,7 @@ class BestK:
             spill=cp.empty(count * capacity * entry_bytes, np.uint8) if spills else None,
         )
         name = f"collect_nearest<{exact.template(queries, rows, metric)}, {threads}, {str(spills).lower()}>"
-        enqueue(kernel(card, SOURCE, name), count, nominees.search, out, shared=0 if spills else capacity * entry_bytes)
+        kernel(card, SOURCE, name)(count, nominees.search, out, shared=0 if spills else capacity * entry_bytes)
         return nominees.doubts()
 
     def take_all(self, rows: Array, numbers: Array | None, queries: Array | None) -> None:

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from warpbook.ops.knn import plan
 from warpbook.ops.knn.filters import DeviceFilter, RowFilter
-from warpbook.ops.knn.structs import KERNELS, enqueue
+from warpbook.ops.knn.structs import KERNELS
 from warpbook.ops.knn.vectors import Found, NotFiniteError, distance_type, padding
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
@@ -112,7 +112,7 @@ def select(card: Card, distances: Array, ids: Array | None, k: int, metric: str)
         out_ids=found[1],
     )
     function = kernel(card, SOURCE, f"select<{c_type(dtype)}, {threads}, {str(spills).lower()}>")
-    enqueue(function, queries * parts, job, shared=0 if spills else entry_bytes)
+    function(queries * parts, job, shared=0 if spills else entry_bytes)
     return found if parts == 1 else select(card, *found, k, metric)
 
 
@@ -191,7 +191,7 @@ def _measure_all(card: Card, queries: Array, rows: Array, numbers: Array | None,
     )
     function = kernel(card, SOURCE, f"all_distances<{template(queries, rows, metric)}, {group}>")
     blocks = ceil_div(len(queries), group) * ceil_div(width, THREADS)
-    enqueue(function, blocks, pairs, shared=THREADS // WARP * plan.slab_bytes(rows.itemsize, group))
+    function(blocks, pairs, shared=THREADS // WARP * plan.slab_bytes(rows.itemsize, group))
 
 
 def rerank(card: Card, queries: Array, database: Array, candidates: Array, k: int, metric: str) -> Found:
@@ -203,7 +203,7 @@ def rerank(card: Card, queries: Array, database: Array, candidates: Array, k: in
         queries=matrix(queries), database=matrix(database), numbers=rows, width=width, distances=distances, ids=ids
     )
     function = kernel(card, SOURCE, f"candidate_distances<{template(queries, database, metric)}>")
-    enqueue(function, ceil_div(count * round_up(width, WARP), THREADS), pairs)
+    function(ceil_div(count * round_up(width, WARP), THREADS), pairs)
     return _require_finite(select(card, distances, ids, k, metric))
 
 
@@ -212,7 +212,7 @@ def drop_denied(card: Card, permitted: RowFilter, rows: Array, queries: Array | 
     if rows.size:
         on_card, ids = permitted.filter.on_card(card.index), permitted.ids
         job = Denial(filter=on_card, ids=ids, queries=queries, rows=rows, count=rows.size, width=rows.shape[-1])
-        enqueue(kernel(card, SOURCE, "drop_denied"), ceil_div(rows.size, THREADS), job)
+        kernel(card, SOURCE, "drop_denied")(ceil_div(rows.size, THREADS), job)
 
 
 def _sort_rows(card: Card, candidates: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from warpbook.ops.knn.structs import upload_table
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, gpu_of, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.compiler import SHARED_HEADERS
@@ -174,7 +175,7 @@ def _table(sets: Sets, gpu: int) -> Array | None:
         return None
     listed = sets if isinstance(sets, tuple) else (sets,)
     _upload(listed, gpu)
-    return cp.asarray(np.array([(id_set._copies[gpu].data.ptr, len(id_set)) for id_set in listed], np.int64))
+    return upload_table(np.array([(id_set._copies[gpu].data.ptr, len(id_set)) for id_set in listed], np.int64))
 
 
 def as_filter(allow: Any, deny: Any, queries: int) -> Filter:

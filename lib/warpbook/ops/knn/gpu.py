@@ -1,6 +1,7 @@
 """Exact searches on the GPU: cuts one into tiles of queries and rows, and takes each by the best path."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from warpbook.ops.knn.vectors import (
 )
 from warpbook.runtime.arrays import Array, is_cupy
 from warpbook.runtime.devices import Card
+from warpbook.runtime.kernels import ceil_div
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.matrix import layout
 from warpbook.runtime.memory import scratch_budget
@@ -148,10 +150,8 @@ def _tiles(request: Request, k: int) -> Iterator[tuple[slice, Job, Iterable[Chun
         tiles, chunks = _plan_stream(request, k, budget, query_copy)
         one_chunk = tiles.rows == longest
     bar = request.progress and (tiles.queries < len(queries) or len(segments) > 1 or bool(segments[0].packed))
-    shared, scratch = (
-        list(chunks()) if one_chunk else None,
-        Scratch(),
-    )  # the only chunk is readied once, for every block
+    shared = list(chunks()) if one_chunk else None  # the only chunk is readied once, for every block
+    scratch = Scratch()
     for first, block in exact.spans(queries, tiles.queries, progress=bar):
         block = prepare(block if is_cupy(block) else upload(block), metric)
         job = Job(card, block, metric, tiles.pair_bytes, tiles.spare_bytes, scratch)
@@ -210,11 +210,11 @@ def _plan_stream(request: Request, k: int, budget: int, query_copy: int) -> tupl
     copy = is_cupy(database) and layout(database) == "COLUMNS" and 8 * len(queries) * (2 * k + 32) > rows
     row_pack = plan.packed_bytes(dim, value_bytes) + copy * (dim + 3) * max(4, database.itemsize)
     row_copy = _copy_bytes(database, metric, 2) + (0 if mask is None else 16)
-    tiles, scratch = (
-        plan.plan_tiles(card, len(queries), rows, dim, k, budget, query_copy, row_copy, row_pack),
-        Scratch(),
-    )
-    bar = request.progress and tiles.queries == len(queries)
+    plan_with = partial(plan.plan_tiles, card, len(queries), rows, dim, k, budget, query_copy, row_copy)
+    # Only permitted rows are packed. But they may all lie in one chunk, so that counts only if there is no other.
+    tiles = plan_with(row_pack if copy else ceil_div(row_pack * max(permitted, 1), rows))
+    tiles = tiles if tiles.rows == rows else plan_with(row_pack)
+    scratch, bar = Scratch(), request.progress and tiles.queries == len(queries)
 
     def chunks() -> Iterator[Chunk]:
         for span, chunk, _ in stream_rows(card, database, tiles.rows, progress=bar):

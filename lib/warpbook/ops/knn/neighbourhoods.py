@@ -12,7 +12,7 @@ import numpy as np
 from warpbook.ops.knn import packing, plan
 from warpbook.ops.knn.nominating import Job, nominate
 from warpbook.ops.knn.packing import Packed
-from warpbook.ops.knn.structs import KERNELS, PackedRows, enqueue
+from warpbook.ops.knn.structs import KERNELS, PackedRows, upload_table
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.kernels import TILE_ROWS, c_type, ceil_div, kernel
 from warpbook.runtime.lazy import cp
@@ -74,7 +74,7 @@ def find(job: Job, packed: Packed, slots: Array, k: int) -> Iterator[Neighbourho
             here = slots[counts[slots["anchor"]] > 0]
             here["part"] = ((counts > 0).cumsum() - 1)[here["anchor"]]
             numbers = cp.empty(int(counts.sum()), np.int64)
-            _list(job, marks, span, k, starts=cp.asarray(counts.cumsum() - counts), numbers=numbers)
+            _list(job, marks, span, k, starts=upload_table(counts.cumsum() - counts), numbers=numbers)
             parts = packing.pack_parts(
                 job.card, packed.rows, numbers, counts[counts > 0], job.queries, here, job.metric
             )
@@ -100,7 +100,7 @@ def _mark(job: Job, packed: Packed, slots: Array, anchors: Array, k: int) -> Mar
     marked = cp.zeros((len(anchors), words), np.uint32)
     nominate(job, packed, plan.NO_SAMPLE, 0, slots, marks=marked)
     copies = cp.empty_like(marked) if k else None  # a radius wants every copy
-    marks = Marks(packed=packed.struct, marked=marked, copies=copies, anchors=cp.asarray(anchors), words=words)
+    marks = Marks(packed=packed.struct, marked=marked, copies=copies, anchors=upload_table(anchors), words=words)
     if k:
         function = kernel(job.card, SOURCE, f"find_copies<{c_type(packed.rows.dtype)}, {layout(packed.rows)}>")
         function((ceil_div(words, function.threads), len(anchors)), marks)
@@ -108,7 +108,7 @@ def _mark(job: Job, packed: Packed, slots: Array, anchors: Array, k: int) -> Mar
 
 
 def _count(job: Job, marks: Marks, words: slice, k: int) -> Array:
-    counts = cp.empty(len(marks.anchors), np.int64)
+    counts = cp.empty(len(marks.marked), np.int64)
     _list(job, marks, words, k, counts=counts)
     return counts.get()
 
@@ -119,4 +119,4 @@ def _list(
     listing = Listing(
         first_word=words.start, last_word=words.stop, kept_copies=k, counts=counts, starts=starts, numbers=numbers
     )
-    enqueue(kernel(job.card, SOURCE, "list_rows"), len(marks.anchors), marks, listing)
+    kernel(job.card, SOURCE, "list_rows")(len(marks.marked), marks, listing)

@@ -7,7 +7,7 @@ import numpy as np
 
 from warpbook.ops.knn import plan
 from warpbook.ops.knn.exact import Scratch
-from warpbook.ops.knn.structs import FRAME_BYTES, KERNELS, PART, PackedRows, Part, enqueue, upload_table
+from warpbook.ops.knn.structs import FRAME_BYTES, KERNELS, PART, PackedRows, Part, upload_table
 from warpbook.ops.knn.vectors import distance_type, padding
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
@@ -99,7 +99,7 @@ def pack_parts(
         numbers=numbers,
         whole=Part(**dict(zip(PART.names or (), parts[0].tolist(), strict=True))),
         parts=upload_table(parts),
-        tile_parts=cp.asarray(np.repeat(np.arange(len(counts), dtype=np.int32), tiles)),
+        tile_parts=upload_table(np.repeat(np.arange(len(counts), dtype=np.int32), tiles)),
         **_allocate(len(counts), int(tiles.sum()), rows.shape[1], 2, Scratch()),
     )
     largest = padding("l2", distance_type(queries.dtype, rows.dtype))
@@ -112,7 +112,7 @@ def masked(card: Card, packed: Packed, mask: Array) -> Packed:
     """The same tiles, in which the scan sees only the rows of a boolean `mask`."""
     mask, biases = cp.ascontiguousarray(mask), cp.empty_like(packed.struct.biases)
     function = kernel(card, SOURCE, "mask_biases")
-    enqueue(function, ceil_div(len(biases), function.threads), Masking(packed=packed.struct, mask=mask, biases=biases))
+    function(ceil_div(len(biases), function.threads), Masking(packed=packed.struct, mask=mask, biases=biases))
     return replace(packed, struct=_changed(packed.struct, biases=biases), mask=mask)
 
 
@@ -134,5 +134,5 @@ def _launch(card: Card, job: Packing, queries: Array, rows: Array, metric: str, 
     choose_frame = f"choose_frame<{c_type(queries.dtype)}, {c_type(rows.dtype)}, {kind}>"
     pack_rows = f"pack_rows<{c_type(rows.dtype)}, {layout(rows)}, {kind}>"
     compile_ahead(card, (SOURCE, choose_frame), (SOURCE, pack_rows))
-    enqueue(kernel(card, SOURCE, choose_frame), len(job.packed.centres), job)
-    enqueue(kernel(card, SOURCE, pack_rows), len(job.packed.biases) // PACKED_PER_BLOCK, job)
+    kernel(card, SOURCE, choose_frame)(len(job.packed.centres), job)
+    kernel(card, SOURCE, pack_rows)(len(job.packed.biases) // PACKED_PER_BLOCK, job)

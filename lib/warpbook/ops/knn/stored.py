@@ -9,13 +9,14 @@ from warpbook.ops.knn import cpu, gpu, gpu_filters, plan
 from warpbook.ops.knn.filters import RowFilter
 from warpbook.ops.knn.ranges import RangeCollector, Ranges, farthest_within
 from warpbook.ops.knn.vectors import Blocks, Segment, distance_type, require_finite
-from warpbook.runtime.arrays import Array, array_module
+from warpbook.runtime.arrays import Array, array_module, is_cupy
 from warpbook.runtime.devices import Card
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import chunk_slices
 
 JOINED_BYTES = 256 << 20  # each segment costs a search its own launches, so small ones are joined up to this size
-SLIGHT_BYTES = 4 << 20  # packing this much again takes no longer than the launches do
+# Packing this much again takes no longer than the rest of an add does, and less than a further segment costs a search.
+SLIGHT_BYTES, SLIGHT_BYTES_ON_GPU = 4 << 20, 64 << 20
 UNFILTERED = RowFilter()
 
 
@@ -120,5 +121,5 @@ class StoredRows:
 
 def _joinable(earlier: Array, later: Array) -> bool:
     small = earlier.nbytes + later.nbytes <= JOINED_BYTES and len(earlier) + len(later) <= plan.MAX_TILE_ROWS
-    alike = len(earlier) <= 2 * len(later) or earlier.nbytes <= SLIGHT_BYTES
-    return bool(small and earlier.dtype == later.dtype and alike)
+    slight = earlier.nbytes <= (SLIGHT_BYTES_ON_GPU if is_cupy(earlier) else SLIGHT_BYTES)
+    return bool(small and earlier.dtype == later.dtype and (slight or len(earlier) <= 2 * len(later)))

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from warpbook.runtime.arrays import Array
-from warpbook.runtime.kernels import Kernel
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.matrix import Matrix
 from warpbook.runtime.structs import Pointer, Struct, f64, i32, i64
@@ -93,14 +92,13 @@ PART, SLOT, QUERY_TILE, STATUS = map(table_type, (Part, Slot, QueryTile, Status)
 
 
 def upload_table(table: Array) -> Array:
-    return cp.asarray(np.ascontiguousarray(table).view(np.uint8))
+    """The driver has taken a copy of pageable memory when it returns, which is quicker than pinning some."""
+    host, device = table.copy(), cp.empty(table.nbytes, np.uint8)
+    runtime, stream = cp.cuda.runtime, cp.cuda.get_current_stream().ptr
+    runtime.memcpyAsync(device.data.ptr, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, stream)
+    return device
 
 
 def download_table(memory: Array, offset: int, count: int, dtype: np.dtype[Any]) -> Array:
     """Waits for the current stream, and reads `count` structs from `offset` bytes into a GPU array."""
     return cp.ndarray(count * dtype.itemsize, np.uint8, memory.data + offset).get().view(dtype)
-
-
-def enqueue(function: Kernel, blocks: int, *arguments: Struct, shared: int = 0) -> None:
-    """The quick launch, on the current stream."""
-    function.enqueue(cp.cuda.get_current_stream().ptr, blocks, b"".join(map(bytes, arguments)), shared)

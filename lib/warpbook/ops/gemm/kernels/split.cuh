@@ -89,10 +89,11 @@ struct Step {
 };
 
 // A tile of A that was split ahead: each consumer's Steps, ready to load. They share their scales in pairs.
-struct alignas(1024) PackedSteps {
+struct PackedSteps {
   uint4 high[STEPS][CONSUMERS], low[STEPS][CONSUMERS];
   u32 up[STEPS / 2][CONSUMERS];    // the upper halves of two powers of two
   bool is_even[CONSUMERS / WARP];  // of all of a warp's rows; only the first tile of a split says
+  char padding[1024 - sizeof is_even];  // so that the next stage's tiles are aligned
 
   __device__ __forceinline__ void put(int pair, int consumer, const Step (&x)[2]) {
 #pragma unroll

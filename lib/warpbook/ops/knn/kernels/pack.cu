@@ -141,11 +141,12 @@ __device__ __forceinline__ Rounded pack_vector(const Matrix<T>& matrix, const T*
     Quad<Wide<T>> quads[P::CHUNK / 4];
 #pragma unroll
     for (int i = 0; i < P::CHUNK / 4; ++i) quads[i] = matrix.template quad<LAYOUT>(row, column_of(i));
+    Quad<double> middles;
     float values[P::CHUNK];
 #pragma unroll
     for (int i = 0; i < P::CHUNK; ++i) {
-      const int column = column_of(i / 4) + i % 4;
-      const double value = quads[i / 4].value[i % 4], middle = column < dim ? __ldg(centre + column) : 0;
+      if (i % 4 == 0) middles = Matrix<double>{centre, 1, dim, 0, 1}.quad<LAYOUT>(centre, column_of(i / 4));
+      const double value = quads[i / 4].value[i % 4], middle = middles.value[i % 4];
       const double difference = value * stretch - middle;
       base += difference * (METRIC == L2 ? difference : middle);
       values[i] = difference * scale;
@@ -164,7 +165,7 @@ __device__ inline double float64_error(i64 dim) { return (dim + 8) * 0x1p-50; }
 
 // The grid covers whole tiles.
 template <class X, Layout LAYOUT, Metric METRIC, class Stored>
-__global__ void __launch_bounds__(THREADS) pack_rows(const Packing job) {
+__global__ void __launch_bounds__(THREADS, sizeof(Stored) == 2 && LAYOUT == ALIGNED_ROWS ? 4 : 3) pack_rows(const Packing job) {
   const PackedRows& packed = job.packed;
   const auto rows = packed.rows.as<X>();
   const i64 place = grid_thread() / ROW_CHUNKS;
