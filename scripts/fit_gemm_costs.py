@@ -1,4 +1,4 @@
-"""Fits the prices in warpbook/ops/gemm/costs.py. Run it on an H100 after changing a GEMM kernel:
+"""Fits the prices in warpbook/ops/gemm/costs.py. Run it on an H100 or H200 after changing a GEMM kernel:
 
 python scripts/fit_gemm_costs.py measure times.jsonl     # on the GPU; adds to the file
 python scripts/fit_gemm_costs.py fit times.jsonl         # anywhere; prints the prices, and how well they choose
@@ -9,6 +9,7 @@ import math
 import random
 import statistics
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -86,7 +87,8 @@ def calls(card: Card, count: int, seed: int) -> Iterator[tuple[Case, Plan, Calla
 
 def timed(timer: DeviceTimer, case: Case, plan: Plan, call: Callable[[], None]) -> str:
     time = statistics.median(timer.cold_us(call, 1, enqueue_us=40) for _ in range(3))
-    return json.dumps({"case": case, "kind": type(plan).__name__, "plan": plan, "us": round(time, 2)})
+    name = getattr(choose_card("cuda"), "name", "")
+    return json.dumps({"case": case, "kind": type(plan).__name__, "plan": plan, "us": round(time, 2), "card": name})
 
 
 @app.command()
@@ -103,14 +105,18 @@ def measure(file: Path, shapes: int = 400, seed: int = 0) -> None:
 def fit(file: Path) -> None:
     rows = [json.loads(line) for line in file.read_text().splitlines()]
     products = [Case(*row["case"]).product() for row in rows]
+    cards = [replace(H100, name=row["card"]) for row in rows]
     plans: list[Plan] = [row["plan"] and {"Tiled": Tiled, "Thin": Thin}[row["kind"]](*row["plan"]) for row in rows]
     times, is_cublas = np.array([row["us"] for row in rows]), np.array([plan is None for plan in plans])
 
     def estimates(log_prices: np.ndarray) -> np.ndarray:
         prices = costs.Prices(*np.exp(log_prices).tolist())
-        pairs = zip(products, plans, strict=True)
+        each = zip(cards, products, plans, strict=True)
         return np.array(
-            [costs.ours(H100, x, plan, prices) if plan else costs.cublas_at_best(H100, x, prices) for x, plan in pairs]
+            [
+                costs.ours(card, x, plan, prices) if plan else costs.cublas_at_best(card, x, prices)
+                for card, x, plan in each
+            ]
         )
 
     before = np.log(costs.PRICES)

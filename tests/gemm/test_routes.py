@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import warpbook as wb
+from warpbook.datasets.operands import operand
 from warpbook.ops.gemm import gpu
 from warpbook.ops.gemm.geometry import Matrix, product_of
 from warpbook.ops.gemm.plan import THIN_TILINGS, choose, describe, scratch_bytes, with_splits
 from warpbook.ops.gemm.tilings import Staged, Thin, Tiled
-from warpbook.runtime.devices import Card
+from warpbook.runtime.devices import Card, choose_card
 
 H100 = Card(0, "NVIDIA H100 80GB HBM3", 90, 90, 132, 227 << 10, 50 << 20, 80 << 30)
 
@@ -95,7 +96,7 @@ def multiply_by(fresh_plans, monkeypatch, assert_accurate):
 
 PLANS = {
     "tiles": Tiled(64, packs_a=True, swapped=False, k_per_split=704),
-    "as read": Tiled(128, packs_a=False, swapped=False, k_per_split=704),
+    "as read": Tiled(64, packs_a=False, swapped=False, k_per_split=704),
     "split-k": Tiled(32, packs_a=False, swapped=True, k_per_split=192, splits=4),
     "small": Thin(16, 16, 1, 2, 704),
     "vector": Thin(16, 8, 8, 2, 256, 3),
@@ -111,6 +112,17 @@ def test_each_kind_of_plan_gives_the_same_answer_every_time(gpu_path, plan, mult
     a[5, 0] = a[-20:, 0] = 1e15  # leaves the guard something to redo
     b[:100, 0] = 0
     multiply_by(plan, a, b.T)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["signed", "attention", "loss_gradient", "wide_exponent"])
+@pytest.mark.parametrize(("packs_a", "order"), [(True, "C"), (False, "C"), (False, "F")])
+def test_hoppers_wide_tiles(kind, packs_a, order, multiply_by):
+    if choose_card("cuda").arch != 90:
+        pytest.skip("needs Hopper")
+    a, b = operand(kind, 152, 1400).copy(order), operand("signed", 140, 1400, seed=1).T
+    for splits in (1, 3):
+        multiply_by(with_splits(Tiled(128, packs_a, swapped=False), 1400, splits), a, b)
 
 
 @pytest.mark.gpu

@@ -15,8 +15,6 @@ from warpbook.ops.knn.vectors import METRICS, as_vectors, require_finite
 from warpbook.runtime.arrays import Array, ArrayLike
 from warpbook.runtime.checks import one_of, whole_number
 
-TRAINING_ROWS = 64  # for each centre or codeword
-
 
 def build_index(
     x: ArrayLike,
@@ -96,8 +94,10 @@ def _filled(design: plan.Design, x: Array, ids: Array | None, metric: str, devic
             index = IVFPQIndex(dim, design.nlist, design.m, metric=metric, device=device)
         else:
             index = IVFIndex(dim, design.nlist, metric=metric, storage=design.storage, device=device)
+        centres = max(design.nlist, 256 * bool(design.m))
+        wanted, iterations = plan.training(centres, dim, device != "cpu")
         try:
-            index.train(x[_training_rows(len(x), max(design.nlist, 256 * bool(design.m)))])
+            index._train(x[_training_rows(len(x), wanted, centres)], iterations=iterations)
         except ValueError:
             require_finite(x, "x")  # for the row's number in all of x
             raise
@@ -105,9 +105,9 @@ def _filled(design: plan.Design, x: Array, ids: Array | None, metric: str, devic
     return index
 
 
-def _training_rows(rows: int, centres: int) -> Array:
+def _training_rows(rows: int, wanted: int, centres: int) -> Array:
     """None of the rows that will serve as queries, if they can be spared: centres favour the rows they came from."""
-    picked = sample_rows(rows, TRAINING_ROWS * centres, seed=1)
+    picked = sample_rows(rows, wanted, seed=1)
     queries = tuning.query_rows(rows)
     places: Array = picked[:-1].searchsorted(queries)
     unseen = np.delete(picked, places[picked[places] == queries])

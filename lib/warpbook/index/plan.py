@@ -6,6 +6,7 @@ from typing import NamedTuple
 FEW_ROWS = 20_000  # below this an exact search is about as quick as choosing probes
 LISTS_PER_ROOT = 4  # times √rows: on sentence embeddings, choosing among more lists costs what their shorter scan saves
 LEAST_LIST_ROWS = 64  # on average; shorter lists are mostly padding
+TRAINING_BYTES = 2_000_000_000  # beyond this, the sample is only as large as it must be
 INT8_RECALL = 0.96  # eight bits lose about 0.01, and above this the probes to make up for it cost more than they save
 
 
@@ -28,6 +29,13 @@ def list_count(rows: int) -> int:
     """A power of two, which fills the tiles in which centres are multiplied."""
     wanted = min(LISTS_PER_ROOT * math.sqrt(rows), rows / LEAST_LIST_ROWS)
     return 1 << max(0, round(math.log2(max(wanted, 1))))
+
+
+def training(centres: int, dim: int, on_gpu: bool) -> tuple[int, int]:
+    """The rows to train on, and the steps of k-means. A GPU can afford more, which saves an eighth of the probes."""
+    if not on_gpu:
+        return 64 * centres, 10
+    return max(64 * centres, min(256 * centres, TRAINING_BYTES // (4 * dim))), 20
 
 
 def designs(rows: int, dim: int, recall: float, max_bytes: int | None, on_gpu: bool) -> list[Design]:

@@ -90,7 +90,7 @@ class InvertedIndex(Tunable[IVFStore]):
         """
         self._train(x, whole_number(seed, "seed"))
 
-    def _train(self, x: ArrayLike, seed: int = 0, centres: Array | None = None) -> None:
+    def _train(self, x: ArrayLike, seed: int = 0, centres: Array | None = None, iterations: int = 10) -> None:
         """With (nlist, dim) `centres`, only the codec is learnt, for which float32 and float16 need no rows."""
         with self._writing, self._call("train", x) as call:
             store, x = self._store, as_vectors(x, "x", self.dim)
@@ -106,7 +106,7 @@ class InvertedIndex(Tunable[IVFStore]):
                 require_finite(rows, "x")
                 centres = call.place(centres).astype(np.float32, order="C")
             try:
-                learnt = quantizer.train(store.design, rows, seed, centres)
+                learnt = quantizer.train(store.design, rows, seed, centres, iterations)
             except ValueError:
                 require_finite(x, "x")
                 raise

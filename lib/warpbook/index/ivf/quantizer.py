@@ -79,12 +79,14 @@ def _origins(design: Design, centres: Array) -> Array:
     return centres if shared else array_module(centres).zeros_like(centres)
 
 
-def train(design: Design, x: Array, seed: int, centres: Array | None = None) -> Quantizer:
+def train(design: Design, x: Array, seed: int, centres: Array | None, iterations: int) -> Quantizer:
     """`x` is a float32 sample, on the index's device. With `centres`, only the rest is learnt."""
     coding, kmeans, rotation = design.coding, steps_for(x), None
     if centres is None:
         rows = sample(x, ROWS_PER_CENTRE * design.nlist, seed)
-        centres = kmeans.train_centres(rows, design.nlist, seed=seed, spherical=design.centres_inner_product)
+        centres = kmeans.train_centres(
+            rows, design.nlist, iterations=iterations, seed=seed, spherical=design.centres_inner_product
+        )
     coarse, origins = kmeans.Centres(centres, design.centres_inner_product), _origins(design, centres)
     if isinstance(coding, ScalarCoding):
         if coding.storage != "int8":

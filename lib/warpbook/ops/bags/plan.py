@@ -9,11 +9,11 @@ from warpbook.runtime.kernels import WARP, ceil_div, round_up
 THREADS, VALUES, LOG_WARP = 64, 16, 5  # as in the kernels
 # A bag gets more teams until a warp has about this many ids. Joining teams costs time, but so does a warp that runs
 # long, or waits for the longest of its bags. Among several tables the spare warps cost too, so there are fewer.
-LOG_IDS_PER_WARP, LOG_IDS_PER_WARP_OF_SEVERAL = 5, 6
+LEAST_LOG_IDS, MOST_LOG_IDS, MOST_LOG_IDS_OF_SEVERAL = 5, 6, 9  # the least is for calls too small to fill the card
 FEW_IDS = 1024  # even in one bag, these take the card less time than making room for pieces takes the host
 # A piece of under 64 ids is mostly overhead, and a warp with over 256 keeps the card waiting at the end.
 LEAST_LOG_PIECE, MOST_LOG_PIECE = 6, 8
-PIECES_PER_SM = 64  # twice the warps that are resident
+WARPS_PER_SM = 64  # twice those that are resident
 MOST_SCRATCH_BYTES = 64 << 20
 NO_PIECES = 30  # the logarithm of a size that no bag reaches
 
@@ -58,16 +58,17 @@ def cut(columns: int) -> Cut:
 
 def plan(card: Card, cuts: Sequence[Cut], bags: int, id_count: int, length: int | None) -> Plan:
     """For `bags` bags in each table. `length` is that of every bag, or None if they are ragged."""
+    most_log_ids = MOST_LOG_IDS if len(cuts) == 1 else MOST_LOG_IDS_OF_SEVERAL
+    log_ids = max(LEAST_LOG_IDS, min(_log_above(id_count // (2 * WARPS_PER_SM * card.sm_count)), most_log_ids))
     if len(cuts) == 1:
-        log_ids, least = LOG_IDS_PER_WARP, ceil_div(bags * cuts[0].lanes, WARP)
+        least = ceil_div(bags * cuts[0].lanes, WARP)
         log_teams = min((1 + (id_count >> log_ids) // least).bit_length() - 1, LOG_WARP - cuts[0].log_lanes)
         warps = log_teams, log_ids, ceil_div(bags * cuts[0].lanes << log_teams, WARP)
     else:
-        log_ids = LOG_IDS_PER_WARP_OF_SEVERAL
         warps = 0, log_ids, ceil_div(bags, WARP) * sum(one.lanes for one in cuts) + (id_count >> log_ids)
 
     most_spans, partial_size = max(one.spans for one in cuts), (VALUES + 2) << max(one.log_lanes for one in cuts)
-    fills_card = _log_above(id_count * most_spans // (PIECES_PER_SM * card.sm_count))
+    fills_card = _log_above(id_count * most_spans // (WARPS_PER_SM * card.sm_count))
     fits_scratch = _log_above(ceil_div(id_count * most_spans * 4 * (partial_size + 1), MOST_SCRATCH_BYTES))
     log_piece = max(min(fills_card, MOST_LOG_PIECE), LEAST_LOG_PIECE, fits_scratch)
     if id_count <= FEW_IDS or (id_count if length is None else length) <= 1 << log_piece:

@@ -3,7 +3,7 @@
 // A result may be off by a small share of its *size*, the sum of its products' magnitudes. All else that goes wrong on
 // the way is such a share on any data. Only what tiny values lose is not, so a result is trusted once it is finite and
 // its size is known to be 2^24 times that loss. Its own magnitude shows a size to be at least so large, and so does
-// the sum of its parts' magnitudes along k, which the main loop has seen.
+// the sum of its parts' magnitudes along k, which the main loop has seen. Failing both, redo.cuh sums the size itself.
 #pragma once
 #include "terms.cuh"
 
@@ -54,6 +54,12 @@ struct Guard {
       trusted &= row.floor >= row.size_needed(worst);
     }
     return __all_sync(ALL_LANES, trusted);
+  }
+
+  // For this thread's result number i, in the result's own units.
+  __device__ float size_needed(int i) const {
+    const Profile column = columns[Own::column(i)];
+    return (Own::half(i) ? rows[1].size_needed(column) : rows[0].size_needed(column)) * column.up;
   }
 
   // After a glance has failed: marks this thread's results that are in doubt.

@@ -120,7 +120,7 @@ __device__ __forceinline__ int put_step(const float (&x)[STEP_K], Scale scale, c
   put_chunks(pair, place, high), put_chunks(pair + columns * ROW_BYTES, place, low);
   int tiny = 0;
 #pragma unroll
-  for (const float value : x) tiny += smallness(value) < smallness(B_TINY * scale.up);
+  for (const float value : x) tiny += smallness(value) < scale.smallness_at(B_TINY);
   return tiny;
 }
 

@@ -1,6 +1,6 @@
 // Computes again, from the caller's own values, the results that guard.cuh doubts.
 #pragma once
-#include "terms.cuh"
+#include "guard.cuh"
 #include "wide.cuh"
 
 // A warp sees to its own 16 rows of the tile whose corner is at (top, left) in C.
@@ -12,16 +12,20 @@ struct Redo {
   Share share;
   i64 top, left;
 
-  // Redoes those that are marked, or returns false if there are so many that redoing all results is quicker.
-  __device__ __forceinline__ bool one_by_one(Own& results, u64 doubts) const {
+  // Settles those that are marked, or returns false if there are so many that redoing all results is quicker.
+  __device__ __forceinline__ bool one_by_one(Own& results, u64 doubts, const Guard<COLUMNS>& guard) const {
     const int most = min(share.length() / 8, 32);  // by the trips to memory that each way takes
     if (int(uniform(warp_reduce(__popcll(doubts), Sum()))) > most) return false;
     while (const u32 lanes = __ballot_sync(ALL_LANES, doubts != 0)) {
-      const int owner = __ffs(lanes) - 1, doubt = lane() == owner ? __ffsll(doubts) - 1 : -1;
-      const float sum = sum_of(top + __shfl_sync(ALL_LANES, Own::row(doubt), owner),
-                                 left + __shfl_sync(ALL_LANES, Own::column(doubt), owner));
+      const int owner = __ffs(lanes) - 1, doubt = max(__ffsll(doubts) - 1, 0);
+      const int row = __shfl_sync(ALL_LANES, Own::row(doubt), owner), column = __shfl_sync(ALL_LANES, Own::column(doubt), owner);
+      float result = 0;
 #pragma unroll
-      for (int i = 0; i < Own::SIZE; ++i) results[i] = i == doubt ? sum : results[i];
+      for (int i = 0; i < Own::SIZE; ++i) result = i == doubt ? results[i] : result;
+      const float needed = fabsf(result) < infinity() ? guard.size_needed(doubt) : infinity();
+      result = settled(result, top + row, left + column, __shfl_sync(ALL_LANES, needed, owner));
+#pragma unroll
+      for (int i = 0; i < Own::SIZE; ++i) results[i] = lane() == owner && i == doubt ? result : results[i];
       if (lane() == owner) doubts &= doubts - 1;
     }
     return true;
@@ -34,7 +38,7 @@ struct Redo {
 #pragma unroll 1
     for (i64 first = left; first < left + COLUMNS && p.holds(own_top, first); first += AT_ONCE) {
       WideBlock<float, ROWS, AT_ONCE, STRIDED, STRIDED> block;
-      block.template accumulate<1, 1>(p, own_top, first, share.k_begin, share.k_end);
+      block.template accumulate<1, 2>(p, own_top, first, share.k_begin, share.k_end);
       block.store(p, own_top, first);
     }
   }
@@ -63,9 +67,11 @@ struct Redo {
   // Rows past the last repeat it. With no branch around them, many loads can be in flight at once.
   __device__ static float value(const Operand<float>& x, i64 row, i64 k) { return __ldg(x.at(min(row, x.rows - 1), k)); }
 
-  __device__ float sum_of(i64 row, i64 column) const {
+  // Sums one result in float64, unless its size proves `enough` on the way. Most do, in the first round.
+  __device__ float settled(float result, i64 row, i64 column, float enough) const {
     constexpr int IN_FLIGHT = 16;
     double sum = 0;
+    float size = 0;
 #pragma unroll 1
     for (i64 first = share.k_begin; first < share.k_end; first += IN_FLIGHT * WARP) {
       float a[IN_FLIGHT], b[IN_FLIGHT];
@@ -75,7 +81,9 @@ struct Redo {
         a[i] = value(p.a, row, k), b[i] = value(p.b, column, k);
       }
 #pragma unroll
-      for (int i = 0; i < IN_FLIGHT; ++i) sum += first + i * WARP + lane() < share.k_end ? double(a[i]) * b[i] : 0;
+      for (int i = 0; i < IN_FLIGHT; ++i)
+        if (first + i * WARP + lane() < share.k_end) sum += double(a[i]) * b[i], size += fabsf(a[i] * b[i]);
+      if (__any_sync(ALL_LANES, warp_reduce(size, Sum()) > enough)) return result;
     }
     return warp_reduce(sum, Sum());
   }

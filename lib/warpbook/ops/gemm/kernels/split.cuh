@@ -17,6 +17,9 @@ constexpr float A_TINY = 0x1p-2f, B_TINY = A_TINY / LOW_BOOST;
 // What one tiny value can cost at most, scaled, for each unit of the value that it multiplies.
 constexpr float A_LOSS = 0x1p-24f, B_LOSS = 0x1p-33f;
 
+// Orders magnitudes with zero last, since zero loses nothing.
+__device__ inline u32 smallness(float x) { return 2 * __float_as_uint(x) - 1; }
+
 // A power of two, and its inverse, that brings `peak` into [TOP / 2, TOP).
 struct Scale {
   float down, up;
@@ -26,6 +29,9 @@ struct Scale {
     up = fmaxf(__uint_as_float(__float_as_uint(peak) & 0x7f800000) * (2 / TOP), 0x1p-74f);
     down = __uint_as_float(0x7f000000 - __float_as_uint(up));
   }
+
+  // That of the value which is scaled to this power of two. From a float product, ptxas 13.0 makes a constant.
+  __device__ u32 smallness_at(float scaled) const { return smallness(up) - (smallness(1) - smallness(scaled)); }
 };
 
 // Whether `count` magnitudes are *even*, from their sum and the sum of their squares. Normal values come to 1.57.
@@ -34,9 +40,6 @@ __device__ inline bool are_even(float count, float sum, float squares) {
   constexpr float MOST_SPREAD = 1.72f, LEAST_MEAN = 0x1p-40f;  // below which squares are lost to underflow
   return sum == 0 || (sum > LEAST_MEAN * count && count * squares < MOST_SPREAD * sum * sum);
 }
-
-// Orders magnitudes with zero last, since zero loses nothing.
-__device__ inline u32 smallness(float x) { return 2 * __float_as_uint(x) - 1; }
 
 __device__ inline u32 bits_of(__half2 pair) { return reinterpret_cast<const u32&>(pair); }
 
@@ -79,7 +82,7 @@ struct Step {
       split_pair(x[0], x[1], scale.down, 1, high[row], low[row]);
       split_pair(x[2], x[3], scale.down, 1, high[2 + row], low[2 + row]);
       const u32 least = min(min(smallness(x[0]), smallness(x[1])), min(smallness(x[2]), smallness(x[3])));
-      const float factor = least < smallness(A_TINY * scale.up) ? -scale.up : scale.up;
+      const float factor = least < scale.smallness_at(A_TINY) ? -scale.up : scale.up;
       up[row] = peak == 0 ? 0 : factor;
     }
   }

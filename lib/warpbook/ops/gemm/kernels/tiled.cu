@@ -107,9 +107,10 @@ __device__ __forceinline__ void multiply_share(const Arguments<float>& given, co
     const Share share = shape.share(uniform(index));
     const i64 top = i64(share.tile_m) * TILE_ROWS, left = i64(share.tile_n) * COLUMNS;
     const u64 doubts = guard.doubts_among(results, min(shape.m - top, i64(TILE_ROWS)), min(shape.n - left, i64(COLUMNS)));
-    ring.release();
     const Redo<COLUMNS> redo = {{given, shape, uniform(share.batch), share.split}, share, top, left};
-    if (!redo.one_by_one(results, doubts)) {
+    const bool is_settled = redo.one_by_one(results, doubts, guard);
+    ring.release();
+    if (!is_settled) {
       if constexpr (FAST_FLOAT64) return redo.all_in_float64();
       else redo.all_in_float32(results);
     }
