@@ -31,6 +31,8 @@ MOST_VALUES = 1 << 27  # in one array
 MOST_FLOPS = 4e10  # beyond that, time is in proportion to work
 PLANS_PER_SHAPE = 8
 CUBLAS_QUANTILE = 0.25  # its formula should lie above only this share of its times
+# Random shapes are too small to show these: cuBLAS's rate at 4096 cubed, and its least time for 100,000 tiny matrices.
+KEPT = {"blas_work": 19.4, "blas_matrix": 0.1}
 
 Plan = Tiled | Thin | None
 app = typer.Typer(help=__doc__)
@@ -77,7 +79,7 @@ def calls(card: Card, count: int, seed: int) -> Iterator[tuple[Case, Plan, Calla
     """Each has run once, so it is compiled."""
     a, b, c = cp.random.default_rng(0).standard_normal((3, MOST_VALUES), dtype="float32")
     for x in (a, b):
-        x *= cp.sqrt(abs(x))  # real operands are seldom even, so price the slower chain
+        x *= cp.exp(c / 2)  # real operands have longer tails and are seldom even, so price the slower chain
     for _, case in zip(range(count), random_cases(seed), strict=False):
         for plan in plans_to_time(card, case):
             call = partial(gpu.launcher(card, case.product(), plan).launch, a, b, None, c, scalars=(1.0, 0.0))
@@ -110,7 +112,7 @@ def fit(file: Path) -> None:
     times, is_cublas = np.array([row["us"] for row in rows]), np.array([plan is None for plan in plans])
 
     def estimates(log_prices: np.ndarray) -> np.ndarray:
-        prices = costs.Prices(*np.exp(log_prices).tolist())
+        prices = costs.Prices(*np.exp(log_prices).tolist())._replace(**KEPT)
         each = zip(cards, products, plans, strict=True)
         return np.array(
             [
@@ -122,7 +124,7 @@ def fit(file: Path) -> None:
     before = np.log(costs.PRICES)
     after = _least_relative_error(lambda x: np.log(estimates(x) / times), before, is_cublas)
     for name, price in zip(costs.Prices._fields, np.exp(after), strict=True):
-        print(f"    {name}: float = {float(f'{price:.3g}')}")
+        print(f"    {name}: float = {KEPT.get(name, float(f'{price:.3g}'))}")
     for title, log_prices in (("before", before), ("after", after)):
         print(title, _report(products, times, estimates(log_prices), is_cublas))
 

@@ -9,7 +9,7 @@ from warpbook.runtime.kernels import WARP, ceil_div, round_up
 THREADS, VALUES, LOG_WARP = 64, 16, 5  # as in the kernels
 # A bag gets more teams until a warp has about this many ids. Joining teams costs time, but so does a warp that runs
 # long, or waits for the longest of its bags. Among several tables the spare warps cost too, so there are fewer.
-LEAST_LOG_IDS, MOST_LOG_IDS, MOST_LOG_IDS_OF_SEVERAL = 5, 6, 9  # the least is for calls too small to fill the card
+LOG_IDS, LOG_IDS_OF_EVEN_BAGS, LOG_IDS_OF_SEVERAL = 5, 6, 8  # a call too small to fill the card takes the first
 FEW_IDS = 1024  # even in one bag, these take the card less time than making room for pieces takes the host
 # A piece of under 64 ids is mostly overhead, and a warp with over 256 keeps the card waiting at the end.
 LEAST_LOG_PIECE, MOST_LOG_PIECE = 6, 8
@@ -58,8 +58,8 @@ def cut(columns: int) -> Cut:
 
 def plan(card: Card, cuts: Sequence[Cut], bags: int, id_count: int, length: int | None) -> Plan:
     """For `bags` bags in each table. `length` is that of every bag, or None if they are ragged."""
-    most_log_ids = MOST_LOG_IDS if len(cuts) == 1 else MOST_LOG_IDS_OF_SEVERAL
-    log_ids = max(LEAST_LOG_IDS, min(_log_above(id_count // (2 * WARPS_PER_SM * card.sm_count)), most_log_ids))
+    most_log_ids = LOG_IDS_OF_SEVERAL if len(cuts) > 1 else LOG_IDS if length is None else LOG_IDS_OF_EVEN_BAGS
+    log_ids = max(LOG_IDS, min(_log_above(id_count // (2 * WARPS_PER_SM * card.sm_count)), most_log_ids))
     if len(cuts) == 1:
         least = ceil_div(bags * cuts[0].lanes, WARP)
         log_teams = min((1 + (id_count >> log_ids) // least).bit_length() - 1, LOG_WARP - cuts[0].log_lanes)

@@ -84,42 +84,44 @@ class Prices(NamedTuple):
     # cuBLAS: a launch, each megabyte read and written, and each GFLOP
     vector_start: float = 4.7
     vector_read: float = 0.24
-    blas_start: float = 6.4
-    blas_thin_read: float = 0.4
-    blas_read: float = 0.28
-    blas_write: float = 0.2
-    blas_work: float = 18.2
+    blas_start: float = 6.91
+    blas_thin_read: float = 0.616
+    blas_read: float = 0.342
+    blas_write: float = 0.368
+    blas_work: float = 19.4
     blas_matrix: float = 0.1  # each matrix of a batch, on one multiprocessor
     # the split tiles: both launches, each megabyte packed, and each round that a packing block waits for memory
-    tiled_start: float = 7.4
-    pack: float = 0.65
-    pack_round: float = 1.2
-    # each share, and each 128 columns of it, if stored four at a time or one
-    share: float = 1.2
-    store: float = 1.5
-    odd_store: float = 1.0
+    tiled_start: float = 12.1
+    pack: float = 0.749
+    pack_round: float = 0.163
+    # each share, and each 128 columns of it, and what is added if they are stored one by one: along rows, or columns
+    share: float = 0.461
+    store: float = 2.8
+    odd_store: float = 6.35
+    transposed_store: float = 0.985
     # each tile of k: its fixed part, each 128 columns, and splitting A
-    tile: float = 0.3
-    tile_work: float = 0.65
-    tile_split: float = 0.25
-    tiled_memory: float = 0.36
+    tile: float = 0.299
+    tile_work: float = 1.02
+    tile_split: float = 0.551
+    tiled_memory: float = 0.386
     # the thin kernels: a launch, each megabyte, each warp, each 256 results of a warp, and those for each slab
-    thin_start: float = 4.1
-    thin_memory: float = 0.29
-    thin_write: float = 0.3
-    warp: float = 0.037
-    warp_area: float = 0.036
-    small_warp: float = 0.03
-    small_area: float = 0.02
-    slab_area: float = 0.023
+    thin_start: float = 4.61
+    thin_memory: float = 0.552
+    thin_write: float = 0.605
+    small_start: float = 0.6  # more, where each warp works alone
+    warp: float = 0.0551
+    warp_area: float = 0.0657
+    small_warp: float = 0.048
+    small_area: float = 0.0401
+    slab_area: float = 0.0166
     # each row of a slab, loaded as one value or as four, and each wait for memory
-    odd_load: float = 8e-4
-    load: float = 1.4e-4
-    latency: float = 0.87
+    odd_load: float = 0.00139
+    load: float = 0.000428
+    latency: float = 1.06
     # adding splits up: a launch, each split, and each megabyte
-    add_start: float = 2.5
-    add_split: float = 0.07
-    add_memory: float = 0.9
+    add_start: float = 3.69
+    add_split: float = 0.0245
+    add_memory: float = 1.52
 
 
 PRICES = Prices()
@@ -155,7 +157,9 @@ def tiled(card: Card, product: Product, plan: Tiled, price: Prices) -> float:
     k_tiles, width = ceil_div(min(product.a.columns, plan.k_per_split), TILE_K), plan.columns / TILE_ROWS
     rounds = ceil_div(k_tiles, min(tilings.warps_along(card, plan, product)[not scratch.a :]))
     pack = math.hypot(price.pack * slow.memory * 1e-6 * (scratch.a + scratch.b), price.pack_round * rounds)
-    stores = price.store + (0 if in_runs(product.c, 4) or plan.splits > 1 else price.odd_store)
+    one_by_one = price.odd_store if product.c.column_stride == 1 or plan.splits > 1 else price.transposed_store
+    in_fours = product.c.columns % 4 == 0 if plan.splits > 1 else in_runs(product.c, 4)
+    stores = price.store + (0 if in_fours else one_by_one)
     adding = price.tile + price.tile_work * width + (0 if scratch.a else price.tile_split)
     tile = max(adding * slow.float32, TILE_AT_BEST * width * slow.float16)
     waves = ceil_div(count_tiles(plan, product) * plan.splits, card.sm_count)
@@ -179,7 +183,8 @@ def thin(card: Card, product: Product, plan: Thin, price: Prices) -> float:
     waiting = price.latency * ceil_div(slabs, plan.ahead) * turns
     read, written = _traffic(product)
     memory = slow.memory * (price.thin_memory * read + price.thin_write * written)
-    return price.thin_start + _longest(memory, waiting, busy) + _add_splits(card, product, plan, price)
+    start = price.thin_start + (price.small_start if plan.warps == 1 else 0)
+    return start + _longest(memory, waiting, busy) + _add_splits(card, product, plan, price)
 
 
 def _longest(*times: float) -> float:

@@ -14,16 +14,17 @@ struct Redo {
 
   // Settles those that are marked, or returns false if there are so many that redoing all results is quicker.
   __device__ __forceinline__ bool one_by_one(Own& results, u64 doubts, const Guard<COLUMNS>& guard) const {
-    const int most = min(share.length() / 8, 32);  // by the trips to memory that each way takes
-    if (int(uniform(warp_reduce(__popcll(doubts), Sum()))) > most) return false;
+    int rounds_left = share.length() / 16 + 2;  // of `settled`, which together take about as long as redoing all
+    if (int(uniform(warp_reduce(__popcll(doubts), Sum()))) > rounds_left) return false;
     while (const u32 lanes = __ballot_sync(ALL_LANES, doubts != 0)) {
+      if (rounds_left <= 0) return false;
       const int owner = __ffs(lanes) - 1, doubt = max(__ffsll(doubts) - 1, 0);
       const int row = __shfl_sync(ALL_LANES, Own::row(doubt), owner), column = __shfl_sync(ALL_LANES, Own::column(doubt), owner);
       float result = 0;
 #pragma unroll
       for (int i = 0; i < Own::SIZE; ++i) result = i == doubt ? results[i] : result;
       const float needed = fabsf(result) < infinity() ? guard.size_needed(doubt) : infinity();
-      result = settled(result, top + row, left + column, __shfl_sync(ALL_LANES, needed, owner));
+      result = settled(result, top + row, left + column, __shfl_sync(ALL_LANES, needed, owner), rounds_left);
 #pragma unroll
       for (int i = 0; i < Own::SIZE; ++i) results[i] = lane() == owner && i == doubt ? result : results[i];
       if (lane() == owner) doubts &= doubts - 1;
@@ -68,13 +69,14 @@ struct Redo {
   __device__ static float value(const Operand<float>& x, i64 row, i64 k) { return __ldg(x.at(min(row, x.rows - 1), k)); }
 
   // Sums one result in float64, unless its size proves `enough` on the way. Most do, in the first round.
-  __device__ float settled(float result, i64 row, i64 column, float enough) const {
+  __device__ float settled(float result, i64 row, i64 column, float enough, int& rounds_left) const {
     constexpr int IN_FLIGHT = 16;
     double sum = 0;
     float size = 0;
 #pragma unroll 1
     for (i64 first = share.k_begin; first < share.k_end; first += IN_FLIGHT * WARP) {
       float a[IN_FLIGHT], b[IN_FLIGHT];
+      --rounds_left;
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; ++i) {
         const i64 k = min(first + i * WARP + lane(), share.k_end - 1);
