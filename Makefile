@@ -22,7 +22,7 @@ EXTRAS_test := $(or $(EXTRAS_run),compile) dask test $(if $(filter cu12,$(TARGET
 comma := ,
 commas = $(subst $() $(),$(comma),$(strip $(1)))
 
-.PHONY: run test test-lowest test-clients lab lock
+.PHONY: run test test-lowest test-clients lab reference lock
 
 run: .venv/installed-$(TARGET)-run
 	$(BIN)/warpbook run $(ARGS)
@@ -51,6 +51,11 @@ test-clients:
 	$(call scratch_install,clients) --editable ".[$(call commas,$(EXTRAS_run) test)]" \
 	  faiss-cpu datasets langchain-community llama-index-vector-stores-faiss
 	$(SCRATCH)/clients/bin/pytest tests/faiss/test_clients.py $(ARGS)
+
+# The API reference, from the docstrings.
+reference: .venv/installed-$(TARGET)-test
+	$(BIN)/pip install --quiet pdoc
+	$(BIN)/pdoc --docformat google --output-directory build/reference warpbook $(addprefix warpbook.,torch faiss cluster bench)
 
 lab: .venv/installed-$(TARGET)-lab
 	$(BIN)/jupyter lab notebooks $(ARGS)

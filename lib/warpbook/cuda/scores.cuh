@@ -32,6 +32,12 @@ __device__ inline float summing_error(int dim) { return (dim + 64) * 0x1p-22f; }
 template <class Stored>
 __device__ inline float product_error(int dim) { return sizeof(Stored) == 1 ? 0x1p-22f : summing_error(dim); }
 
+// Within 2^-22 of the root, which every margin below covers. The exact one would take longer than rounding a short vector.
+__device__ inline float quick_root(float square) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(square));
+  return square;
+}
+
 // Upper bounds on a scaled vector's length, and on its distance from what was stored. NaN if it held NaN.
 struct alignas(8) Sizes {
   float length, error;
@@ -67,8 +73,8 @@ struct Rounding {
 
   // The margins are for the float32 sums, for two roundings in centring and scaling, and for squares that underflow.
   __device__ Sizes sizes(int dim) const {
-    const float margin = 1 + summing_error(dim), length = sqrtf(square) * margin + 1e-15f;
-    return {length, sqrtf(error_square) * margin + 0x1p-22f * length + 1e-15f};
+    const float margin = 1 + summing_error(dim), length = quick_root(square) * margin + 1e-15f;
+    return {length, quick_root(error_square) * margin + 0x1p-22f * length + 1e-15f};
   }
 
   // This vector's share of a slack that a scan can add as a bias: a product is off by at most its two vectors' shares.
@@ -80,9 +86,9 @@ struct Rounding {
   template <int LANES = ROW_CHUNKS>
   __device__ float own_slack(float balance, int dim) const {
     const auto [length, error] = sizes(dim);
-    const float rounding = sqrtf(warp_reduce<LANES>(rounding_square, Sum())) + 0x1p-22f * length + 1e-15f;
+    const float rounding = quick_root(warp_reduce<LANES>(rounding_square, Sum())) + 0x1p-22f * length + 1e-15f;
     const float stored = length + rounding, clipped = warp_reduce<LANES>(clipping, Sum());
-    const float squares = (balance + product_error<Stored>(dim)) * stored * stored + rounding * rounding / balance;
+    const float squares = (balance + product_error<Stored>(dim)) * stored * stored + __fdividef(rounding * rounding, balance);
     return ((squares + error * error) / 2 + P::LARGEST * clipped) * (1 + 2 * summing_error(dim));
   }
 };

@@ -46,7 +46,8 @@ def choose(card: Card, product: Product, route: str) -> Plan:
 def microseconds_saved(card: Card, a_shape: Shape, a_strides: Shape, b_shape: Shape, b_strides: Shape) -> float:
     """How much sooner than cuBLAS the card finishes a float32 product by the route "auto", or 0 if that is cuBLAS.
 
-    Strides count elements, and the result is contiguous. The estimate errs on the low side.
+    Strides count elements, and the result is contiguous. The estimate errs on the low side, since real values raise
+    doubts that a shape cannot foretell.
     """
     shape = result_shape(a_shape, b_shape)
     if 0 in shape or 0 in a_shape:
@@ -56,7 +57,7 @@ def microseconds_saved(card: Card, a_shape: Shape, a_strides: Shape, b_shape: Sh
     plan = choose(card, product, "auto")
     if not isinstance(plan, Tiled | Thin):
         return 0
-    return max(costs.cublas_at_best(card, product) - costs.ours(card, product, plan), 0)
+    return max(costs.cublas_at_best(card, product) - costs.MARGIN * costs.ours(card, product, plan), 0)
 
 
 def describe(plan: Plan, product: Product) -> tuple[str, str]:

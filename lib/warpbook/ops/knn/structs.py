@@ -13,7 +13,7 @@ from warpbook.runtime.structs import Pointer, Struct, f64, i32, i64
 KERNELS = Path(__file__).parent / "kernels"
 SEARCH = KERNELS / "search.cuh"
 LOOSE, BLANK = -1, -2  # a slot's `anchor`, if it is not a row
-FRAME_BYTES, TERMS_BYTES, NOMINEE_BYTES, BIAS_BYTES = 40, 48, 8, 8
+FRAME_BYTES, TERMS_BYTES, NOMINEE_BYTES, BIAS_BYTES = 48, 48, 8, 8
 
 
 class Part(Struct, source=SEARCH):

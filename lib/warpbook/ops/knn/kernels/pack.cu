@@ -102,6 +102,7 @@ __global__ void __launch_bounds__(WARP * WARP) choose_frame(const Packing job) {
     if (METRIC != L2) query.stretch_to(frame.row_length);
     frame.query_scale = query.template scale<Stored>(centre, frame.row_scale);
   }
+  frame.longest = (sqrt(job.largest / 8) - frame.centre_length) * frame.row_scale;
   if (threadIdx.x == 0) packed.frames[blockIdx.x] = frame;
 }
 
@@ -193,9 +194,8 @@ __global__ void __launch_bounds__(THREADS, sizeof(Stored) == 2 && LAYOUT == ALIG
   const double slack = rounding_slack + (product_error<Stored>(rows.dim) + float64_error(rows.dim)) * fabs(bias) +
                        float64_error(rows.dim) * frame.centre_length * frame.query_scale * length + 1e-12;
   // Distances that might overflow, and NaN, must reach the exact kernel, which reports them.
-  const double reach = frame.centre_length + length / frame.row_scale;
   const float high = __double2float_ru(bias + slack), range = SCORE_RANGE<Stored>;
-  const bool usable = high <= range && (METRIC == COSINE || reach * reach < job.largest / 8);
+  const bool usable = high <= range && (METRIC == COSINE || length < frame.longest);
   packed.biases[position] = !exists  ? Bias{-infinity(), 0}
                             : usable ? Bias{fmaxf(high, -range), __double2float_ru(slack)}
                                      : Bias{infinity(), infinity()};

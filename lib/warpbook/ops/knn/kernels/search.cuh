@@ -21,6 +21,7 @@ struct Frame {
   double row_scale, query_scale;
   double centre_length, row_length;  // before scaling; a typical row's
   double balance;                    // for own_slack
+  double longest;                    // the distances of a row that is longer than this, scaled, might overflow
 };
 
 // `high` is the bias plus the slack: infinite for a row that must be measured, and minus that for one that is not there.
