@@ -141,9 +141,10 @@ class Search:
         held = (36 if self.store.design.rotates else 16) * dim + 48 * nprobe + 48 * kept
         # Its bound for each centre is gone before the scan begins.
         chunk_rows = max(1, min(budget // (2 * held), budget // (held + 4 * nlist + 4 * dim)))
+        left = max(1, budget - held * min(chunk_rows, len(queries)))  # alike for all, so that they reuse one block
         for rows in chunk_slices(len(queries), chunk_rows, progress=self.progress):
             chunk = self.store.prepared(self.call.place(queries if chunk_rows >= len(queries) else queries[rows]))
-            yield rows, chunk, max(1, budget - held * len(chunk))
+            yield rows, chunk, left
 
 
 def _kinds(sets: tuple[IdSet, ...]) -> Array:
