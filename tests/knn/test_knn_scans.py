@@ -8,7 +8,7 @@ import pytest
 import warpbook as wb
 from warpbook.datasets import blobs
 from warpbook.datasets.synthetic import hard_vectors
-from warpbook.ops.knn import collectors, packing, plan
+from warpbook.ops.knn import collectors, gpu_filters, packing, plan
 
 pytestmark = pytest.mark.gpu
 METRICS = ["l2", "inner_product", "cosine"]
@@ -134,3 +134,23 @@ def test_an_index_scans_its_small_copy_for_one_query(int8, steps, same, oracle):
 def test_the_first_release_s_tiles_unpickle():
     """They were a tuple, which an index now discards."""
     assert pickle.loads(b"\x80\x02cwarpbook.ops.knn.filtered\nPacked\n(NNNNt\x81.") is not None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("metric", ["l2", "cosine"])
+def test_a_planned_search_follows_its_queries(metric, monkeypatch):
+    """Later searches reuse the first one's plan, and one that needs more than a single scan goes the ordinary way."""
+    ordinary, search = [], gpu_filters.nearest
+    monkeypatch.setattr(gpu_filters, "nearest", lambda *given: ordinary.append(1) or search(*given))
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((40_000, 64), "float32")
+    rows[:20_000] = rows[0] + 1e-5 * rows[20_000:]
+    index = wb.FlatIndex(64, metric=metric, device="cuda")
+    index.add(rows)
+    far = -rows[0] + rng.standard_normal((3, 40, 64), "float32") / 2
+    for queries, so_far in [(far[0], 0), (far[1], 0), (rows[:40], 1), (far[2], 1)]:
+        np.testing.assert_array_equal(index.search(queries, 7), wb.knn(queries, rows, 7, metric=metric, device="cpu"))
+        assert len(ordinary) == so_far
+    far[0, 5, 1] = np.nan
+    with pytest.raises(ValueError, match="row 5 of queries"):
+        index.search(far[0], 3)

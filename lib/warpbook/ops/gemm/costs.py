@@ -91,37 +91,37 @@ class Prices(NamedTuple):
     blas_work: float = 19.4
     blas_matrix: float = 0.1  # each matrix of a batch, on one multiprocessor
     # the split tiles: both launches, each megabyte packed, and each round that a packing block waits for memory
-    tiled_start: float = 12.1
+    tiled_start: float = 11.3
     pack: float = 0.749
-    pack_round: float = 0.163
+    pack_round: float = 0.385
     # each share, and each 128 columns of it, and what is added if they are stored one by one: along rows, or columns
-    share: float = 0.461
-    store: float = 2.8
-    odd_store: float = 6.35
-    transposed_store: float = 0.985
+    share: float = 0.387
+    store: float = 2.33
+    odd_store: float = 8.64
+    transposed_store: float = 0.729
     # each tile of k: its fixed part, each 128 columns, and splitting A
-    tile: float = 0.299
-    tile_work: float = 1.02
-    tile_split: float = 0.551
-    tiled_memory: float = 0.386
+    tile: float = 0.271
+    tile_work: float = 1.2
+    tile_split: float = 0.584
+    tiled_memory: float = 0.412
     # the thin kernels: a launch, each megabyte, each warp, each 256 results of a warp, and those for each slab
     thin_start: float = 4.61
     thin_memory: float = 0.552
-    thin_write: float = 0.605
-    small_start: float = 0.6  # more, where each warp works alone
-    warp: float = 0.0551
-    warp_area: float = 0.0657
-    small_warp: float = 0.048
+    thin_write: float = 0.604
+    small_start: float = 0.585  # more, where each warp works alone
+    warp: float = 0.0552
+    warp_area: float = 0.0656
+    small_warp: float = 0.0483
     small_area: float = 0.0401
-    slab_area: float = 0.0166
+    slab_area: float = 0.0167
     # each row of a slab, loaded as one value or as four, and each wait for memory
-    odd_load: float = 0.00139
-    load: float = 0.000428
+    odd_load: float = 0.00138
+    load: float = 0.000418
     latency: float = 1.06
     # adding splits up: a launch, each split, and each megabyte
-    add_start: float = 3.69
+    add_start: float = 3.59
     add_split: float = 0.0245
-    add_memory: float = 1.52
+    add_memory: float = 1.51
 
 
 PRICES = Prices()

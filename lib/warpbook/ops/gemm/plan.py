@@ -25,6 +25,7 @@ MAX_SCRATCH = (
 )
 MAX_SHARES = 2**31 - 1  # a grid's blocks
 MAX_AXES = 3  # in problem.cuh's Shape
+SHORT_K = 256  # up to here the guard doubts much of attention's data, so cuBLAS keeps the close calls
 LONGEST_SPLIT = 2**29  # a share counts k in 32 bits
 
 
@@ -36,10 +37,10 @@ def choose(card: Card, product: Product, route: str) -> Plan:
     tiles = count_tiles(Staged(), product)
     if product.itemsize == 8 and min(m, n) > Staged().rows // 2 and tiles >= card.sm_count // 2:
         return with_splits(Staged(), k, min(2 * card.sm_count // tiles, k // 2048))  # whole pieces of wide.cuh's sum
-    times: dict[Plan, float] = {plan: costs.ours(card, product, plan) for plan in candidates(card, product)}
-    if may_hand_over:
-        times[None] = costs.cublas_at_best(card, product)
-    return min(times, key=times.__getitem__)
+    times = {plan: costs.ours(card, product, plan) for plan in candidates(card, product)}
+    best = min(times, key=times.__getitem__)
+    margin = costs.MARGIN if isinstance(best, Tiled) and k <= SHORT_K else 1
+    return None if may_hand_over and costs.cublas_at_best(card, product) < margin * times[best] else best
 
 
 @lru_cache(maxsize=4096)

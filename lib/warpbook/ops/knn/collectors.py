@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from warpbook.ops.knn import exact, plan
-from warpbook.ops.knn.nominating import Job, Nominees
+from warpbook.ops.knn.nominating import Job, Launch, Nominees, enqueue_all
 from warpbook.ops.knn.ranges import are_within
 from warpbook.ops.knn.structs import KERNELS
 from warpbook.ops.knn.vectors import Found, NotFiniteError
@@ -62,6 +62,12 @@ class BestK:
         self.found: Any = None  # with k columns, or fewer if there are no more rows
 
     def take_nominees(self, nominees: Nominees) -> Array:
+        launch, out = self.launch_for(nominees)
+        enqueue_all([launch], bytes(nominees.search) + bytes(out))
+        return nominees.doubts()
+
+    def launch_for(self, nominees: Nominees) -> tuple[Launch, Nearest]:
+        """It takes their `search`, and then this struct."""
         (card, queries, metric), rows = self._job[:3], nominees.packed.rows
         if self.found is None:
             self.found = cp.empty((len(queries), self.k), self._dtype), cp.empty((len(queries), self.k), np.int64)
@@ -76,8 +82,7 @@ class BestK:
             spill=cp.empty(count * capacity * entry_bytes, np.uint8) if spills else None,
         )
         name = f"collect_nearest<{exact.template(queries, rows, metric)}, {threads}, {str(spills).lower()}>"
-        kernel(card, SOURCE, name)(count, nominees.search, out, shared=0 if spills else capacity * entry_bytes)
-        return nominees.doubts()
+        return Launch(kernel(card, SOURCE, name), count, 0 if spills else capacity * entry_bytes), out
 
     def take_all(self, rows: Array, numbers: Array | None, queries: Array | None) -> None:
         job = self._job

@@ -33,6 +33,12 @@ class Job(NamedTuple):
     scratch: Scratch
 
 
+class Launch(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    shared: int = 0
+
+
 class Nominees(NamedTuple):
     """What a scan has been launched to find. It lies in the job's scratch, until the next."""
 
@@ -40,6 +46,7 @@ class Nominees(NamedTuple):
     packed: Packed
     memory: Array
     workspace: plan.Workspace
+    launches: list[Launch]  # each takes `search`
 
     def counts(self) -> Array:
         """Waits for the count of each slot. One above the capacity says only that there were more."""
@@ -119,13 +126,20 @@ def nominate(
     pack, sampler, choose_bounds, full = _kernels(
         card, *kind, scan, sample.rank and plan.scores_per_lane(sample.rank), reader
     )
-    stream, arguments = cp.cuda.get_current_stream().ptr, bytes(search)
-    pack.enqueue(stream, blocks * scan.groups * TILE_ROWS // PACKED_PER_BLOCK, arguments)
-    if sampler:
-        sampler.enqueue(stream, blocks * sample_spans, arguments, sampler.max_shared)
-    choose_bounds.enqueue(stream, ceil_div(count * WARP, choose_bounds.threads), arguments)
-    full.enqueue(stream, blocks * spans, arguments, full.max_shared)
-    return Nominees(search, packed, memory, workspace)
+    launches = [
+        Launch(pack, blocks * scan.groups * TILE_ROWS // PACKED_PER_BLOCK),
+        *([Launch(sampler, blocks * sample_spans, sampler.max_shared)] if sampler else []),
+        Launch(choose_bounds, ceil_div(count * WARP, choose_bounds.threads)),
+        Launch(full, blocks * spans, full.max_shared),
+    ]
+    enqueue_all(launches, bytes(search))
+    return Nominees(search, packed, memory, workspace, launches)
+
+
+def enqueue_all(launches: list[Launch], arguments: bytes) -> None:
+    stream = cp.cuda.get_current_stream().ptr
+    for function, blocks, shared in launches:
+        function.enqueue(stream, blocks, arguments, shared)
 
 
 @lru_cache(maxsize=1024)

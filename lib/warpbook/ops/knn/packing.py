@@ -1,6 +1,6 @@
 """Launches pack.cu: rounds a database's rows to tiles of float16 or int8."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,7 @@ class Packed:
     value_bytes: int
     part_rows: tuple[int, ...]
     mask: Array | None = None  # of the rows that the tiles still hold, if some were masked after packing
+    plans: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)  # few.py's, by their shapes
 
     @property
     def shape(self) -> tuple[int, int]:

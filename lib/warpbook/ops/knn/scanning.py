@@ -11,7 +11,7 @@ import numpy as np
 from warpbook.ops.knn import neighbourhoods, packing, plan
 from warpbook.ops.knn.collectors import Collector
 from warpbook.ops.knn.exact import Scratch
-from warpbook.ops.knn.nominating import NO_DOUBTS, Job, nominate
+from warpbook.ops.knn.nominating import NO_DOUBTS, Job, Nominees, nominate
 from warpbook.ops.knn.packing import Packed
 from warpbook.ops.knn.structs import BLANK, LOOSE
 from warpbook.ops.knn.vectors import PREPARING_BYTES, distance_type, prepare
@@ -48,9 +48,13 @@ def search(job: Job, packed: Packed, collector: Collector) -> None:
 
 def first_scan(job: Job, packed: Packed, collector: Collector) -> Array:
     """Gives the slots that it leaves in doubt."""
+    return collector.take_nominees(first_nominees(job, packed, collector))
+
+
+def first_nominees(job: Job, packed: Packed, collector: Collector) -> Nominees:
     (rows,), dim, capacity = packed.part_rows, packed.rows.shape[1], _first_capacity(job, packed, collector)
     sample = plan.plan_sample(rows, dim, collector.k, capacity, packed.value_bytes) if collector.k else plan.NO_SAMPLE
-    return collector.take_nominees(nominate(job, packed, sample, capacity, limit=collector.limit))
+    return nominate(job, packed, sample, capacity, limit=collector.limit)
 
 
 def _first_capacity(job: Job, packed: Packed, collector: Collector) -> int:

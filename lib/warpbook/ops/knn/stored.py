@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from warpbook.ops.knn import cpu, gpu, gpu_filters, plan
+from warpbook.ops.knn import cpu, few, gpu, gpu_filters, plan
 from warpbook.ops.knn.filters import RowFilter
 from warpbook.ops.knn.ranges import RangeCollector, Ranges, farthest_within
 from warpbook.ops.knn.vectors import Blocks, Segment, distance_type, require_finite
 from warpbook.runtime.arrays import Array, array_module, is_cupy
 from warpbook.runtime.devices import Card
 from warpbook.runtime.lazy import cp
-from warpbook.runtime.streaming import chunk_slices
+from warpbook.runtime.streaming import chunk_slices, upload
 
 JOINED_BYTES = 256 << 20  # each segment costs a search its own launches, so small ones are joined up to this size
 # Packing this much again takes no longer than the rest of an add does, and less than a further segment costs a search.
@@ -87,6 +87,11 @@ class StoredRows:
         queries, segments, k = self._widened(queries), list(self.segments), min(k, len(self))
         if self.card is None:
             return cpu.nearest(queries, segments, k, self.metric, permitted, max_memory, progress)
+        if len(segments) == 1 and (packed := segments[0].packed) and not (permitted or max_memory or progress):
+            if not is_cupy(queries) and queries.nbytes <= SLIGHT_BYTES:
+                queries = upload(queries)
+            if is_cupy(queries) and (found := few.nearest(self.card, queries, packed, k, self.metric)):
+                return [(slice(0, len(queries)), found)]
         request = gpu.Request(self.card, queries, segments, self.metric, None, max_memory, progress)
         return gpu_filters.nearest(request, k, permitted)
 
