@@ -31,8 +31,10 @@ def test_it_pools_as_the_float_module_does(mode, options, place):
     trained.weight.data = wb.dequantize_rowwise(wb.quantize_rowwise(trained.weight, 4, clip="best"), 4, columns=13)
     ids, offsets = some_bags(place)
     weights = torch.rand(7, device=place, requires_grad=True) if mode == "sum" else None
-    for arguments in ((ids, offsets, weights), (ids.int(), offsets.int()), (ids[:6].view(2, 3),)):
+    for arguments in ((ids, offsets, weights), (ids.int(), offsets.int())):
         torch.testing.assert_close(bag(*arguments), trained(*arguments))
+    trained.include_last_offset = False  # means nothing for rows of ids, but makes PyTorch 2.9 drop the last
+    torch.testing.assert_close(bag(ids[:6].view(2, 3)), trained(ids[:6].view(2, 3)))
 
 
 def test_max_norm_is_applied_without_changing_the_module(place):

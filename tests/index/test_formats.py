@@ -63,7 +63,10 @@ def test_faiss_opens_ours_and_we_open_what_it_writes_back(make, kind, device, fa
 )
 def test_we_open_faiss(device, faiss, vectors, saved, monkeypatch, factory, opened_as, inner_product):
     monkeypatch.setattr(contents, "RUN_BYTES", 1000)  # so that lists are both cut and joined
-    theirs = faiss.index_factory(8, factory, faiss.METRIC_INNER_PRODUCT if inner_product else faiss.METRIC_L2)
+    metric = faiss.METRIC_INNER_PRODUCT if inner_product else faiss.METRIC_L2
+    theirs = faiss.index_factory(8, factory.removeprefix("IDMap,"), metric)
+    if factory.startswith("IDMap,"):  # Faiss 1.9's factory would put it inside the refinement
+        theirs = faiss.IndexIDMap(theirs)
     x, queries = vectors(700), vectors(20, seed=1)
     if "OPQ" in factory:
         faiss.downcast_VectorTransform(theirs.chain.at(0)).niter = 1

@@ -11,7 +11,7 @@ from warpbook.runtime.arrays import to_host
 
 def counted(keys, needles, descending):
     """How many keys come before each needle, and how many equal it, in any order of keys. NaN is the greatest."""
-    keys, needles = (np.nan_to_num(np.float64(x), nan=1e9) for x in (keys, needles))
+    keys, needles = (np.nan_to_num(np.asarray(x, np.float64), nan=1e9) for x in (keys, needles))
     keys, needles = keys[..., None, :], needles[..., None]
     return (keys > needles if descending else keys < needles).sum(-1), (keys == needles).sum(-1)
 

@@ -44,7 +44,7 @@ def knn(
         queries, client = tasks.host_queries(call, queries, database.shape[1]), client or distributed.get_client()
         shared = tasks.shared(client, queries)
         parts = [(block, shared, rows, k, metric, options) for rows, block in blocks]
-        with tasks.naming_the_lost(tasks.labelled(database, "database")):
+        with tasks.naming_the_lost(tasks.labelled(blocks, "database")):
             distances, ids = tasks.search_all(client, _search, parts, database, k, metric, timeout)
         return (call.result(distances), call.result(ids)) if return_distances else call.result(ids)
 

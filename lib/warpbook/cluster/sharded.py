@@ -66,7 +66,7 @@ class Sharded:
                 wanted = chosen[slice(*chosen.searchsorted([rows.start, rows.stop]))]
                 samples.append(dask.delayed(shards.take)(block, rows, self.dim, wanted))
             task = dask.delayed(shards.train)(partial(self._kind, **self._options), samples, seed, self._device)
-            with tasks.naming_the_lost(tasks.labelled(x, "x")):
+            with tasks.naming_the_lost(tasks.labelled(blocks, "x")):
                 (self._trained,) = self._keep([task], [_new_file("trained", 0)])
 
     def add(self, x: Any) -> range:
@@ -79,7 +79,7 @@ class Sharded:
             entries = [_new_file("shard", len(rows)) for rows, _ in blocks if rows]
             check = dask.delayed(tasks.require_shape)
             empty = [check(block, rows, (self.dim,), "x") for rows, block in blocks if not rows]
-            with tasks.naming_the_lost(_labelled([trained]) | tasks.labelled(x, "x")):
+            with tasks.naming_the_lost(_labelled([trained]) | tasks.labelled(blocks, "x")):
                 tasks.gather(self._client, empty, self.timeout)
                 self._shards = self._shards + self._keep(builds, entries, first_id)
             return range(first_id, len(self))

@@ -38,13 +38,14 @@ def whole_rows(array: Any, name: str) -> Any:
     return array.rechunk({array.ndim - 1: -1})
 
 
-def row_blocks(array: Any, name: str, dim: int | None = None, *, fused: bool = True) -> list[tuple[range, Any]]:
+def row_blocks(array: Any, name: str, dim: int | None = None) -> list[tuple[range, Any]]:
     """The row numbers of each block of a Dask matrix, and the task that gives the block."""
     array = whole_rows(array, name)
     if array.ndim != 2 or dim not in (None, array.shape[1]):
         raise ValueError(f"{name} has shape {array.shape}; it must be rows × {dim or 'dim'}")
     edges = [0, *accumulate(array.chunks[0])]
-    return list(zip(map(range, edges, edges[1:]), array.to_delayed(fused)[:, 0], strict=True))
+    blocks = array.to_delayed(optimize_graph=not distributed.futures_of(array))  # optimizing would lose the futures
+    return list(zip(map(range, edges, edges[1:]), blocks[:, 0], strict=True))
 
 
 def require_shape(block: Array, rows: range, row_shape: tuple[int, ...], name: str) -> None:
@@ -60,9 +61,8 @@ def describe(rows: range) -> str:
     return f"rows {rows.start:,} to {rows.stop - 1:,}" if rows else "no rows"
 
 
-def labelled(array: Any, name: str) -> dict[str, Any]:
-    """Its blocks, for `naming_the_lost` to say which was lost. Fusing their tasks would hide the futures in them."""
-    blocks = row_blocks(array, name, fused=False)
+def labelled(blocks: list[tuple[range, Any]], name: str) -> dict[str, Any]:
+    """For `naming_the_lost` to say which was lost."""
     return {f"block {number} of {name} ({describe(rows)})": block for number, (rows, block) in enumerate(blocks)}
 
 
@@ -80,12 +80,12 @@ def search_all(
     Left alone, Dask would as soon bring a block of `stored` to the worker with the queries, if that seems less busy.
     So the tasks are tied to their workers, and only if one of those leaves are they run again, wherever Dask likes.
     """
-    futures = {future.key: future for future in distributed.futures_of(stored)}
-    holders = client.who_has(list(futures.values()))
+    holders = client.who_has(distributed.futures_of(stored))
     free, tied, needed = [dask.delayed(search)(*part) for part in parts], [], set()
-    for (first, *rest), task in zip(parts, free, strict=True):
-        if workers := list(holders.get(first.key, ())):  # `dask.annotate` would tie the task's arguments too
-            task = client.submit(search, futures[first.key], *rest, workers=workers, pure=False)
+    for part in parts:
+        task = dask.delayed(search)(*part)
+        if workers := list(holders.get(part[0].key, ())):  # its arguments are futures, so nothing else is tied
+            task = client.compute(task, workers=workers)
         tied.append(dask.delayed(task))
         needed.update(workers)
     try:
