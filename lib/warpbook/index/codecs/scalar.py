@@ -63,7 +63,7 @@ class ScalarCodec(Codec):
 
 def _squares(vectors: Array) -> Array:
     """Squared lengths, with room for those that underflow."""
-    return np.einsum("...i,...i->...", vectors, vectors) + np.float32(2.0**-120)
+    return np.vecdot(vectors, vectors) + np.float32(2.0**-120)
 
 
 class Float32(ScalarCodec):

@@ -17,7 +17,7 @@ from warpbook.runtime.memory import require_host_memory
 from warpbook.runtime.streaming import chunk_slices
 
 BLOCK_VALUES = 1 << 20  # decoded values, or scores, held at a time
-CACHED_BYTES = 1 << 17  # of codes, estimated at a time: what is made of them stays in the processor's cache
+CACHED_BYTES = 1 << 19  # of codes, estimated at a time: what is made of them stays in the processor's cache
 SHARED_VISITS = 4  # to each list. From here it is quicker to decode a list once and multiply, than to go by query.
 NOTHING = np.uint64(2**64 - 1)
 
