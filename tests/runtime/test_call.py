@@ -34,8 +34,9 @@ def test_a_gpu_without_cupy_is_an_error_if_asked_for_and_else_one_warning(monkey
     monkeypatch.setattr(devices, "gpu_problem", lambda: f"CuPy cannot be imported: {install.hint()}")
     monkeypatch.setattr(devices.shutil, "which", lambda name: name)
     devices._warn_of_unused_gpu.cache_clear()
-    with pytest.raises(ValueError, match=r"extra `cu1[23]`"):
+    with pytest.raises(ValueError, match=r"extra `cu1[23]`") as refused:
         devices.choose_card("cuda")
+    assert install.hint() in str(refused.value)
     with pytest.warns(UserWarning, match="runs on the CPU") as warned:
         assert [devices.choose_card(None), devices.choose_card(None)] == [None, None]
     assert len(warned) == 1
