@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from warpbook import IdSet, IVFPQIndex
+from warpbook import IdSet, IVFIndex, IVFPQIndex
 
 SIZES = [0, 1, 31, 33, 129, 300, 64, 200] * 4
 ROWS = sum(SIZES)
@@ -69,6 +69,15 @@ def test_a_radius(device, synthetic, contents, force_plan, vectors, code, metric
         for own, start, stop in zip(costs, offsets, offsets[1:], strict=False):
             assert set(ids[start:stop]) == set(held.ids[own < limit])
             np.testing.assert_allclose(sign * distances[start:stop], np.sort(own)[: stop - start], 1e-5, 1e-5)
+
+
+def test_the_smallest_radius_finds_copies_of_a_zero_query(device, vectors):
+    x, index = vectors(500), IVFIndex(16, 4, storage="float32", device=device)
+    x[:3] = 0
+    index.train(x)
+    index.add(x)
+    _, distances, ids = index.range_search(x[:1], np.finfo(np.float32).tiny)
+    assert (distances.tolist(), sorted(ids)) == ([0, 0, 0], [0, 1, 2])
 
 
 @pytest.mark.sanitize

@@ -7,6 +7,8 @@ import numpy as np
 from warpbook.index.files.contents import ProductCoding, ScalarCoding
 from warpbook.runtime.arrays import Array, array_module
 
+UNDERFLOW = 2.0**-110  # a size whose summing error covers 2**-150 lost in each term, even times a code squared
+
 
 def summing_error(dim: int) -> float:
     """How far a float32 sum over a vector can be off, as a share of its terms' sizes."""

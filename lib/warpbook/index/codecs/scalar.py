@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from warpbook.index.codecs.codec import Codec, summing_error
+from warpbook.index.codecs.codec import UNDERFLOW, Codec, summing_error
 from warpbook.index.files.contents import ScalarCoding
 from warpbook.ops.kmeans.gpu_nearest import card_of
 from warpbook.runtime.arrays import Array, to_host
@@ -41,12 +41,12 @@ class ScalarCodec(Codec):
     def estimate(self, pages: Array, labels: Array, query: Array, inner_product: bool) -> tuple[Array, Array]:
         values, offsets, error = self.values(pages), self.offsets(labels), summing_error(self.dim)
         if inner_product:
-            lengths = np.sqrt(_squares(values)) + np.sqrt(_squares(offsets))[:, None]
-            return -(values @ query) - (offsets @ query)[:, None], error * np.sqrt(_squares(query)) * lengths
+            sizes = _lengths(query) * (_lengths(values) + _lengths(offsets)[:, None])
+            return -(values @ query) - (offsets @ query)[:, None], error * sizes
         targets = query - offsets
         values -= targets[:, None]
         scores = _squares(values)
-        return scores, error * (scores + _squares(targets)[:, None])
+        return scores, error * (scores + (_squares(targets) + UNDERFLOW)[:, None])
 
     def _subtract_origins(self, x: Array, labels: Array) -> Array:
         origins = self.origins.take(labels, axis=0)
@@ -62,8 +62,12 @@ class ScalarCodec(Codec):
 
 
 def _squares(vectors: Array) -> Array:
-    """Squared lengths, with room for those that underflow."""
-    return np.vecdot(vectors, vectors) + np.float32(2.0**-120)
+    return np.vecdot(vectors, vectors)
+
+
+def _lengths(vectors: Array) -> Array:
+    """With room for squares that underflow."""
+    return np.sqrt(_squares(vectors) + UNDERFLOW)
 
 
 class Float32(ScalarCodec):
@@ -150,3 +154,18 @@ class Int8(ScalarCodec):
         values *= self.steps
         values += self.middles
         return values
+
+    def estimate(self, pages: Array, labels: Array, query: Array, inner_product: bool) -> tuple[Array, Array]:
+        """Moves the steps and middles to the query's side, which is far less work than decoding every row."""
+        origins, error = self.origins[labels], summing_error(self.dim)
+        if inner_product:
+            bases = (origins + (self.middles - 128 * self.steps)) @ query
+            sizes = (np.abs(origins) + (np.abs(self.middles) + (128 + 255) * self.steps)) @ np.abs(query)
+            scores = -(pages.astype(np.float32) @ (self.steps * query)) - bases[:, None]
+            return scores, error * (sizes[:, None] + UNDERFLOW)
+        targets = query - origins - self.middles
+        pages ^= np.uint8(128)
+        codes = pages.view(np.int8).astype(np.float32)
+        products = (codes @ (self.steps * targets)[:, :, None])[:, :, 0]
+        squares = np.square(codes, out=codes) @ np.square(self.steps) + _squares(targets)[:, None]
+        return squares - products - products, error * (squares + (_squares(self.middles) + UNDERFLOW))
