@@ -144,5 +144,5 @@ def png_of(figure: Figure) -> bytes:
     with rc_context(STYLE):
         figure.savefig(drawn, format="png", dpi=140, facecolor="white", pil_kwargs={"compress_level": 0})
     image = Image.open(drawn).convert("RGB")
-    image.quantize(96, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(packed, "png")
+    image.quantize(96, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(packed, "png", optimize=True)
     return packed.getvalue()
