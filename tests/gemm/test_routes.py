@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import warpbook as wb
@@ -70,6 +70,7 @@ SIZES = st.integers(0, 20).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits 
 
 @given(SIZES, SIZES, SIZES)
 def test_scratch_stays_near_the_operands_and_under_two_gigabytes(card, m, n, k):
+    assume(4 * (m * k + k * n + m * n) <= card.memory_bytes)  # terabytes would be cut into millions of launches
     scratch = scratch_bytes(card, plain(m, n, k), choose(card, plain(m, n, k), "native"))
     padded = 4 * (m + n + 254) * (k + 63)
     assert scratch < min(2e9, 1.2 * padded + 40e6)
