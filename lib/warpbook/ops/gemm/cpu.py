@@ -38,4 +38,5 @@ def _multiply_stack(a: Array, b: Array, bias: Array, c: Array, alpha: float, bet
             total *= alpha
         if beta:
             total += beta * block.astype(np.float64)
-        block[...] = total + bias[:, rows, columns]
+        total += bias[:, rows, columns]
+        block[...] = total
