@@ -7,9 +7,11 @@ import zipfile
 from pathlib import Path
 
 import nbformat
+import numpy as np
 import pytest
 
 from warpbook.bench.harness import records
+from warpbook.bench.report.page import Report
 
 ROOT = Path(__file__).parents[2]
 PRIMITIVES = ["knn", "search", "ivfpq", "quantize", "bags", "lower_bound", "gemm", "models"]
@@ -45,6 +47,8 @@ def test_the_wheel_runs_the_smoke_preset_in_an_empty_folder(command, tmp_path_fa
     (folder,) = Path("results").iterdir()
     results = records.Results.read(folder)
     assert list(results.tables) == PRIMITIVES and results.info["preset"] == "smoke"
+    lines = Report([folder]).summary().groupby("data")["primitive"].agg(list).to_dict()
+    assert lines == {"synthetic": PRIMITIVES, "hard": ["knn", "lower_bound", "gemm"]}
     page = (folder / "report.html").read_text("utf-8")
     for name, table in results.tables.items():
         assert (table.loc[table["impl"] == "warpbook", "status"] == "ok").any()
@@ -58,3 +62,11 @@ def test_the_wheel_runs_the_smoke_preset_in_an_empty_folder(command, tmp_path_fa
         assert [output.text for output in outputs if output.get("name") == "stderr"] == [], f"{name} warns"
     for path in folder.glob("*.*"):
         assert not any(f"{local}/".encode() in path.read_bytes() for local in (site, Path.cwd(), sys.prefix)), path
+
+
+def test_searches_of_your_own_vectors_are_reported_as_real(command):
+    np.save("own.npy", np.random.default_rng(0).standard_normal((400, 8), np.float32))
+    done = command("run", "knn", "search", "ivfpq", "--data", "own.npy", "--trials", 1, "--out", "own")
+    assert done.returncode == 0, done.stdout + done.stderr
+    lines = Report(["own"]).summary()[["data", "primitive"]].to_numpy().tolist()
+    assert lines == [["real", "knn"], ["real", "search"], ["real", "ivfpq"]]

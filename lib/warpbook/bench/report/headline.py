@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -167,11 +167,12 @@ def _draw_standing(left: Axes, right: Axes, standing: Standing, y: float, colour
         left.text(0.01, y - 0.14, "FAILED", transform=left.get_yaxis_transform(), weight="bold", color=LOSS)
 
 
-def _label_line(axes: Axes, y: float, standings: Iterable[Standing]) -> None:
+def _label_line(axes: Axes, y: float, standings: Collection[Standing]) -> None:
     """What the line's figure rests on."""
-    peers = [name for standing in standings for name in standing.compared["best_peer"]]
-    note = f"against {', '.join(name for name, _ in Counter(peers).most_common(2))}"
-    note = f"{len(peers)} case{'s' * (len(peers) > 1)} {note}" if peers else "no peer to count"
+    peers = Counter(name for standing in standings for name in standing.compared["best_peer"])
+    counts = list(dict.fromkeys(len(standing.compared) for standing in standings))  # one figure where runs agree
+    cases = f"{' and '.join(map(str, counts))} case{'s' * (counts != [1])}"
+    note = f"{cases} against {', '.join(name for name, _ in peers.most_common(2))}" if peers else "no peer to count"
     place: Any = {"xycoords": axes.get_yaxis_transform(), "textcoords": "offset points", "ha": "right", "va": "top"}
     axes.annotate(textwrap.fill(note, 26, break_on_hyphens=False), (0, y), (-4, -1), **place, size=8, color=MUTED)
 
