@@ -167,12 +167,15 @@ def report(
     out: Annotated[
         Path | None, Option(metavar="DIR", help="By default the run's folder, or for several a new one under results/.")
     ] = None,
+    link_plots: Annotated[
+        bool, Option("--link-plots", help="Make a smaller report.html, which needs the runs' plots beside it.")
+    ] = False,
 ) -> None:
     """Write one report from one or more runs, side by side."""
     with _errors_in_one_line():
         from warpbook.bench.report.page import Report
 
-        typer.echo(Report(runs).write(out))
+        typer.echo(Report(runs).write(out, link_plots=link_plots))
 
 
 @app.command()

@@ -93,6 +93,12 @@ def test_the_report_says_how_we_stand_and_where_we_lose(saved):
     assert Path("run/headline.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_report_can_link_its_pictures(saved):
+    saved("run", {"warpbook": [10], "cupy": [20]})
+    assert CliRunner().invoke(app, ["report", "run", "--link-plots"]).exit_code == 0
+    assert re.findall(r'src="([^"]*)', Path("run/report.html").read_text("utf-8")) == ["headline.png"]
+
+
 def test_several_runs_stand_side_by_side_in_a_folder_of_their_own(saved):
     saved("a/run", {"warpbook": [11, 12]}, hardware="Tesla T4")
     saved("b/run", {"warpbook": [21]}, hardware="NVIDIA H100")

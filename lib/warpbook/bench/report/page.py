@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -149,7 +150,7 @@ class Report:
             facts[name] = {key.replace("_", " "): str(value) for key, value in described.items() if value is not None}
         return pd.DataFrame(facts).reset_index(names="")
 
-    def write(self, out: str | Path | None = None) -> Path:
+    def write(self, out: str | Path | None = None, *, link_plots: bool = False) -> Path:
         """Writes into `out`; by default into the run's folder or, for several runs, a new one under results/."""
         if out is None and len(self.runs) == 1:
             (out,) = (run.folder for run in self.runs.values())
@@ -173,8 +174,8 @@ class Report:
             "stopped": sum(len(run.failures) for run in self.runs.values()),
             "sections": [(name, self._figures(name), self._suites(name)) for name in self.notebooks],
             **{part: self._table(getattr(self, part)()) for part in ("summary", "losses", "problems", "machines")},
-            "embed": lambda path: "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode(),
-            "link": lambda path: quote(Path(os.path.relpath(path, folder)).as_posix()),
+            "picture": partial(_link, folder) if link_plots else _embedded,
+            "link": partial(_link, folder),
         }
         for name in ("report.html", "README.md"):
             records.write_text(folder / name, _template(name).render(page))
@@ -213,6 +214,14 @@ class Report:
             for title, frame in frames.items():
                 tables[title] = Table.of(frame.drop(columns="case"), axes[suite], frame["case"])
         return tables
+
+
+def _link(folder: Path, path: Path) -> str:
+    return quote(Path(os.path.relpath(path, folder)).as_posix())
+
+
+def _embedded(path: Path) -> str:
+    return "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()
 
 
 def _shown(run: Results) -> list[str]:
