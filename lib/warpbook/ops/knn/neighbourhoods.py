@@ -21,9 +21,7 @@ from warpbook.runtime.structs import Pointer, Struct, i64
 
 SOURCE = KERNELS / "neighbourhoods.cu"
 MOST_NEIGHBOURHOODS = 256  # each pads a tile of queries, so that many cost as much as 32,768 queries
-MOST_OVERLAP = (
-    8  # neighbourhoods that hold the rows more often than this are no small places, and cost too much to pack
-)
+MOST_OVERLAP = 8  # neighbourhoods that hold the rows more often are no small places, and cost too much to pack
 WORD = 32
 
 
@@ -71,7 +69,7 @@ def find(job: Job, packed: Packed, slots: Array, k: int) -> Iterator[Neighbourho
             for half in (slice(span.start, middle), slice(middle, span.stop)):
                 yield from within(half, _count(job, marks, half, k))
         elif counts.any():
-            here = slots[counts[slots["anchor"]] > 0]
+            here = slots.compress(counts[slots["anchor"]] > 0)
             here["part"] = ((counts > 0).cumsum() - 1)[here["anchor"]]
             numbers = cp.empty(int(counts.sum()), np.int64)
             _list(job, marks, span, k, starts=upload_table(counts.cumsum() - counts), numbers=numbers)
@@ -90,9 +88,11 @@ def _group(slots: Array, most: int) -> tuple[Array, Array]:
     """
     anchors, own, members = np.unique(slots["anchor"], return_inverse=True, return_counts=True)
     by_size = np.argsort(-members, kind="stable")
-    slots = slots.copy()
-    slots["anchor"] = np.minimum(by_size.argsort(), most - 1)[own]
-    return slots[slots["anchor"].argsort(kind="stable")], anchors[by_size[:most]]
+    numbers = np.minimum(by_size.argsort(), most - 1).astype(np.uint16)[own]  # so few bits sort quickly
+    order = numbers.argsort(kind="stable")
+    slots = slots.take(order)
+    slots["anchor"] = numbers[order]
+    return slots, anchors[by_size[:most]]
 
 
 def _mark(job: Job, packed: Packed, slots: Array, anchors: Array, k: int) -> Marks:

@@ -64,7 +64,7 @@ class Nominees(NamedTuple):
         if (status := self.status())["not_finite"]:
             raise NotFiniteError
         slots = download_table(self.memory, self.workspace.doubts, int(status["doubts"]), SLOT)
-        return slots[np.lexsort((slots["query"], slots["part"]))]
+        return slots.take(np.lexsort((slots["query"], slots["part"])))  # indexing copies structs field by field
 
 
 def nominate(

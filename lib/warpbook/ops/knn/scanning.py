@@ -11,7 +11,7 @@ import numpy as np
 from warpbook.ops.knn import neighbourhoods, packing, plan
 from warpbook.ops.knn.collectors import Collector
 from warpbook.ops.knn.exact import Scratch
-from warpbook.ops.knn.nominating import NO_DOUBTS, Job, Nominees, nominate
+from warpbook.ops.knn.nominating import Job, Nominees, nominate
 from warpbook.ops.knn.packing import Packed
 from warpbook.ops.knn.structs import BLANK, LOOSE
 from warpbook.ops.knn.vectors import PREPARING_BYTES, distance_type, prepare
@@ -28,9 +28,8 @@ def search(job: Job, packed: Packed, collector: Collector) -> None:
         return
     (rows,), dim = packed.part_rows, packed.rows.shape[1]
     everything, capacity = slice(0, rows), _first_capacity(job, packed, collector)
-    blank, crowded, loose = (
-        doubts[where] for where in (doubts["anchor"] == BLANK, doubts["anchor"] >= 0, doubts["anchor"] == LOOSE)
-    )
+    anchors = doubts["anchor"]
+    blank, crowded, loose = map(doubts.compress, (anchors == BLANK, anchors >= 0, anchors == LOOSE))
     if len(blank):
         collector.take_zeros(_numbers(packed, everything), blank["query"])
     if len(crowded) and not plan.worth_scanning(job.card, len(crowded), rows, dim, 0):
@@ -41,8 +40,8 @@ def search(job: Job, packed: Packed, collector: Collector) -> None:
                 collector.take_all(packed.rows, _numbers(packed, span), left["query"])
             del parts  # before the next span takes its memory
     else:
-        loose = doubts[doubts["anchor"] != BLANK]
-    if len(left := _widen(job, packed, collector, loose, capacity)):
+        loose = doubts.compress(anchors != BLANK)
+    if len(left := _widen(job, packed, collector, loose, plan.WIDENING * capacity)):
         collector.take_all(packed.rows, _numbers(packed, everything), left["query"])
 
 
@@ -68,13 +67,14 @@ def _widen(job: Job, packed: Packed, collector: Collector, slots: Array, capacit
     rows, dim, k = max(packed.part_rows), packed.rows.shape[1], collector.k
     most = min(round_up(rows, TILE_ROWS), plan.capacity_in(job.pair_bytes, 1, dim, k))
     while len(slots):
-        capacity = min(plan.WIDENING * capacity, most)
+        capacity = min(capacity, most)
         sample = plan.careful_sample(rows, k, capacity) if k else plan.NO_SAMPLE
         batches = chunk_slices(len(slots), plan.slots_in(job.pair_bytes, dim, capacity, k))
         left = [collector.take_nominees(nominate(job, packed, sample, capacity, slots[some])) for some in batches]
-        slots = np.concatenate([NO_DOUBTS, *left])
+        slots = np.concatenate(left) if len(left) > 1 else left[0]
         if capacity == most or plan.too_many_nominees(job.card, capacity, len(packed.rows)):
             break
+        capacity *= plan.WIDENING
     return slots
 
 

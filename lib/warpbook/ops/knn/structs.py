@@ -93,7 +93,7 @@ PART, SLOT, QUERY_TILE, STATUS = map(table_type, (Part, Slot, QueryTile, Status)
 
 def upload_table(table: Array) -> Array:
     """The driver has taken a copy of pageable memory when it returns, which is quicker than pinning some."""
-    host, device = table.copy(), cp.empty(table.nbytes, np.uint8)
+    host, device = np.ascontiguousarray(table), cp.empty(table.nbytes, np.uint8)
     runtime, stream = cp.cuda.runtime, cp.cuda.get_current_stream().ptr
     runtime.memcpyAsync(device.data.ptr, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, stream)
     return device

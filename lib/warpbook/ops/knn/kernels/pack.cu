@@ -209,8 +209,7 @@ __global__ void __launch_bounds__(THREADS) pack_queries(const Search search) {
   const QueryTile tile = search.query_tile(position / TILE_ROWS);
   const Frame frame = search.packed.frames[tile.part];
   const bool exists = position % TILE_ROWS < tile.slots;
-  if (!__any_sync(ALL_LANES, exists)) return;  // no reader looks at the products of what lies in their place
-  const int slot = tile.first_slot + (exists ? position % TILE_ROWS : 0);
+  const int slot = exists ? tile.first_slot + position % TILE_ROWS : 0;  // any query pads a tile with finite products
   const Q* query = queries.row(search.slot(slot).query);
 
   bool blank = false;

@@ -84,7 +84,7 @@ struct Sampler {
 };
 
 // Finds the pairs whose high score reaches the query's threshold. The products start at bias - threshold, so the test
-// is a sign bit, and one shift per pair collects those bits.
+// is a sign bit. Most rows reach no query, which their largest product shows at half the cost of gathering those bits.
 template <class Stored>
 struct Comparer {
   using Score = typename Precision<Stored>::Product;
@@ -114,24 +114,39 @@ struct Comparer {
     load_biases(tile + 1);
   }
 
-  // For each row, a bit for each open query that it reaches.
-  __device__ __forceinline__ void compare(Products<Score>& products, u32 (&reached)[THREAD_ROWS]) const {
-    u32 misses[THREAD_ROWS] = {};
+  // For each row, the bits of its largest product if that is positive, since such floats order as their bits do.
+  // If it reaches no query they are negative.
+  __device__ __forceinline__ void find_largest(Products<Score>& products, int (&largest)[THREAD_ROWS]) const {
 #pragma unroll
-    for (int i = THREAD_QUERIES - 1; i >= 0; --i)
+    for (int i = 0; i < THREAD_QUERIES; i += 2)
 #pragma unroll
-      for (int row = 0; row < THREAD_ROWS; ++row) misses[row] = __funnelshift_l(bits_of(products.at(row, i)), misses[row], 1);
-#pragma unroll
-    for (int row = 0; row < THREAD_ROWS; ++row) reached[row] = open & ~misses[row];
+      for (int row = 0; row < THREAD_ROWS; ++row) {
+        const int one = bits_of(products.at(row, i)), other = bits_of(products.at(row, i + 1));
+        largest[row] = i ? __vimax3_s32(largest[row], one, other) : max(one, other);
+      }
   }
 
- private:
-  // The array has room for a whole last tile.
+  // A bit for each open query that a row reaches. A byte at a time, so that the shifts need not wait for each other.
+  __device__ __forceinline__ u32 reached(Products<Score>& products, int row) const {
+    u32 misses[4] = {};
+#pragma unroll
+    for (int bit = 7; bit >= 0; --bit)
+#pragma unroll
+      for (int byte = 0; byte < 4; ++byte) misses[byte] = __funnelshift_l(bits_of(products.at(row, 8 * byte + bit)), misses[byte], 1);
+    return open & ~(misses[0] + (misses[1] << 8) + (misses[2] << 16) + (misses[3] << 24));
+  }
+
+  // The array has room for a whole last tile. A query that is not open gets a threshold that few rows can reach.
   __device__ __forceinline__ void load_thresholds() {
 #pragma unroll
     for (int i = 0; i < THREAD_QUERIES; ++i) threshold[i] = reinterpret_cast<const Score*>(search.thresholds)[work.slot(i)];
+    if (__all_sync(ALL_LANES, open == ~0u)) return;
+#pragma unroll
+    for (int i = 0; i < THREAD_QUERIES; ++i)
+      if (!(open >> i & 1)) threshold[i] = Score(2 * SCORE_RANGE<Stored>);
   }
 
+ private:
   __device__ __forceinline__ void load_biases(int tile) {
 #pragma unroll
     for (int row = 0; row < THREAD_ROWS; ++row) bias[row] = __ldg(&work.bias(tile, row)->high);
@@ -150,38 +165,27 @@ struct Nominator : Comparer<Stored> {
   __device__ __forceinline__ Nominator(const Search& search, Work work, Hits* queue) : Base(search, work), queue(queue) {}
 
   __device__ __forceinline__ void after_tile(Products<typename Base::Score>& products, int tile) {
-    u32 reached[THREAD_ROWS];
-    Base::compare(products, reached);
-    if (!__any_sync(ALL_LANES, reached[0] | reached[1] | reached[2] | reached[3])) return;
+    int largest[THREAD_ROWS];
+    Base::find_largest(products, largest);
+    if (__all_sync(ALL_LANES, (largest[0] & largest[1] & largest[2] & largest[3]) < 0)) return;
 #pragma unroll
-    for (int row = 0; row < THREAD_ROWS; ++row)
-      if (reached[row]) queue[queued++] = {reached[row], {u32(tile * TILE_ROWS + tile_row(row)), margin(products, row)}};
+    for (int row = 0; row < THREAD_ROWS; ++row) {
+      if (largest[row] < 0) continue;
+      // Registers cannot be indexed, but a row seldom reaches two of a thread's queries, so the largest margin serves all.
+      const float margin = sizeof(Stored) == 1 ? __int2float_ru(largest[row]) : __int_as_float(largest[row]);
+      queue[queued++] = {Base::reached(products, row), {u32(tile * TILE_ROWS + tile_row(row)), margin}};
+    }
     if (__any_sync(ALL_LANES, queued > QUEUE_SIZE - THREAD_ROWS) && flush()) close_full_queries();
   }
 
   __device__ __forceinline__ void finish() { flush(); }
 
  private:
-  // Registers cannot be indexed, but a row seldom reaches two of a thread's queries, so the largest margin serves all.
-  // Positive floats order as their bits do.
-  __device__ __forceinline__ float margin(Products<typename Base::Score>& products, int row) const {
-    int most[2] = {};
-    if (work.queries.slots < TILE_ROWS) {  // the products beyond the last query mean nothing
-#pragma unroll
-      for (int i = 0; i < THREAD_QUERIES; ++i)
-        if (open >> i & 1) most[i % 2] = max(most[i % 2], bits_of(products.at(row, i)));
-    } else {
-#pragma unroll
-      for (int i = 0; i < THREAD_QUERIES; i += 2)
-        most[i / 2 % 2] = __vimax3_s32(most[i / 2 % 2], bits_of(products.at(row, i)), bits_of(products.at(row, i + 1)));
-    }
-    return sizeof(Stored) == 1 ? __int2float_ru(max(most[0], most[1])) : __int_as_float(max(most[0], most[1]));
-  }
-
   __device__ __forceinline__ void close_full_queries() {
 #pragma unroll 8
     for (int i = 0; i < THREAD_QUERIES; ++i)
       if (work.has(i) && __ldcg(search.counts + work.slot(i)) > search.capacity) open &= ~(1u << i);
+    if constexpr (ARCH == 90) Base::load_thresholds();
   }
 
   // Empties the queue, with all of a lane's atomics in flight together. Returns whether some query had no room left.
@@ -232,11 +236,9 @@ struct Marker : Comparer<Stored> {
   }
 
   __device__ __forceinline__ void after_tile(Products<typename Base::Score>& products, int tile) {
-    u32 reached[THREAD_ROWS];
-    Base::compare(products, reached);
 #pragma unroll
     for (int row = 0; row < THREAD_ROWS; ++row) {
-      for (u32 queries = reached[row]; queries;) {
+      for (u32 queries = Base::reached(products, row); queries;) {
         const int query = __ffs(queries) - 1;
         u32* const marks = reinterpret_cast<u32*>(search.nominees) + neighbourhood(query) * search.capacity;
         atomicOr(marks + row_of[row] / 32, 1u << row_of[row] % 32);
