@@ -6,8 +6,9 @@
 #include "rows.cuh"
 
 constexpr int THREADS = 64;  // A block keeps its registers until its last warp is done, so ragged bags want small ones.
-constexpr int BLOCKS_PER_SM = 16;  // Warps mostly wait for memory, so a few spilt registers cost less than fewer warps.
-                                   // Unaligned rows would spill too many.
+// Warps mostly wait for memory, so a few spilt registers cost less than fewer warps. Several tables would spill more,
+// and unaligned rows too many.
+template <int BITS, int ALIGNMENT> constexpr int BLOCKS_PER_SM = ALIGNMENT == 1 ? 1 : BITS ? 16 : 12;
 constexpr int LOG_WARP = 5;
 constexpr int FAN_IN = 16;   // pieces joined at a time: a million ids take three levels
 
@@ -195,7 +196,7 @@ __device__ bool find_bags(const Job<Out>& job, u32 warp, Task& task) {
 
 // BITS is that of the only table, or 0 for several. Every row and trailer starts on a multiple of ALIGNMENT.
 template <int BITS, int ALIGNMENT, class Pool, class Out>
-__global__ void __launch_bounds__(THREADS, ALIGNMENT > 1 ? BLOCKS_PER_SM : 1) pool(const __grid_constant__ Job<Out> job) {
+__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM<BITS, ALIGNMENT>) pool(const __grid_constant__ Job<Out> job) {
   constexpr bool SEVERAL = BITS == 0;
   // The two kinds of block take turns, so that the memory has rows to fetch while most slots are found to be empty.
   const u32 piece_warps = job.pieces.slots * job.pieces.most_spans, block = blockIdx.x;
