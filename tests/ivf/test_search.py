@@ -184,6 +184,9 @@ def test_plans(card):
             tiling = plan.tiling(card, dim, in_bytes, anchored=True)
             assert tiling.shared + plan.STATIC_BYTES <= card.max_shared
             assert tiling.slabs * 64 * (1 + in_bytes) >= dim
+    for nlist, queries in [(1, 1), (129, 65), (4096, 10_000), (10**6, 100)]:
+        runs, extra = divmod(plan.centre_tasks(card, tiling, nlist, queries), -(-nlist // 128))
+        assert extra == 0 and 1 <= runs <= -(-queries // plan.ROUND_VISITS)
     assert all(plan.collector_capacity(k) >= k + plan.COLLECTED for k in [1, 10, 128, 129, 2049, 10**6])
 
 

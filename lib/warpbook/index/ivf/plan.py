@@ -5,16 +5,17 @@ from typing import NamedTuple
 
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import TILE_BYTES, TILE_K, ceil_div
+from warpbook.runtime.kernels import TILE_BYTES, TILE_K, TILE_ROWS, ceil_div
 
 # As in the kernels.
 SEGMENT = 512
-TASK_VISITS, TILE_PAGES = 512, 4
+ROUND_VISITS, TASK_VISITS, TILE_PAGES = 64, 512, 4
 SCORED_ROWS, TABLE_ROWS = 64, 2048  # that a block of score_rows, and one of look_up, takes at a time
 COLLECTED = 128  # entries that a block offers its collector at a time
 
 SHARED_ENTRIES = 4096  # a collector with more keeps them in global memory, since shared memory would limit the blocks
 STATIC_BYTES = 2048  # of shared memory beside a scan's own: the rows' terms, and what the driver sets aside
+DECODING_ROUNDS = 3  # decoding a tile takes as long as so many rounds of visitors
 MAX_ANCHORED_DIM = 4096  # the offset from the anchor must fit in shared memory beside the tiles
 MOST_SPREAD = 3  # of the origins, over a residual's length. Beyond it, an anchor leaves too many nominees.
 # Up to these, gathering visits by list costs more in launches than it saves.
@@ -105,6 +106,18 @@ def tiling(card: Card, dim: int, in_bytes: bool, anchored: bool) -> Tiling:
     # Past four slabs only two blocks fit on a multiprocessor, and then each has the registers to hold six.
     whole = cut(6, resident=True)
     return whole if whole.shared + STATIC_BYTES <= card.max_shared else cut(2, resident=False)
+
+
+def centre_tasks(card: Card, tiling: Tiling, nlist: int, queries: int) -> int:
+    """Each decodes a tile of centres for a run of the queries. Decoding is slow, so few waves of long runs are best."""
+    tiles, rounds = ceil_div(nlist, TILE_ROWS), ceil_div(queries, ROUND_VISITS)
+    by_registers = 4 if tiling.held <= 2 else 3 if tiling.held <= 4 else 2
+    at_once = card.sm_count * max(1, min(by_registers, card.max_shared // (tiling.shared + STATIC_BYTES)))
+
+    def duration(runs: int) -> int:
+        return ceil_div(tiles * runs, at_once) * (DECODING_ROUNDS + ceil_div(rounds, runs))
+
+    return tiles * min((min(max(1, waves * at_once // tiles), rounds) for waves in (1, 2, 3, 4, 8)), key=duration)
 
 
 def collector_capacity(k: int) -> int:

@@ -11,7 +11,7 @@ from warpbook.index.ivf.views import KERNELS, CentresView, CodecView, Scan, Slot
 from warpbook.ops.knn.vectors import NotFiniteError
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import TILE_ROWS, WARP, Kernel, ceil_div, kernel, launch
+from warpbook.runtime.kernels import WARP, Kernel, ceil_div, kernel, launch
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import chunk_slices
 
@@ -90,7 +90,7 @@ def choose_probes(
             unit=centres.unit,
         )
         launch(card, VISITS, "pack_visitors<__half>", 8 * count, scan, visitors)
-        tasks = ceil_div(centres.nlist, TILE_ROWS) * ceil_div(count, plan.TASK_VISITS)
+        tasks = plan.centre_tasks(card, tiling, centres.nlist, count)
         kernel(card, MULTIPLY, multiply_name("Float32", tiling, 1))(tasks, scan, visitors, shared=tiling.shared)
     else:
         splits = plan.splits_for(count, centres.nlist, plan.SCORED_ROWS, card)

@@ -23,8 +23,10 @@ multiply_visits(const Scan scan, const Visitors visitors) {
     task = visitors.tasks[blockIdx.x];
     if (blockIdx.x >= visitors.totals->tasks) return;  // the host only knew how many there could be
   } else {
-    const int list_tiles = ceil_div(scan.pages_in(0), TILE_PAGES), first = blockIdx.x / list_tiles * TASK_VISITS;
-    task = {0, int(blockIdx.x % list_tiles), first, min(TASK_VISITS, int(scan.count) - first)};
+    const int list_tiles = ceil_div(scan.pages_in(0), TILE_PAGES), runs = gridDim.x / list_tiles;
+    const int each = ceil_div(int(scan.count), runs * WARPGROUP_ROWS) * WARPGROUP_ROWS, first = blockIdx.x / list_tiles * each;
+    task = {0, int(blockIdx.x % list_tiles), first, min(each, int(scan.count) - first)};
+    if (task.visits <= 0) return;
   }
   const int rows = min(scan.slots.sizes[task.list] - i64(task.tile) * TILE_ROWS, i64(TILE_ROWS));
 

@@ -99,16 +99,22 @@ __global__ void __launch_bounds__(THREADS) choose_probes(const Scan scan, const 
   };
   const float first_doubtful = border, first_out = border + 1;
   for (int first = 0; first < 4 * fours; first += ROUND) {
-#pragma unroll 8
-    for (int i = first / 4 + me; i < min(fours, (first + ROUND) / 4); i += THREADS) {
-      const auto four = four_at(i);
+    u32 near = 0;  // Few centres are, but one in a warp would hold up the rest. So they are noted first.
+#pragma unroll
+    for (int i = 0; i < ROUND / THREADS / 4; ++i) {
+      const int at = first / 4 + i * THREADS + me;
+      const auto four = four_at(min(at, fours - 1));
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const float bound = four.values[j];
-        if (isnan(bound) || (width < infinity() && bin_of(bound - width) >= first_out)) continue;
-        if (width < infinity() && bin_of(bound + width) < first_doubtful) write(atomicAdd(&taken, 1), 4 * i + j, bound);
-        else doubtful[atomicAdd(&doubts, 1)] = 4 * i + j - first;
+        const bool is_out = isnan(four.values[j]) | (width < infinity() & bin_of(four.values[j] - width) >= first_out);
+        near |= u32(!is_out & at < fours) << 4 * i + j;
       }
+    }
+    for (; near; near &= near - 1) {
+      const int bit = __ffs(near) - 1, list = first + 4 * (bit / 4 * THREADS + me) + bit % 4;
+      const float bound = bounds[list];
+      if (width < infinity() && bin_of(bound + width) < first_doubtful) write(atomicAdd(&taken, 1), list, bound);
+      else doubtful[atomicAdd(&doubts, 1)] = list - first;
     }
     __syncthreads();
     const int count = doubts;
