@@ -60,9 +60,12 @@ class Pipeline {
   // `memory` is BYTES of shared memory. Tiles in it must start at multiples of 1024 bytes.
   __device__ explicit Pipeline(char* memory) : stages(shared_address(memory)) {
     if constexpr (ARCH >= 80) {
-      if (threadIdx.x < STAGES) {
-        asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(full(threadIdx.x)), "n"(LOADERS + (ARCH == 90 && GATHERS)));
-        asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(empty(threadIdx.x)), "n"(CONSUMERS));
+      if (threadIdx.x == 0) {  // lanes would take turns anyway, and racecheck then misreads their addresses
+#pragma unroll
+        for (int stage = 0; stage < STAGES; ++stage) {
+          asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(full(stage)), "n"(LOADERS + (ARCH == 90 && GATHERS)));
+          asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(empty(stage)), "n"(CONSUMERS));
+        }
         publish_tiles();
       }
     }
