@@ -7,7 +7,7 @@ import numpy as np
 
 from warpbook.index.ivf import plan
 from warpbook.index.ivf.lists import PAGE
-from warpbook.index.ivf.scanning import DIRECT, PROBES, SELECT, VISITS, Scanner, Totals
+from warpbook.index.ivf.scanning import DIRECT, PROBES, VISITS, Scanner, Totals
 from warpbook.index.ivf.views import NO_FILTER, Best, CentresView, padded
 from warpbook.ops.knn.vectors import Found
 from warpbook.runtime.arrays import Array
@@ -47,14 +47,14 @@ class FewQueries:
 
         centre_splits = plan.splits_for(count, centres.nlist, plan.SCORED_ROWS, card)
         direct, splits = scanner.direct(count * nprobe)
-        lay_out = kernel(card, VISITS, "lay_out")
+        lay_out, (select, staged) = kernel(card, VISITS, "lay_out"), scanner.select()
         self._splits = struct.pack("q", centre_splits), struct.pack("q", splits)
         self._launches = (
             (kernel(card, DIRECT, "score_rows<Float32>"), count * centre_splits, 0),
             (kernel(card, PROBES, "choose_probes"), count, 8 * choice.capacity),
             (lay_out, ceil_div(WARP * count, lay_out.threads), 0),
             (direct, count * nprobe * splits, 0),
-            (kernel(card, SELECT, f"select_nearest<{scanner.view.name}>"), count, 8 * best.capacity),
+            (select, count, 8 * best.capacity + staged),
         )
 
     def run(self, queries: Array, hidden: Array | None, closed: Array | None, out: Found) -> Totals:

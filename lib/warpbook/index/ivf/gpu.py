@@ -92,7 +92,7 @@ class GpuEngine:
             (APPEND, f"scatter_rows<{'i32' if id_storage == 'int32' else 'i64'}, {unit}>"),
             *((scanning.MULTIPLY, scanning.multiply_name(codec, tiling, group)) for group in (8, 4, 2, 1)),
             (scanning.MULTIPLY, scanning.multiply_name("Float32", plan.tiling(card, dim, False, False), 1)),
-            (SELECT, f"select_nearest<{codec}>"),
+            (SELECT, scanning.select_name(codec, plan.staged_bytes(card, codec, dim))),
             (scanning.PROBES, "choose_probes"),
             *((scanning.DIRECT, scanning.direct_name(name)) for name in (codec, "Float32")),
             *((scanning.VISITS, f"pack_visitors<{stored}>") for stored in (tiling.stored, "__half")),
@@ -198,11 +198,11 @@ class GpuEngine:
     def _scan(self, view: View, queries: Array, k: int, out: Found, gives_slots: bool, budget: int) -> Totals:
         scanner = self._scanner(view, view.quantizer.codec, view.lists.codes)
         probes = self._probes(view, scanner, queries)
-        select = kernel(self.card, SELECT, f"select_nearest<{scanner.view.name}>")
+        select, staged = scanner.select()
         for rows, scan in scanner.scans(queries, probes, k, _may_anchor(view, view.quantizer.codec), budget):
             part = out if scan.count == len(queries) else (out[0][rows], out[1][rows])
             best, shared = _best(part, k, gives_slots=gives_slots)
-            select(scan.count, scan, self._filter(view, rows), best, shared=shared)
+            select(scan.count, scan, self._filter(view, rows), best, shared=shared + staged)
             del scan  # the next one takes its place
         return probes.totals
 

@@ -15,6 +15,7 @@ COLLECTED = 128  # entries that a block offers its collector at a time
 
 SHARED_ENTRIES = 4096  # a collector with more keeps them in global memory, since shared memory would limit the blocks
 STATIC_BYTES = 2048  # of shared memory beside a scan's own: the rows' terms, and what the driver sets aside
+STAGED_SHARES = 12  # eight blocks of select_nearest fill a multiprocessor, and need a third of its memory for the rest
 DECODING_ROUNDS = 3  # decoding a tile takes as long as so many rounds of visitors
 MAX_ANCHORED_DIM = 4096  # the offset from the anchor must fit in shared memory beside the tiles
 MOST_SPREAD = 3  # of the origins, over a residual's length. Beyond it, an anchor leaves too many nominees.
@@ -90,17 +91,17 @@ class Tiling:
         return self.held * self.passes
 
 
-def shared_bytes(tiles: int, offset_values: int) -> int:
-    return tiles * TILE_BYTES + 4 * offset_values
+def shared_bytes(tiles: int, floats: int) -> int:
+    return tiles * TILE_BYTES + 4 * floats
 
 
 def tiling(card: Card, dim: int, in_bytes: bool, anchored: bool) -> Tiling:
-    slabs, offsets = ceil_div(dim, TILE_K * (1 + in_bytes)), dim * anchored
+    slabs = ceil_div(dim, TILE_K * (1 + in_bytes))
 
     def cut(most_held: int, resident: bool) -> Tiling:
         passes = ceil_div(slabs, most_held)
         held = ceil_div(slabs, passes)
-        shared = shared_bytes(held * passes if resident else held, offsets)
+        shared = shared_bytes(held * passes if resident else held, dim * (anchored + 2 * (in_bytes and resident)))
         return Tiling("i8" if in_bytes else "__half", held, passes, resident, shared)
 
     # Past four slabs only two blocks fit on a multiprocessor, and then each has the registers to hold six.
@@ -118,6 +119,12 @@ def centre_tasks(card: Card, tiling: Tiling, nlist: int, queries: int) -> int:
         return ceil_div(tiles * runs, at_once) * (DECODING_ROUNDS + ceil_div(rounds, runs))
 
     return tiles * min((min(max(1, waves * at_once // tiles), rounds) for waves in (1, 2, 3, 4, 8)), key=duration)
+
+
+def staged_bytes(card: Card, codec: str, dim: int) -> int:
+    """What select_nearest takes for a query and int8's two tables, or 0 if they are better left in global memory."""
+    size = 3 * 4 * dim
+    return size if codec == "Int8" and size <= card.max_shared // STAGED_SHARES else 0
 
 
 def collector_capacity(k: int) -> int:

@@ -58,6 +58,10 @@ def multiply_name(codec: str, tiling: plan.Tiling, group: int) -> str:
     return f"multiply_visits<{codec}, {tiling.stored}, {shape}, {group}>"
 
 
+def select_name(codec: str, staged_bytes: int) -> str:
+    return f"select_nearest<{codec}{', true' * bool(staged_bytes)}>"
+
+
 def direct_name(codec: str) -> str:
     return codec.replace("Product", "look_up") if codec.startswith("Product") else f"score_rows<{codec}>"
 
@@ -126,6 +130,11 @@ class Scanner(NamedTuple):
         rows_a_block = plan.TABLE_ROWS if self.view.by_tables else plan.SCORED_ROWS
         splits = plan.splits_for(visits, int(self.lists.directory.most_pages[0]) * PAGE, rows_a_block, self.card)
         return kernel(self.card, DIRECT, direct_name(self.view.name)), splits
+
+    def select(self) -> tuple[Kernel, int]:
+        """The kernel that finds each query's nearest from its bounds, and its shared memory beside the collector's."""
+        staged = plan.staged_bytes(self.card, self.view.name, self.view.dim)
+        return kernel(self.card, SELECT, select_name(self.view.name, staged)), staged
 
     def describe(
         self,

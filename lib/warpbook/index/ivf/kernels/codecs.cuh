@@ -8,6 +8,20 @@
 #include "index.cuh"
 #include "scores.cuh"
 
+// A run of scalars is read once, and in L1 it would only evict what the rows share. Bytes share their lines.
+__device__ inline uint4 load_piece(const uint4* from) {
+  uint4 to;
+  asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w) : "l"(from));
+  return to;
+}
+__device__ inline u8 load_piece(const u8* from) { return __ldg(from); }
+
+// The block copies `count` floats to shared memory, where a value that all lanes want costs less than it does in L1.
+__device__ __forceinline__ const float* stage(const float* from, int count, float* room) {
+  for (int i = threadIdx.x; i < count; i += blockDim.x) room[i] = from[i];
+  return room;
+}
+
 template <class Codec>
 struct Row {
   const Codes& codes;
@@ -19,7 +33,7 @@ struct Row {
         pieces(reinterpret_cast<const typename Codec::Unit*>(codes.pool + slot / PAGE * codes.page_bytes) + slot % PAGE),
         origin(codes.origin(list)) {}
 
-  __device__ typename Codec::Unit piece(u32 number) const { return __ldg(pieces + u64(number) * PAGE); }
+  __device__ typename Codec::Unit piece(u32 number) const { return load_piece(pieces + u64(number) * PAGE); }
 };
 
 // What decoding a row into tiles needs, and what it learns on the way.
@@ -164,6 +178,11 @@ struct Float16 : Scalars<Float16, __half> {
 // A residual is middle + step * (code - 128). An int8 tile takes code - 128, and the steps go to the query's side.
 struct Int8 : Scalars<Int8, u8> {
   __device__ static const float* middles(const Codes& codes) { return static_cast<const float*>(codes.second); }
+
+  // Moves the steps and middles to `room`, which holds two floats for each dimension.
+  __device__ __forceinline__ static void stage_tables(Codes& codes, float* room) {
+    codes.table = stage(codes.table, codes.dim, room), codes.second = stage(middles(codes), codes.dim, room + codes.dim);
+  }
 
   __device__ __forceinline__ static Values unpack(const Codes& codes, const Run& run, int column) {
     Values values, steps;

@@ -4,8 +4,8 @@
 #include "held.cuh"
 #include "visits.cuh"
 
-// Dynamic shared memory: the decoded tiles, then the offset of the list's origin from the anchor.
-__host__ __device__ constexpr int multiply_shared_bytes(int tiles, int offset_values) { return tiles * TILE_BYTES + 4 * offset_values; }
+// Dynamic shared memory: the decoded tiles, the codec's tables if STAGED, and the list's origin less the anchor.
+__host__ __device__ constexpr int multiply_shared_bytes(int tiles, int floats) { return tiles * TILE_BYTES + 4 * floats; }
 
 // One warpgroup a task: writes the least bound of every GROUP consecutive rows, for each visitor.
 // A product takes PASSES, each over HELD slabs. If the decoded rows are not RESIDENT, each pass decodes its own.
@@ -14,8 +14,10 @@ __global__ void __launch_bounds__(WARPGROUP, HELD <= 2 ? 4 : HELD <= 4 ? 3 : 2) 
 multiply_visits(const Scan scan, const Visitors visitors) {
   constexpr int SLABS = HELD * PASSES, TILES = RESIDENT ? SLABS : HELD;
   constexpr int RUN = 4 * GROUP;  // the rows behind one 16-byte store
+  constexpr bool STAGED = RESIDENT && sizeof(Stored) == 1;
   __shared__ __align__(16) float2 row_terms[TILE_ROWS];  // bias and length
   char* const tiles = dynamic_shared();
+  float* const room = reinterpret_cast<float*>(tiles + TILES * TILE_BYTES);
   const int dim = scan.codes.dim, quad = lane() % 4;
 
   Task task;
@@ -53,19 +55,22 @@ multiply_visits(const Scan scan, const Visitors visitors) {
   const int place = threadIdx.x / 8 * 2 + threadIdx.x % 2, holder = threadIdx.x % 8 / 2;
   const int position = (place / RUN * 4 + holder) * RUN + place % RUN;
   const i64 slot = scan.slot_at(task.list, i64(task.tile) * TILE_ROWS + (position < rows ? position : 0));
-  const Row<Codec> row(scan.codes, slot, task.list);
+  Codes codes = scan.codes;
+  if constexpr (STAGED) Codec::stage_tables(codes, room);
+  const Row<Codec> row(codes, slot, task.list);
   const bool present = position < rows && !scan.hides(slot);
 
   float* offset = nullptr;
   float offset_square = 0;
   if (visitors.anchor && !scan.codes.inner_product) {
-    offset = reinterpret_cast<float*>(tiles + TILES * TILE_BYTES);
+    offset = room + STAGED * 2 * dim;
     for (int i = threadIdx.x; i < dim; i += WARPGROUP) {
       offset[i] = row.origin[i] - visitors.anchor[i];
       offset_square += offset[i] * offset[i];
     }
     offset_square = block_reduce<WARPGROUP>(offset_square, Sum());
   }
+  if constexpr (STAGED) __syncthreads();
 
   Decoding decoding{visitors.unit, offset};
   const auto decode = [&](int first_slab) {

@@ -22,14 +22,21 @@ __device__ inline u32 address_of(const Scan& scan, i64 slot) {
 
 // This block's query's score for a row, or `no_row` if there is none there that it may have.
 template <class Codec>
-__device__ __forceinline__ float measure(const Scan& scan, const Filter& filter, u32 address) {
-  if (address == NOWHERE) return no_row();
-  const i64 slot = slot_of(scan, address);
-  const int2 owner = scan.slots.owners[slot / PAGE];
-  if (!scan.slots.is_filled(owner, slot % PAGE) || scan.hides(slot)) return no_row();
-  if ((filter.allow || filter.deny) && !filter.permits(blockIdx.x, scan.slots.id(slot))) return no_row();
-  return fminf(Codec::score(Row<Codec>(scan.codes, slot, owner.x), scan.query(blockIdx.x)), infinity());
-}
+struct Measure {
+  const Scan& scan;
+  const Filter& filter;
+  Codes codes = scan.codes;
+  const float* query = scan.query(blockIdx.x);
+
+  __device__ __forceinline__ float operator()(u32 address) const {
+    if (address == NOWHERE) return no_row();
+    const i64 slot = slot_of(scan, address);
+    const int2 owner = scan.slots.owners[slot / PAGE];
+    if (!scan.slots.is_filled(owner, slot % PAGE) || scan.hides(slot)) return no_row();
+    if ((filter.allow || filter.deny) && !filter.permits(blockIdx.x, scan.slots.id(slot))) return no_row();
+    return fminf(Codec::score(Row<Codec>(codes, slot, owner.x), query), infinity());
+  }
+};
 
 // The bounds of this block's query, over all its visits.
 struct Bounds {
@@ -100,9 +107,9 @@ struct Best {
   }
 
   template <class Codec>
-  __device__ __forceinline__ void collect(TopK<Found, THREADS>& top, const Scan& scan, const Filter& filter, u32 address) const {
+  __device__ __forceinline__ void collect(TopK<Found, THREADS>& top, const Measure<Codec>& measure, u32 address) const {
     top.make_room(THREADS, k);
-    if (const float score = measure<Codec>(scan, filter, address); !isnan(score)) top.offer(Found::of(score, address));
+    if (const float score = measure(address); !isnan(score)) top.offer(Found::of(score, address));
   }
 
   __device__ void report(const Scan& scan, const Found* entries, int found) const {
@@ -116,8 +123,15 @@ struct Best {
 };
 
 // Measures the groups with the lowest bounds, which gives a k-th score, and then every other whose bound is no higher.
-template <class Codec>
+// If STAGED, the codec's two tables and the query follow the collector in shared memory.
+template <class Codec, bool STAGED = false>
 __global__ void __launch_bounds__(THREADS, 8) select_nearest(const Scan scan, const Filter filter, const Best best) {
+  Measure<Codec> measure{scan, filter};
+  if constexpr (STAGED) {
+    float* const room = reinterpret_cast<float*>(dynamic_shared() + (best.spill ? 0 : best.capacity * sizeof(Found)));
+    Codec::stage_tables(measure.codes, room);
+    measure.query = stage(measure.query, scan.codes.dim, room + 2 * scan.codes.dim);
+  }
   const Bounds bounds(scan);
   auto top = best.collector();
   const auto kth = [&] { return top.bound.is_last() ? infinity() : fminf(top.bound.value(), infinity()); };
@@ -144,7 +158,7 @@ __global__ void __launch_bounds__(THREADS, 8) select_nearest(const Scan scan, co
   for (int sweep = 0; sweep < 2 && (sweep == 0 || kth() > promising); ++sweep) {
     float limit = kth();
     bounds.sweep([&](float bound) { return bound <= limit && (bound > promising) == sweep; },
-                 [&](u32 address) { best.collect<Codec>(top, scan, filter, address); },
+                 [&](u32 address) { best.collect(top, measure, address); },
                  [&] { found = top.keep(best.k), limit = kth(); });
   }
   best.report(scan, top.entries, found);
@@ -156,7 +170,7 @@ __global__ void __launch_bounds__(THREADS) select_again(const Scan scan, const B
   auto top = best.collector();
   for (i64 i = threadIdx.x; i - threadIdx.x < shortlist; i += THREADS) {
     const i64 slot = i < shortlist ? slots[blockIdx.x * shortlist + i] : -1;
-    best.collect<Codec>(top, scan, Filter{}, slot < 0 ? NOWHERE : address_of(scan, slot));
+    best.collect(top, Measure<Codec>{scan, Filter{}}, slot < 0 ? NOWHERE : address_of(scan, slot));
   }
   best.report(scan, top.entries, top.keep(best.k));
 }
@@ -172,7 +186,7 @@ select_allowed(const Scan scan, const Filter filter, const Best best, const i64*
   for (i64 i = threadIdx.x; i - threadIdx.x < allowed.count; i += THREADS) {
     i64 place = i < allowed.count ? first_not_below(ids, rows, allowed.ids[i]) : rows;
     for (bool found; __syncthreads_or(found = place < rows && ids[place] == allowed.ids[i]); place += found)  // ids may repeat
-      best.collect<Codec>(top, scan, rest, found ? address_of(scan, slots[place]) : NOWHERE);
+      best.collect(top, Measure<Codec>{scan, rest}, found ? address_of(scan, slots[place]) : NOWHERE);
   }
   best.report(scan, top.entries, top.keep(best.k));
 }
@@ -191,7 +205,7 @@ template <class Codec>
 __global__ void __launch_bounds__(THREADS) collect_within(const Scan scan, const Filter filter, const Hits hits) {
   const float limit = hits.limit;
   const auto collect = [&](u32 address) {
-    const float score = measure<Codec>(scan, filter, address);
+    const float score = Measure<Codec>{scan, filter}(address);
     if (!(score <= limit)) return;
     const i64 place = take(hits.count, 1);
     if (place >= hits.capacity) return;
