@@ -158,6 +158,9 @@ SHAPES_OF_KEYS = {
     "clustered": lambda rng, size: rng.choice(rng.uniform(0, 1e6, 50), size) + rng.normal(size=size),
     "duplicates": lambda rng, size: rng.zipf(1.5, size),
     "bursts": lambda rng, size: np.cumsum(rng.pareto(1.1, size)),
+    "random, then in bursts": lambda rng, size: np.cumsum(
+        rng.exponential(99, size) ** (1 + (np.arange(size) > size / 2))
+    ),
     "even runs": lambda rng, size: np.arange(size) // 16,
     "even but for a few": lambda rng, size: np.arange(size) + 40 * (rng.random(size) < 0.01),
     "constant": lambda rng, size: np.full(size, 7),
@@ -169,7 +172,7 @@ SHAPES_OF_KEYS = {
 @pytest.mark.parametrize("dtype", ["float32", "int64"])
 def test_keys_that_defeat_interpolation(device, guided, shape, dtype):
     rng = np.random.default_rng(1)
-    for size in (2**14, 2**14 + 1, 2**15 - 1, 100_003):
+    for size in (2**14, 2**14 + 1, 2**15 - 1, 70_001, 100_003):
         keys = SHAPES_OF_KEYS[shape](rng, size)
         haystack = np.sort((keys if dtype == "float32" else np.nan_to_num(keys).clip(-4e18, 4e18)).astype(dtype))
         picked = np.concatenate([haystack[:70], haystack[-70:], rng.choice(haystack, 1000)])

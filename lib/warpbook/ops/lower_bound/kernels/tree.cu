@@ -6,7 +6,8 @@
 //   haystack                                                             DRAM            interpolate, then gallop
 //
 // The top and the samples start with the first key and are padded with the last, so a cut that lies inside the
-// haystack's range always has a known key on either side. A span of evenly spaced keys needs no cells or samples.
+// haystack's range always has a known key on either side. A span of evenly spaced keys needs no cells or samples,
+// and one of smooth keys only half of them.
 #include "batch.cuh"
 #include "heap.cuh"
 
@@ -18,13 +19,14 @@ constexpr int NODES = 1 << LEVELS, SPANS = NODES - 2;
 constexpr int MOST_FANOUT = 4096;
 constexpr int BURST_BYTES = 64;  // what one trip to memory brings into L2
 constexpr int STRAY = 2;         // how many places an even span's keys may be off its line: as far as rounding moves them
+constexpr int SMOOTH_LANES = 27;  // of 32 samples, keys drawn at random put about 30 near their line, and bursts about half
 // A scattered needle holds several lines of L1 while it is searched, and with more at once they evict each other's.
 constexpr int THREADS_IF_SCATTERED = 320;
 
 template <class Key>
 struct alignas(16) Top {
   Key nodes[NODES];
-  bool is_even[NODES];  // by span
+  u8 strides[NODES];  // by span: it keeps every so many of its samples, or with 0 none
 };
 
 // A guide's memory holds the top, then the samples, then the cells.
@@ -43,6 +45,16 @@ struct Tree {
 };
 
 __device__ inline int cell_at(float share, int fanout) { return min(int(share * fanout), fanout - 1); }
+__device__ inline int kept_of(int fanout, int stride) { return stride == 1 ? fanout : (fanout + 1) / 2; }
+
+// Whether the samples in between could be guessed from their neighbours, to within twice the spread of random keys.
+template <class Keys>
+__device__ bool is_smooth(const Keys& haystack, i64 base, int length) {
+  const int spacing = haystack.guide.spacing, first = haystack.guide.fanout / 2 * lane() / WARP * 2;
+  const auto sample = [&](int j) { return haystack[base + min(i64(first + j) * spacing, i64(length))]; };
+  const float error = abs(share_of(sample(0), sample(2), sample(1)) - 0.5f);
+  return __popc(__ballot_sync(ALL_LANES, error <= rsqrtf(2.f * spacing))) >= SMOOTH_LANES;
+}
 
 // One block for each span.
 template <class Keys>
@@ -58,25 +70,27 @@ __global__ void __launch_bounds__(BUILD_THREADS) build_tree(Keys haystack) {
   const int place = length * (lane() + float(lane() * lane() % 31) / 31) / WARP;
   const Key below = haystack[base], above = haystack[base + length], tried = haystack[base + min(place, length)];
   const bool is_even = __all_sync(ALL_LANES, abs(share_of(below, above, tried) * length - place) <= STRAY);
+  const int stride = is_even || compare(below, above) == 0 ? 0 : 1 + is_smooth(haystack, base, length);  // no cut parts equal keys
   if (threadIdx.x == 0) {
     tree.top->nodes[node_of(span, LEVELS)] = below;
-    tree.top->is_even[span] = is_even;
+    tree.top->strides[span] = stride;
     if (span == SPANS - 1) {
       tree.top->nodes[node_of(SPANS, LEVELS)] = tree.top->nodes[0] = above;
-      tree.top->is_even[SPANS] = tree.top->is_even[SPANS + 1] = false;
+      tree.top->strides[SPANS] = tree.top->strides[SPANS + 1] = 0;
     }
   }
-  if (is_even || compare(below, above) == 0) return;  // no cut falls between equal keys
+  if (stride == 0) return;
 
   Key* samples = tree.samples + span * (fanout + 1);
+  const int kept = kept_of(fanout, stride);
 #pragma unroll 4
-  for (int j = threadIdx.x; j <= fanout; j += BUILD_THREADS) {
-    Key key = samples[j] = haystack[base + min(j * spacing, length)];
-    if (j < fanout) cell_of[j] = cell_at(share_of(below, above, key), fanout);
+  for (int j = threadIdx.x; j <= kept; j += BUILD_THREADS) {
+    Key key = samples[j] = haystack[base + min(j * stride * spacing, length)];
+    if (j < kept) cell_of[j] = cell_at(share_of(below, above, key), kept);
   }
   __syncthreads();
-  for (int cell = threadIdx.x; cell <= fanout; cell += BUILD_THREADS) {
-    int low = 1, high = fanout;
+  for (int cell = threadIdx.x; cell <= kept; cell += BUILD_THREADS) {
+    int low = 1, high = kept;
     while (low < high) {
       int middle = (low + high) / 2;
       if (cell_of[middle] < cell) low = middle + 1;
@@ -145,12 +159,12 @@ __device__ i64 count_preceding(const Keys& haystack, const Top<Key>& top, Cut<Ke
   float share = share_of(top.nodes[leaf >> __ffs(leaf)], top.nodes[leaf >> __ffs(~leaf)], cut);
   const int fanout = haystack.guide.fanout, spacing = haystack.guide.spacing;
   int sample = span * fanout, length = fanout * spacing;
-  if (!top.is_even[span]) {
+  if (const int stride = top.strides[span]) {
     const Tree<Key> tree(haystack.guide);
     const Key* samples = tree.samples + span * (fanout + 1);
-    const int count = count_samples(samples, tree.cells + span * (fanout + 1) + cell_at(share, fanout), cut);
+    const int count = count_samples(samples, tree.cells + span * (fanout + 1) + cell_at(share, kept_of(fanout, stride)), cut);
     share = share_of(samples[count - 1], samples[count], cut);
-    sample += count - 1, length = spacing;
+    sample += (count - 1) * stride, length = spacing * stride;
   }
   const i64 last = haystack.size - 1, base = min(i64(sample) * spacing, last);
   return close_in(haystack, base, min(i64(length), last - base), share, cut);
