@@ -60,14 +60,16 @@ def _batches(lines: Sequence[str], model: str, tokens: int, device: str) -> Iter
 
     device = device if torch.cuda.is_available() else "cpu"
     source = str(Path(model).expanduser())
-    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokenizer = AutoTokenizer.from_pretrained(source).backend_tokenizer  # its wrapper is slower than a GPU's network
+    tokenizer.enable_truncation(tokens)
+    tokenizer.enable_padding()
     network = AutoModel.from_pretrained(source).to(device, torch.float32 if device == "cpu" else torch.float16).eval()
     step = max(1, BATCH_TOKENS // tokens)
     with torch.inference_mode(), tqdm(total=len(lines), unit="line", disable=None, leave=False) as bar:
         for start in range(0, len(lines), step):
-            text = lines[start : start + step]
-            batch = tokenizer(text, padding=True, truncation=True, max_length=tokens, return_tensors="np")
-            ids, mask = (torch.from_numpy(batch[name]).to(device) for name in ("input_ids", "attention_mask"))
+            batch = tokenizer.encode_batch(lines[start : start + step])
+            both = np.array([(line.ids, line.attention_mask) for line in batch])
+            ids, mask = torch.from_numpy(both).to(device).transpose(0, 1).contiguous()
             states = network(ids, attention_mask=mask).last_hidden_state.float()
             yield torch.nn.functional.normalize((states * mask[..., None]).sum(1)).cpu().numpy()
-            bar.update(len(text))
+            bar.update(len(batch))
