@@ -37,8 +37,16 @@ LONG_CALLS = {
 }
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("name", LONG_CALLS)
-def test_ctrl_c_ends_a_long_call(name, device):
+def test_ctrl_c_ends_a_long_call(name, device, interruptible):
     x = blobs(5000, 64)
     call = LONG_CALLS[name](x, device)
     for _ in range(2 if device == "cuda" else 1):  # the first may end while kernels compile
