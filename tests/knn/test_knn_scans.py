@@ -77,6 +77,14 @@ def test_tight_clusters_are_searched_in_neighbourhoods(gpu_path, crowding, steps
     assert steps == ["float16", "neighbourhoods"]
 
 
+@pytest.mark.parametrize("sources", [range(10), [0, 0, 1, 0, 2]], ids=["in turn", "one has most"])
+def test_no_cluster_sets_a_scale_that_the_others_outgrow(crowding, steps, check, monkeypatch, rng, sources):
+    monkeypatch.setattr(plan, "MIN_SCANNED_QUERIES", 1)
+    queries, rows = (clusters(rng, 10 * n, 10)[10 * np.arange(n) + np.resize(sources, n)] for n in (200, 6400))
+    check("cuda", queries, rows, 4)
+    assert steps == ["float16", "neighbourhoods"]
+
+
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("kind", ["cone", "massive_columns", "one_hot", "near_duplicates", "tight", "far", "places"])
 def test_hard_kinds_are_never_measured_in_full(crowding, steps, check, monkeypatch, kind, metric):

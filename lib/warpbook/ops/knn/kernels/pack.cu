@@ -31,6 +31,12 @@ __device__ inline double& of_warp(int warp) {
   return values[warp][lane()];
 }
 
+// A place in this lane's 32nd of `count`. It varies, since rows often come from a few sources in turn.
+__device__ inline i64 spread(i64 count) {
+  const u32 mixed = (lane() + 1) * 0x9e3779b1, within = (mixed ^ mixed >> 15) * 0x85ebca6b >> 16;
+  return (lane() << 16 | within) * count >> 21;
+}
+
 // One of 32 vectors spread through a matrix. Each lane has its own, and the block's warps share out the columns.
 template <class T>
 struct Sampled {
@@ -59,11 +65,13 @@ struct Sampled {
     stretch = own > 0 ? wanted / own : 0;
   }
 
-  // For float16 a typical vector peaks at 16, mid-way through the range. For int8 one in ten is clipped a little.
+  // For int8 one vector in ten is clipped a little. For float16 a typical one peaks at 16, mid-way through the range.
+  // It makes way for a distant one, as long as it stays clear of the subnormals.
   template <class Stored>
   __device__ double scale(const double* centre, double otherwise) const {
     const double peak = reduce(Max(), [&](i64 i) { return fabs(at(i) - centre[i]); });
-    const double scale = sizeof(Stored) == 1 ? 127 / typical(peak, 0.9) : 16 / typical(peak);
+    const double usual = typical(peak, sizeof(Stored) == 1 ? 0.9 : 0.5), room = 0x1p13 * usual / warp_reduce(peak, Max());
+    const double scale = (sizeof(Stored) == 1 ? 127 : fmin(fmax(room, 0x1p-6), 16.)) / usual;
     return isfinite(scale) ? fmin(fmax(scale, 1e-140), 1e140) : otherwise;  // two scales' product must fit float64
   }
 };
@@ -75,7 +83,6 @@ __global__ void __launch_bounds__(WARP * WARP) choose_frame(const Packing job) {
   const PackedRows& packed = job.packed;
   const Part part = packed.part(blockIdx.x);
   const auto rows = packed.rows.as<X>();
-  const auto spread = [](i64 count) { return (2 * lane() + 1) * count / (2 * WARP); };
   Sampled<X> row{rows, rows.row(packed.row_number(part, spread(part.rows)))};
   if (METRIC == COSINE) row.stretch_to(1);
 
