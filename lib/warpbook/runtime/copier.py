@@ -34,10 +34,10 @@ def is_short(host: Array) -> bool:
 @contextmanager
 def short_upload(host: Array) -> Iterator[Array]:
     """A C-contiguous copy, for use on the current stream. The end of the block waits for that stream."""
-    import cupyx
-
     runtime, stream = cp.cuda.runtime, cp.cuda.get_current_stream()
-    device, pinned = cp.empty(host.shape, host.dtype), cupyx.empty_pinned(host.shape, host.dtype)
+    device = cp.empty(host.shape, host.dtype)
+    # Not by cupyx, which loads slowly at its first use, and stays broken if Ctrl-C comes meanwhile.
+    pinned = np.frombuffer(cp.cuda.alloc_pinned_memory(host.nbytes), host.dtype, host.size).reshape(host.shape)
     shares = _count_threads(host) + 1  # the caller takes two, since it need not be woken
     cuts = [0, *(len(host) * share // shares for share in range(2, shares + 1))]
     parts = [(pinned[first:end], host[first:end]) for first, end in pairwise(cuts) if first < end]
