@@ -32,6 +32,12 @@ __device__ inline char* dynamic_shared() {
 
 __device__ inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// Bits that show no pattern as `number` counts up. The high ones are the best mixed.
+__device__ inline u32 scrambled(u32 number) {
+  const u32 mixed = (number + 1) * 0x9e3779b1;
+  return (mixed ^ mixed >> 15) * 0x85ebca6b;
+}
+
 struct Sum { template <class T> __device__ T operator()(T a, T b) const { return a + b; } };
 struct Min { template <class T> __device__ T operator()(T a, T b) const { return min(a, b); } };
 struct Max { template <class T> __device__ T operator()(T a, T b) const { return max(a, b); } };

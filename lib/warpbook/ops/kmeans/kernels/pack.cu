@@ -22,10 +22,7 @@ __global__ void __launch_bounds__(THREADS) find_origin(Matrix<float> x, float* o
 }
 
 // One column of a direction that no data is likely to be orthogonal to: a hash, between -1 and 1.
-__device__ float direction(u32 column) {
-  const u32 mixed = (column + 1) * 0x9e3779b1;
-  return int((mixed ^ mixed >> 15) * 0x85ebca6b) * 0x1p-31f;
-}
+__device__ float direction(u32 column) { return int(scrambled(column)) * 0x1p-31f; }
 
 // A row of a matrix, less an origin. The last row stands in for those beyond it.
 template <Layout LAYOUT>
