@@ -1,6 +1,7 @@
 """How a search runs on a card: pure functions of its shapes."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from warpbook.runtime.arrays import Array
@@ -109,6 +110,7 @@ def tiling(card: Card, dim: int, in_bytes: bool, anchored: bool) -> Tiling:
     return whole if whole.shared + STATIC_BYTES <= card.max_shared else cut(2, resident=False)
 
 
+@lru_cache(maxsize=256)
 def centre_tasks(card: Card, tiling: Tiling, nlist: int, queries: int) -> int:
     """Each decodes a tile of centres for a run of the queries. Decoding is slow, so few waves of long runs are best."""
     tiles, rounds = ceil_div(nlist, TILE_ROWS), ceil_div(queries, ROUND_VISITS)
