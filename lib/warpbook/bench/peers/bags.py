@@ -77,7 +77,7 @@ def quantized_lookup(packed: Any, bits: int, ids: Any, offsets: Any) -> Callable
 
     if packed.is_cuda and bits == 2:
         raise Skip("PyTorch has no 2-bit lookup for CUDA")
-    if packed.is_cuda and (packed.shape[1] - (8 if bits == 8 else 4)) % 4:
+    if packed.is_cuda and packed.shape[1] % 4:  # the scale and bias always fill whole words
         raise Skip("PyTorch's lookup for CUDA needs the codes of a row to fill 4-byte words")
     operator = getattr(torch.ops.quantized, f"embedding_bag_{'byte' if bits == 8 else f'{bits}bit'}_rowwise_offsets")
     return lambda: operator(packed, ids, offsets, include_last_offset=True)
