@@ -44,6 +44,13 @@ def test_unusable_text_is_refused(encoder, tmp_path, content, cause):
     assert result.exit_code == 2 and cause in result.output and not (tmp_path / "x.npy").exists()
 
 
+def test_a_model_without_a_fast_tokenizer_is_refused(encoder, tmp_path):
+    (tmp_path / "encoder/tokenizer_config.json").write_text('{"tokenizer_class": "ByT5Tokenizer"}')
+    (tmp_path / "lines.txt").write_text("ant")
+    result = embed("--text", "lines.txt")
+    assert result.exit_code == 2 and "no fast tokenizer" in result.output
+
+
 def test_a_file_from_windows_has_the_same_lines(tmp_path):
     (file := tmp_path / "lines.txt").write_bytes("\ufeffant\r\n\r\nb\u2028ee".encode())
     assert file_lines(file, None) == ["ant", "", "b\u2028ee"] and file_lines(file, 1) == ["ant"]

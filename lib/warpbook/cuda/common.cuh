@@ -38,6 +38,9 @@ __device__ inline u32 scrambled(u32 number) {
   return (mixed ^ mixed >> 15) * 0x85ebca6b;
 }
 
+// A place in this lane's 32nd of `count`. It varies, since rows often come from a few sources in turn.
+__device__ inline i64 spread(i64 count) { return (lane() << 16 | scrambled(lane()) >> 16) * count >> 21; }
+
 struct Sum { template <class T> __device__ T operator()(T a, T b) const { return a + b; } };
 struct Min { template <class T> __device__ T operator()(T a, T b) const { return min(a, b); } };
 struct Max { template <class T> __device__ T operator()(T a, T b) const { return max(a, b); } };

@@ -60,7 +60,10 @@ def _batches(lines: Sequence[str], model: str, tokens: int, device: str) -> Iter
 
     device = device if torch.cuda.is_available() else "cpu"
     source = str(Path(model).expanduser())
-    tokenizer = AutoTokenizer.from_pretrained(source).backend_tokenizer  # its wrapper is slower than a GPU's network
+    wrapper = AutoTokenizer.from_pretrained(source)
+    if not wrapper.is_fast:
+        raise ValueError(f"{model} has no fast tokenizer, which embedding needs; choose a model with a tokenizer.json")
+    tokenizer = wrapper.backend_tokenizer  # the wrapper is slower than a GPU's network
     tokenizer.enable_truncation(tokens)
     tokenizer.enable_padding()
     network = AutoModel.from_pretrained(source).to(device, torch.float32 if device == "cpu" else torch.float16).eval()

@@ -11,7 +11,7 @@ template <class = void>
 __global__ void __launch_bounds__(THREADS) find_origin(Matrix<float> x, float* origin) {
   const i64 column = grid_thread() / WARP;
   if (column >= x.dim) return;
-  float value = x.at(x.row(lane() * x.rows / WARP), column);
+  float value = x.at(x.row(spread(x.rows)), column);
   if (!(fabsf(value) < 0x1p100f)) value = 0;  // so that subtracting it never overflows
   int rank = 0;
   for (int other = 0; other < WARP; ++other) {

@@ -31,9 +31,6 @@ __device__ inline double& of_warp(int warp) {
   return values[warp][lane()];
 }
 
-// A place in this lane's 32nd of `count`. It varies, since rows often come from a few sources in turn.
-__device__ inline i64 spread(i64 count) { return (lane() << 16 | scrambled(lane()) >> 16) * count >> 21; }
-
 // One of 32 vectors spread through a matrix. Each lane has its own, and the block's warps share out the columns.
 template <class T>
 struct Sampled {
