@@ -90,3 +90,12 @@ def test_a_careful_sample_is_safer_than_the_first(k):
     bold, careful = plan.plan_sample(10**6, 128, k, 8 * k + 2048, 2), plan.careful_sample(10**6, k, 64 * k + 2048)
     assert careful.doubt == 1 and careful.rank <= plan.MAX_RANK
     assert careful.rank == k or careful.rank * 2**careful.halvings >= 2 * bold.rank * 2**bold.halvings
+
+
+@pytest.mark.parametrize("capacity", [256, 640, 2048, 16384])
+@pytest.mark.parametrize("rows", [256, 6000, 10**7])
+def test_a_samples_scores_fit_the_memory_of_the_nominees(card, rows, capacity):
+    for k in (1, 5, 60):
+        for sample in (plan.careful_sample(rows, k, capacity), plan.plan_sample(rows, 16, k, capacity, 2)):
+            spans = plan.sample_spans(card, 1, rows, sample, capacity)
+            assert sample.rank <= 32 * spans <= 2 * capacity

@@ -71,6 +71,16 @@ def test_the_trial_chooses_the_precision(scanning, steps, check, monkeypatch, ki
     assert steps == ["int8", chosen]
 
 
+@pytest.mark.parametrize("sources", [2, 4])
+def test_the_trial_sees_every_source_of_rows_that_take_turns(scanning, monkeypatch, sources):
+    rows, pack, seen = blobs(8192, 132), packing.pack, []
+    rows[:, 0] = np.arange(len(rows)) % sources
+    monkeypatch.setattr(plan, "MIN_INT8_PRODUCTS", 0)
+    monkeypatch.setattr(packing, "pack", lambda card, x, *a, **k: seen.append(x.get()) or pack(card, x, *a, **k))
+    wb.knn(rows[:20], rows, 1, device="cuda")
+    assert len(seen[0]) < len(rows) and len(set(seen[0][:, 0])) == sources
+
+
 @pytest.mark.sanitize
 def test_tight_clusters_are_searched_in_neighbourhoods(gpu_path, crowding, steps, check, rng):
     check(gpu_path, clusters(rng, 140, 3), clusters(rng, 1500, 3), 4)
@@ -113,6 +123,7 @@ def test_neighbourhoods_beyond_memory_are_taken_in_spans(crowding, steps, same, 
     assert steps.count("neighbourhoods") > 1 and "every row" not in steps
 
 
+@pytest.mark.sanitize
 def test_ties_among_distinct_rows_reach_the_last_resort(crowding, steps, check, rng):
     check("cuda", np.zeros((20, 16), np.float32), np.float32(rng.choice([-1, 1], (6000, 16))), 5)
     assert steps[-1] == "every row"

@@ -88,8 +88,8 @@ def nominate(
     blocks = ceil_div(count, scan.groups * TILE_ROWS) if query_tiles is None else len(query_tiles)
     # Parts differ in size, so plan for fewer blocks than there are: shorter spans even out their ends.
     planned = blocks if query_tiles is None else ceil_div(blocks, 4)
-    sample_spans = plan.scan_spans(card, planned, plan.sample_tiles(rows, sample.halvings), max(1, sample.rank))
-    spans = plan.scan_spans(card, planned, ceil_div(rows, TILE_ROWS))
+    sample_spans = plan.sample_spans(card, planned, rows, sample, capacity)
+    spans = plan.scan_spans(card, planned, ceil_div(rows, TILE_ROWS), 1, card.sm_count)
 
     workspace = plan.plan_workspace(count, blocks * scan.groups, tiles_along, count * capacity)
     memory = job.scratch.empty("pairs", (workspace.nbytes,), np.uint8)

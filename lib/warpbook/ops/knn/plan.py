@@ -34,7 +34,8 @@ SMALL_SPARE_BYTES = 256 << 20  # and what its neighbourhoods may add
 MAX_TILE_QUERIES, MAX_TILE_ROWS = 1 << 16, 1 << 24  # keeps a tile, and so the wait for Ctrl-C, short
 NOMINEE_COST = 300  # rows that the tensor cores scan in the time that one nominee takes to record and weigh
 MEASURING_COST = 1000  # the same to measure one, in the time that int8 saves on a row
-MAX_RANK, MAX_SPANS = 512, 128  # of the sample; its scores fit a warp's registers, and the nominees' memory
+MAX_RANK, MAX_SPANS = 512, 128  # of the sample, so that its scores fit a warp's registers
+SPAN_NOMINEES = 4 * WARP // NOMINEE_BYTES  # whose memory holds the 32 scores of a span of the sample
 RISK = 1e-5  # a limit on the chance that one bound proves too bold, which costs that query a second scan
 WIDENING = 8  # of the nominees' capacity, from one scan to the next
 
@@ -266,6 +267,13 @@ def golden_step(rows: int) -> int:
     return step
 
 
+@lru_cache(maxsize=1024)
+def trial_step(rows: int, count: int) -> int:
+    """The longest prime step that gives `count` of the rows. Others may miss sources whose rows take turns."""
+    steps = range(max(1, rows // count), 0, -1)
+    return next(step for step in steps if all(step % factor for factor in range(2, math.isqrt(step) + 1)))
+
+
 @lru_cache(maxsize=256)
 def plan_scan(card: Card, many_queries: bool, tiles_along: int) -> Scan:
     """256 queries to a block halve the traffic from L2. Resident queries must leave room for the pipeline."""
@@ -279,20 +287,22 @@ def scan_stages(card: Card, scan: Scan) -> int:
     return min(room // ((1 if scan.resident else 1 + scan.groups) * TILE_BYTES), 2 if card.arch == 75 else 16)
 
 
-@lru_cache(maxsize=1024)
-def scan_spans(card: Card, query_blocks: int, tiles: int, rank: int = 0) -> int:
-    """Into how many spans to cut the rows, so that the last wave of blocks is nearly full.
+def sample_spans(card: Card, query_blocks: int, rows: int, sample: Sample, capacity: int) -> int:
+    """A span gives 32 scores. With four to each rank, few of the best rows hide one another."""
+    least, most = ceil_div(4 * sample.rank, WARP), min(MAX_SPANS, capacity // SPAN_NOMINEES)
+    return scan_spans(card, query_blocks, sample_tiles(rows, sample.halvings), least, most)
 
-    A span of a sample gives 32 scores. With four to each `rank`, few of the best rows hide one another.
-    """
-    most = max(1, min(tiles, MAX_SPANS if rank else card.sm_count))
-    least = min(most, max(1, ceil_div(4 * rank, WARP)))
+
+@lru_cache(maxsize=1024)
+def scan_spans(card: Card, query_blocks: int, tiles: int, least: int, most: int) -> int:
+    """Into how many spans to cut the rows, so that the last wave of blocks is nearly full."""
+    most = max(1, min(tiles, most))
 
     def duration(spans: int) -> int:
         start_up = 4  # loading the queries and filling the pipeline, in tiles' worth of time
         return ceil_div(query_blocks * spans, card.sm_count) * (ceil_div(tiles, spans) + start_up)
 
-    return min(range(least, most + 1), key=duration)
+    return min(range(min(max(1, least), most), most + 1), key=duration)
 
 
 def scores_per_lane(rank: int) -> int:

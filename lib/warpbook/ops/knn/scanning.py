@@ -17,7 +17,7 @@ from warpbook.ops.knn.structs import BLANK, LOOSE
 from warpbook.ops.knn.vectors import PREPARING_BYTES, distance_type, prepare
 from warpbook.runtime.arrays import Array, is_cupy
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import TILE_ROWS, ceil_div, round_up
+from warpbook.runtime.kernels import TILE_ROWS, round_up
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import chunk_slices, upload
 
@@ -90,13 +90,13 @@ def choose_value_bytes(card: Card, queries: Array, database: Array, rows: int, k
     dim = database.shape[1]
     fit = budget // 4 // (dim * PREPARING_BYTES) if not is_cupy(database) else budget // 4 // plan.packed_bytes(dim, 1)
     count = min(max(len(database) // plan.TRIAL_SHARE, plan.MIN_SCANNED_ROWS), plan.MAX_TRIAL_ROWS, len(database), fit)
-    capacity = 16 * plan.MAX_SPANS  # holds the sample's scores
+    capacity = plan.MAX_SPANS * plan.SPAN_NOMINEES
     if count < plan.MIN_SCANNED_ROWS or plan.capacity_in(budget // 2, plan.TRIAL_QUERIES, dim, 0) < capacity:
         return 2
     # The queries start one row on, so that a database that is searched with its own rows does not find them.
     some = (
-        queries[len(queries) > 1 :: ceil_div(len(queries), plan.TRIAL_QUERIES)],
-        database[:: len(database) // count][:count],
+        queries[len(queries) > 1 :: plan.trial_step(len(queries), plan.TRIAL_QUERIES)][: plan.TRIAL_QUERIES],
+        database[:: plan.trial_step(len(database), count)][:count],
     )
     queries, sampled = (prepare(x if is_cupy(x) else upload(x), metric) for x in some)
     job = Job(card, queries, metric, budget // 2, 0, Scratch())
