@@ -1,6 +1,7 @@
 """Fixtures that run one test on every device, and the real data sets."""
 
 import os
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -39,6 +40,17 @@ def pytest_runtest_setup(item):
         pytest.skip("takes minutes: run it with --slow")
     if any(item.get_closest_marker(mark) for mark in ("gpu", "large")) and (problem := gpu_problem()):
         (pytest.fail if item.config.getoption("--gpu") else pytest.skip)(f"needs a GPU: {problem}")
+
+
+@pytest.fixture(autouse=True)
+def no_pool_for_the_sanitizer(request):
+    """To memcheck a pool is one allocation, within which a kernel may overrun an array unseen."""
+    if not (request.node.get_closest_marker("sanitize") and request.node.get_closest_marker("gpu")):
+        return
+    import cupy as cp
+
+    request.addfinalizer(partial(cp.cuda.set_allocator, cp.cuda.get_allocator()))
+    cp.cuda.set_allocator(None)
 
 
 def on_gpu(*names):
