@@ -95,6 +95,20 @@ def test_any_spread_of_exponents(check, seed, k, a_spread, b_spread, density):
     check(a * (rng.random(a.shape) < density), b)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("k", [70, 600, 1100])
+@pytest.mark.parametrize(("tiny_in_a", "tiny_in_b"), [(6, 0), (0, 6), (6, 6), (200, 0)])
+def test_a_zero_is_doubted_where_a_lost_value_meets_any_other(check, k, tiny_in_a, tiny_in_b):
+    """Most results are truly zero. The others may be one product, which the split drops whole."""
+    rng = np.random.default_rng(k)
+    a, b = rng.uniform(1, 2, (2, 70, k)) * (rng.random((2, 70, k)) < 0.5 / k**0.5)
+    for x, other, count in ((a, b, tiny_in_a), (b, a, tiny_in_b)):
+        rows, places = rng.integers(70, size=count), np.r_[k - 1, rng.integers(k, size=count)][:count]
+        x[rows, places], x[rows, places ^ 1] = 2.0**-60, 1
+        other[rng.integers(70, size=count), places] = 1
+    check(a, b)
+
+
 @settings(max_examples=15)
 @given(SEEDS, st.floats(-0.04, 0.04), st.floats(-0.04, 0.04))
 def test_magnitudes_that_grow_or_fade_along_k(check, seed, a_slope, b_slope):

@@ -12,9 +12,31 @@ struct Redo {
   Share share;
   i64 top, left;
 
+  // Between sparse operands many results are zero, and a tiny value puts all those of its row in doubt. But it loses
+  // nothing where it meets a zero, so one pass along the row clears most. Returns the marks that remain.
+  __device__ __forceinline__ u64 without_unmet(const Own& results, u64 doubts, const Guard<COLUMNS>& guard) const {
+    u64 zeros = 0;
+#pragma unroll
+    for (int i = 0; i < Own::SIZE; ++i) zeros |= u64((results[i] == 0) & (guard.columns[Own::column(i)].tiny == 0)) << i;
+    zeros &= doubts;
+    int looks_left = share.length() / 64 + 8;  // so that rows full of tiny values waste a small share of a redo
+    while (const u32 lanes = __ballot_sync(ALL_LANES, zeros != 0)) {
+      const int owner = __ffs(lanes) - 1, first = __shfl_sync(ALL_LANES, __ffsll(zeros) - 1, owner);
+      const int row = __shfl_sync(ALL_LANES, Own::row(first), owner);
+      const float top_scale = Own::half(first) ? guard.rows[1].top_scale : guard.rows[0].top_scale;
+      u64 unmet = Own::row(first) == row ? zeros & Own::in_half(Own::half(first)) : 0;
+      zeros ^= unmet;
+      if (!drop_those_met(unmet, top + row, A_TINY * __shfl_sync(ALL_LANES, top_scale, owner), looks_left)) break;
+      doubts ^= unmet;
+    }
+    return doubts;
+  }
+
   // Settles those that are marked, or returns false if there are so many that redoing all results is quicker.
   __device__ __forceinline__ bool one_by_one(Own& results, u64 doubts, const Guard<COLUMNS>& guard) const {
-    int rounds_left = share.length() / 16 + 2;  // of `settled`, which together take about as long as redoing all
+    // So many rounds of `settled` take about as long as redoing all. With a stride along k, each value is a sector.
+    const bool is_strided = p.a.k_stride != 1 || p.b.k_stride != 1;
+    int rounds_left = share.length() / (is_strided ? 64 : 16) + 2;
     if (int(uniform(warp_reduce(__popcll(doubts), Sum()))) > rounds_left) return false;
     while (const u32 lanes = __ballot_sync(ALL_LANES, doubts != 0)) {
       if (rounds_left <= 0) return false;
@@ -65,12 +87,38 @@ struct Redo {
   }
 
  private:
+  static constexpr int IN_FLIGHT = 16;
+
   // Rows past the last repeat it. With no branch around them, many loads can be in flight at once.
   __device__ static float value(const Operand<float>& x, i64 row, i64 k) { return __ldg(x.at(min(row, x.rows - 1), k)); }
 
+  // Unmarks each result whose column is not zero where the row is below `limit`. Returns false if it gives up.
+  __device__ bool drop_those_met(u64& marks, i64 row, float limit, int& looks_left) const {
+#pragma unroll 1
+    for (i64 first = share.k_begin; first < share.k_end; first += IN_FLIGHT * WARP) {
+      const auto k_of = [&](int i) { return first + i * WARP + lane(); };
+      u32 tiny = 0;
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; ++i) {
+        const float a = value(p.a, row, min(k_of(i), share.k_end - 1));
+        tiny |= u32((k_of(i) < share.k_end) & (smallness(a) < smallness(limit))) << i;
+      }
+      while (const u32 lanes = __ballot_sync(ALL_LANES, tiny != 0)) {
+        if (--looks_left < 0) return false;
+        const int finder = __ffs(lanes) - 1;
+        const i64 k = __shfl_sync(ALL_LANES, k_of(__ffs(tiny) - 1), finder);
+        if (lane() == finder) tiny &= tiny - 1;
+        for (u64 rest = marks; __any_sync(ALL_LANES, rest != 0); rest &= rest - 1) {
+          const int i = max(__ffsll(rest) - 1, 0);
+          marks &= ~(u64(rest != 0 && value(p.b, left + Own::column(i), k) != 0) << i);
+        }
+      }
+    }
+    return true;
+  }
+
   // Sums one result in float64, unless its size proves `enough` on the way. Most do, in the first round.
   __device__ float settled(float result, i64 row, i64 column, float enough, int& rounds_left) const {
-    constexpr int IN_FLIGHT = 16;
     double sum = 0;
     float size = 0;
 #pragma unroll 1

@@ -20,6 +20,7 @@ struct Results {
   __device__ float& operator[](int i) { return value[i]; }
   __device__ float operator[](int i) const { return value[i]; }
   __device__ static constexpr int half(int i) { return i / 2 % 2; }  // which of the two rows
+  __device__ static constexpr u64 in_half(int half) { return 0x3333333333333333ull << 2 * half; }  // a bit for each
   __device__ static constexpr int across(int i) { return i / 8 * 16 + i / 4 % 2 * 2 + i % 2; }  // from its first column
   __device__ static int row(int i) { return threadIdx.x / WARP * 16 + lane() / 4 + half(i) * 8; }  // in the block's tile
   __device__ static int column(int i) { return lane() % 4 * 4 + across(i); }

@@ -108,7 +108,7 @@ __device__ __forceinline__ void multiply_share(const Arguments<float>& given, co
     const i64 top = i64(share.tile_m) * TILE_ROWS, left = i64(share.tile_n) * COLUMNS;
     const u64 doubts = guard.doubts_among(results, min(shape.m - top, i64(TILE_ROWS)), min(shape.n - left, i64(COLUMNS)));
     const Redo<COLUMNS> redo = {{given, shape, uniform(share.batch), share.split}, share, top, left};
-    const bool is_settled = redo.one_by_one(results, doubts, guard);
+    const bool is_settled = redo.one_by_one(results, redo.without_unmet(results, doubts, guard), guard);
     ring.release();
     if (!is_settled) {
       if constexpr (FAST_FLOAT64) return redo.all_in_float64();
