@@ -20,7 +20,11 @@ def hold_to_route(name, monkeypatch):
     """Takes that route for as few keys and needles as a test can afford."""
     if name != "by warps":
         monkeypatch.setattr(plan, "WARPS_PER_SM", 0)
-    if name == "resident":
+    monkeypatch.setattr(plan, "QUICK_COPY_BYTES", plan.NO_LIMIT)
+    if name == "sampled":
+        monkeypatch.setattr(plan, "RESIDENT_BYTES", 32)
+        monkeypatch.setattr(plan, "RUN_BYTES", plan.NO_LIMIT)
+    if name in ("resident", "sampled"):
         monkeypatch.setattr(plan, "RESIDENT_KEYS_PER_NEEDLE", 10**6)
     else:
         monkeypatch.setattr(plan, "RESIDENT_BYTES", 0)
@@ -35,7 +39,8 @@ def guided(monkeypatch):
     hold_to_route("guided", monkeypatch)
 
 
-ROUTES = [pytest.param(name, marks=pytest.mark.gpu) for name in ("by warps", "by threads", "resident", "guided")]
+NAMES = ("by warps", "by threads", "resident", "sampled", "guided")
+ROUTES = [pytest.param(name, marks=pytest.mark.gpu) for name in NAMES]
 
 
 @pytest.fixture(params=["cpu", *ROUTES])

@@ -48,7 +48,8 @@ def test_a_resident_haystack_fits_the_card(card, size, haystacks, needles):
     for key_bytes in (1, 4, 16):
         route = plan.plan_unguided(card, size, key_bytes, haystacks, needles)
         if isinstance(route, plan.Resident):
-            assert size * key_bytes <= route.shared_bytes <= card.max_shared
+            assert size * key_bytes <= route.shared_bytes * route.spacing
+            assert route.shared_bytes <= card.max_shared and route.spacing.bit_count() == 1
             assert route.threads % 32 == 0 and route.threads <= 1024 and route.blocks_each >= 1
 
 
@@ -56,4 +57,5 @@ def test_buckets_and_batches_live_in_shared_memory(card):
     assert plan.plan_guide(card, 1000, 4, 2**24, 2**30) is None
     assert isinstance(plan.plan_unguided(card, 1000, 4, 1, 2**24), plan.Resident)
     assert isinstance(plan.plan_unguided(card, 4096, 4, 4096, 1024), plan.Resident)
+    assert plan.plan_unguided(card, 65536, 4, 256, 16384).spacing > 1
     assert plan.plan_unguided(card, 4096, 4, 10**6, 1) == plan.Direct(1)

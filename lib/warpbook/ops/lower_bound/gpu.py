@@ -95,7 +95,7 @@ class Keys(NamedTuple):
         return int(self.keys.shape[-1])
 
     def struct(
-        self, guide: plan.Guide | None, row_strides: tuple[int, int], keys: int = 0, sorter: int = 0, memory: int = 0
+        self, route: plan.Route | None, row_strides: tuple[int, int], keys: int = 0, sorter: int = 0, memory: int = 0
     ) -> Haystack:
         """The haystack at these addresses, in ascending order: a descending one is read from its far end."""
         step, sorter_step = _last_step(self.keys), 0 if self.sorter is None else _last_step(self.sorter)
@@ -103,7 +103,6 @@ class Keys(NamedTuple):
             keys, step = keys + (self.size - 1) * self.keys.strides[-1], -step
         elif self.descending and self.sorter is not None:
             sorter, sorter_step = sorter + (self.size - 1) * self.sorter.strides[-1], -sorter_step
-        fanout, spacing = (guide.fanout, guide.spacing) if isinstance(guide, plan.Tree) else (0, 0)
         return Haystack(
             keys=keys,
             sorter=sorter,
@@ -112,7 +111,7 @@ class Keys(NamedTuple):
             sorter_step=sorter_step,
             next_keys=row_strides[0] // self.keys.itemsize,
             next_sorter=0 if self.sorter is None else row_strides[1] // self.sorter.itemsize,
-            guide=Guide(memory=memory, fanout=fanout, spacing=spacing),
+            guide=Guide(memory=memory, fanout=getattr(route, "fanout", 0), spacing=getattr(route, "spacing", 0)),
         )
 
     def addresses(self) -> tuple[int, int]:
@@ -164,8 +163,7 @@ def launcher(
         guide = built.guide if built else plan.plan_guide(card, size, key_bytes, needles.size, budget)
     else:
         guide = plan.plan_guide(card, size, key_bytes, needles.shape[-1], budget)
-    batch, launches = _lay_out(keys, guide, needles, answers, question)
-    route = guide or plan.plan_unguided(card, size, key_bytes, batch.haystacks, batch.needles_each)
+    batch, launches, route = _lay_out(keys, guide, needles, answers, question)
     search, blocks = _searcher(keys, route, needle_type, batch)
     shared, threads = (route.shared_bytes, route.threads) if isinstance(route, plan.Resident) else (0, 0)
     builder, build_blocks = _builder(keys, guide) if guide and not built else (None, 0)
@@ -191,8 +189,8 @@ def launcher(
 
 def _lay_out(
     keys: Keys, guide: plan.Guide | None, needles: Array, answers: Array, question: Question
-) -> tuple[Batch, list[tuple[int, ...]]]:
-    """What each launch walks, and its offsets into the needles, the answers, the keys and the sorter."""
+) -> tuple[Batch, list[tuple[int, ...]], plan.Route]:
+    """What each launch walks, its offsets into the needles, the answers, the keys and the sorter, and its route."""
     nowhere, is_batch = (0,) * needles.ndim, keys.keys.ndim > 1
     if is_batch:
         strides = needles.strides, answers.strides, keys.keys.strides, getattr(keys.sorter, "strides", nowhere)
@@ -204,13 +202,15 @@ def _lay_out(
         launches, walked = plan.split_axes(axes, 2, arrays=4)
     (rows, needle_row, answer_row, next_keys, next_sorter), (columns, needle_column, answer_column, _, _) = walked
     is_flat = (needle_row, answer_row) == (columns * needle_column, columns * answer_column)
+    haystacks, needles_each = (rows, columns) if is_batch else (1, rows * columns)
+    route = guide or plan.plan_unguided(keys.card, keys.size, keys.keys.itemsize, haystacks, needles_each)
     batch = Batch(
-        haystack=keys.struct(guide, (next_keys, next_sorter)),
-        haystacks=rows if is_batch else 1,
+        haystack=keys.struct(route, (next_keys, next_sorter)),
+        haystacks=haystacks,
         needles=0,
         answers=0,
         size=rows * columns,
-        needles_each=columns if is_batch else rows * columns,
+        needles_each=needles_each,
         columns=rows * columns if is_flat else columns,  # one long row spares the kernel a division
         needle_steps=Steps(row=needle_row // needles.itemsize, column=needle_column // needles.itemsize),
         answer_steps=Steps(row=answer_row // answers.itemsize, column=answer_column // answers.itemsize),
@@ -218,7 +218,7 @@ def _lay_out(
         upper=question is not Question.BINARY_SEARCH and (question is Question.UPPER_BOUND) != keys.descending,
         descending=keys.descending,
     )
-    return batch, launches
+    return batch, launches, route
 
 
 def _searcher(keys: Keys, route: plan.Route, needle_type: str, batch: Batch) -> tuple[Kernel, int]:
@@ -228,8 +228,9 @@ def _searcher(keys: Keys, route: plan.Route, needle_type: str, batch: Batch) -> 
         case plan.Direct(lanes):
             search = kernel(card, DIRECT, f"search_directly<{types}, {lanes}>")
             return search, ceil_div(batch.size * lanes, search.threads)
-        case plan.Resident(blocks_each):
-            return kernel(card, RESIDENT, f"search_resident<{types}>"), batch.haystacks * blocks_each
+        case plan.Resident(blocks_each, spacing=spacing):
+            search = kernel(card, RESIDENT, f"search_resident<{types}, {str(spacing > 1).lower()}>")
+            return search, batch.haystacks * blocks_each
         case plan.Table():
             search = kernel(card, DIRECT, f"search_table<{types}>")
             return search, ceil_div(batch.size, search.threads * plan.NEEDLES_PER_THREAD)

@@ -23,6 +23,8 @@ BURST_BYTES, NODES, SPANS, MOST_FANOUT = 64, 1024, 1022, 4096  # as in tree.cu
 # A block copies the haystack before its first needle. Each needle saves about as many reads as this many keys take.
 RESIDENT_KEYS_PER_NEEDLE = 16
 RESIDENT_BYTES = 64 << 10  # every card has so much, and a larger copy would leave an SM with one block
+QUICK_COPY_BYTES = 32 << 10  # a longer copy costs as much as a guide does
+RUN_BYTES = 32  # between the samples of a larger haystack, at most: one sector, so that a needle makes one more trip
 FEWEST_THREADS, MOST_THREADS = 64, 1024  # in a resident block
 THREADS_PER_SM = 2048  # the most that any card runs at once
 NEEDLES_PER_COPIED_KEY = 8  # with so many the copy hardly counts, and more blocks let the SMs finish together
@@ -38,11 +40,12 @@ class Direct:
 
 @dataclass(frozen=True)
 class Resident:
-    """Each block searches its own copy of one haystack."""
+    """Each block searches its own copy of one haystack, or of every `spacing`-th key."""
 
     blocks_each: int
     threads: int
     shared_bytes: int
+    spacing: int
 
 
 @dataclass(frozen=True)
@@ -96,17 +99,21 @@ def plan_guide(card: Card, size: int, key_bytes: int, needles: int, budget: int)
 
 def plan_unguided(card: Card, size: int, key_bytes: int, haystacks: int, needles_each: int) -> Direct | Resident:
     """How to search so many haystacks of `size` keys, with nothing built beforehand."""
-    direct, shared_bytes = plan_direct(card, haystacks * needles_each), resident_bytes(size, key_bytes)
-    if direct.lanes > 1 or not size or shared_bytes > RESIDENT_BYTES:
+    direct, whole = plan_direct(card, haystacks * needles_each), resident_bytes(size, key_bytes)
+    if direct.lanes > 1 or not size or needles_each < max(FEWEST_THREADS, size // RESIDENT_KEYS_PER_NEEDLE):
         return direct
-    if needles_each < max(FEWEST_THREADS, size // RESIDENT_KEYS_PER_NEEDLE):
+    if whole > QUICK_COPY_BYTES and haystacks * needles_each < NEEDLES_FOR_A_GUIDE:
+        return direct
+    shared_bytes, samples = min(whole, RESIDENT_BYTES), RESIDENT_BYTES // key_bytes
+    if whole > shared_bytes and (whole > samples * RUN_BYTES or needles_each < samples):
         return direct
     # A thread for every 64 bytes lets the blocks that fit in an SM's shared memory fill it with threads.
     threads = max(min(256, round_up(ceil_div(needles_each, NEEDLES_PER_THREAD), WARP)), shared_bytes // 64)
     threads = min(max(threads, FEWEST_THREADS), MOST_THREADS)
     to_fill = ceil_div(card.sm_count * THREADS_PER_SM, threads * haystacks)
     blocks_each = max(to_fill, needles_each // (max(NEEDLES_PER_COPIED_KEY * size, LEAST_BLOCK_NEEDLES)))
-    return Resident(min(blocks_each, ceil_div(needles_each, threads * NEEDLES_PER_THREAD)), threads, shared_bytes)
+    blocks_each = min(blocks_each, ceil_div(needles_each, threads * NEEDLES_PER_THREAD))
+    return Resident(blocks_each, threads, shared_bytes, whole // shared_bytes)
 
 
 def plan_direct(card: Card, needles: int) -> Direct:

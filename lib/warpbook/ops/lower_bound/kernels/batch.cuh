@@ -2,7 +2,7 @@
 #pragma once
 #include "order.cuh"
 
-// Where a haystack's table or tree lies, if it has one. Only a tree has the two sizes.
+// Where a haystack's table or tree lies, if it has one. A tree has both sizes, and a resident copy a spacing.
 struct Guide {
   void* memory;
   i32 fanout, spacing;

@@ -1,4 +1,5 @@
 // Small haystacks, as in bucketing and in batches: a block copies one into shared memory and searches it there.
+// Of a larger one it copies the last key of every `spacing`, and takes the last steps in global memory.
 #include "batch.cuh"
 #include "heap.cuh"
 
@@ -13,13 +14,23 @@ __host__ __device__ constexpr int levels_for(i64 size) {
   return levels;
 }
 
-template <class Keys, class Needle>
+// Given the first key of each cut's run of `spacing`, counts the keys that precede it. The run's last does not.
+template <class Keys, class Key>
+__device__ __forceinline__ void search_runs(const Keys& haystack, int spacing, const Cut<Key> (&cuts)[EACH], int (&counts)[EACH]) {
+  for (int step = spacing / 2; step > 0; step /= 2) {
+#pragma unroll
+    for (int j = 0; j < EACH; ++j) counts[j] += cuts[j].follows(haystack[min(counts[j] + step, int(haystack.size)) - 1]) * step;
+  }
+}
+
+template <bool SAMPLED, class Keys, class Needle>
 __device__ __forceinline__ void copy_and_search(const Batch<Keys, Needle>& batch) {
   using Key = typename Keys::Key;
   Key* nodes = reinterpret_cast<Key*>(dynamic_shared());
   const u32 blocks_each = gridDim.x / u32(batch.haystacks), number = blockIdx.x / blocks_each;
   const Keys haystack = batch.haystack.in_batch(number);
-  const int size = haystack.size, levels = levels_for(size), threads = blockDim.x;
+  const int size = haystack.size, spacing = SAMPLED ? haystack.guide.spacing : 1, threads = blockDim.x;
+  const int levels = levels_for(ceil_div(size, spacing));
 
   const i64 end = (number + 1) * batch.needles_each, stride = i64(blocks_each) * threads * EACH;
   i64 start = end - batch.needles_each + i64(blockIdx.x % blocks_each) * threads * EACH + threadIdx.x;
@@ -32,7 +43,7 @@ __device__ __forceinline__ void copy_and_search(const Batch<Keys, Needle>& batch
   load_needles();  // they arrive together with the keys
 #pragma unroll 8
   for (int rank = threadIdx.x; rank < 1 << levels; rank += threads) {
-    nodes[node_of(rank, levels)] = haystack[min(rank, size - 1)];
+    nodes[node_of(rank, levels)] = haystack[min((rank + 1) * spacing, size) - 1];
   }
   __syncthreads();
 
@@ -43,20 +54,24 @@ __device__ __forceinline__ void copy_and_search(const Batch<Keys, Needle>& batch
 #pragma unroll
     for (int j = 0; j < EACH; ++j) cuts[j] = batch.cut(needles[j]);
     descend(nodes, levels, cuts, leaves);
+    int counts[EACH];
+#pragma unroll
+    for (int j = 0; j < EACH; ++j) counts[j] = (leaves[j] - (1 << levels)) * spacing;
+    search_runs(haystack, spacing, cuts, counts);
 #pragma unroll
     for (int j = 0; j < EACH; ++j) {
-      int count = cuts[j].after_all || cuts[j].follows(last) ? size : min(int(leaves[j]) - (1 << levels), size);
+      int count = cuts[j].after_all || cuts[j].follows(last) ? size : min(counts[j], size);
       if (i64 i = start + j * threads; i < end) batch.answer(i, needles[j], haystack, count);
     }
     if ((start += stride) < end) load_needles();
   }
 }
 
-template <class Keys, class Needle>
+template <class Keys, class Needle, bool SAMPLED>
 __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_PER_SM) search_resident(Batch<Keys, Needle> batch) {
   const bool is_contiguous = batch.columns == batch.size && batch.needle_steps.column == 1 && batch.answer_steps.column == 1;
-  if (!is_contiguous || batch.answer_bytes != 8) return copy_and_search(batch);
+  if (!is_contiguous || batch.answer_bytes != 8) return copy_and_search<SAMPLED>(batch);
   // Addresses cost more than a search of few keys does, so the commonest call gets a copy in which these are constants.
   batch.columns = batch.size, batch.needle_steps.column = batch.answer_steps.column = 1, batch.answer_bytes = 8;
-  copy_and_search(batch);
+  copy_and_search<SAMPLED>(batch);
 }
