@@ -22,7 +22,7 @@ from warpbook.runtime.lazy import cp
 from warpbook.runtime.memory import require_host_memory
 from warpbook.runtime.streaming import chunk_slices
 
-MOST_DEAD = 0.1  # of the rows. A search pays for them, and for the small segments that replaced them.
+MOST_DEAD = 0.05  # of the rows. A search pays for them, and for the small segments that replaced them.
 POOL_GROWTH = 1.25  # so that adding a row seldom copies the ids, which are small beside the rows
 FEW_IDS = 4096  # the host finds their segments before the GPU would have begun
 ADDED_BYTES = 4 << 30  # at a time: few enough segments for a search, and a progress bar that moves
