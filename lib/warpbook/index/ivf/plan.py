@@ -110,12 +110,16 @@ def tiling(card: Card, dim: int, in_bytes: bool, anchored: bool) -> Tiling:
     return whole if whole.shared + STATIC_BYTES <= card.max_shared else cut(2, resident=False)
 
 
+def blocks_by_registers(held: int) -> int:
+    return 4 if held <= 2 else 3 if held <= 4 else 2
+
+
 @lru_cache(maxsize=256)
 def centre_tasks(card: Card, tiling: Tiling, nlist: int, queries: int) -> int:
     """Each decodes a tile of centres for a run of the queries. Decoding is slow, so few waves of long runs are best."""
     tiles, rounds = ceil_div(nlist, TILE_ROWS), ceil_div(queries, ROUND_VISITS)
-    by_registers = 4 if tiling.held <= 2 else 3 if tiling.held <= 4 else 2
-    at_once = card.sm_count * max(1, min(by_registers, card.max_shared // (tiling.shared + STATIC_BYTES)))
+    by_memory = card.max_shared // (tiling.shared + STATIC_BYTES)
+    at_once = card.sm_count * max(1, min(blocks_by_registers(tiling.held), by_memory))
 
     def duration(runs: int) -> int:
         return ceil_div(tiles * runs, at_once) * (DECODING_ROUNDS + ceil_div(rounds, runs))

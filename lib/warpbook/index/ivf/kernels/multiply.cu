@@ -7,10 +7,12 @@
 // Dynamic shared memory: the decoded tiles, the codec's tables if STAGED, and the list's origin less the anchor.
 __host__ __device__ constexpr int multiply_shared_bytes(int tiles, int floats) { return tiles * TILE_BYTES + 4 * floats; }
 
+__host__ __device__ constexpr int blocks_by_registers(int held) { return held <= 2 ? 4 : held <= 4 ? 3 : 2; }  // on an SM
+
 // One warpgroup a task: writes the least bound of every GROUP consecutive rows, for each visitor.
 // A product takes PASSES, each over HELD slabs. If the decoded rows are not RESIDENT, each pass decodes its own.
 template <class Codec, class Stored, int HELD, int PASSES, bool RESIDENT, int GROUP>
-__global__ void __launch_bounds__(WARPGROUP, HELD <= 2 ? 4 : HELD <= 4 ? 3 : 2)  // what the registers allow
+__global__ void __launch_bounds__(WARPGROUP, blocks_by_registers(HELD))
 multiply_visits(const Scan scan, const Visitors visitors) {
   constexpr int SLABS = HELD * PASSES, TILES = RESIDENT ? SLABS : HELD;
   constexpr int RUN = 4 * GROUP;  // the rows behind one 16-byte store
