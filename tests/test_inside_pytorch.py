@@ -125,7 +125,7 @@ def test_a_search_finds_room_in_what_torch_has_cached(library, pool):
 
     x = normal(500_000, 128)
     x = x if library == "torch" else cp.from_dlpack(x)
-    wb.knn(x[:2000], x, 10)
+    wb.knn(x[:2000], x, 10)[1][:, 0].tolist()  # PyTorch needs memory to load the kernel that copies a column
     pool.free_all_blocks()
     torch.empty(torch.cuda.mem_get_info()[0] - (16 << 20), dtype=torch.uint8, device="cuda")
     assert wb.knn(x[:2000], x, 10)[1][:, 0].tolist() == list(range(2000))
