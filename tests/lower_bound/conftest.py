@@ -24,6 +24,7 @@ def hold_to_route(name, monkeypatch):
     if name == "sampled":
         monkeypatch.setattr(plan, "RESIDENT_BYTES", 32)
         monkeypatch.setattr(plan, "RUN_BYTES", plan.NO_LIMIT)
+        monkeypatch.setattr(plan, "NEEDLES_TO_SAMPLE", 0)
     if name in ("resident", "sampled"):
         monkeypatch.setattr(plan, "RESIDENT_KEYS_PER_NEEDLE", 10**6)
     else:

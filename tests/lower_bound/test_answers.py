@@ -227,7 +227,7 @@ def test_every_kernel(gpu_path, dtype):
 @pytest.mark.sanitize
 def test_a_batch_too_large_to_copy_whole(gpu_path):
     rng = np.random.default_rng(5)
-    haystacks, needles = np.sort(rng.integers(30_000, size=(9, 20_001))), rng.integers(-9, 30_009, (9, 16_385))
+    haystacks, needles = np.sort(rng.integers(30_000, size=(33, 20_001))), rng.integers(-9, 30_009, (33, 16_385))
     expected = [np.searchsorted(*pair) for pair in zip(haystacks, needles, strict=True)]
     np.testing.assert_array_equal(wb.searchsorted(haystacks, needles, device=gpu_path), expected)
 

@@ -25,6 +25,7 @@ RESIDENT_KEYS_PER_NEEDLE = 16
 RESIDENT_BYTES = 64 << 10  # every card has so much, and a larger copy would leave an SM with one block
 QUICK_COPY_BYTES = 32 << 10  # a longer copy costs as much as a guide does
 RUN_BYTES = 32  # between the samples of a larger haystack, at most: one sector, so that a needle makes one more trip
+NEEDLES_TO_SAMPLE = 1 << 19  # in all; gathering the samples delays the start by about 5 µs
 FEWEST_THREADS, MOST_THREADS = 64, 1024  # in a resident block
 THREADS_PER_SM = 2048  # the most that any card runs at once
 NEEDLES_PER_COPIED_KEY = 8  # with so many the copy hardly counts, and more blocks let the SMs finish together
@@ -105,7 +106,8 @@ def plan_unguided(card: Card, size: int, key_bytes: int, haystacks: int, needles
     if whole > QUICK_COPY_BYTES and haystacks * needles_each < NEEDLES_FOR_A_GUIDE:
         return direct
     shared_bytes, samples = min(whole, RESIDENT_BYTES), RESIDENT_BYTES // key_bytes
-    if whole > shared_bytes and (whole > samples * RUN_BYTES or needles_each < samples):
+    repays_sampling = needles_each >= samples and haystacks * needles_each >= NEEDLES_TO_SAMPLE
+    if whole > shared_bytes and not (repays_sampling and whole <= samples * RUN_BYTES):
         return direct
     # A thread for every 64 bytes lets the blocks that fit in an SM's shared memory fill it with threads.
     threads = max(min(256, round_up(ceil_div(needles_each, NEEDLES_PER_THREAD), WARP)), shared_bytes // 64)
