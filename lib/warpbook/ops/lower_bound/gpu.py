@@ -103,6 +103,8 @@ class Keys(NamedTuple):
             keys, step = keys + (self.size - 1) * self.keys.strides[-1], -step
         elif self.descending and self.sorter is not None:
             sorter, sorter_step = sorter + (self.size - 1) * self.sorter.strides[-1], -sorter_step
+        fanout = route.fanout if isinstance(route, plan.Tree) else 0
+        spacing = route.spacing if isinstance(route, plan.Tree | plan.Resident) else 0
         return Haystack(
             keys=keys,
             sorter=sorter,
@@ -111,7 +113,7 @@ class Keys(NamedTuple):
             sorter_step=sorter_step,
             next_keys=row_strides[0] // self.keys.itemsize,
             next_sorter=0 if self.sorter is None else row_strides[1] // self.sorter.itemsize,
-            guide=Guide(memory=memory, fanout=getattr(route, "fanout", 0), spacing=getattr(route, "spacing", 0)),
+            guide=Guide(memory=memory, fanout=fanout, spacing=spacing),
         )
 
     def addresses(self) -> tuple[int, int]:
