@@ -23,10 +23,10 @@ LENGTHS = st.sampled_from([20, 64, 68, 200, 1100])
 def check(fresh_plans, monkeypatch, assert_accurate):
     """Multiplies rows of A by rows of Bᵀ on the split tiles, either way round, and with A packed or not."""
 
-    def multiply(a, b):
+    def multiply(a, b, columns=64):
         a, b = np.ascontiguousarray(a, np.float32), np.ascontiguousarray(b, np.float32).T
         for packs_a, swapped in itertools.product((False, True), repeat=2):
-            plan = with_splits(Tiled(64, packs_a, swapped), len(b), 1)
+            plan = with_splits(Tiled(columns, packs_a, swapped), len(b), 1)
             monkeypatch.setattr(gpu, "choose", lambda *_, plan=plan: plan)
             assert_accurate(wb.gemm(a, b, device="cuda"), a, b)
 
@@ -107,6 +107,29 @@ def test_a_zero_is_doubted_where_a_lost_value_meets_any_other(check, k, tiny_in_
         x[rows, places], x[rows, places ^ 1] = 2.0**-60, 1
         other[rng.integers(70, size=count), places] = 1
     check(a, b)
+
+
+def lost_beside_peaks(k, distance):
+    """Sparse operands. Every ninth row of A has a value near 1, `distance` from a peak that meets only zeros."""
+    rng = np.random.default_rng(k)
+    a, b = rng.uniform(1, 2, (2, 300, k)) * (rng.random((2, 300, k)) < [[[0.3]], [[0.04]]])
+    rows = np.arange(0, 300, 9)
+    places = np.r_[k - 1, 4 * rng.integers(k // 4, size=len(rows) - 1) + 3]
+    peaks = np.minimum(places ^ distance, k - 2)
+    a[rows] *= np.arange(k) // 32 != places[:, None] // 32  # with more lost values, the whole tile would be redone
+    a[rows, places], a[rows, peaks], b[:, peaks] = 1.1, 2.0**40, 0
+    return a, b
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("columns", [32, 64, 128])
+@pytest.mark.parametrize(("k", "distance"), [(72, 1), (600, 17), (2100, 9)])
+def test_a_small_result_is_doubted_where_a_lost_value_meets_any_other(check, columns, k, distance):
+    check(*lost_beside_peaks(k, distance), columns)
+
+
+def test_lost_values_are_found_on_every_generation(gpu_path, check):
+    check(*lost_beside_peaks(1100, 1))
 
 
 @settings(max_examples=15)

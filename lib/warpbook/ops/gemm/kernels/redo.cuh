@@ -12,29 +12,37 @@ struct Redo {
   Share share;
   i64 top, left;
 
-  // Between sparse operands many results are zero, and a tiny value puts all those of its row in doubt. But it loses
+  // A tiny value puts the small results of its row in doubt, and between sparse operands those are many. But it loses
   // nothing where it meets a zero, so one pass along the row clears most. Returns the marks that remain.
   __device__ __forceinline__ u64 without_unmet(const Own& results, u64 doubts, const Guard<COLUMNS>& guard) const {
-    u64 zeros = 0;
+    constexpr int WORTH_A_PASS = 4;  // doubts in one row. So is a single zero, which takes all of k to settle.
+    u64 marks = 0, zeros = 0;
 #pragma unroll
-    for (int i = 0; i < Own::SIZE; ++i) zeros |= u64((results[i] == 0) & (guard.columns[Own::column(i)].tiny == 0)) << i;
-    zeros &= doubts;
+    for (int i = 0; i < Own::SIZE; ++i) {
+      marks |= u64((fabsf(results[i]) < infinity()) & (guard.columns[Own::column(i)].tiny == 0)) << i;
+      zeros |= u64(results[i] == 0) << i;
+    }
+    marks &= doubts;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const u64 in_row = marks & Own::in_half(half);
+      if (warp_reduce<4>(in_row & zeros ? WORTH_A_PASS : __popcll(in_row), Sum()) < WORTH_A_PASS) marks ^= in_row;
+    }
     int looks_left = share.length() / 64 + 8;  // so that rows full of tiny values waste a small share of a redo
-    while (const u32 lanes = __ballot_sync(ALL_LANES, zeros != 0)) {
-      const int owner = __ffs(lanes) - 1, first = __shfl_sync(ALL_LANES, __ffsll(zeros) - 1, owner);
+    while (const u32 lanes = __ballot_sync(ALL_LANES, marks != 0)) {
+      const int owner = __ffs(lanes) - 1, first = __shfl_sync(ALL_LANES, __ffsll(marks) - 1, owner);
       const int row = __shfl_sync(ALL_LANES, Own::row(first), owner);
-      const float top_scale = Own::half(first) ? guard.rows[1].top_scale : guard.rows[0].top_scale;
-      u64 unmet = Own::row(first) == row ? zeros & Own::in_half(Own::half(first)) : 0;
-      zeros ^= unmet;
-      if (!drop_those_met(unmet, top + row, A_TINY * __shfl_sync(ALL_LANES, top_scale, owner), looks_left)) break;
-      doubts ^= unmet;
+      const u64 in_row = Own::row(first) == row ? marks & Own::in_half(Own::half(first)) : 0;
+      const u64 unmet = unmet_among(in_row, top + row, looks_left);
+      if (!__any_sync(ALL_LANES, unmet != 0)) break;  // B is likely dense, and the other rows would fare no better
+      marks ^= in_row, doubts ^= unmet;
     }
     return doubts;
   }
 
   // Settles those that are marked, or returns false if there are so many that redoing all results is quicker.
   __device__ __forceinline__ bool one_by_one(Own& results, u64 doubts, const Guard<COLUMNS>& guard) const {
-    // So many rounds of `settled` take about as long as redoing all. With a stride along k, each value is a sector.
+    // So many rounds of `settled` take half as long as redoing all. With a stride along k, each value is a sector.
     const bool is_strided = p.a.k_stride != 1 || p.b.k_stride != 1;
     int rounds_left = share.length() / (is_strided ? 64 : 16) + 2;
     if (int(uniform(warp_reduce(__popcll(doubts), Sum()))) > rounds_left) return false;
@@ -92,29 +100,45 @@ struct Redo {
   // Rows past the last repeat it. With no branch around them, many loads can be in flight at once.
   __device__ static float value(const Operand<float>& x, i64 row, i64 k) { return __ldg(x.at(min(row, x.rows - 1), k)); }
 
-  // Unmarks each result whose column is not zero where the row is below `limit`. Returns false if it gives up.
-  __device__ bool drop_those_met(u64& marks, i64 row, float limit, int& looks_left) const {
+  // Marks this thread's results whose columns are not zero at k.
+  __device__ __forceinline__ u64 met_at(i64 k) const {
+    float b[COLUMNS / WARP];
+#pragma unroll
+    for (int j = 0; j < COLUMNS / WARP; ++j) b[j] = value(p.b, left + j * WARP + lane(), k);
+    const int own_column = opaque(lane()) % 4 * 4;  // Own::column(0), which would hold a register all through the main loop
+    u64 marks = 0;
+#pragma unroll
+    for (int j = 0; j < COLUMNS / WARP; ++j) {
+      const u32 from_own = __ballot_sync(ALL_LANES, b[j] != 0) >> own_column;
+#pragma unroll
+      for (int i = 0; i < Own::SIZE; ++i)
+        if (Own::across(i) / WARP == j) marks |= u64(from_own >> Own::across(i) % WARP & 1) << i;
+    }
+    return marks;
+  }
+
+  // Those of the marked results whose columns are zero wherever the row is tiny; none, if it runs out of looks.
+  __device__ u64 unmet_among(u64 marks, i64 row, int& looks_left) const {
 #pragma unroll 1
     for (i64 first = share.k_begin; first < share.k_end; first += IN_FLIGHT * WARP) {
       const auto k_of = [&](int i) { return first + i * WARP + lane(); };
+      float a[IN_FLIGHT];
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; ++i) a[i] = value(p.a, row, min(k_of(i), share.k_end - 1));
       u32 tiny = 0;
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; ++i) {
-        const float a = value(p.a, row, min(k_of(i), share.k_end - 1));
-        tiny |= u32((k_of(i) < share.k_end) & (smallness(a) < smallness(limit))) << i;
+        const Scale scale(warp_reduce(fabsf(a[i]), Max()));  // of a pair of steps: the highest that the split can use
+        tiny |= u32((k_of(i) < share.k_end) & (smallness(a[i]) < scale.smallness_at(A_TINY))) << i;
       }
       while (const u32 lanes = __ballot_sync(ALL_LANES, tiny != 0)) {
-        if (--looks_left < 0) return false;
         const int finder = __ffs(lanes) - 1;
-        const i64 k = __shfl_sync(ALL_LANES, k_of(__ffs(tiny) - 1), finder);
+        marks &= ~met_at(__shfl_sync(ALL_LANES, k_of(__ffs(tiny) - 1), finder));
         if (lane() == finder) tiny &= tiny - 1;
-        for (u64 rest = marks; __any_sync(ALL_LANES, rest != 0); rest &= rest - 1) {
-          const int i = max(__ffsll(rest) - 1, 0);
-          marks &= ~(u64(rest != 0 && value(p.b, left + Own::column(i), k) != 0) << i);
-        }
+        if (--looks_left < 0 || !__any_sync(ALL_LANES, marks != 0)) return 0;
       }
     }
-    return true;
+    return marks;
   }
 
   // Sums one result in float64, unless its size proves `enough` on the way. Most do, in the first round.

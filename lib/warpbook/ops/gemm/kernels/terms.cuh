@@ -11,6 +11,12 @@
 // needs them, and loses them to any loop near it that the compiler thinks a warp could part ways in.
 __device__ inline u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
 
+// Hides a value's origin from the compiler.
+__device__ __forceinline__ int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // One thread's share of a warpgroup's 64 x COLUMNS results: in each of two rows, four adjacent columns out of every 16.
 template <int COLUMNS>
 struct Results {

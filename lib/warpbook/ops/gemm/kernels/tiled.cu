@@ -25,12 +25,6 @@ struct Stage {
   }
 };
 
-// Hides a value's origin from the compiler.
-__device__ __forceinline__ int opaque(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
 // Sums `tiles` tiles of k, in units of each column's scale. It is given the first stage, and leaves the last in its place.
 template <int COLUMNS, int CHAIN, class Stage>
 __device__ __forceinline__ Results<COLUMNS> sum_products(typename Stage::Ring& ring, Stage& stage, int tiles, bool b_has_tiny,
