@@ -132,6 +132,17 @@ def test_lost_values_are_found_on_every_generation(gpu_path, check):
     check(*lost_beside_peaks(1100, 1))
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("columns", [32, 64, 128])
+@pytest.mark.parametrize("k", [72, 1100])
+def test_a_row_whose_peak_meets_zeros_among_trusted_rows(check, columns, k):
+    """The peak hides the rest of its step in half of the row's results. The other half are trusted."""
+    rng = np.random.default_rng(k)
+    a, b = rng.uniform(1, 2, (2, 300, k))
+    a[::17, k - 2], b[:, k - 2] = 2.0**40, rng.integers(2, size=300)
+    check(a, b, columns)
+
+
 @settings(max_examples=15)
 @given(SEEDS, st.floats(-0.04, 0.04), st.floats(-0.04, 0.04))
 def test_magnitudes_that_grow_or_fade_along_k(check, seed, a_slope, b_slope):
