@@ -1,5 +1,6 @@
 """Ctrl-C and running out of memory, after which the library must still work."""
 
+import gc
 import signal
 import threading
 import time
@@ -39,9 +40,11 @@ LONG_CALLS = {
 
 @pytest.fixture
 def interruptible():
-    """A shell starts its background jobs with Ctrl-C ignored."""
+    """Lets Ctrl-C reach the call. A shell starts its background jobs with it ignored."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.disable()  # Python drops an exception in the collector's callbacks, and other tests leave some behind
     yield
+    gc.enable()
     signal.signal(signal.SIGINT, before)
 
 
