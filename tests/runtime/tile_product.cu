@@ -1,7 +1,7 @@
 // The smallest user of the tile core: C (128 x 128) = A * B^T, from packed tiles.
 #include "pipeline.cuh"
 
-using Ring = Pipeline<2 * TILE_BYTES, stages_in(MAX_SHARED, 2 * TILE_BYTES), 2 * WARPGROUP>;
+using Ring = Pipeline<2 * TILE_BYTES, stages_in(MAX_SHARED, 2 * TILE_BYTES), 2 * WARPGROUP, 1>;
 
 __global__ void __launch_bounds__(TILE_ROWS) pack(const float* matrix, char* tiles, i64 k) {
   for (int chunk = 0; chunk < ROW_CHUNKS; ++chunk) {

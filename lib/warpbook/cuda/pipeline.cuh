@@ -12,10 +12,13 @@
 //
 // Hopper copies with its bulk engine, and Ampere with cp.async. Turing has plain loads and stores and no mbarrier, so
 // there both sides move in step: the loader fills one stage while the consumers read the other.
+//
+// A stage is refilled only after every consumer has released it. So a ring deadlocks if a consumer waits for more stages
+// than there are, counting those that it holds and those that others have yet to read. Both counts are checked here.
 #pragma once
 #include "tiles.cuh"
 
-constexpr int RING_BARRIER = 4;  // Turing's named barrier. Kernels may use 1 to 3.
+constexpr int RING_BARRIER = 4;  // Turing's named barrier. `Turns` uses 1 to 3.
 constexpr int MAX_STAGES = ARCH == 75 ? 2 : 16;
 constexpr int RING_BARRIER_BYTES = ARCH == 75 ? 0 : 2 * MAX_STAGES * sizeof(u64);
 
@@ -27,10 +30,6 @@ __host__ __device__ constexpr int stages_in(int bytes, int stage_bytes) {
 
 __device__ inline void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
-}
-
-__device__ inline void signal_threads(int barrier, int threads) {
-  asm volatile("bar.arrive %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
 }
 
 // For reading a stage with ordinary loads.
@@ -48,12 +47,15 @@ __device__ __forceinline__ void raise_registers() {
   if constexpr (ARCH == 90) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(REGISTERS));
 }
 
+// HELD is the most stages that a consumer has acquired and not yet released.
 // With GATHERS the whole loading warpgroup takes part on Hopper too, and may add cp.async copies of its own to a fill.
-template <int STAGE_BYTES, int STAGES, int CONSUMERS, bool GATHERS = false>
+template <int STAGE_BYTES, int STAGES, int CONSUMERS, int HELD, bool GATHERS = false>
 class Pipeline {
   static_assert(STAGES >= 1 && STAGES <= MAX_STAGES, "the ring must fit into shared memory");
+  static_assert(HELD >= 1 && HELD <= STAGES, "deadlock: a consumer would hold more stages than the ring has");
 
  public:
+  static constexpr int DEPTH = STAGES, GROUPS = CONSUMERS / WARPGROUP;
   static constexpr int THREADS = CONSUMERS + WARPGROUP;
   static constexpr int BYTES = STAGES * STAGE_BYTES + RING_BARRIER_BYTES;
 
@@ -110,7 +112,7 @@ class Pipeline {
     next.advance();
   }
 
-  // Waits for the next filled stage. A consumer may hold up to STAGES, but on Turing must be done with earlier ones.
+  // Waits for the next filled stage. A consumer may hold up to HELD, but on Turing must be done with earlier ones.
   __device__ u32 acquire() {
     if constexpr (ARCH >= 80) {
       wait(full(next.stage), next.lap);
@@ -160,4 +162,39 @@ class Pipeline {
 
   const u32 stages;
   Position next, oldest;
+};
+
+// Makes a ring's consuming warpgroups use the tensor cores in turn, so that one multiplies while the others read their
+// products. A turn lasts for LENGTH stages, and with a LENGTH of 0 nobody waits.
+template <class Ring, int LENGTH>
+class Turns {
+  static_assert(LENGTH <= Ring::DEPTH, "deadlock: no stage of a turn is refilled until the other warpgroups have had theirs");
+  static_assert(!LENGTH || (ARCH >= 80 && Ring::GROUPS > 1 && Ring::GROUPS < RING_BARRIER),
+                "deadlock: turns need two or three warpgroups, and Turing's ring keeps them in step");
+
+ public:
+  __device__ __forceinline__ explicit Turns(int group) : group(group) {
+    if (LENGTH && group == Ring::GROUPS - 1) pass();
+  }
+
+  __device__ __forceinline__ void wait() const {
+    if (LENGTH) sync_threads(1 + group, 2 * WARPGROUP);
+  }
+
+  // Follows the start of each stage's products. `stage` counts from 0 at `wait`.
+  __device__ __forceinline__ void pass_after(int stage) const {
+    if (LENGTH && stage == LENGTH - 1) pass();
+  }
+
+  // Takes the turn that is left over, once every warpgroup has had the same number.
+  __device__ __forceinline__ void finish() const {
+    if (group == 0) wait();
+  }
+
+ private:
+  __device__ __forceinline__ void pass() const {
+    asm volatile("bar.arrive %0, %1;" :: "r"(1 + (group + 1) % Ring::GROUPS), "n"(2 * WARPGROUP) : "memory");
+  }
+
+  const int group;
 };

@@ -13,7 +13,8 @@ struct Stage {
   static constexpr int PROFILE_BYTES = Profiles<float>::bytes(COLUMNS), BYTES = PROFILES_AT + ceil_div(PROFILE_BYTES, 1024) * 1024;
   static constexpr int COUNT = stages_in(MAX_SHARED, BYTES);
   static constexpr bool MAY_CHAIN = ARCH == 90 && LAYOUT == STRIDED;  // only packing learns whether A is even
-  using Ring = Pipeline<BYTES, COUNT, CONSUMERS, LAYOUT != STRIDED>;
+  static constexpr int HELD = COUNT > 1 && ARCH >= 80 ? 2 : 1;  // the second is for looking ahead
+  using Ring = Pipeline<BYTES, COUNT, CONSUMERS, HELD, LAYOUT != STRIDED>;
 
   u32 address;
 
@@ -29,7 +30,7 @@ struct Stage {
 template <int COLUMNS, int CHAIN, class Stage>
 __device__ __forceinline__ Results<COLUMNS> sum_products(typename Stage::Ring& ring, Stage& stage, int tiles, bool b_has_tiny,
                                                          Record (&rows)[2]) {
-  constexpr bool LOOKS_AHEAD = CHAIN == 1 && Stage::COUNT > 1 && ARCH >= 80;  // takes a second stage, and registers
+  constexpr bool LOOKS_AHEAD = CHAIN == 1 && Stage::HELD > 1;  // which also takes registers
   Sums<COLUMNS> sums;
   const auto raise_floor = [&](int half) {  // only data with tiny values pays for it
     if (b_has_tiny || __any_sync(ALL_LANES, rows[half].tiny_scales > 0)) rows[half].floor += sums.least_recent(half);

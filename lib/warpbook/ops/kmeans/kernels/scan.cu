@@ -88,12 +88,11 @@ __global__ void __launch_bounds__(CONSUMERS + WARPGROUP, 1) scan(const Assignmen
   constexpr int HELD_BANDS = 2 * HELD_BYTES + 6 * STAGE_BYTES < MAX_SHARED ? 2 : 1;
   constexpr int RING_START = HELD_BANDS * HELD_BYTES + ALIGNMENT;
   constexpr int STAGES = stages_in(MAX_SHARED - RING_START, STAGE_BYTES);
-  static_assert(STAGES >= 2, "a consumer holds two stages");
-  // Warpgroups take turns on the tensor cores, so that one multiplies while the others score.
-  constexpr bool TAKE_TURNS = ARCH == 90 && GROUPS > 1 && HELD_TILES > 0 && STAGES > HELD_TILES;
+  constexpr int TURN = ARCH == 90 && HELD_TILES < STAGES ? HELD_TILES : 0;
+  using Ring = Pipeline<STAGE_BYTES, STAGES, CONSUMERS, 2>;
 
-  Pipeline<HELD_BYTES, HELD_BANDS, CONSUMERS> held(dynamic_shared());
-  Pipeline<STAGE_BYTES, STAGES, CONSUMERS> ring(dynamic_shared() + RING_START);
+  Pipeline<HELD_BYTES, HELD_BANDS, CONSUMERS, 1> held(dynamic_shared());
+  Ring ring(dynamic_shared() + RING_START);
   const int k_tiles = HELD_TILES ? HELD_TILES : ceil_div<int>(all.rows.values.dim, TILE_K);
   const int tiles = all.centres.tile_count, slices = all.slices, slice_tiles = all.slice_tiles;
   const int jobs = all.bands * slices;
@@ -121,8 +120,7 @@ __global__ void __launch_bounds__(CONSUMERS + WARPGROUP, 1) scan(const Assignmen
   }
 
   const int group = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);  // tells the compiler that it is uniform
-  const int own_turn = 1 + group, next_turn = 1 + (group + 1) % GROUPS;
-  if (TAKE_TURNS && group == GROUPS - 1) signal_threads(next_turn, 2 * WARPGROUP);
+  const Turns<Ring, TURN> turns(group);
   for (int job = blockIdx.x; job < jobs; job += gridDim.x) {
     const int slice = job % slices, tile_count = min(slice_tiles, tiles - slice * slice_tiles);
     const i64 first_row = i64(job / slices) * BAND_ROWS + group * WARPGROUP_ROWS;
@@ -134,7 +132,7 @@ __global__ void __launch_bounds__(CONSUMERS + WARPGROUP, 1) scan(const Assignmen
     for (int tile = 0; tile < tile_count; ++tile) {
       Fragment products;
       u32 stage;
-      if (TAKE_TURNS) sync_threads(own_turn, 2 * WARPGROUP);
+      turns.wait();
 #pragma unroll(HELD_TILES ? HELD_TILES : 1)
       for (int k = 0; k < k_tiles; ++k) {
         stage = ring.acquire();
@@ -142,7 +140,7 @@ __global__ void __launch_bounds__(CONSUMERS + WARPGROUP, 1) scan(const Assignmen
         begin_products();
         multiply_tile(products, band_tile + group * WARPGROUP_ROWS * ROW_BYTES, stage, k > 0);
         commit_products();
-        if (TAKE_TURNS && k == k_tiles - 1) signal_threads(next_turn, 2 * WARPGROUP);
+        turns.pass_after(k);
         wait_products<1>(products);
         if (k > 0) ring.release();
       }
@@ -155,5 +153,5 @@ __global__ void __launch_bounds__(CONSUMERS + WARPGROUP, 1) scan(const Assignmen
     for (int r = 0; r < 2; ++r)
       all.nomination(first_row + Fragment::row(2 * r), slice, lane() % QUAD) = rows[r].nominate();
   }
-  if (TAKE_TURNS && group == 0) sync_threads(own_turn, 2 * WARPGROUP);  // takes the turn that is left over
+  turns.finish();
 }

@@ -8,7 +8,6 @@ struct ScanMemory {
   static constexpr int QUERY_BYTES = GROUPS * RESIDENT * TILE_BYTES;
   static constexpr int STAGE_BYTES = (RESIDENT ? 1 : 1 + GROUPS) * TILE_BYTES;
   static constexpr int STAGES = stages_in(MAX_SHARED - QUERY_BYTES, STAGE_BYTES);
-  static_assert(STAGES >= 2, "with one stage, loading and multiplying would take turns");
 };
 
 // Each of a block's GROUPS warpgroups owns a tile of queries, of the same part, and scans one span of that part's rows.
@@ -18,9 +17,9 @@ __global__ void __launch_bounds__((GROUPS + 1) * WARPGROUP, 1) scan(const __grid
   using Reader = Reading<Stored>;
   using Memory = ScanMemory<GROUPS, RESIDENT>;
   constexpr int CONSUMERS = GROUPS * WARPGROUP, QUERY_BYTES = Memory::QUERY_BYTES, STAGE_BYTES = Memory::STAGE_BYTES;
-  using Ring = Pipeline<STAGE_BYTES, Memory::STAGES, CONSUMERS>;
+  using Ring = Pipeline<STAGE_BYTES, Memory::STAGES, CONSUMERS, 2>;
   // Left alone, two warpgroups multiply together and then read together, while the tensor cores idle.
-  constexpr bool TAKE_TURNS = ARCH == 90 && GROUPS == 2 && RESIDENT > 0;
+  constexpr int TURN = ARCH == 90 && GROUPS == 2 && RESIDENT <= Memory::STAGES ? RESIDENT : 0;
   constexpr int UNROLLED = ARCH == 90 && RESIDENT ? RESIDENT : 1;
 
   const int k_tiles = RESIDENT ? RESIDENT : ceil_div(int(search.queries.dim), Precision<Stored>::TILE);
@@ -59,14 +58,12 @@ __global__ void __launch_bounds__((GROUPS + 1) * WARPGROUP, 1) scan(const __grid
     Reader reader(search, Work{search.query_tile(query_block * GROUPS + group), first_tile, last_tile, span, biases}, queue);
     Products<typename Reader::Score> products;
     auto& [top, bottom] = products.halves;
-    const int my_turn = 1 + group, their_turn = 2 - group;  // named barriers
-    if (TAKE_TURNS && group == 1 && first_tile < last_tile) signal_threads(their_turn, CONSUMERS);
+    const Turns<Ring, TURN> turns(group);
 
     // At the head of the loop, the compiler would put off `before_tile` until the warpgroup's turn had come.
     reader.before_tile(products, first_tile);
     for (int tile = first_tile; tile < last_tile; reader.before_tile(products, ++tile)) {
-      const bool they_go_on = group == 0 || tile + 1 < last_tile;
-      if (TAKE_TURNS) sync_threads(my_turn, CONSUMERS);
+      turns.wait();
 #pragma unroll UNROLLED
       for (int k = 0; k < k_tiles; ++k) {
         const u32 stage = ring.acquire();
@@ -77,7 +74,7 @@ __global__ void __launch_bounds__((GROUPS + 1) * WARPGROUP, 1) scan(const __grid
         multiply_tile(top, stage, query_tile, keep);
         multiply_tile(bottom, stage + WARPGROUP_ROWS * ROW_BYTES, query_tile, keep);
         commit_products();
-        if (TAKE_TURNS && k == k_tiles - 1 && they_go_on) signal_threads(their_turn, CONSUMERS);
+        turns.pass_after(k);
         wait_products<1>(top);
         if (ARCH != 90 || k > 0) ring.release();  // Hopper still reads this stage, but is done with the one before
       }
@@ -87,5 +84,6 @@ __global__ void __launch_bounds__((GROUPS + 1) * WARPGROUP, 1) scan(const __grid
       reader.after_tile(products, tile);
     }
     reader.finish();
+    turns.finish();
   }
 }
