@@ -254,3 +254,9 @@ def test_merge_orders_ties_by_id_and_padding_last(device, same, metric, sign):
     ids = [place(np.int64([row]), device) for row in ([2**40, -1, -1], [5, 3, 9])]
     expected = sign * np.float32([[1, 1, 2, LARGEST, LARGEST]]), np.int64([[5, 2**40, 3, 9, -1]])
     same(merge(distances, ids, 5, metric), expected)
+
+
+def test_the_metric_may_follow_the_other_arguments_by_position():
+    x = np.float32([[1, 0], [9, 1], [0, 1]])
+    assert wb.knn(x[:1], x[1:], 1, "cosine")[1].tolist() == [[0]]
+    assert wb.rerank(x[:1], x, [[1, 2]], 1, "cosine")[1].tolist() == [[1]]

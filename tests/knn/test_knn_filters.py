@@ -195,3 +195,34 @@ def test_a_row_is_never_its_own_neighbour(device, scanning, place, same, distanc
 def test_a_small_graph_is_padded(device, same, distance_matrix, rows):
     x = DATABASE[:rows]
     same(wb.knn_graph(x, 4, device=device), nearest(distance_matrix(x, x, "l2"), ~np.eye(rows, dtype=bool), 4, "l2"))
+
+
+@pytest.mark.parametrize("name", ["allow", "deny"])
+@pytest.mark.parametrize("convert", [np.uint8, np.int8, np.int64, lambda mask: mask.astype(int).tolist()])
+def test_a_mask_of_integers_is_refused(device, name, convert):
+    x = np.arange(80, dtype=np.float32).reshape(40, 2)
+    flat, ivf = wb.FlatIndex(2, device=device), wb.IVFIndex(2, 1, device=device)
+    ivf.train(x)
+    flat.add(x), ivf.add(x)
+    calls = [flat.search, flat.range_search, ivf.search, ivf.range_search]
+    calls += [lambda q, k, f=f, **given: f(q, x, k, device=device, **given) for f in (wb.knn, wb.range_search)]
+    for call in calls:
+        for mask in (np.arange(40) % 3 == 0, np.zeros(40, bool), np.ones(40, bool)):
+            with pytest.raises(ValueError, match=f"{name} holds a 0 or 1 for each row"):
+                call(x[:1], 3, **{name: convert(mask)})
+
+
+def test_the_ids_0_and_1_are_not_taken_for_a_mask(device):
+    x = np.float32([[0], [1], [2], [3]])
+    for deny in ([0, 1], [1, 0, 1], {0, 1}, np.uint8([0, 1]), wb.IdSet([0, 1, 1, 0])):
+        assert wb.knn(x[:1], x, 1, deny=deny, device=device)[1].tolist() == [[2]]
+    assert wb.knn(x[:1], x[:2], 1, allow=[0, 1], device=device)[1].tolist() == [[0]]
+
+
+def test_a_long_deny_list_for_one_query_stays_within_max_memory(device, rng, oracle):
+    x, query = rng.standard_normal((168_336, 9), np.float32), rng.standard_normal((1, 9), np.float32)
+    allow, deny = rng.choice(len(x), 181, replace=False), rng.choice(len(x), 101_002, replace=False)
+    index, left = wb.FlatIndex(9, device=device), np.setdiff1d(allow, deny)
+    index.add(x)
+    ids = index.search(query, 10, allow=allow, deny=[wb.IdSet(deny)], max_memory=40_000_000)[1]
+    np.testing.assert_array_equal(ids, left[oracle(query, x[left], 10)[1]])

@@ -99,3 +99,9 @@ def test_a_samples_scores_fit_the_memory_of_the_nominees(card, rows, capacity):
         for sample in (plan.careful_sample(rows, k, capacity), plan.plan_sample(rows, 16, k, capacity, 2)):
             spans = plan.sample_spans(card, 1, rows, sample, capacity)
             assert sample.rank <= 32 * spans <= 2 * capacity
+
+
+@given(st.integers(1, 5000), st.integers(1, 4096), st.integers(4 * 10**6, 10**9), st.booleans())
+def test_a_deny_list_that_is_struck_from_a_longer_search_fits_beside_a_mask(card, k, dim, budget, packed):
+    wanted, row_pack = k + plan.most_denied(k, budget), 0 if packed else plan.packed_bytes(dim)
+    assert plan.plan_tiles(card, 1, 10**7, dim, wanted, budget // 2, 4 * dim, 8 * dim, row_pack).queries == 1

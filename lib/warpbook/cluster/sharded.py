@@ -92,7 +92,7 @@ class Sharded:
         nprobe = whole_number(self.nprobe if nprobe is None else nprobe, "nprobe", at_least=1)
         with Call("cpu", queries) as call:
             queries = tasks.host_queries(call, queries, self.dim)
-            permitted = as_filter(allow, deny, len(queries))
+            permitted = as_filter(allow, deny, len(queries), len(self))
             options = {"nprobe": nprobe, "allow": permitted.allow, "deny": permitted.deny}
             shared, shared_options = tasks.shared(self._client, queries), tasks.shared(self._client, options)
             parts = [(shard.future, shard.checksum, shard.name, shared, k, shared_options) for shard in held]

@@ -60,7 +60,7 @@ class FlatStore:
         return numbers if self.id_pool is None else self.id_pool.take(numbers)
 
     def permitted(self, allow: Any, deny: Any, queries: int) -> RowFilter:
-        given = as_filter(allow, deny, queries)
+        given = as_filter(allow, deny, queries, self.count)
         return RowFilter(given, self._all_ids() if given and self.id_pool is not None else None, self.live)
 
     def added(self, call: Call, x: Array, ids: Array, max_memory: int | None, progress: bool) -> Self:

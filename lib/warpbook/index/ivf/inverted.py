@@ -152,7 +152,7 @@ class InvertedIndex(Tunable[IVFStore]):
         with self._call("search", queries) as call:
             search = self._search(call, "search", nprobe, max_memory, progress)
             queries = call.reach(as_vectors(queries, "queries", self.dim))
-            filter, shape = as_filter(allow, deny, len(queries)), (len(queries), k)
+            filter, shape = as_filter(allow, deny, len(queries), len(self)), (len(queries), k)
             out = call.output(None, shape, np.float32), call.output(None, shape, np.int64)
             with _naming_bad_rows(queries):
                 search.nearest(queries, filter, out)
@@ -190,7 +190,7 @@ class InvertedIndex(Tunable[IVFStore]):
             xp = array_module(search.lists.codes)
             hits = RangeCollector(xp, len(queries), self.metric, np.float32, max_results)
             with _naming_bad_rows(queries):
-                search.within(queries, as_filter(allow, deny, len(queries)), limit, hits)
+                search.within(queries, as_filter(allow, deny, len(queries), len(self)), limit, hits)
             return hits.finish().result(call)
 
     def _search(self, call: Call, what: str, nprobe: int | None, max_memory: int | None, progress: bool) -> Search:

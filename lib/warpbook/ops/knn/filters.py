@@ -178,22 +178,38 @@ def _table(sets: Sets, gpu: int) -> Array | None:
     return upload_table(np.array([(id_set._copies[gpu].data.ptr, len(id_set)) for id_set in listed], np.int64))
 
 
-def as_filter(allow: Any, deny: Any, queries: int) -> Filter:
+def as_filter(allow: Any, deny: Any, queries: int, rows: int) -> Filter:
     """Each is None, an array of ids, an IdSet, or a list with an IdSet for each query."""
-    return Filter(_as_sets(allow, "allow", queries), _as_sets(deny, "deny", queries))
+    return Filter(_as_sets(allow, "allow", queries, rows), _as_sets(deny, "deny", queries, rows))
 
 
-def _as_sets(value: Any, name: str, queries: int) -> Sets:
+def _as_sets(value: Any, name: str, queries: int, rows: int) -> Sets:
     if value is None or isinstance(value, IdSet):
         return value
     if not (isinstance(value, list | tuple) and any(isinstance(item, IdSet) for item in value)):
-        return IdSet.__new__(IdSet)._hold(value, name)
+        id_set = IdSet.__new__(IdSet)._hold(value, name)
+        if _may_be_mask(value, id_set, rows):
+            raise ValueError(
+                f"{name} holds a 0 or 1 for each row, so it could be a mask or ids. Pass the ids that the mask marks, "
+                "such as np.flatnonzero(mask), or IdSet(ids) if the ids 0 and 1 are meant"
+            )
+        return id_set
     for item in value:
         if not isinstance(item, IdSet):
             raise TypeError(f"{name} holds both IdSets and a {type(item).__name__}; each query's must be an IdSet")
     if len(value) != queries:
         raise ValueError(f"{name} has {len(value)} IdSets; it must have {queries}, one for each query")
     return tuple(value)
+
+
+def _may_be_mask(value: Any, id_set: IdSet, rows: int) -> bool:
+    """Whether integers are all 0 or 1, and enough to cover the rows. [0] and [0, 1] are ids, unless they are bytes."""
+    if not (rows and len(id_set) in (1, 2) and set(id_set.ids.tolist()) <= {0, 1}) or isinstance(
+        value, set | frozenset
+    ):
+        return False
+    given = as_array(value, "ids")
+    return len(given) >= rows and (len(given) > 2 or given.itemsize == 1)
 
 
 @dataclass(frozen=True)
@@ -226,4 +242,4 @@ def as_row_filter(call: Call, allow: Any, deny: Any, queries: int, rows: int) ->
                 raise ValueError(f"{name} is a mask of shape {mask.shape}; it must be ({rows},), an entry for each row")
             mask = call.place(mask) if name == "allow" else ~call.place(mask)
             given[name], live = None, mask if live is None else live & mask
-    return RowFilter(as_filter(given["allow"], given["deny"], queries), live=live)
+    return RowFilter(as_filter(given["allow"], given["deny"], queries, rows), live=live)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warpbook.ops.knn import exact, gpu, reranking
+from warpbook.ops.knn import exact, gpu, plan, reranking
 from warpbook.ops.knn.filters import Filter, IdSet, RowFilter, ids_on
 from warpbook.ops.knn.gpu import Request
 from warpbook.ops.knn.ranges import RangeCollector, are_within
@@ -24,7 +24,6 @@ from warpbook.runtime.memory import scratch_budget
 from warpbook.runtime.streaming import chunk_slices
 
 OWN_SEARCH_PAIRS = 1 << 19  # measuring this many takes about as long as a masked search of its own does
-BYTES_PER_ID = 256  # of a set, as a candidate: its copies while being looked up, measured and selected
 
 
 class Batch(NamedTuple):
@@ -41,7 +40,7 @@ def nearest(request: Request, k: int, permitted: RowFilter) -> Blocks:
         return gpu.nearest(_masked(request, permitted), k)
     shape = len(request.queries), k
     distances, ids = cp.full(shape, padding(request.metric, request.dtype), request.dtype), cp.full(shape, -1, np.int64)
-    for batch in _batches(request, permitted):
+    for batch in _batches(request, permitted, k):
         for block, found in _nearest(batch, k):
             some, width = batch.members[block], found[1].shape[1]
             distances[some, :width], ids[some, :width] = found
@@ -52,7 +51,7 @@ def within(request: Request, limit: float, permitted: RowFilter, hits: RangeColl
     if not permitted.filter.per_query:
         gpu.within(_masked(request, permitted), limit, hits.add)
         return
-    for batch in _batches(request, permitted):
+    for batch in _batches(request, permitted, 0):
         _within(batch, limit, hits)
 
 
@@ -96,17 +95,19 @@ def _masked(request: Request, permitted: RowFilter) -> Request:
     return request._replace(mask=permitted.mask(_rows(request), cp))
 
 
-def _batches(request: Request, permitted: RowFilter) -> Iterator[Batch]:
+def _batches(request: Request, permitted: RowFilter, k: int) -> Iterator[Batch]:
     request, own, xp = _masked(request, permitted), permitted.filter.per_query, array_module(request.queries)
 
     def of(members: list[int], mask: Array | None, left: Filter, longest: int) -> Batch:
         part = request._replace(queries=request.queries[xp.asarray(members)], mask=mask, progress=False)
         return Batch(cp.asarray(members), part, RowFilter(left, permitted.ids), longest)
 
-    by_size, fit = defaultdict[int, list[int]](list), scratch_budget(request.card, request.max_memory) // BYTES_PER_ID
+    by_size, budget = defaultdict[int, list[int]](list), scratch_budget(request.card, request.max_memory)
+    fit = budget // plan.BYTES_PER_ID
+    largest_set = fit if own.allow is not None else plan.most_denied(k, budget)
     for members, sets in own.groups(len(request.queries)):
         deciding: Any = sets.deny if sets.allow is None else sets.allow
-        if len(deciding) * len(members) >= OWN_SEARCH_PAIRS or len(deciding) > fit:
+        if len(deciding) * len(members) >= OWN_SEARCH_PAIRS or len(deciding) > largest_set:
             yield of(members, RowFilter(sets, permitted.ids, request.mask).mask(_rows(request), cp), Filter(), 0)
         else:
             by_size[max(len(deciding), 32).bit_length()] += members  # within a factor of two, so that padding is slight

@@ -38,6 +38,7 @@ MAX_RANK, MAX_SPANS = 512, 128  # of the sample, so that its scores fit a warp's
 SPAN_NOMINEES = 4 * WARP // NOMINEE_BYTES  # whose memory holds the 32 scores of a span of the sample
 RISK = 1e-5  # a limit on the chance that one bound proves too bold, which costs that query a second scan
 WIDENING = 8  # of the nominees' capacity, from one scan to the next
+BYTES_PER_ID = 256  # of a query's own set, as a candidate: its copies while being looked up, measured and selected
 
 
 class Tiles(NamedTuple):
@@ -146,6 +147,15 @@ def int8_pays(growth: float, rows: int, k: int) -> bool:
 def worth_repacking(queries: int, rows: int, permitted: int) -> bool:
     """Whether to pack the permitted rows anew, rather than mask the others. Packing takes as long as 1,500 queries."""
     return permitted * (queries + 1500) < 0.8 * rows * queries
+
+
+def most_denied(k: int, budget: int) -> int:
+    """The longest `deny` that can be struck from a search for that many more rows than k.
+
+    One query's lists take BYTES_PER_ID for each row. They get half of the room that a mask leaves, which is at least
+    half of the budget, and share it with the query itself.
+    """
+    return budget // (8 * BYTES_PER_ID) - k
 
 
 @lru_cache(maxsize=256)
@@ -278,7 +288,7 @@ def trial_step(rows: int, count: int) -> int:
 def plan_scan(card: Card, many_queries: bool, tiles_along: int) -> Scan:
     """256 queries to a block halve the traffic from L2. Resident queries must leave room for the pipeline."""
     groups = 2 if many_queries and card.max_shared > 6 * TILE_BYTES else 1
-    stages = 4 if card.arch == 90 else 2  # Hopper's warpgroups take turns, and hold two each
+    stages = 4 if card.arch == 90 else 2  # Hopper's warpgroups hold two, while two more load
     return Scan(groups, tiles_along if scan_stages(card, Scan(groups, tiles_along)) >= stages else 0)
 
 
