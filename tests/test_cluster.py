@@ -3,12 +3,18 @@
 import asyncio
 import json
 import os
+import re
+import shutil
 import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import warpbook as wb
@@ -49,6 +55,20 @@ def filled(index, rows):
     index.add(rows[1000:])
     index.nprobe = 3
     return index
+
+
+def manifest_of(folder):
+    return json.loads((folder / "manifest.json").read_text())
+
+
+def strays(folder):
+    manifest = manifest_of(folder)
+    named = {entry["file"] for entry in (manifest["trained"], *manifest["shards"])}
+    return {path.name for path in folder.iterdir()} - named - {"manifest.json", ".lock"}
+
+
+def small_index(rows=ROWS, **options):
+    return filled(cluster.ShardedIVFIndex(16, 4, **options), da.from_array(rows, chunks=(500, 16)))
 
 
 @pytest.mark.parametrize("metric", ["l2", "inner_product", "cosine"])
@@ -176,25 +196,135 @@ def test_other_kinds_and_filters(client, device, kind, options, tmp_path, monkey
         (cluster.ShardedIVFPQIndex if kind == "IVFIndex" else cluster.ShardedIVFIndex).load("~/index")
 
 
-def test_a_failed_save_leaves_the_earlier_index_and_a_whole_one_replaces_it(client, tmp_path):
+def test_a_failed_save_leaves_the_earlier_index_and_a_whole_one_replaces_it(client, tmp_path, tmp_path_factory):
     first, second = (filled(cluster.ShardedIVFPQIndex(16, 4, m, 4), da.from_array(ROWS)) for m in (4, 8))
     first.save(tmp_path)
-    (obstacle := tmp_path / second._shards[-1].entry.file).mkdir()
+    second.save(elsewhere := tmp_path_factory.mktemp("elsewhere"))
+    (obstacle := tmp_path / manifest_of(elsewhere)["shards"][-1]["file"]).mkdir()
     with pytest.raises(OSError):
         second.save(tmp_path)
     assert_same(cluster.ShardedIVFPQIndex.load(tmp_path).search(QUERIES, 5), first.search(QUERIES, 5))
     obstacle.rmdir()
     second.save(tmp_path)
     assert cluster.ShardedIVFPQIndex.load(tmp_path).m == 8
-    assert len(list(tmp_path.iterdir())) == 4
+    assert strays(tmp_path) == set()
 
-    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    manifest = manifest_of(tmp_path)
     (tmp_path / manifest["shards"][0]["file"]).unlink()
     with pytest.raises(FileNotFoundError):
         cluster.ShardedIVFPQIndex.load(tmp_path)
-    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"format_version": 2}))
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"format_version": 3}))
     with pytest.raises(ValueError, match="format_version"):
         cluster.ShardedIVFPQIndex.load(tmp_path)
+
+
+def test_saves_to_one_folder_at_once_leave_one_index_whole(client, tmp_path):
+    indexes = [small_index(ROWS), small_index(-ROWS)]
+    answers = [index.search(QUERIES, 5)[1].tolist() for index in indexes]
+    indexes[0].save(tmp_path)
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(3):
+            saves = [pool.submit(index.save, tmp_path) for index in indexes]
+            assert cluster.ShardedIVFIndex.load(tmp_path).search(QUERIES, 5)[1].tolist() in answers
+            assert [save.result() for save in saves] == [None, None]
+            assert cluster.ShardedIVFIndex.load(tmp_path).search(QUERIES, 5)[1].tolist() in answers
+            assert strays(tmp_path) == set()
+
+
+def test_a_load_that_a_save_overtakes_gives_the_new_index(client, tmp_path, monkeypatch):
+    small_index(ROWS).save(tmp_path)
+    new, read = small_index(-ROWS), cluster.ShardedIVFIndex._read
+
+    def overtaken(index, *arguments):
+        monkeypatch.undo()
+        new.save(tmp_path)
+        read(index, *arguments)
+
+    monkeypatch.setattr(cluster.ShardedIVFIndex, "_read", overtaken)
+    assert_same(cluster.ShardedIVFIndex.load(tmp_path).search(QUERIES, 5), new.search(QUERIES, 5))
+
+
+def test_a_save_removes_what_a_killed_one_left_and_nothing_else(client, tmp_path):
+    index = small_index()
+    index.save(tmp_path)
+    killed_before_its_manifest = f"""
+import os, signal, dask.array as da, distributed
+from warpbook import cluster
+with distributed.Client({client.scheduler.address!r}):
+    index, rows = cluster.ShardedIVFIndex(16, 4), da.random.default_rng(0).random((200, 16), chunks=100)
+    index.train(rows)
+    index.add(rows)
+    os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL)
+    index.save({str(tmp_path)!r})
+"""
+    assert subprocess.run([sys.executable, "-c", killed_before_its_manifest]).returncode == -signal.SIGKILL
+    assert len(strays(tmp_path)) == 4
+    assert_same(cluster.ShardedIVFIndex.load(tmp_path).search(QUERIES, 5), index.search(QUERIES, 5))
+    for name in (mine := {"notes.txt", "shard-mine.faiss"}):
+        (tmp_path / name).touch()
+    index.save(tmp_path)
+    assert strays(tmp_path) == mine
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_folder_that_is_not_as_saved_is_refused(client, tmp_path, version):
+    index = small_index()
+    index.save(folder := tmp_path / "index")
+    manifest = manifest_of(folder) | {"format_version": version}
+    first, second, third = manifest["shards"]
+    if version == 1:
+        for entry in (manifest["trained"], first, second, third):
+            del entry["sha256"]
+        del manifest["checksum"]
+
+    def load(**changes):
+        (folder / "manifest.json").write_text(json.dumps(manifest | changes))
+        return cluster.ShardedIVFIndex.load(folder)
+
+    assert_same(load().search(QUERIES, 5), index.search(QUERIES, 5))
+    changed = [[second, third], [first, third], [second, first, third], [first, second, third, third]]
+    for shards in changed + [[first, second], []] * (version - 1):
+        with pytest.raises(ValueError, match=r"a shard is missing or out of place|dropped, added or moved"):
+            load(shards=shards)
+    with pytest.raises(ValueError, match="its storage is 'float32', not 'int8'"):
+        load(storage="int8")
+    small_index(-ROWS).save(other := tmp_path / "other")
+    shutil.copy(other / manifest_of(other)["shards"][1]["file"], folder / second["file"])
+    with pytest.raises(ValueError, match=f"{second['file']} is not the file that manifest.json describes"):
+        load()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("ShardedIVFIndex", {"storage": "int8", "metric": "inner_product"}),
+        ("ShardedIVFPQIndex", {"m": 4, "nbits": 4, "metric": "cosine"}),
+        ("ShardedIVFPQIndex", {"m": 4, "nbits": 4, "rotate": True, "refine": 1.2}),
+    ],
+)
+def test_what_is_saved_is_what_is_loaded(client, device, kind, options, tmp_path):
+    kind, queries = getattr(cluster, kind), np.concatenate([QUERIES, 3 * QUERIES])
+    index = filled(kind(16, 4, **options, device=device), da.from_array(ROWS, chunks=(500, 16)))
+    index.add(da.from_array(3 * ROWS[:200]))
+    expected = index.search(queries, 5)
+    index.save(tmp_path)
+    loaded = kind.load(tmp_path, device=device)
+    assert_same(loaded.search(queries, 5), expected)
+    assert {name: getattr(loaded, name) for name in (*options, "nprobe")} == options | {"nprobe": 3}
+    assert loaded.add(da.from_array(QUERIES)) == index.add(da.from_array(QUERIES)) == range(1700, 1720)
+    assert_same(loaded.search(queries, 5), index.search(queries, 5))
+
+
+def test_the_clusters_in_our_examples_listen_on_loopback_alone(client):
+    root = Path(__file__).parents[1]
+    pages = [root / "README.md", *root.glob("docs/**/*.md"), *root.glob("lib/warpbook/cluster/*.py")]
+    calls = {call for page in pages for call in re.findall(r"\bClient\(processes=.*?\)", page.read_text())}
+    assert calls
+    for call in calls:
+        with eval(call, {"Client": partial(distributed.Client, set_as_default=False)}):
+            processes = [psutil.Process(), *map(psutil.Process, client.run(os.getpid).values())]
+            sockets = [socket for process in processes for socket in process.net_connections("tcp")]
+            assert {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"} == {"127.0.0.1"}
 
 
 def test_dead_workers_change_no_answer_until_none_is_left(client, device, tmp_path):

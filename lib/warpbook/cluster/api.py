@@ -32,9 +32,10 @@ def knn(
     `client` defaults to the current one. `timeout` is how many seconds the cluster may be without any worker.
     `device` and `max_memory` apply on each worker.
 
-    >>> import dask.array as da, distributed
+    >>> import dask.array as da
+    >>> from distributed import Client
     >>> from warpbook import cluster
-    >>> with distributed.Client(processes=False, dashboard_address=None):
+    >>> with Client(processes=False, dashboard_address="127.0.0.1:0", worker_dashboard_address="127.0.0.1:0"):
     ...     cluster.knn([[7.2]], da.arange(10.0, chunks=4)[:, None], 2)[1].tolist()
     [[7, 8]]
     """

@@ -1,13 +1,21 @@
-"""The JSON file that makes a folder of Faiss files one sharded index."""
+"""A sharded index's folder: the JSON file that makes its Faiss files one index, and how saves take turns in it."""
 
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
+import locket
 from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, PositiveInt, StringConstraints, ValidationError
 
 from warpbook.runtime.files import replacing
 
 NAME = "manifest.json"
+LOCK = ".lock"
+REMEDY = "Restore the folder from a copy, or save the index again"
+WRITTEN_BY_A_SAVE = re.compile(r"(shard|trained)-[0-9a-f]{16}\.faiss|\.warpbook-[0-9a-f]{16}\.tmp")
 
 FileName = Annotated[str, StringConstraints(pattern=r"^[\w-]+\.faiss$")]  # so it cannot lead out of the folder
 
@@ -15,10 +23,11 @@ FileName = Annotated[str, StringConstraints(pattern=r"^[\w-]+\.faiss$")]  # so i
 class IndexFile(BaseModel):
     file: FileName
     rows: NonNegativeInt
+    sha256: str | None = None  # version 1 has none
 
 
 class Manifest(BaseModel):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     dim: PositiveInt
     nlist: PositiveInt
     storage: str | None = None  # an IVF index has this, and an IVF-PQ index the next four
@@ -30,6 +39,7 @@ class Manifest(BaseModel):
     nprobe: PositiveInt
     trained: IndexFile  # what training learnt, without rows, from which later shards are made
     shards: list[IndexFile]
+    checksum: str | None = None  # of the list of files; version 1 has none
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -41,8 +51,41 @@ class Manifest(BaseModel):
             raise ValueError(f"{folder / NAME} is not a sharded index's manifest ({cause})") from None
 
     def write(self, folder: Path) -> None:
+        self.checksum = self._checksum()
         with replacing(folder / NAME) as file:
             file.write(self.model_dump_json(indent=1, exclude_none=True).encode())
 
-    def files(self) -> set[str]:
-        return {entry.file for entry in (self.trained, *self.shards)}
+    def require_whole(self, folder: Path) -> None:
+        if self.storage is None and self.m is None:
+            raise ValueError(f"{folder / NAME} is not a sharded index's manifest (it has neither storage nor m)")
+        if self.format_version > 1 and self.checksum != self._checksum():
+            raise ValueError(f"a shard was dropped, added or moved in {folder / NAME} since it was saved. {REMEDY}")
+
+    @property
+    def entries(self) -> list[IndexFile]:
+        return [self.trained, *self.shards]
+
+    def _checksum(self) -> str:
+        return hashlib.sha256("".join(str(entry.sha256) for entry in self.entries).encode()).hexdigest()
+
+
+def not_its_file(path: Path, cause: str) -> ValueError:
+    return ValueError(f"{path} is not the file that {NAME} describes: {cause}. {REMEDY}")
+
+
+@contextmanager
+def saving_to(folder: Path) -> Iterator[None]:
+    """One save at a time runs inside this, and writes the manifest last. Then the files that it does not name go.
+
+    The system frees the lock of a process that is killed.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    with locket.lock_file(folder / LOCK):
+        earlier = set()
+        with suppress(FileNotFoundError):
+            earlier = {entry.file for entry in Manifest.read(folder).entries}
+        yield
+        kept = {entry.file for entry in Manifest.read(folder).entries}
+        for path in list(folder.iterdir()):
+            if path.name not in kept and (path.name in earlier or WRITTEN_BY_A_SAVE.fullmatch(path.name)):
+                path.unlink(missing_ok=True)

@@ -1,10 +1,9 @@
 """IVF indexes in immutable shards. Each is the result of a task, so Dask can make it again on another worker."""
 
 import os
-import secrets
 import threading
-from contextlib import suppress
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -12,7 +11,7 @@ import dask
 import distributed
 
 from warpbook.cluster import shards, tasks
-from warpbook.cluster.manifest import NAME, IndexFile, Manifest
+from warpbook.cluster.manifest import IndexFile, Manifest, not_its_file, saving_to
 from warpbook.index import IVFIndex, IVFPQIndex
 from warpbook.ops.kmeans.sampling import ROWS_PER_CENTRE, sample_rows
 from warpbook.ops.knn.filters import as_filter
@@ -23,7 +22,7 @@ from warpbook.runtime.checks import whole_number
 
 class Shard(NamedTuple):
     future: Any
-    entry: IndexFile  # a file name always stands for the same content, so saving never spoils an earlier save
+    rows: int
     checksum: int
     name: str  # for errors
 
@@ -48,7 +47,7 @@ class Sharded:
         self._writing = threading.Lock()
 
     def __len__(self) -> int:
-        return sum(shard.entry.rows for shard in self._shards)
+        return sum(shard.rows for shard in self._shards)
 
     @property
     def is_trained(self) -> bool:
@@ -67,7 +66,7 @@ class Sharded:
                 samples.append(dask.delayed(shards.take)(block, rows, self.dim, wanted))
             task = dask.delayed(shards.train)(partial(self._kind, **self._options), samples, seed, self._device)
             with tasks.naming_the_lost(tasks.labelled(blocks, "x")):
-                (self._trained,) = self._keep([task], [_new_file("trained", 0)])
+                (self._trained,) = self._keep([task])
 
     def add(self, x: Any) -> range:
         """Makes a shard of each block of the Dask array `x`, or none if one fails, and returns the new ids."""
@@ -76,12 +75,11 @@ class Sharded:
             blocks = tasks.row_blocks(x, "x", self.dim)
             fill = partial(dask.delayed(shards.fill), trained.future, trained.checksum)
             builds = [fill(block, rows, first_id) for rows, block in blocks if rows]
-            entries = [_new_file("shard", len(rows)) for rows, _ in blocks if rows]
             check = dask.delayed(tasks.require_shape)
             empty = [check(block, rows, (self.dim,), "x") for rows, block in blocks if not rows]
             with tasks.naming_the_lost(_labelled([trained]) | tasks.labelled(blocks, "x")):
                 tasks.gather(self._client, empty, self.timeout)
-                self._shards = self._shards + self._keep(builds, entries, first_id)
+                self._shards = self._shards + self._keep(builds, first_id)
             return range(first_id, len(self))
 
     def search(
@@ -103,34 +101,28 @@ class Sharded:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Workers write a Faiss file per shard into a folder that all share. Keep it: it now rebuilds a lost shard.
 
-        An earlier index there stays whole until the manifest, which comes last, replaces it.
+        An earlier index there stays whole until the manifest, which comes last, replaces it. Saves to one folder
+        take turns, and each removes the files that earlier ones left.
         """
+        folder = Path(folder).expanduser().absolute()
         with self._writing:
-            held, folder = [self._require_trained("save"), *self._shards], Path(folder).expanduser().absolute()
-            entries = [shard.entry for shard in held]
-            manifest = Manifest(**self._options, nprobe=self.nprobe, trained=entries[0], shards=entries[1:])
-            folder.mkdir(parents=True, exist_ok=True)
-            outdated = set()
-            with suppress(FileNotFoundError):
-                outdated = Manifest.read(folder).files() - manifest.files()
-            save = dask.delayed(shards.save)
-            writes = [save(shard.future, shard.checksum, shard.name, folder / shard.entry.file) for shard in held]
-            with tasks.naming_the_lost(_labelled(held)):
-                tasks.gather(self._client, writes, self.timeout)
-            backed = self._backed_by(folder, held)
-            manifest.write(folder)
-            self._trained, *self._shards = backed
-            for name in outdated:
-                (folder / name).unlink(missing_ok=True)
+            held, save = [self._require_trained("save"), *self._shards], dask.delayed(shards.save)
+            nprobe = whole_number(self.nprobe, "nprobe", at_least=1)
+            writes = [save(shard.future, shard.checksum, shard.name, folder) for shard in held]
+            with saving_to(folder), tasks.naming_the_lost(_labelled(held)):
+                entries = tasks.gather(self._client, writes, self.timeout)
+                backed = self._backed_by(folder, entries, held)
+                Manifest(**self._options, nprobe=nprobe, trained=entries[0], shards=entries[1:]).write(folder)
+                self._trained, *self._shards = backed
 
-    def _backed_by(self, folder: Path, held: list[Shard]) -> list[Shard]:
+    def _backed_by(self, folder: Path, entries: list[IndexFile], held: list[Shard]) -> list[Shard]:
         """The same shards, as results of tasks that need only their files, on the workers where they are."""
         holders, reads = self._client.who_has([shard.future for shard in held]), []
-        for future, entry, checksum, _ in held:
+        for entry, (future, _, checksum, _) in zip(entries, held, strict=True):
             with dask.annotate(workers=list(holders.get(future.key, ())) or None, allow_other_workers=True):
                 read = partial(shards.read, twin=future.key)  # Dask would take a bare key for a dependency
-                reads.append(dask.delayed(read)(folder / entry.file, self.metric, checksum, self._device))
-        return self._keep(reads, [shard.entry for shard in held])
+                reads.append(dask.delayed(read)(folder, entry, self._options, checksum, self._device))
+        return self._keep(reads)
 
     @classmethod
     def load(
@@ -144,30 +136,45 @@ class Sharded:
         """Spreads a saved index over however many workers there are. Keep the files: they rebuild a lost shard."""
         folder = Path(folder).expanduser().absolute()
         saved = Manifest.read(folder)
+        saved.require_whole(folder)
         kind = ShardedIVFPQIndex if saved.storage is None else ShardedIVFIndex
         if not issubclass(cls, kind):
             raise ValueError(f"{folder} holds a {kind.__name__}; open it with {kind.__name__}.load")
-        if saved.storage is None and saved.m is None:
-            raise ValueError(f"{folder / NAME} is not a sharded index's manifest (it has neither storage nor m)")
         options = saved.model_dump(include=set(cls._settings), exclude_none=True)
         index = cls(**options, client=client, timeout=timeout, device=device)
-        entries = [saved.trained, *saved.shards]
-        reads = [dask.delayed(shards.read)(folder / entry.file, saved.metric, 0, device) for entry in entries]
-        index._trained, *index._shards = index._keep(reads, entries)
-        index.nprobe = saved.nprobe
+        try:
+            index._read(folder, saved)
+        except FileNotFoundError:
+            if Manifest.read(folder) == saved:
+                raise
+            return cls.load(folder, client=client, timeout=timeout, device=device)  # a save has replaced it meanwhile
         return index
 
-    def _keep(self, builds: list[Any], entries: list[IndexFile], first_id: int = 0) -> list[Shard]:
+    def _read(self, folder: Path, saved: Manifest) -> None:
+        reads = [dask.delayed(shards.read)(folder, entry, self._options, 0, self._device) for entry in saved.entries]
+        held = self._keep(reads)
+        if saved.format_version == 1:
+            self._require_one_index(held, [folder / entry.file for entry in saved.entries])
+        self._trained, *self._shards = held
+        self.nprobe = saved.nprobe
+
+    def _require_one_index(self, held: list[Shard], paths: list[Path]) -> None:
+        """Without checksums, shards that belong together are known by their centres and their ids."""
+        futures, first_ids = [shard.future for shard in held], accumulate((shard.rows for shard in held), initial=0)
+        asks = list(map(dask.delayed(shards.centres_checksum), futures, paths, first_ids))
+        checksums = tasks.gather(self._client, asks, self.timeout)
+        for path, checksum in zip(paths, checksums, strict=True):
+            if checksum != checksums[0]:
+                raise not_its_file(path, f"its centres are not those of {paths[0].name}")
+
+    def _keep(self, builds: list[Any], first_id: int = 0) -> list[Shard]:
         """Runs the tasks and leaves their indexes on the workers."""
         futures = self._client.compute(builds)
         asks, kept = [dask.delayed(shards.summary)(future) for future in futures], []
-        summaries = tasks.gather(self._client, asks, self.timeout)
-        for future, entry, (size, checksum) in zip(futures, entries, summaries, strict=True):
-            if size != entry.rows:
-                raise ValueError(f"{entry.file} holds {size:,} vectors; the manifest says {entry.rows:,}")
-            name = f"the shard with {tasks.describe(range(first_id, first_id + size))}"
-            kept.append(Shard(future, entry, checksum, name if size else "the index's training"))
-            first_id += size
+        for future, (rows, checksum) in zip(futures, tasks.gather(self._client, asks, self.timeout), strict=True):
+            name = f"the shard with {tasks.describe(range(first_id, first_id + rows))}"
+            kept.append(Shard(future, rows, checksum, name if rows else "the index's training"))
+            first_id += rows
         return kept
 
     def _require_trained(self, what: str) -> Shard:
@@ -182,10 +189,11 @@ class ShardedIVFIndex(Sharded):
     `client` defaults to the current one. `timeout` is how many seconds the cluster may be without any worker.
     `device` applies on each worker. The other arguments are those of `IVFIndex`.
 
-    >>> import dask.array as da, distributed
+    >>> import dask.array as da
+    >>> from distributed import Client
     >>> from warpbook import cluster
     >>> x = da.arange(100.0, chunks=50)[:, None]
-    >>> with distributed.Client(processes=False, dashboard_address=None):
+    >>> with Client(processes=False, dashboard_address="127.0.0.1:0", worker_dashboard_address="127.0.0.1:0"):
     ...     index = cluster.ShardedIVFIndex(1, nlist=2)
     ...     index.train(x)
     ...     index.add(x), index.search([[70.2]], 2, nprobe=2)[1].tolist()
@@ -215,10 +223,11 @@ class ShardedIVFPQIndex(Sharded):
 
     `client`, `timeout` and `device` are as for `ShardedIVFIndex`, and the other arguments are those of `IVFPQIndex`.
 
-    >>> import dask.array as da, distributed
+    >>> import dask.array as da
+    >>> from distributed import Client
     >>> from warpbook import cluster
     >>> x = da.arange(100.0, chunks=50)[:, None]
-    >>> with distributed.Client(processes=False, dashboard_address=None):
+    >>> with Client(processes=False, dashboard_address="127.0.0.1:0", worker_dashboard_address="127.0.0.1:0"):
     ...     index = cluster.ShardedIVFPQIndex(1, nlist=2, m=1, nbits=4)
     ...     index.train(x)
     ...     index.add(x)
@@ -255,7 +264,3 @@ class ShardedIVFPQIndex(Sharded):
 
 def _labelled(held: list[Shard]) -> dict[str, Any]:
     return {shard.name: shard.future for shard in held}
-
-
-def _new_file(kind: str, rows: int) -> IndexFile:
-    return IndexFile(file=f"{kind}-{secrets.token_hex(8)}.faiss", rows=rows)

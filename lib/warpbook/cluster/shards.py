@@ -1,5 +1,7 @@
 """A shard as it lies on a worker, and the tasks that make, search and save one."""
 
+import hashlib
+import secrets
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ import numpy as np
 from dask.sizeof import sizeof
 
 from warpbook.cluster import tasks
+from warpbook.cluster.manifest import IndexFile, not_its_file
 from warpbook.index import load_index
 from warpbook.index.base import Index
 from warpbook.ops.knn.vectors import Found, require_finite
@@ -75,16 +78,54 @@ def fill(trained: Held, checksum: int, block: Array, rows: range, first_id: int)
     return Held(shard, _checksum(block, checksum), trained.device)
 
 
-def read(path: Path, metric: str, checksum: int, device: str | None, twin: str | None = None) -> Held:
+def read(
+    folder: Path,
+    entry: IndexFile,
+    settings: dict[str, Any],
+    checksum: int,
+    device: str | None,
+    twin: str | None = None,
+) -> Held:
     """A saved shard. Where the worker holds the one that was saved, under the key `twin`, it need not read the file."""
     held: Held | None = distributed.get_worker().data.get(twin) if twin else None
     if held is not None and held.checksum == checksum:
         return held
-    return Held(load_index(path, metric=metric, device=device), checksum, device)
+    path = folder / entry.file
+    if entry.sha256 not in (None, _sha256(path)):
+        raise not_its_file(path, "its checksum differs")
+    index = load_index(path, metric=settings["metric"], device=device)
+    if len(index) != entry.rows:
+        raise not_its_file(path, f"it holds {len(index):,} vectors, not {entry.rows:,}")
+    for name, value in settings.items():
+        found = getattr(index, name, None)
+        if found != value and not (name == "refine" and found == np.float32(value)):  # older files round it
+            raise not_its_file(path, f"its {name} is {found!r}, not {value!r}")
+    return Held(index, checksum, device)
 
 
-def save(held: Held, checksum: int, name: str, path: Path) -> None:
-    held.checked(checksum, name).save(path)
+def centres_checksum(held: Held, path: Path, first_id: int) -> int:
+    """For a manifest without checksums. It refuses a shard whose ids are not those of its place."""
+    index = held.index
+    if not np.array_equal(np.sort(index.ids), np.arange(first_id, first_id + len(index))):
+        raise not_its_file(path, f"its ids do not run on from {first_id:,}, so a shard is missing or out of place")
+    with index._call("load"):
+        return _checksum(index._contents(index._store).centres, 0)
+
+
+def save(held: Held, checksum: int, name: str, folder: Path) -> IndexFile:
+    """A file is named after its content, so that saving never spoils an earlier save."""
+    index = held.checked(checksum, name)
+    stem = "shard" if len(index) else "trained"
+    draft = folder / f"{stem}-{secrets.token_hex(8)}.faiss"
+    index.save(draft)
+    digest = _sha256(draft)
+    path = draft.replace(folder / f"{stem}-{digest[:16]}.faiss")
+    return IndexFile(file=path.name, rows=len(index), sha256=digest)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def search(held: Held, checksum: int, name: str, queries: Array, k: int, options: dict[str, Any]) -> Found:
