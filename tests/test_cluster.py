@@ -75,7 +75,7 @@ def small_index(rows=ROWS, **options):
 @pytest.mark.parametrize(("rows", "k"), [(1500, 40), (5, 7), (0, 2)])
 def test_knn_equals_one_machines_with_ties(client, device, metric, rows, k):
     tied, queries = np.sign(ROWS[:rows, :5]), np.sign(QUERIES[:, :5])
-    found = cluster.knn(queries, da.from_array(tied, chunks=(130, 3)), k, metric=metric, device=device)
+    found = cluster.knn(queries, da.from_array(tied, chunks=(130, 3)), k, metric, device=device)
     assert_same(found, wb.knn(queries, tied, k, metric=metric, device="cpu"))
 
 
@@ -157,6 +157,8 @@ def test_bad_arguments_are_refused_on_the_client(client):
         cluster.knn(QUERIES[:, :3], rows, 1)
     with pytest.raises(ValueError, match="not trained"):
         cluster.ShardedIVFPQIndex(16, 4, 4).add(rows)
+    with pytest.raises(ValueError, match="mask"):
+        small_index().search(QUERIES, 1, deny=(ROWS[:, 0] > 0).astype("uint8"))
 
 
 @pytest.mark.parametrize("metric", ["l2", "cosine"])
@@ -169,7 +171,7 @@ def test_a_sharded_index_equals_a_single_one_and_reloads(client, device, metric,
 
     sharded.save(tmp_path)
     loaded = cluster.ShardedIVFPQIndex.load(tmp_path, device=device)
-    assert_same(loaded.search(QUERIES, 5), found)
+    assert_same(loaded.search(QUERIES, 5, 3), found)
     assert loaded.add(da.from_array(QUERIES)) == range(1500, 1520)
     loaded.save(tmp_path)
     assert len(cluster.ShardedIVFPQIndex.load(tmp_path)) == 1520

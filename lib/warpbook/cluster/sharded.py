@@ -83,7 +83,7 @@ class Sharded:
             return range(first_id, len(self))
 
     def search(
-        self, queries: ArrayLike, k: int, *, nprobe: int | None = None, allow: Any = None, deny: Any = None
+        self, queries: ArrayLike, k: int, nprobe: int | None = None, *, allow: Any = None, deny: Any = None
     ) -> tuple[Any, Any]:
         """The distances and ids of each query's best `k` vectors over all shards. The options are one index's."""
         held, k = self._shards or [self._require_trained("search")], whole_number(k, "k", at_least=1)
@@ -245,7 +245,7 @@ class ShardedIVFPQIndex(Sharded):
         *,
         metric: str = "l2",
         rotate: bool = False,
-        refine: int = 0,
+        refine: float = 0,
         client: Any = None,
         timeout: float = tasks.DEFAULT_TIMEOUT,
         device: str | None = None,
