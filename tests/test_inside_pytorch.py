@@ -28,15 +28,6 @@ def pool():
     return cp.get_default_memory_pool()
 
 
-def test_a_lost_gradient_is_announced_once(device):
-    x, layer = normal(3, 4, device=device), torch.nn.Linear(4, 5, device=device)
-    with torch.no_grad():
-        expected = wb.gemm(x, layer.weight.T)
-    with pytest.warns(UserWarning, match=r"warpbook\.torch") as warned:
-        assert torch.equal(wb.gemm(x, layer.weight.T), expected)
-    assert len(warned) == 1
-
-
 WRITERS = {
     "gemm": lambda x, out: wb.gemm(x, x, out),
     "knn": lambda x, out: wb.knn(x, x, 4, out=(out, torch.empty_like(out, dtype=torch.int64))),

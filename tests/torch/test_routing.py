@@ -1,5 +1,8 @@
 """`accelerate`. Without a GPU the same stand-ins take the place of PyTorch's CPU kernels."""
 
+import subprocess
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,7 +19,9 @@ def whole(device, monkeypatch):
     monkeypatch.setattr(routing, "_has_gpu", lambda: True)
     monkeypatch.setattr(routing, "_pays", lambda a, _, b, __, gpu, rank: routing._is_well_formed(a, b, rank))
     torch.manual_seed(0)
-    return lambda *shape: torch.randint(-9, 9, shape).float().to(device)
+    yield lambda *shape: torch.randint(-9, 9, shape).float().to(device)
+    monkeypatch.setattr(routing, "_is_only_thread", lambda: True)  # the test runner has threads, which do not multiply
+    wbt.disable()
 
 
 PRODUCTS = {
@@ -93,7 +98,84 @@ def test_an_empty_out_is_resized(whole):
     assert torch.equal(out, a @ a)
 
 
-def test_switching_off_restores_everything(whole):
+def test_forward_gradients_pass(whole):
+    a, change = whole(3, 3), whole(3, 3)
+    with wbt.accelerate() as tally, torch.autograd.forward_ad.dual_level():
+        found = torch.autograd.forward_ad.unpack_dual(torch.autograd.forward_ad.make_dual(a, change) @ a)
+        assert tally.taken and not tally.left and torch.equal(found.tangent, change @ a)
+
+
+SWITCHING = """
+import threading, torch, warpbook.torch as wbt
+from concurrent.futures import ThreadPoolExecutor
+from warpbook.torch import routing
+
+routing.DISPATCH_KEY, routing._has_gpu = "{device}".upper(), lambda: True
+a, done = torch.ones(8, 8, device="{device}"), threading.Event()
+before = torch._C._dispatch_dump_table("aten::mm")
+
+def multiply():
+    while not done.is_set():
+        assert (a @ a).sum() == 512
+
+def switch():
+    for _ in range(1000):
+        with wbt.accelerate():
+            assert (a @ a).sum() == 512
+
+with ThreadPoolExecutor(4) as threads:
+    products = [threads.submit(multiply) for _ in range(2)]
+    switches = [threads.submit(switch) for _ in range(2)]
+    errors = [future.exception() for future in switches]
+    done.set()
+assert errors + [future.exception() for future in products] == [None] * 4
+wbt.disable()
+assert torch._C._dispatch_dump_table("aten::mm") == before
+"""
+
+
+def test_switching_while_other_threads_multiply(device):
+    ran = subprocess.run([sys.executable, "-c", SWITCHING.format(device=device)], capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+
+
+def test_beside_other_threads_nothing_is_taken_once_it_is_off(whole):
+    a, done = whole(3, 3), threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(done.wait)
+        with wbt.accelerate() as first:
+            a @ a
+        a @ a
+        with wbt.accelerate() as second:
+            a @ a
+        done.set()
+    assert first == second == routing.Tally(taken=1, left=0)
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["around", "inside"])
+def test_the_compiler_traces_no_product_of_ours(inside, whole):
+    def with_graph_break(x):
+        for _ in range(3):
+            x = (x @ x).sign()
+            torch._dynamo.graph_break()
+        return x
+
+    a = whole(4, 4)
+    expected = with_graph_break(a)
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    compiled = torch.compile(with_graph_break, backend="eager")
+    if inside:
+        found = torch.compile(lambda x: wbt.accelerate()(with_graph_break)(x), backend="eager")(a)
+    else:
+        with wbt.accelerate():
+            found = compiled(a)
+        assert torch._dynamo.utils.counters["frames"]["total"] == 1
+    assert torch.equal(found, expected) and routing._switch.tally.taken == 3 and not routing._switch.on
+
+
+def test_switching_off_restores_everything(whole, monkeypatch):
+    monkeypatch.setattr(routing, "_is_only_thread", lambda: True)
     a, before = whole(3, 3), torch._C._dispatch_dump_table("aten::mm")
     tally = wbt.enable()
     with pytest.raises(KeyError), wbt.accelerate():

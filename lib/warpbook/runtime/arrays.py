@@ -2,13 +2,13 @@
 
 import math
 import sys
-import warnings
 from functools import cache
 from importlib import import_module
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from warpbook.runtime.autograd import refuse_gradient, refuse_tracing
 from warpbook.runtime.devices import gpu_problem
 from warpbook.runtime.lazy import cp
 
@@ -121,6 +121,7 @@ def as_output(value: ArrayLike, name: str, *, bfloat16_bits: bool = False) -> Ar
     array, as_bits = value, bfloat16_bits and is_bfloat16(value)
     if is_torch(value):
         torch = sys.modules["torch"]
+        refuse_gradient(name, value)
         if value.is_neg() or value.is_conj():
             raise ValueError(f"{name} is a negated or conjugated view; it must hold its own values")
         array = _view_of_tensor(value.detach().view(torch.uint16) if as_bits else value, name)
@@ -140,13 +141,6 @@ def as_output(value: ArrayLike, name: str, *, bfloat16_bits: bool = False) -> Ar
     if 0 in strides and array.size and any(array.shape[axis] > 1 for axis, step in enumerate(strides) if step == 0):
         raise ValueError(f"{name} is broadcast; each of its elements must have its own memory")
     return array.view(np.uint16) if as_bits else array
-
-
-def warn_of_lost_gradient(function: str, instead: str, *operands: ArrayLike) -> None:
-    """For a public function that people put into a model, where its result would silently end the gradient."""
-    if any(is_torch(x) and x.requires_grad for x in operands) and sys.modules["torch"].is_grad_enabled():
-        message = f"warpbook.{function} passes no gradient to its inputs; use warpbook.torch.{instead}, or detach them"
-        warnings.warn(message, stacklevel=3)
 
 
 def _on_host(value: ArrayLike, name: str) -> Array:
@@ -174,6 +168,7 @@ def _view_of_foreign(value: ArrayLike, name: str) -> Array:
 
 
 def _view_of_tensor(tensor: Any, name: str) -> Array:
+    refuse_tracing(name)
     try:
         dtype = _numpy_type(tensor.dtype)
         if not tensor.is_cuda:

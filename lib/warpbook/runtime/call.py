@@ -21,6 +21,7 @@ from warpbook.runtime.arrays import (
     is_foreign,
     is_torch,
 )
+from warpbook.runtime.autograd import failing_in_backward, refuse_gradient
 from warpbook.runtime.devices import Card, choose_card
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.leftovers import Leftovers
@@ -46,10 +47,10 @@ class Call:
     An index passes its `card or "cpu"` as the device.
     """
 
-    __slots__ = ("_first", "_operands", "_pool_bytes", "_undo", "card")
+    __slots__ = ("_first", "_given", "_operands", "_pool_bytes", "_undo", "card")
 
     def __init__(self, device: Card | str | None, *operands: ArrayLike) -> None:
-        self._first = operands[0] if operands else None
+        self._first, self._given = operands[0] if operands else None, operands
         self._operands = [(x, gpu) for x in operands if (gpu := gpu_of(x)) is not None]  # those on a GPU
         self._undo: ExitStack | None = None
         if isinstance(device, Card):
@@ -153,6 +154,8 @@ class Call:
                 raise ValueError(
                     f"out is {held} {view.shape}; it must be {'bfloat16' if bfloat16 else np.dtype(dtype)} {shape}"
                 )
+            if is_torch(out) and out.is_floating_point():
+                refuse_gradient("out", *self._given)
             require_apart("out", view, **apart_from)
             in_place = (strided or view.flags.c_contiguous) and (not is_cupy(view) if on_host else self.holds(view))
             if in_place and not any(overlap(view, array) for array in may_replace):
@@ -164,17 +167,21 @@ class Call:
         require_host_memory(shape, dtype, "the result")
         return np.empty(shape, dtype)
 
-    def result(self, array: Array, out: ArrayLike | None = None, *, bfloat16: bool = False) -> Any:
+    def result(
+        self, array: Array, out: ArrayLike | None = None, *, bfloat16: bool = False, constant: bool = False
+    ) -> Any:
         """`array` as the first operand's kind of array, on its device; or written into `out`, which is returned.
 
         With `bfloat16`, `array` holds the bits of that type as uint16. Other libraries' GPU arrays give NumPy.
+        A gradient through a tensor is an error, unless it is `constant`: one of which nobody expects a gradient.
         """
         if out is None:
             first = self._first
             array = _move(array, gpu_of(first) if is_cupy(first) or is_torch(first) else None)
             if is_torch(first):
                 tensor = tensors.as_tensor(array if is_cupy(array) else np.asarray(array))
-                return tensor.view(sys.modules["torch"].bfloat16) if bfloat16 else tensor
+                tensor = tensor.view(sys.modules["torch"].bfloat16) if bfloat16 else tensor
+                return tensor if constant else failing_in_backward(tensor, *self._given)
             return array.view(bfloat16_type()) if bfloat16 else array
         if array is not out:
             view = as_output(out, "out", bfloat16_bits=bfloat16)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from warpbook.runtime import tensors
 from warpbook.runtime.arrays import ArrayLike, is_cupy, is_torch
+from warpbook.runtime.autograd import is_forward_mode, needs_gradient
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.memory import require_scratch
 
@@ -62,18 +63,18 @@ class _Torch:
     def __init__(self) -> None:
         torch = sys.modules["torch"]
         self._uint8, self._mark_changed = torch.uint8, torch.autograd.graph.increment_version
-        self._tracks_gradients, self.stream = torch.is_grad_enabled, tensors.raw_stream
+        self._is_tracing, self.stream = torch._C._is_tracing, tensors.raw_stream
 
     def describe(self, operands: Sequence[ArrayLike]) -> tuple[tuple[Hashable, ...], list[int]]:
         layouts: list[Hashable] = []
-        addresses = []
+        addresses, tracing, forward_mode = [], self._is_tracing(), is_forward_mode()
         for x in operands:
             if x is None:
                 layouts.append(None)
                 addresses.append(0)
             else:
                 addresses.append(start := x.data_ptr())
-                flags = x.requires_grad and self._tracks_gradients(), x.is_neg(), x.is_conj()
+                flags = (forward_mode or x.requires_grad) and needs_gradient(x), tracing, x.is_neg(), x.is_conj()
                 layouts.append((x.shape, x.stride(), x.dtype, x.get_device(), start % ALIGNMENT, flags))
         return tuple(layouts), addresses
 

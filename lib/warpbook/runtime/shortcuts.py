@@ -24,6 +24,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from warpbook.runtime.arrays import Array, ArrayLike, is_cupy
+from warpbook.runtime.autograd import needs_gradient
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.overlap import extent
 from warpbook.runtime.owners import CUPY, Owner, owner_of
@@ -113,7 +114,7 @@ class Shortcuts:
     ) -> None:
         """`launcher` has just given `result` from `arrays`. It is kept if those are the operands' own memory."""
         owner, given = owner_of(operands[0]), (*operands[:-1], result)
-        if owner is None or any(x is not None and owner_of(x) is not owner for x in given):
+        if owner is None or needs_gradient(result) or any(x is not None and owner_of(x) is not owner for x in given):
             return
         if not all(x is None or is_cupy(x) for x in arrays):
             return

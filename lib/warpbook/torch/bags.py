@@ -9,6 +9,7 @@ from warpbook.ops.bags import embedding_bag
 from warpbook.ops.bags.arguments import MODES
 from warpbook.ops.quantize import quantize_rowwise
 from warpbook.ops.quantize.format import choose_format
+from warpbook.runtime.autograd import needs_gradient
 from warpbook.runtime.checks import one_of, whole_number
 
 
@@ -82,7 +83,7 @@ class QuantizedEmbeddingBag(nn.Module):
         return bag
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
-        """Pools as `nn.EmbeddingBag` does, with the same arguments, but passes no gradient.
+        """Pools as `nn.EmbeddingBag` does, with the same arguments. Only `per_sample_weights` get a gradient.
 
         An id out of range is an IndexError on the CPU. On a GPU the call never waits, and that id's bag is NaN.
 
@@ -91,14 +92,15 @@ class QuantizedEmbeddingBag(nn.Module):
         >>> wbt.QuantizedEmbeddingBag.from_float(trained)(torch.tensor([[0, 1]]))
         tensor([[ 1., 16.]])
         """
-        # Only a compiler needs the registered operator, whose dispatch would double the time of a small call.
-        pool = _operator if torch.compiler.is_compiling() else _pool
+        # The registered operator's dispatch would double the time of a small call, so it is used only where needed.
+        recorded = torch.compiler.is_compiling() or torch.jit.is_tracing() or needs_gradient(per_sample_weights)
+        pool = _operator if recorded else _pool
         return pool(
             self.packed,
             self.bits,
             input,
             offsets,
-            None if per_sample_weights is None else per_sample_weights.detach(),
+            per_sample_weights,
             self.mode,
             self.padding_idx,
             self.include_last_offset,
@@ -131,7 +133,7 @@ def _pool(
         bits,
         ids,
         offsets,
-        weights,
+        None if weights is None else weights.detach(),
         mode,
         padding_id,
         include_last_offset=include_last_offset,
@@ -150,5 +152,24 @@ def _shape_only(packed: Tensor, bits: int, ids: Tensor, offsets: Tensor | None, 
     return packed.new_empty((bags, columns), dtype=dtype)
 
 
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    packed, ctx.bits, ids, offsets, _, _, ctx.padding_id, _, ctx.scale_dtype, ctx.columns, _ = inputs
+    ctx.save_for_backward(packed, ids, offsets)
+
+
+def _gradient_of_weights(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    """For each id, the dot product of its row and its bag's gradient."""
+    packed, ids, offsets = ctx.saved_tensors
+    options = "sum", ctx.padding_id, False, ctx.scale_dtype, ctx.columns, upstream.dtype
+    rows = _operator(packed, ctx.bits, ids.reshape(-1, 1), None, None, *options).view(*ids.shape, ctx.columns)
+    if offsets is None:
+        upstream = upstream.unsqueeze(1)
+    else:
+        bags = torch.bucketize(torch.arange(len(ids), device=ids.device), offsets, right=True) - 1
+        upstream = nn.functional.pad(upstream, (0, 0, 0, 1))[bags]  # ids beyond the last offset get zeros
+    return None, None, None, None, (rows * upstream).sum(-1), *[None] * len(options)
+
+
 _operator = torch.library.custom_op("warpbook::embedding_bag", _pool, mutates_args=())
 _operator.register_fake(_shape_only)
+_operator.register_autograd(_gradient_of_weights, setup_context=_remember)

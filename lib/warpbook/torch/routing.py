@@ -5,6 +5,7 @@ another thread. They lie below autograd and autocast, so neither needs to know.
 """
 
 import math
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -44,24 +45,49 @@ class Tally:
 
 
 class _Switch:
-    """PyTorch's table of kernels is one for the whole process, and so is this."""
+    """PyTorch's table of kernels is one for the whole process, and so is this.
+
+    PyTorch reads that table without a lock, so taking a kernel out can crash a thread that is calling it. While other
+    threads exist, our stand-ins therefore stay in the table, and hand every product on.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.tally, self.library = Tally(), None
         self.enabled, self.blocks = False, 0  # by `enable`, and how many `accelerate` blocks are open
+        self.on, self.tally = False, Tally()
+        self.library: Any = None
+        self.stand_ins: list[Any] = []  # kept beyond their removal, for PyTorch's own threads, which Python cannot list
 
-    def settle(self) -> None:
-        wanted = self.enabled or self.blocks > 0
-        if wanted and self.library is None:
-            self.tally = Tally()
-            self.library = _replace_kernels(self.tally) if _has_gpu() else None
-        elif not wanted and self.library is not None:
-            self.library._destroy()
-            self.library = None
+    def change(self, enabled: bool | None = None, blocks: int = 0) -> Tally:
+        with self.lock:
+            self.enabled, self.blocks = self.enabled if enabled is None else enabled, self.blocks + blocks
+            wanted = self.enabled or self.blocks > 0
+            if wanted and not self.on:
+                self.tally = Tally()
+            self.on = wanted
+            if wanted and self.library is None and _has_gpu():
+                self.library = _replace_kernels()
+                self.stand_ins = [torch.library.get_kernel(f"aten::{name}", DISPATCH_KEY) for name in OPERATORS]
+            elif not wanted and self.library is not None and _is_only_thread():
+                self.library._destroy()
+                self.library = None
+            return self.tally
+
+
+def _is_only_thread() -> bool:
+    """During a backward pass, autograd's threads are at work too."""
+    return len(sys._current_frames()) == 1 and torch._C._current_graph_task_id() == -1
+
+
+def _hide_from_compiler(function: Callable[..., Any]) -> None:
+    """As `torch.compiler.disable`, which would add microseconds to each product, and seconds to the import."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 _switch = _Switch()
+_hide_from_compiler(_Switch.change)
 
 
 def enable() -> Tally:
@@ -76,21 +102,16 @@ def enable() -> Tally:
     >>> tally.taken
     0
     """
-    with _switch.lock:
-        _switch.enabled = True
-        _switch.settle()
-        return _switch.tally
+    return _switch.change(enabled=True)
 
 
 def disable() -> None:
-    """Undoes `enable`. PyTorch has its own kernels back once no `accelerate` block is open either.
+    """Undoes `enable`. Products stay with PyTorch once no `accelerate` block is open either.
 
     >>> import warpbook.torch as wbt
     >>> wbt.disable()
     """
-    with _switch.lock:
-        _switch.enabled = False
-        _switch.settle()
+    _switch.change(enabled=False)
 
 
 @contextmanager
@@ -105,14 +126,9 @@ def accelerate() -> Iterator[Tally]:
     0
     """
     try:
-        with _switch.lock:
-            _switch.blocks += 1
-            _switch.settle()
-        yield _switch.tally
+        yield _switch.change(blocks=1)
     finally:
-        with _switch.lock:
-            _switch.blocks -= 1
-            _switch.settle()
+        _switch.change(blocks=-1)
 
 
 def _has_gpu() -> bool:
@@ -121,22 +137,24 @@ def _has_gpu() -> bool:
     return bool(torch.cuda.is_available()) and not gpu_problem()
 
 
-def _replace_kernels(tally: Tally) -> Any:
+def _replace_kernels() -> Any:
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name, rank in OPERATORS.items():
-            library.impl(name, _stand_in(name, rank, tally), DISPATCH_KEY, with_keyset=True)
+            library.impl(name, _stand_in(name, rank), DISPATCH_KEY, with_keyset=True)
     return library
 
 
-def _stand_in(name: str, rank: int, tally: Tally) -> Callable[..., Tensor]:
+def _stand_in(name: str, rank: int) -> Callable[..., Tensor]:
     original, in_place = torch.library.get_kernel(f"aten::{name}", DISPATCH_KEY).call_boxed, name.endswith("_")
     float32 = torch.float32
 
     def kernel(keys: Any, *operands: Tensor, **options: Any) -> Tensor:
         """A small model runs this for every product and gains nothing, so the way out comes first and is short."""
-        a, b = operands[-2], operands[-1]
+        if not _switch.on:
+            return original(keys, *operands, **options)
+        a, b, tally = operands[-2], operands[-1], _switch.tally
         if a.dtype is float32 and _pays(a.shape, a.stride(), b.shape, b.stride(), a.get_device(), rank):
             result = _multiply(operands, in_place, **options)
             if result is not None:
@@ -145,6 +163,7 @@ def _stand_in(name: str, rank: int, tally: Tally) -> Callable[..., Tensor]:
         tally.left += 1
         return original(keys, *operands, **options)
 
+    _hide_from_compiler(kernel)
     return kernel
 
 

@@ -9,10 +9,11 @@ import numpy as np
 from warpbook.ops.gemm import cpu, cublas, gpu
 from warpbook.ops.gemm.batches import View, product_of_views, result_shape
 from warpbook.ops.gemm.geometry import Product
-from warpbook.runtime.arrays import Array, ArrayLike, as_array, as_output, warn_of_lost_gradient
+from warpbook.runtime.arrays import Array, ArrayLike, as_array, as_output, is_torch
+from warpbook.runtime.autograd import is_tracing, needs_gradient, refuse_gradient
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of
-from warpbook.runtime.devices import held_arch
+from warpbook.runtime.devices import choose_card, held_arch
 from warpbook.runtime.overlap import require_apart
 from warpbook.runtime.shortcuts import Launcher, Shortcuts
 
@@ -48,7 +49,7 @@ def gemm(
         device: "cpu", "cuda" or "cuda:N". By default that of a GPU input, else the GPU if there is one.
 
     Returns:
-        `c` or `out` if given, and otherwise a new array of the same kind as `a`.
+        `c` or `out` if given, and otherwise a new array of the same kind as `a`. A new tensor passes gradients.
 
     >>> wb.gemm([[1, 2], [3, 4]], [[1, 0], [0, 1]], bias=[10, 20], alpha=2)
     array([[12., 24.],
@@ -68,7 +69,10 @@ def gemm(
             return result
 
     one_of(route, "route", ROUTES)
-    warn_of_lost_gradient("gemm", "matmul", a, b, bias)
+    if c is not None:
+        refuse_gradient(name, a, b, bias)
+    elif not beta and is_torch(a) and (is_tracing() or any(map(needs_gradient, operands))):
+        return _through_pytorch(a, b, bias, as_scalar(alpha, "alpha", a.itemsize), route, device)
     with Call(device, *operands) as call:
         target = None if c is None else as_output(c, name)
         a, b, bias = _of_one_type({"a": a, "b": b, "bias": bias, name: target})[:3]
@@ -90,6 +94,15 @@ def gemm(
             options = (route, device, not alpha, not beta, held_arch())
             _shortcuts.learn(options, operands, launcher, (a, b, bias, target), result)
         return result
+
+
+def _through_pytorch(a: Any, b: ArrayLike, bias: ArrayLike | None, alpha: float, route: str, device: str | None) -> Any:
+    from warpbook.ops.gemm.autograd import as_tensor_beside, differentiable_gemm  # it imports PyTorch
+
+    if device is None and not a.is_cuda and (card := choose_card(None)):
+        device = f"cuda:{card.index}"
+    bias = None if bias is None else as_tensor_beside(a, bias)
+    return differentiable_gemm(a, as_tensor_beside(a, b), bias, alpha, route, device)
 
 
 def as_operand(value: ArrayLike, name: str, list_dtype: Any) -> Array:

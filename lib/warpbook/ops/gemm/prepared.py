@@ -8,7 +8,8 @@ from warpbook.ops.gemm.api import FLOAT32_MAX, ROUTES, as_operand, as_scalar, mu
 from warpbook.ops.gemm.geometry import Geometry, Matrix, Product, product_of
 from warpbook.ops.gemm.plan import Plan, choose, describe, scratch_bytes
 from warpbook.ops.gemm.tilings import SCRATCH_ALIGNMENT
-from warpbook.runtime.arrays import Array, ArrayLike, address, array_module, as_output, warn_of_lost_gradient
+from warpbook.runtime.arrays import Array, ArrayLike, address, array_module, as_output
+from warpbook.runtime.autograd import refuse_gradient
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
 from warpbook.runtime.devices import Card, choose_card
@@ -101,7 +102,7 @@ class GemmPlan:
             itemsize = self._product.itemsize
             alpha, beta = as_scalar(alpha, "alpha", itemsize), as_scalar(beta, "beta", itemsize)
         if not alpha or self._shortcuts.take(offsets, (a, b, workspace, c), alpha, beta) is None:
-            warn_of_lost_gradient("GemmPlan", "matmul", a, b)
+            refuse_gradient("c", a, b)
             self._check_and_run((a, b, workspace, c), offsets, alpha, beta)
         return c
 

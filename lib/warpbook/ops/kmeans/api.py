@@ -58,7 +58,7 @@ def kmeans(
         start = spread_centres(steps, x, k, seed) if init == "k-means++" else None
         centroids = steps.train_centres(x, k, iterations=iterations, seed=seed, start=start)
         labels = steps.Centres(centroids, False).nearest(x).astype(np.int64)
-        return call.result(centroids), call.result(labels)
+        return call.result(centroids, constant=True), call.result(labels)
 
 
 def steps_for(array: Array) -> Steps:
