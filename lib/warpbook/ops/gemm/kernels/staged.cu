@@ -6,6 +6,7 @@ constexpr int ROWS = 128, COLUMNS = 128, WARP_ROWS = 32, WARP_COLUMNS = 64;
 constexpr int WARPS_DOWN = ROWS / WARP_ROWS, THREADS = WARP * WARPS_DOWN * COLUMNS / WARP_COLUMNS;
 constexpr int SLAB_K = 8, DEPTH = ARCH == 75 ? SLAB_K : 2 * SLAB_K;  // two stages must fit in Turing's 64 KB
 constexpr int STAGES = MAX_SHARED < 128 << 10 ? 2 : 3;
+static_assert(STAGES >= 2, "a stage must fill while another is read");
 
 // Lies as the operand does, padded so that four rows of four values meet no bank twice.
 template <int SIDE, bool ALONG_K>
@@ -54,6 +55,7 @@ __device__ __forceinline__ void await_stage() {
 template <bool A_ALONG_K, bool B_ALONG_K>
 __global__ void __launch_bounds__(THREADS, 1) multiply_staged(const Arguments<double> given, const Shape shape) {
   using Block = WideBlock<double, WARP_ROWS, WARP_COLUMNS, STRIDED, STRIDED>;
+  static_assert(STAGES * sizeof(Stage<A_ALONG_K, B_ALONG_K>) <= MAX_SHARED, "the stages must fit into shared memory");
   const auto stages = reinterpret_cast<Stage<A_ALONG_K, B_ALONG_K>*>(dynamic_shared());
   const Share share = shape.share(blockIdx.x);
   Problem<double> p(given, shape, share.batch, share.split);

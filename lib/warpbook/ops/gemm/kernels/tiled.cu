@@ -114,6 +114,11 @@ __device__ __forceinline__ void multiply_share(const Arguments<float>& given, co
   store_results({given, shape, share.batch, share.split}, i64(share.tile_m) * TILE_ROWS, i64(share.tile_n) * COLUMNS, results);
 }
 
+// A block starts with 168 registers for each thread, and the consumers wait until the loaders have given up enough.
+constexpr int LOADER_REGISTERS = 24, CONSUMER_REGISTERS = 240;
+static_assert(WARPGROUP * LOADER_REGISTERS + CONSUMERS * CONSUMER_REGISTERS <= (WARPGROUP + CONSUMERS) * 168,
+              "deadlock: the consumers would wait for registers that the block does not have");
+
 // Each block stays on its multiprocessor and takes one share after another: TILE_ROWS x COLUMNS results.
 template <int COLUMNS, Layout A_LAYOUT, bool FAST_FLOAT64>
 __global__ void __launch_bounds__(CONSUMERS + WARPGROUP, 1)
@@ -122,7 +127,7 @@ multiply_tiles(const Arguments<float> given, const Shape shape, const Packed pac
   typename Own::Ring ring(dynamic_shared());
   const int warpgroup = uniform(threadIdx.x / WARPGROUP);
   if (warpgroup == CONSUMERS / WARPGROUP) {
-    lower_registers<24>();
+    lower_registers<LOADER_REGISTERS>();
     if (!ring.is_loader()) return;
     for (u32 index = blockIdx.x; index < shape.shares; index += gridDim.x) {
       const Share share = shape.share(index);
@@ -142,7 +147,7 @@ multiply_tiles(const Arguments<float> given, const Shape shape, const Packed pac
       }
     }
   } else {
-    raise_registers<240>();
+    raise_registers<CONSUMER_REGISTERS>();
     for (u32 index = blockIdx.x; index < shape.shares; index += gridDim.x)
       multiply_share<COLUMNS, Own, FAST_FLOAT64>(given, shape, index, ring);
   }
