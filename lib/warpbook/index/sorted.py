@@ -31,7 +31,6 @@ class SortedIndex:
     def __init__(
         self,
         haystack: ArrayLike,
-        *,
         descending: bool = False,
         sorter: ArrayLike | None = None,
         device: str | None = None,

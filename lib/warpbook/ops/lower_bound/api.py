@@ -69,12 +69,12 @@ def upper_bound(
 ) -> Any:
     """For each needle, how many keys of the sorted `haystack` come before it or equal it.
 
-    The arguments and the result are those of `lower_bound`. One less is the latest key as of each needle:
+    The arguments and the result are those of `lower_bound`. The manual shows an as-of join with it.
 
     >>> quotes = np.array(["2024-03-01T09:30:00", "2024-03-01T09:30:02"], "datetime64[s]")
     >>> trades = np.array(["2024-03-01T09:30:01.999", "2024-03-01T09:30:02.000"], "datetime64[ms]")
-    >>> (wb.upper_bound(quotes, trades) - 1).tolist()
-    [0, 1]
+    >>> wb.upper_bound(quotes, trades).tolist()
+    [1, 2]
     """
     options = Question.UPPER_BOUND, False, descending, check, device, max_memory, progress
     return _search(options, needles, haystack, sorter, out)

@@ -63,8 +63,8 @@ class Haystack(NamedTuple):
         if keys.dtype == object:
             largest = max((x for x in keys.flat if isinstance(x, int)), key=abs)
             raise ValueError(
-                f"{name} holds {largest} among other numbers, and no array type holds them all without rounding; "
-                "it must fit int64, uint64 or float64"
+                f"{name} holds {largest} among other numbers or missing values, and no array type holds them all "
+                "without rounding; it must fit float64, or int64 or uint64 with no value missing"
             )
         dtype = np.dtype(np.float32) if key_type == gpu.BFLOAT16 else keys.dtype
         order = None if sorter is None else place(call, _read_sorter(call, sorter, keys.shape))

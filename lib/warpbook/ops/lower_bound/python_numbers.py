@@ -2,10 +2,13 @@
 
 import math
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from warpbook.ops.lower_bound import tables
 from warpbook.ops.lower_bound.cpu import Beside, Values
 from warpbook.runtime.arrays import ArrayLike
 
@@ -13,10 +16,11 @@ EXACT_FLOATS = 2**53  # float64 holds every integer up to here
 
 
 def as_exact_numbers(value: ArrayLike, name: str) -> Values | None:
-    """The numbers in an array that holds them all, of objects if need be. None if NumPy's own reading will do."""
-    if type(value).__module__.startswith("pandas") and _has_integers_read_as_floats(value):
-        value = value.to_numpy(object, na_value=math.nan).tolist()
-    if not isinstance(value, int | list | tuple | range):
+    """The numbers in an array that holds them all, of objects if need be. None if NumPy's own reading will do.
+
+    NumPy, pandas, Polars and Arrow all make floats of integers that stand beside a float or a missing value.
+    """
+    if not (isinstance(value, int | Sequence) or tables.may_hold_integers(value)):
         return None
     try:
         read = np.asarray(value)
@@ -24,23 +28,28 @@ def as_exact_numbers(value: ArrayLike, name: str) -> Values | None:
         return None
     if read.dtype.kind not in "fcO" or (read.dtype.kind != "O" and not (abs(read.real) >= EXACT_FLOATS).any()):
         return None
-    numbers = [x.item() if hasattr(x, "item") else x for x in np.array(value, object).flat]
+    numbers = list(np.array(_python_values(value), object).flat)
     if not all(isinstance(x, int | float | complex) for x in numbers):
         return None
-    if read.dtype.kind != "O" and all(x == y or x != x for x, y in zip(numbers, read.ravel().tolist(), strict=True)):
-        return None
+    for dtype in (np.int64, np.uint64, np.complex128 if read.dtype.kind == "c" else np.float64):
+        with suppress(OverflowError, TypeError, ValueError):
+            held = np.array(numbers, dtype)
+            if all(x == y or x != x for x, y in zip(numbers, held.tolist(), strict=True)):
+                return held.reshape(read.shape)
     if any(isinstance(x, complex) for x in numbers):
         raise ValueError(f"{name} holds complex numbers beside an integer that complex128 would round; part them")
-    for dtype in (np.int64, np.uint64):
-        if all(isinstance(x, int) and np.iinfo(dtype).min <= x <= np.iinfo(dtype).max for x in numbers):
-            return np.array(numbers, dtype).reshape(read.shape)
     return np.array(numbers, object).reshape(read.shape)
 
 
-def _has_integers_read_as_floats(table: Any) -> bool:
-    """pandas turns them into floats beside a missing value, or beside a column of another type."""
-    dtypes = list(table.dtypes) if hasattr(table, "columns") else [getattr(table, "dtype", None)]
-    return any(getattr(dtype, "kind", "") in ("i", "u") for dtype in dtypes) and np.asarray(table).dtype.kind == "f"
+def _python_values(value: Any) -> Any:
+    """Nested lists of Python's own numbers, with NaN for a column's missing values."""
+    if (columns := tables.columns_of(value)) is not None:
+        return list(zip(*map(_python_values, columns), strict=True))
+    if tables.is_column(value):
+        return _python_values(tables.to_list(value))
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [_python_values(x) for x in value]
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def in_type(numbers: Values, dtype: np.dtype[Any]) -> Beside:

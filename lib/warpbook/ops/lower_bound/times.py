@@ -1,4 +1,4 @@
-"""Times and durations: reading them from NumPy, pandas and Python, and changing their unit without rounding.
+"""Times and durations: reading them from any library, and changing their unit without rounding.
 
 NumPy casts both sides of a search to the finer unit, which copies the haystack and can overflow. We restate each
 needle in the keys' unit instead, and remember on which side of that value it lies.
@@ -6,12 +6,14 @@ needle in the keys' unit instead, and remember on which side of that value it li
 
 import datetime
 import sys
+from collections import defaultdict
 from fractions import Fraction
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from warpbook.ops.lower_bound import tables
 from warpbook.ops.lower_bound.cpu import Beside, Values
 from warpbook.runtime.arrays import ArrayLike
 
@@ -25,33 +27,73 @@ SECONDS = {"W": Fraction(604_800), "D": Fraction(86_400), "h": Fraction(3600), "
 }
 MONTHS_PER_ERA, DAYS_PER_ERA = 4800, 146_097  # the calendar repeats every 400 years
 
-NAIVE, ZONED, DURATIONS = "times without a zone", "times with a zone", "durations"
-_SCALARS = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
+NAIVE, ZONED, DURATIONS, TIMES_OF_DAY = "times without a zone", "times with a zone", "durations", "times of day"
+_SCALARS = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
 class Times(NamedTuple):
-    values: Values  # datetime64, in UTC if they had a zone, or timedelta64
-    kind: str | None  # NAIVE, ZONED or DURATIONS; None for bare NaTs, which go with any of them
+    values: Values  # datetime64, in UTC if they had a zone, or timedelta64, which for a time of day is from midnight
+    kind: str | None  # one of the four above; None for bare NaTs, which go with any of them
 
 
 def as_times(value: ArrayLike, name: str) -> Times | None:
     """`value` as a NumPy array of times or durations, or None if it holds something else."""
+    if (columns := tables.columns_of(value)) is not None:
+        return _of_table(columns, name)
+    if tables.is_column(value) and (times := _of_column(value)) is not None:
+        return times
     code = getattr(getattr(value, "dtype", None), "kind", None)
-    if code in ("M", "m") and type(value).__module__.startswith("pandas"):
-        pandas = sys.modules["pandas"]
-        if code == "m":
-            return Times(pandas.TimedeltaIndex(value).to_numpy(), DURATIONS)
-        index = pandas.DatetimeIndex(value)
-        return Times(index.to_numpy(f"M8[{index.unit}]"), NAIVE if index.tz is None else ZONED)
     if code in ("M", "m") and not isinstance(value, np.generic):
         return Times(np.asanyarray(value), NAIVE if code == "M" else DURATIONS)
-    if code == "O" or isinstance(value, (list, tuple, *_SCALARS)):
+    if code == "O" or isinstance(value, list | tuple) or _is_time(value):
         first = value if code != "O" else np.asarray(value).ravel()[:1].tolist()
         while isinstance(first, list | tuple) and first:
             first = first[0]
-        if isinstance(first, _SCALARS):
+        if _is_time(first):
             return _of_scalars(np.array(value, object) if code == "O" else _nested(value), name)
     return None
+
+
+def _is_time(scalar: Any) -> bool:
+    return isinstance(scalar, (*_SCALARS, getattr(sys.modules.get("pandas"), "Period", ())))
+
+
+def _of_column(column: Any) -> Times | None:
+    if (arrow := tables.arrow_times(column)) is not None:
+        if str(arrow.type).startswith(("time32", "time64")):
+            ticks = arrow.cast(f"int{arrow.type.bit_width}").cast("int64").fill_null(NAT)
+            return Times(np.asarray(ticks).view(f"m8[{arrow.type.unit}]"), TIMES_OF_DAY)
+        values = np.asarray(arrow)
+        return Times(
+            values, DURATIONS if values.dtype.kind == "m" else ZONED if getattr(arrow.type, "tz", 0) else NAIVE
+        )
+    if tables.library_of(column) != "pandas":
+        return None
+    pandas = sys.modules["pandas"]
+    if isinstance(column.dtype, pandas.PeriodDtype):
+        return Times(_starts(pandas.PeriodIndex(column)), NAIVE)
+    if column.dtype.kind == "m":
+        return Times(pandas.TimedeltaIndex(column).to_numpy(), DURATIONS)
+    if column.dtype.kind == "M":
+        index = pandas.DatetimeIndex(column)
+        return Times(index.to_numpy(f"M8[{index.unit}]"), NAIVE if index.tz is None else ZONED)
+    return None
+
+
+def _starts(periods: Any) -> Values:
+    """The instant at which each period begins. pandas' own `start_time` overflows for distant years."""
+    unit = periods.freq.rule_code if periods.freq.rule_code in ("ms", "us", "ns") else "s"
+    return np.asarray(periods.asfreq(unit, "start").asi8).view(f"M8[{unit}]")
+
+
+def _of_table(columns: list[Any], name: str) -> Times | None:
+    read = [as_times(column, name) for column in columns]
+    if not (parts := [part for part in read if part is not None]):
+        return None
+    if len(parts) < len(read):
+        raise TypeError(f"{name} has columns of times beside other columns; it must hold one kind")
+    values, kind = _joined(parts, name)
+    return Times(values.reshape(len(parts), len(columns[0])).T, kind)
 
 
 def _nested(value: Any) -> Values:
@@ -60,26 +102,47 @@ def _nested(value: Any) -> Values:
 
 
 def _of_scalars(scalars: Values, name: str) -> Times:
-    parts = [_of_scalar(scalar, name) for scalar in scalars.flat]
+    places: dict[tuple[Any, str | None], list[int]] = defaultdict(list)  # of the scalars with each unit and kind
+    read = [_of_scalar(scalar, name) for scalar in scalars.flat]
+    for place, (value, kind) in enumerate(read):
+        places[value.dtype, kind].append(place)
+    parts = [Times(np.array([read[x][0] for x in group], unit), kind) for (unit, kind), group in places.items()]
+    joined, kind = _joined(parts, name)
+    values = np.empty_like(joined)
+    values[np.concatenate(list(places.values()))] = joined
+    return Times(values.reshape(scalars.shape), kind)
+
+
+def _joined(parts: list[Times], name: str) -> Times:
+    """The parts end to end, in the finest of their units."""
     kinds = sorted({kind for _, kind in parts if kind})
     if len(kinds) > 1:
         raise TypeError(f"{name} holds both {kinds[0]} and {kinds[1]}; it must hold one kind")
-    known = [value for value, kind in parts if kind]
-    dtype = np.result_type(*{value.dtype for value in known} or {np.dtype("M8")})
-    values = np.full(len(parts), "NaT", dtype)
-    for unit in {value.dtype for value in known}:
-        places = [place for place, (value, kind) in enumerate(parts) if kind and value.dtype == unit]
-        values[places], sides = in_unit(np.array([parts[place][0] for place in places], unit), dtype, round_up=False)
+    dtype = np.result_type(*{values.dtype for values, kind in parts if kind} or {np.dtype("M8")})
+    converted = []
+    for values, _ in parts:
+        in_finest, sides = in_unit(values, dtype, round_up=False)
         if sides.any():
-            raise ValueError(f"{name} holds a {unit} that its finest unit, {dtype}, cannot hold; give it one unit")
-    return Times(values.reshape(scalars.shape), kinds[0] if kinds else None)
+            raise ValueError(
+                f"{name} holds a {values.dtype} that its finest unit, {dtype}, cannot hold; give it one unit"
+            )
+        converted.append(in_finest)
+    return Times(np.concatenate(converted), kinds[0] if kinds else None)
 
 
 def _of_scalar(scalar: Any, name: str) -> tuple[Any, str | None]:
-    if not isinstance(scalar, _SCALARS):
+    if not _is_time(scalar):
         raise TypeError(f"{name} holds a {type(scalar).__name__} among times; a missing time must be NaT")
     if scalar != scalar:
-        return None, None
+        return np.datetime64("NaT"), None
+    if not isinstance(scalar, _SCALARS):
+        return _starts(sys.modules["pandas"].PeriodIndex([scalar]))[0], NAIVE
+    if isinstance(scalar, datetime.time):
+        if scalar.tzinfo is not None:
+            raise TypeError(f"{name} holds {scalar}, a time of day with a zone; give it a date, or drop the zone")
+        return np.timedelta64(
+            datetime.datetime.combine(datetime.date.min, scalar) - datetime.datetime.min
+        ), TIMES_OF_DAY
     exact = scalar.to_numpy() if hasattr(scalar, "to_numpy") else None  # pandas' own scalars have nanoseconds
     if isinstance(scalar, datetime.timedelta | np.timedelta64):
         if exact is None and isinstance(scalar, datetime.timedelta):
