@@ -1,6 +1,8 @@
 """Fixtures that run one test on every device, and the real data sets."""
 
+import fcntl
 import os
+import sys
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from warpbook.runtime.devices import Card, gpu_problem
+from warpbook.runtime.devices import Card, choose_card, gpu_problem
 
 DATA = Path(os.environ.get("WARPBOOK_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
 
@@ -51,6 +53,25 @@ def no_pool_for_the_sanitizer(request):
 
     request.addfinalizer(partial(cp.cuda.set_allocator, cp.cuda.get_allocator()))
     cp.cuda.set_allocator(None)
+
+
+@pytest.fixture(autouse=True)
+def one_large_test_at_a_time(request, tmp_path_factory):
+    """xdist's workers share the card, so a `large` test waits its turn, and gives its memory back afterwards."""
+    if not (marker := request.node.get_closest_marker("large")):
+        yield
+        return
+    import cupy as cp
+
+    gigabytes = marker.kwargs.get("gigabytes", 12)
+    if choose_card("cuda").memory_bytes < gigabytes * 10**9:
+        pytest.skip(f"needs a card of {gigabytes} GB")
+    with (tmp_path_factory.getbasetemp().parent / "large.lock").open("w") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        yield
+        cp.get_default_memory_pool().free_all_blocks()
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()
 
 
 def on_gpu(*names):

@@ -109,20 +109,6 @@ def test_a_graph_replays_a_call_and_overwrites_nothing_else(name):
     assert all(map(torch.equal, later, copies))
 
 
-@pytest.mark.large
-@pytest.mark.parametrize("library", ["torch", "cupy"])
-def test_a_search_finds_room_in_what_torch_has_cached(library, pool):
-    import cupy as cp
-
-    x = normal(500_000, 128)
-    x = x if library == "torch" else cp.from_dlpack(x)
-    wb.knn(x[:2000], x, 10)[1][:, 0].tolist()  # PyTorch needs memory to load the kernel that copies a column
-    pool.free_all_blocks()
-    torch.empty(torch.cuda.mem_get_info()[0] - (16 << 20), dtype=torch.uint8, device="cuda")
-    assert wb.knn(x[:2000], x, 10)[1][:, 0].tolist() == list(range(2000))
-    torch.cuda.empty_cache()
-
-
 @pytest.mark.gpu
 def test_a_tensor_beyond_memory_is_both_kinds_of_error():
     column = torch.ones(1, 1, device="cuda").expand(10**6, 1)

@@ -247,7 +247,7 @@ def test_positions_beyond_32_bits(size):
         wb.SortedIndex(haystack)
 
 
-@pytest.mark.large
+@pytest.mark.large(gigabytes=24)
 def test_a_tree_beyond_32_bits():
     import cupy as cp
 
@@ -255,5 +255,3 @@ def test_a_tree_beyond_32_bits():
     haystack[2**32 :] = cp.arange(1, 100_001, dtype=np.int32)
     needles = cp.arange(plan.NEEDLES_FOR_A_GUIDE, dtype=np.int32)
     assert (wb.upper_bound(haystack, needles) == cp.minimum(needles, 100_000).astype(np.int64) + 2**32).all()
-    del haystack
-    cp.get_default_memory_pool().free_all_blocks()
