@@ -91,7 +91,7 @@ def test_a_tensor_comes_back_as_a_tensor_where_it_was(device, home):
     assert torch.equal(double(x, device=device), 2 * x)
     assert torch.equal(double(x.bfloat16(), device=device), 2 * x)
     assert double(x[:0], device=device).shape == (0, 2)
-    assert double(x, device=device, out=out) is out
+    assert double(x.detach(), device=device, out=out) is out
     assert torch.equal(out, 2 * x)
 
 

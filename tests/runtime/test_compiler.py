@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -47,3 +48,21 @@ def test_a_cache_that_cannot_be_written_is_survived(source, monkeypatch):
 def test_writers_at_once_agree(source):
     with ThreadPoolExecutor(4) as threads:
         assert len(set(threads.map(lambda _: compiler.cached_kernel(H100, source, "fill<int>"), range(8)))) == 1
+
+
+@pytest.mark.parametrize(("capability", "target"), [(86, "sm_86"), (103, "sm_100"), (121, "sm_120"), (110, None)])
+def test_a_card_newer_than_nvrtc_takes_a_target_of_its_generation(source, capability, target, monkeypatch):
+    from cuda.bindings import nvrtc
+
+    known = [75, 80, 86, 87, 89, 90, 100, 120]
+    monkeypatch.setattr(nvrtc, "nvrtcGetSupportedArchs", lambda: (0, known))
+    card = replace(H100, capability=capability, arch=80)
+    if target:
+        assert compiler.target(card) == target
+    else:
+        with pytest.raises(ValueError, match=r"sm_110, which NVRTC .* upgrade"):
+            compiler.cached_kernel(card, source, "fill<int>")
+
+
+def test_a_card_that_no_nvrtc_knows_yet_is_compiled_for(source):
+    assert compiler.cached_kernel(replace(H100, capability=129, arch=80), source, "fill<int>")[0][:4] == b"\x7fELF"

@@ -20,6 +20,7 @@ from warpbook.faiss.conventions import (
 from warpbook.faiss.selectors import IDSelector, IDSelectorArray, SearchParameters
 from warpbook.index.base import Index as NativeIndex
 from warpbook.runtime.arrays import Array, ArrayLike
+from warpbook.runtime.forks import released_at_fork
 
 Found = tuple[Array, Array]
 Ranges = tuple[Array, Array, Array]
@@ -232,7 +233,7 @@ class Holder(Index):
 
     def __init__(self, d: int, metric: int, native: NativeIndex[Any]) -> None:
         super().__init__(d, metric)
-        self._lock = threading.RLock()
+        self._lock = released_at_fork(threading.RLock())
         self._replace(native)
 
     @property
@@ -247,7 +248,7 @@ class Holder(Index):
     def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
         native = self._ready()
         memo[id(native)] = native._copy_to(memo.get("device", native.device))
-        memo[id(self._lock)] = threading.RLock()
+        memo[id(self._lock)] = released_at_fork(threading.RLock())
         clone = super().__deepcopy__(memo)
         clone._take(clone._native)
         return clone

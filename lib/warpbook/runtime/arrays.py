@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from warpbook.runtime.autograd import refuse_gradient, refuse_tracing
-from warpbook.runtime.devices import gpu_problem
+from warpbook.runtime.devices import OnGpu, gpu_problem
 from warpbook.runtime.lazy import cp
 
 Array: TypeAlias = Any  # a NumPy or a CuPy array; CuPy is optional, so it cannot be named here
@@ -159,7 +159,7 @@ def _is_misaligned(array: Array) -> bool:
 
 def _view_of_foreign(value: ArrayLike, name: str) -> Array:
     """Either protocol makes the current stream wait until the values are there."""
-    with cp.cuda.Device(gpu_of(value)):
+    with OnGpu(_gpu_of_other(value) or 0):
         if hasattr(value, "__dlpack__"):
             return cp.from_dlpack(value)
         if value.__cuda_array_interface__.get("mask") is not None:

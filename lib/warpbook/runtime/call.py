@@ -22,7 +22,7 @@ from warpbook.runtime.arrays import (
     is_torch,
 )
 from warpbook.runtime.autograd import failing_in_backward, refuse_gradient
-from warpbook.runtime.devices import Card, choose_card
+from warpbook.runtime.devices import Card, OnGpu, choose_card, require_cuda
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.leftovers import Leftovers
 from warpbook.runtime.memory import require_host_memory, require_scratch, uses_torch_memory
@@ -54,6 +54,7 @@ class Call:
         self._operands = [(x, gpu) for x in operands if (gpu := gpu_of(x)) is not None]  # those on a GPU
         self._undo: ExitStack | None = None
         if isinstance(device, Card):
+            require_cuda(device)
             self.card: Card | None = device
         else:
             self.card = choose_card(device, self._operands[0][1] if self._operands else None)
@@ -62,7 +63,7 @@ class Call:
         try:
             if self.card is not None:
                 if cp.cuda.runtime.getDevice() != self.card.index:
-                    self._afterwards().enter_context(cp.cuda.Device(self.card.index))
+                    self._afterwards().enter_context(OnGpu(self.card.index))
                 self._pool_bytes = cp.get_default_memory_pool().total_bytes()
             for operand, _ in self._operands:
                 if not is_cupy(operand):
@@ -186,9 +187,12 @@ class Call:
         if array is not out:
             view = as_output(out, "out", bfloat16_bits=bfloat16)
             if (address(view), view.strides) != (address(array), array.strides):
-                view[...] = _move(array, gpu_of(view))
-                if is_cupy(view) and not self.holds(view):  # it was written on a stream that its library does not know
-                    cp.cuda.Device(gpu_of(view)).synchronize()
+                if is_cupy(view) and not self.holds(view):
+                    with OnGpu(gpu := view.data.device_id):
+                        view[...] = _move(array, gpu)
+                        cp.cuda.runtime.deviceSynchronize()  # it was written on a stream that its library does not know
+                else:
+                    view[...] = _move(array, gpu_of(view))
         return out
 
 
@@ -197,9 +201,9 @@ def _move(array: Array, gpu: int | None) -> Array:
         return array
     if is_cupy(array):
         require_host_memory(array.shape, array.dtype, "a copy from the GPU")
-        with array.device:
+        with OnGpu(array.data.device_id):
             array = array.get(order="A")
     if gpu is None:
         return array
-    with cp.cuda.Device(gpu):
+    with OnGpu(gpu):
         return streaming.upload(array)

@@ -31,7 +31,7 @@ def cached_kernel(card: Card, source: Path, name: str) -> tuple[bytes, str]:
     from cuda.bindings import nvrtc
 
     # No path is part of the key, so a cache serves every checkout and environment with the same sources.
-    inputs = (nvrtc.nvrtcVersion()[1:], card.capability, card.arch, card.max_shared, name, _text_with_headers(source))
+    inputs = (nvrtc.nvrtcVersion()[1:], target(card), card.arch, card.max_shared, name, _text_with_headers(source))
     key = _digest(repr(inputs).encode() + Path(__file__).read_bytes())  # this file holds the options
     # An entry is a digest of the rest, the symbol, a newline and the cubin: the driver can crash on a damaged cubin.
     with suppress(OSError), _open_cache() as cache:
@@ -45,6 +45,22 @@ def cached_kernel(card: Card, source: Path, name: str) -> tuple[bytes, str]:
     with suppress(OSError), _open_cache() as cache:  # a read-only or full cache only costs time
         cache[key] = _digest(content) + content
     return cubin, symbol
+
+
+def target(card: Card) -> str:
+    """What to compile for. A cubin also runs on later cards of its generation: one for sm_100 runs on sm_103."""
+    from cuda.bindings import nvrtc
+
+    if card.arch == 90:
+        return "sm_90a"
+    generation = range(card.capability // 10 * 10, card.capability + 1)
+    if known := [capability for capability in nvrtc.nvrtcGetSupportedArchs()[1] if capability in generation]:
+        return f"sm_{max(known)}"
+    _, major, minor = nvrtc.nvrtcVersion()
+    raise ValueError(
+        f"{card.name} is sm_{card.capability}, which NVRTC {major}.{minor} cannot compile for; upgrade to a CUDA that "
+        "knows it, by installing warpbook's extra `cu13` in a new environment, or use device='cpu'"
+    )
 
 
 def _text_with_headers(source: Path) -> list[str]:
@@ -63,7 +79,7 @@ def _options(card: Card, source: Path) -> Any:
 
     return ProgramOptions(
         name=source.name,
-        arch="sm_90a" if card.arch == 90 else f"sm_{card.capability}",
+        arch=target(card),
         std="c++17",
         define_macro=[("ARCH", str(card.arch)), ("MAX_SHARED", str(card.max_shared))],
         include_path=[str(source.parent), str(SHARED_HEADERS), find_nvidia_header_directory("cudart")],

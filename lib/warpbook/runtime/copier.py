@@ -41,7 +41,7 @@ def short_upload(host: Array) -> Iterator[Array]:
     shares = _count_threads(host) + 1  # the caller takes two, since it need not be woken
     cuts = [0, *(len(host) * share // shares for share in range(2, shares + 1))]
     parts = [(pinned[first:end], host[first:end]) for first, end in pairwise(cuts) if first < end]
-    helpers = [_threads(os.getpid(), device.data.device_id).submit(np.copyto, *part) for part in parts[1:]]
+    helpers = [_threads(device.data.device_id).submit(np.copyto, *part) for part in parts[1:]]
     try:
         start, sent = address(pinned), 0
         for (filled, source), helper in zip(parts, [None, *helpers], strict=True):
@@ -96,7 +96,7 @@ class Copier:
         # By address, since a thread that still held the GPU's array would keep its memory from the next chunk.
         self._pieces = [(host[first : first + step], start + first * row_bytes) for first in range(0, rows, step)]
         self._work = partial(self._copy, iter(self._pieces), device.dtype, threads, max(PIECE_BYTES, row_bytes))
-        self._helpers.extend(_threads(os.getpid(), self._gpu).submit(self._work) for _ in range(threads - 1))
+        self._helpers.extend(_threads(self._gpu).submit(self._work) for _ in range(threads - 1))
 
     def finish(self) -> None:
         """Helps with what is left, and makes the current stream wait for all of it."""
@@ -142,8 +142,7 @@ def _count_threads(array: Array) -> int:
 
 
 @cache
-def _threads(process: int, gpu: int) -> ThreadPoolExecutor:
-    """One pool per process, since a forked child inherits the pool without its threads."""
+def _threads(gpu: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(THREADS, "warpbook-copy", cp.cuda.runtime.setDevice, (gpu,))
 
 

@@ -12,10 +12,17 @@ from warpbook.runtime.lazy import cp
 
 OLDEST_CAPABILITY = 75
 NO_GPU = "CUDA finds no GPU"
+FORKED = (
+    "this process was forked after its parent started CUDA, and so cannot use a GPU; "
+    "start it with multiprocessing's 'spawn' or 'forkserver', or work on the CPU"
+)
+INITIALIZATION_ERROR = 3  # cudaErrorInitializationError
 LARGE_CHIPS = (80, 90, 100)  # A100, H100, B200 and their kin
 
 # What WARPBOOK_ARCH can imitate: the instructions, and a block's shared memory. 86 stands for GeForce, L4 and L40.
 IMITATED = {"75": (75, 64 << 10), "80": (80, 163 << 10), "86": (80, 99 << 10)}
+
+_is_forked = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +37,7 @@ class Card:
     max_shared: int  # bytes of shared memory that one block may use
     l2_bytes: int
     memory_bytes: int
+    shares_host_memory: bool = False  # as a GB10 or a Jetson does
 
     @cached_property
     def has_fast_float16(self) -> bool:
@@ -47,7 +55,9 @@ class Card:
 @cache
 def gpu_problem() -> str | None:
     """Why no GPU can be used, or None if one can."""
-    from warpbook.runtime import install  # here, since importlib.metadata would slow `import warpbook` by a tenth
+    from multiprocessing import parent_process
+
+    from warpbook.runtime import install  # here, since these would slow `import warpbook` by a tenth
 
     try:
         version = import_module("cupy").__version__
@@ -56,8 +66,11 @@ def gpu_problem() -> str | None:
     if problem := install.outdated(version):
         return problem
     try:
-        count = cp.cuda.runtime.getDeviceCount()
+        if count := cp.cuda.runtime.getDeviceCount():
+            cp.cuda.runtime.getDevice()  # a forked child may remember the count, but this goes to the driver
     except RuntimeError as error:
+        if getattr(error, "status", None) == INITIALIZATION_ERROR and (_is_forked or parent_process()):
+            return FORKED
         return f"CUDA finds no GPU ({error}): check the NVIDIA driver, and {install.hint()}"
     if count and (mismatch := install.mismatch()):
         warnings.warn(mismatch, stacklevel=5)
@@ -87,6 +100,40 @@ def choose_card(device: str | None, input_gpu: int | None = None) -> Card | None
     return _describe(index, held_arch())
 
 
+def require_cuda(card: Card) -> None:
+    """A forked child inherits indexes and plans whose card it cannot reach."""
+    if _is_forked and gpu_problem() == FORKED:
+        raise ValueError(f"this object lies on cuda:{card.index}, but {FORKED}")
+
+
+class OnGpu:
+    """Makes a GPU current for a `with` block.
+
+    CuPy's `Device` would go back with `cudaSetDevice`, which makes a context of several hundred megabytes on a GPU
+    that has none. In a job with a process for each GPU, every process would leave one on GPU 0.
+    """
+
+    __slots__ = ("_gpu", "_previous")
+
+    def __init__(self, gpu: int) -> None:
+        self._gpu = gpu
+
+    def __enter__(self) -> None:
+        self._previous = cp.cuda.runtime.getDevice()
+        if self._previous != self._gpu:
+            cp.cuda.runtime.setDevice(self._gpu)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._previous == self._gpu:
+            return
+        driver = import_module("cuda.bindings.driver")
+        _, _, has_context = driver.cuDevicePrimaryCtxGetState(self._previous)
+        if has_context:
+            cp.cuda.runtime.setDevice(self._previous)
+        else:
+            driver.cuCtxSetCurrent(0)  # as the thread was
+
+
 def held_arch() -> str | None:
     """The generation to which newer cards are held, for testing."""
     return os.environ.get("WARPBOOK_ARCH")
@@ -94,8 +141,8 @@ def held_arch() -> str | None:
 
 @cache
 def _warn_of_unused_gpu() -> None:
-    """A GPU that the user has hidden from CUDA is no reason to warn."""
-    if shutil.which("nvidia-smi") and (problem := gpu_problem()) != NO_GPU:
+    """Warns of a broken installation, but not of a GPU that the user has hidden from CUDA or left with a parent."""
+    if shutil.which("nvidia-smi") and (problem := gpu_problem()) not in (NO_GPU, FORKED):
         warnings.warn(f"This machine has an NVIDIA driver, but warpbook runs on the CPU. {problem}", stacklevel=5)
 
 
@@ -124,4 +171,16 @@ def _describe(index: int, held: str | None) -> Card:
         max_shared=max_shared,
         l2_bytes=properties["l2CacheSize"],
         memory_bytes=properties["totalGlobalMem"],
+        shares_host_memory=bool(properties["integrated"]),
     )
+
+
+def _forget_gpus() -> None:
+    """CUDA does not survive a fork, whichever library started it. So a child asks it again."""
+    global _is_forked
+    _is_forked = True
+    gpu_problem.cache_clear()
+    _describe.cache_clear()
+
+
+os.register_at_fork(after_in_child=_forget_gpus)

@@ -102,12 +102,12 @@ def compile_ahead(card: Card, *wanted: tuple[Path, str]) -> None:
 
 @cache
 def _binary(card: Card, source: Path, name: str) -> Future[tuple[bytes, str]]:
-    return _compilers(os.getpid()).submit(compiler.cached_kernel, card, source, name)
+    return _compilers().submit(compiler.cached_kernel, card, source, name)
 
 
 @cache
-def _compilers(process: int) -> ThreadPoolExecutor:
-    """One pool per process, since a forked child inherits the pool without its threads. NVRTC releases the GIL."""
+def _compilers() -> ThreadPoolExecutor:
+    """NVRTC releases the GIL, so threads compile side by side."""
     return ThreadPoolExecutor(os.cpu_count(), "warpbook-compile")
 
 

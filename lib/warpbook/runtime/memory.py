@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from warpbook.runtime import tensors
 from warpbook.runtime.checks import whole_number
-from warpbook.runtime.devices import Card
+from warpbook.runtime.devices import Card, choose_card
 from warpbook.runtime.lazy import cp
 
 DEFAULT_SCRATCH_BYTES = 1_000_000_000
@@ -25,15 +25,28 @@ def scratch_budget(card: Card | None, max_memory: int | None) -> int:
     enough = 2 * DEFAULT_SCRATCH_BYTES
     free = int(cp.get_default_memory_pool().free_bytes())
     if free < enough:  # asking the driver is slow, so only when the pool cannot tell
-        free += cp.cuda.runtime.memGetInfo()[0]
+        free = free_gpu_bytes()
     if free < enough and (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        idle = tensors.idle_bytes()
         if uses_torch_memory():
             free += idle
         elif idle > free:  # CuPy cannot allocate what PyTorch has cached
             torch.cuda.empty_cache()
-            free = cp.get_default_memory_pool().free_bytes() + cp.cuda.runtime.memGetInfo()[0]
+            free = free_gpu_bytes()
     return min(DEFAULT_SCRATCH_BYTES, free // 2)
+
+
+def free_gpu_bytes() -> int:
+    """What CuPy could allocate on the current GPU, from its pool and from the driver."""
+    card = choose_card(None, cp.cuda.runtime.getDevice())
+    if card is not None and card.shares_host_memory:
+        import psutil
+
+        # The driver counts the page cache as used, though Linux gives it up on demand.
+        unused = psutil.virtual_memory().available
+    else:
+        unused = cp.cuda.runtime.memGetInfo()[0]
+    return int(unused + cp.get_default_memory_pool().free_bytes())
 
 
 def uses_torch_memory() -> bool:

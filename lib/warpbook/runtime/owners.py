@@ -18,6 +18,8 @@ class Owner(Protocol):
     def describe(self, operands: Sequence[ArrayLike]) -> tuple[tuple[Hashable, ...], list[int]]:
         """All that checks and plans may look at in each operand, and its address. None lies at 0."""
 
+    def gpu_of(self, array: ArrayLike) -> int: ...
+
     def stream(self, gpu: int) -> int: ...
 
     def empty(self, gpu: int, shape: tuple[int, ...], dtype: Any) -> tuple[ArrayLike, int]:
@@ -42,6 +44,9 @@ class _CuPy:
                 addresses.append(start := memory.ptr)
                 layouts.append((x.shape, x.strides, x.dtype, memory.device_id, start % ALIGNMENT))
         return tuple(layouts), addresses
+
+    def gpu_of(self, array: ArrayLike) -> int:
+        return int(array.data.device_id)
 
     def stream(self, gpu: int) -> int:
         return cp.cuda.get_current_stream().ptr  # type: ignore[no-any-return]
@@ -77,6 +82,9 @@ class _Torch:
                 flags = (forward_mode or x.requires_grad) and needs_gradient(x), tracing, x.is_neg(), x.is_conj()
                 layouts.append((x.shape, x.stride(), x.dtype, x.get_device(), start % ALIGNMENT, flags))
         return tuple(layouts), addresses
+
+    def gpu_of(self, array: ArrayLike) -> int:
+        return int(array.get_device())
 
     def empty(self, gpu: int, shape: tuple[int, ...], dtype: Any) -> tuple[ArrayLike, int]:
         tensor = tensors.new_tensor(shape, dtype, gpu)

@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 
 from warpbook.runtime.arrays import Array, ArrayLike, is_cupy
 from warpbook.runtime.autograd import needs_gradient
+from warpbook.runtime.devices import OnGpu
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.overlap import extent
 from warpbook.runtime.owners import CUPY, Owner, owner_of
@@ -59,6 +60,7 @@ def capacity(length: int) -> int:
 class _Shortcut(NamedTuple):
     run: Callable[..., None]
     scratch_bytes: int
+    gpu: int
     shape: tuple[int, ...]  # of the result
     dtype: Any
     # An input's place, between what distances from it `out` may overlap, and what a ragged element adds to the second.
@@ -85,10 +87,13 @@ class Shortcuts:
         try:
             layouts, addresses = owner.describe(operands)
             layouts, length = self._without_length(layouts) if self._ragged else (layouts, 0)
-            gpu = cp.cuda.runtime.getDevice()
-            run, scratch_bytes, shape, dtype, too_close = self._known[options, layouts, gpu]
+            run, scratch_bytes, gpu, shape, dtype, too_close = self._known[options, layouts]
+            is_current = gpu == cp.cuda.runtime.getDevice()
         except (KeyError, AttributeError, TypeError, RuntimeError, ValueError):  # also other arrays, and odd options
             return None
+        if not is_current:
+            with OnGpu(gpu):
+                return self.take(options, operands, *scalars)
         if out is None:
             out, addresses[-1] = owner.empty(gpu, shape, dtype)
         else:
@@ -135,9 +140,9 @@ class Shortcuts:
         if len(self._known) >= MOST_SHORTCUTS:
             self._known.clear()
         _owners[operands[0].__class__] = owner
-        key = options, layouts, written.data.device_id
+        shortcut = _Shortcut(*launcher, written.data.device_id, tuple(result.shape), result.dtype, tuple(too_close))
         try:
-            self._known[key] = _Shortcut(*launcher, tuple(result.shape), result.dtype, tuple(too_close))
+            self._known[options, layouts] = shortcut
         except TypeError:  # an option that cannot be hashed, such as a 0-d array
             return
 

@@ -11,12 +11,15 @@ from warpbook.runtime.arrays import Array, is_cupy
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.leftovers import LARGE_BYTES, Leftovers
 
-leftovers = Leftovers(
-    idle_bytes=lambda: sys.modules["torch"].cuda.memory_reserved() - sys.modules["torch"].cuda.memory_allocated(),
-    release=lambda: sys.modules["torch"].cuda.empty_cache(),
-)
+leftovers = Leftovers(idle_bytes=lambda: idle_bytes(), release=lambda: sys.modules["torch"].cuda.empty_cache())
 _requests: set[tuple[int, int]] = set()  # the stream and size of recent large ones
 MOST_REQUESTS = 4096
+
+
+def idle_bytes() -> int:
+    """What PyTorch has cached on CuPy's current GPU, which need not be its own."""
+    cuda, gpu = sys.modules["torch"].cuda, cp.cuda.runtime.getDevice()
+    return int(cuda.memory_reserved(gpu) - cuda.memory_allocated(gpu))
 
 
 def current_stream(gpu: int) -> Any:
@@ -34,13 +37,13 @@ def allocate(nbytes: int) -> Any:
     torch, gpu = sys.modules["torch"], cp.cuda.runtime.getDevice()
     # PyTorch is slow to say how much it holds, so it is asked only about a request that it may not have met yet.
     is_new = nbytes >= LARGE_BYTES and (request := (raw_stream(gpu), nbytes)) not in _requests
-    before = torch.cuda.memory_reserved() if is_new else 0
+    before = torch.cuda.memory_reserved(gpu) if is_new else 0
     tensor = new_tensor((nbytes,), torch.uint8, gpu)
     if is_new:
         if len(_requests) >= MOST_REQUESTS:
             _requests.clear()
         _requests.add(request)
-        leftovers.note(request[0], torch.cuda.memory_reserved() - before)
+        leftovers.note(request[0], torch.cuda.memory_reserved(gpu) - before)
     memory = _tensor_memory()(tensor.data_ptr(), nbytes, tensor, gpu)
     memory.tensor = tensor
     return cp.cuda.MemoryPointer(memory, 0)

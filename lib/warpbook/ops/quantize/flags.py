@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from warpbook.runtime.arrays import Array, ArrayLike
+from warpbook.runtime.devices import OnGpu
 from warpbook.runtime.flags import host_flag
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.memory import refuse_capture
@@ -30,12 +31,13 @@ def take_shortcut(shortcuts: Shortcuts, options: object, operands: Sequence[Arra
         return shortcuts.take(options, operands)
     if (owner := owner_of(operands[0])) is None:
         return None
-    runtime = cp.cuda.runtime
-    if (stream := owner.stream(runtime.getDevice())) and runtime.streamIsCapturing(stream):
-        return None
-    refused, place = host_flag.byte
-    refused[0] = False
-    if (result := shortcuts.take(options, operands, place)) is None:
-        return None
-    runtime.streamSynchronize(stream)
+    runtime, gpu = cp.cuda.runtime, owner.gpu_of(operands[0])
+    with OnGpu(gpu):
+        if (stream := owner.stream(gpu)) and runtime.streamIsCapturing(stream):
+            return None
+        refused, place = host_flag.byte
+        refused[0] = False
+        if (result := shortcuts.take(options, operands, place)) is None:
+            return None
+        runtime.streamSynchronize(stream)
     return None if refused[0] else result
