@@ -20,6 +20,7 @@ from torch import Tensor
 from warpbook.ops.gemm import gemm
 from warpbook.ops.gemm.plan import microseconds_saved
 from warpbook.runtime.devices import choose_card, gpu_problem
+from warpbook.runtime.forks import released_at_fork
 
 DISPATCH_KEY = "CUDA"
 # Each operator, and how many axes its operands have. Inductor calls the `out` forms.
@@ -52,7 +53,7 @@ class _Switch:
     """
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = released_at_fork(threading.RLock())
         self.enabled, self.blocks = False, 0  # by `enable`, and how many `accelerate` blocks are open
         self.on, self.tally = False, Tally()
         self.library: Any = None
