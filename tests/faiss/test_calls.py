@@ -137,6 +137,35 @@ def test_an_id_map_over_lists_stays_right_after_removal_and_merging():
     np.testing.assert_array_equal(vectors[:, 0], X)
 
 
+@pytest.mark.parametrize("ids", [np.array([2**60 + 1, np.nan]), [2**63 + 1, -2], np.float32([0, 2**24 + 1])])
+def test_ids_that_floats_have_rounded_are_refused(ids):
+    index = filled("IDMap,Flat")
+    for use in (lambda ids: index.add_with_ids(X[:2], ids), index.remove_ids, faiss.IDSelectorArray):
+        with pytest.raises(TypeError, match="no exact id"):
+            use(ids)
+    assert index.remove_ids([1000.0, 999.0]) == 2
+
+
+def test_ids_of_0_and_1_are_no_mask_and_the_last_update_of_an_id_stays():
+    index, ids = filled("IVF4,Flat"), np.arange(len(X), dtype=np.uint8) % 2
+    params = faiss.SearchParametersIVF(nprobe=4, sel=faiss.IDSelectorBatch(ids))
+    assert index.search(X[:1], 3, params=params)[1].tolist() == [[0, 1, -1]]
+    index.set_direct_map_type(faiss.DirectMap.Hashtable)
+    index.update_vectors(np.array([7, 7]), X[:2])
+    np.testing.assert_array_equal(index.reconstruct(7), X[1])
+    assert (index.remove_ids(ids), index.ntotal) == (2, len(X) - 2)
+
+
+def test_values_beyond_the_trained_range_get_faisss_codes(real):
+    index = filled("IVF4,SQ8")
+    theirs = real.deserialize_index(faiss.serialize_index(index))
+    copied, loaded = faiss.clone_index(index), pickle.loads(pickle.dumps(index))
+    for each in (index, theirs, copied, loaded):
+        each.add(3 * X)
+    for each in (index, copied, loaded):
+        assert np.isclose(each.reconstruct_n(), theirs.reconstruct_n(), atol=1e-3).mean() > 0.999
+
+
 def test_results_go_into_the_arrays_given():
     index, distances, ids = flat(X[:2]), np.empty((1, 3), np.float32), np.empty((1, 3), np.int64)
     found = index.search_and_reconstruct(X[:1], 3, D=distances, I=ids)

@@ -18,6 +18,7 @@ from warpbook.ops.knn.filters import as_filter
 from warpbook.runtime.arrays import ArrayLike
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import whole_number
+from warpbook.runtime.forks import released_at_fork
 
 
 class Shard(NamedTuple):
@@ -44,7 +45,7 @@ class Sharded:
         self._client, self._device = client or distributed.get_client(), device
         self._trained: Shard | None = None
         self._shards: list[Shard] = []
-        self._writing = threading.Lock()
+        self._writing = released_at_fork(threading.Lock())
 
     def __len__(self) -> int:
         return sum(shard.rows for shard in self._shards)

@@ -130,6 +130,8 @@ def as_ids(ids: ArrayLike, rows: int | None = None) -> Array:
     values = np.asarray(ids)
     if values.ndim != 1 or rows not in (None, len(values)):
         raise AssertionError(f"ids has shape {values.shape}; it must be ({'n' if rows is None else rows},)")
+    if values.dtype.kind == "f" and not (exact := np.abs(values) < 2 ** (np.finfo(values.dtype).nmant + 1)).all():
+        raise TypeError(f"ids holds {values[~exact][0]} as {values.dtype}, which is no exact id; ids must be int64")
     return values.astype(np.int64)
 
 

@@ -55,7 +55,8 @@ class IDSelectorArray(IDSelector):
     """The ids in an array, given as `(ids)` or `(n, swig_ptr(ids))`. Later changes to an int64 array count."""
 
     def __init__(self, *arguments: Any) -> None:
-        self._ids = np.ascontiguousarray(_pointed_at(*arguments), np.int64).reshape(-1)
+        ids = np.ascontiguousarray(_pointed_at(*arguments)).reshape(-1)
+        self._ids = ids if ids.dtype == np.int64 else as_ids(ids)
 
     def _holds(self, ids: Array) -> Array:
         return np.isin(ids, self._ids)
