@@ -9,8 +9,7 @@ import numpy as np
 from warpbook.runtime.arrays import Array, array_module
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import whole_number
-from warpbook.runtime.lazy import cp
-from warpbook.runtime.memory import DEFAULT_SCRATCH_BYTES, require_host_memory
+from warpbook.runtime.memory import DEFAULT_SCRATCH_BYTES, free_gpu_bytes, require_host_memory
 
 BYTES_PER_RESULT = 80  # its query, distance and id: as found, joined and sorted, and what sorting takes
 
@@ -108,7 +107,7 @@ class RangeCollector:
             return True
         if self._xp is not np:
             held = sum(array.nbytes for part in self._parts for array in part)
-            return bool(needed - held <= cp.cuda.runtime.memGetInfo()[0] + cp.get_default_memory_pool().free_bytes())
+            return bool(needed - held <= free_gpu_bytes())
         try:
             require_host_memory((needed,), np.uint8, "the result")
         except MemoryError:
