@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 from warpbook import iter_vectors, read_vectors
-from warpbook.datasets import blobs, matrix_names, parquet, stored, stored_metric, text
+from warpbook.datasets import Source, blobs, parquet, stored, stored_metric, text
 
 VALUES = np.random.default_rng(0).integers(3, 100, (23, 5))
 
@@ -174,7 +174,7 @@ def test_an_ann_benchmarks_file_lists_its_matrices_and_metric(tmp_path):
         read_vectors(path)
     with pytest.raises(ValueError, match="no 'tran'"):
         read_vectors(path, name="tran")
-    assert (matrix_names(path), stored_metric(path)) == (["test", "train"], "cosine")
+    assert (Source(path).matrix_names(), stored_metric(path)) == (["test", "train"], "cosine")
     np.testing.assert_array_equal(read_vectors(path, name="test"), VALUES[:2])
 
 
@@ -203,29 +203,28 @@ def read_text(folder, content, **options):
 @pytest.mark.parametrize(
     "content",
     [
-        "1.5,-2\n7,4e3",
-        "\ufeffx,y\r\n1.5,-2\r\n7,4000\r\n\r\n",
-        "x;y\n1,5;-2\n7;4000\n",
-        "1.5 -2\n7  4000\n",
-        " 1.5 , -2 ,\n,,\n 7 , 4000 ,\n",
-        '"x","y"\n"1.5","-2"\n"7","4000"\n',
-        "Our vectors\n\nx,y\n1.5,-2\n7,4000\n",
-        "# x,y\n1.5,-2\n7,4000\n",
-        ",0,1\n5,1.5,-2\n9,7,4000\n",
-        "x,y\n5,1.5,-2\n9,7,4000\n",
-        "Unnamed: 0,x,y,docId\n5,1.5,-2,3\n9,7,4000,8\n",
-        "the,1.5,-2\nof,7,4000\n",
+        "1.5,-2.5\n7,4e3",
+        "\ufeffx,y\r\n1.5,-2.5\r\n7,4000\r\n\r\n",
+        "x;y\n1,5;-2,5\n7;4000\n",
+        "1.5 -2.5\n7  4000\n",
+        " 1.5 , -2.5 ,\n,,\n 7 , 4000 ,\n",
+        '"x","y"\n"1.5","-2.5"\n"7","4000"\n',
+        "Our vectors\n\nx,y\n1.5,-2.5\n7,4000\n",
+        "# x,y\n1.5,-2.5\n7,4000\n",
+        ",0,1\n5,1.5,-2.5\n9,7,4000\n",
+        "x,y\n5,1.5,-2.5\n9,7,4000\n",
+        "the,1.5,-2.5\nof,7,4000\n",
     ],
 )
 def test_a_csv_as_people_save_it(tmp_path, content):
-    assert read_text(tmp_path, content).tolist() == [[1.5, -2], [7, 4000]]
+    assert read_text(tmp_path, content).tolist() == [[1.5, -2.5], [7, 4000]]
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
         ("0,1,2\n5,6,7\n", "header=True or header=False"),
-        ("0,1.5,2.5\n1,6.5,7.5\n", "'without_index_column', 'with_index_column'"),
+        ("0,1.5,2.5\n1,6.5,7.5\n", "not all alike.*columns='1..2'"),
         ("5,6\n7,8\n\n9\n", "line 4 has no value in column '1'"),
         ("5,6\n7,8\n9,1,2\n", "line 3 has more than 2"),
         ("5,6\n7,8\n9,1,,2\n", "line 3 has more than 2|line 3, saw 4"),
@@ -242,11 +241,11 @@ def test_an_ambiguous_or_broken_csv_names_the_cause(tmp_path, content, cause):
         read_text(tmp_path, content)
 
 
-def test_header_and_name_settle_what_is_ambiguous(tmp_path):
+def test_header_and_columns_settle_what_is_ambiguous(tmp_path):
     assert read_text(tmp_path, "0,1\n5,6\n", header=True).tolist() == [[5, 6]]
     assert read_text(tmp_path, "0,1\n5,6\n", header=False).tolist() == [[0, 1], [5, 6]]
-    assert read_text(tmp_path, "0,1.5\n1,nan\n", name="with_index_column")[:, 0].tolist() == [0, 1]
-    assert read_text(tmp_path, "0,1.5\n1,6.5\n", name="without_index_column").tolist() == [[1.5], [6.5]]
+    assert read_text(tmp_path, "0,1.5\n1,nan\n", columns="0..1")[:, 0].tolist() == [0, 1]
+    assert read_text(tmp_path, "0,1.5\n1,6.5\n", columns="1").tolist() == [[1.5], [6.5]]
 
 
 def test_a_named_column_keeps_its_type(tmp_path):

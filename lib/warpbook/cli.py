@@ -13,8 +13,9 @@ from typer import Argument, Option
 from warpbook import __version__
 
 SOURCE = "FILE[:NAME][:OPTION=VALUE]"
-SOURCE_HELP = "NAME picks one of a file's arrays. The options are header=, columns= and decimal=."
+SOURCE_HELP = "NAME picks one of a file's arrays. The options are header=, columns=, decimal= and strict=."
 Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda or cuda:N.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -69,12 +70,13 @@ def build(
     k: Annotated[int, Option("-k", metavar="K", help="How many neighbours the recall is about.")] = 10,
     max_bytes: Annotated[float | None, Option(metavar="N", help="The most memory that the index may take.")] = None,
     device: Device = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Build an index of a file's vectors, tuned to a recall, and save it."""
     with _errors_in_one_line(TypeError):
         from warpbook import commands
 
-        typer.echo(commands.build(vectors, out, ids, metric, recall, k, max_bytes, device))
+        typer.echo(commands.build(vectors, out, ids, metric, recall, k, max_bytes, device, overwrite))
 
 
 @app.command()
@@ -87,12 +89,13 @@ def search(
     ] = None,
     nprobe: Annotated[int | None, Option(metavar="N", help="Lists to probe. By default, the index's own.")] = None,
     device: Device = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Find each query's nearest vectors in an index."""
     with _errors_in_one_line(TypeError):
         from warpbook import commands
 
-        typer.echo(commands.search(index, queries, k, out, nprobe, device), err=out is None)
+        typer.echo(commands.search(index, queries, k, out, nprobe, device, overwrite), err=out is None)
 
 
 @app.command()
@@ -105,14 +108,17 @@ def embed(
         Path | None, Option(metavar="FILE", help="Gives a row for each line. By default, the installed packages' text.")
     ] = None,
     rows: Annotated[int | None, Option(metavar="N", min=1, help="The most rows to make.")] = None,
-    tokens: Annotated[int, Option(metavar="N", min=3, help="How much of each line the model reads.")] = 32,
+    tokens: Annotated[
+        int | None, Option(metavar="N", min=3, help="Cut each line there. By default, at the model's own length.")
+    ] = None,
     device: Device = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Make real embeddings to benchmark on, with `run --data`."""
     with _errors_in_one_line():
         from warpbook import commands
 
-        typer.echo(commands.embed(out, model, text, rows, tokens, device))
+        typer.echo(commands.embed(out, model, text, rows, tokens, device, overwrite))
 
 
 @app.command()
@@ -170,12 +176,13 @@ def report(
     link_plots: Annotated[
         bool, Option("--link-plots", help="Make a smaller report.html, which needs the runs' plots beside it.")
     ] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write one report from one or more runs, side by side."""
     with _errors_in_one_line():
         from warpbook.bench.report.page import Report
 
-        typer.echo(Report(runs).write(out, link_plots=link_plots))
+        typer.echo(Report(runs).write(out, link_plots=link_plots, overwrite=overwrite))
 
 
 @app.command()

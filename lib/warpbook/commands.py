@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from warpbook.datasets import Source, embeddings, stored_metric
-from warpbook.datasets.files import TABLE_READERS
 from warpbook.index import FlatIndex, IVFIndex, load_index
 from warpbook.index.building import build_and_measure
 from warpbook.runtime.arrays import Array
@@ -28,21 +27,19 @@ def build(
     k: int,
     max_bytes: Any,
     device: str | None,
+    overwrite: bool,
 ) -> str:
     start, source = time.perf_counter(), Source.parse(vectors)
     ids_source = _file_of_ids(ids_name)
-    _require_writable(out, source.path, *([ids_source.path] if ids_source else []))
-    x, ids = source.read(), None
-    if ids_source is not None:
-        ids = ids_source.read()
-    elif ids_name is not None:
-        ids = source.column(ids_name)
+    _require_writable(out, overwrite, source.path, *([ids_source.path] if ids_source else []))
+    ids = ids_source.read() if ids_source else None
+    if ids_name is not None and ids_source is None:
+        source, ids = source.without(ids_name), source.column(ids_name)
     if ids is not None and ids.dtype.kind not in "iu":
         raise ValueError(f"--ids {ids_name} holds {ids.dtype} values; ids must be whole numbers")
-    if ids is not None and ids_source is None:
-        x = _without_column(source, x, ids)
     metric = metric or stored_metric(source.path) or "l2"
-    index, measured = build_and_measure(x, ids, metric, recall, k, max_bytes, device, progress=True)
+    index, measured = build_and_measure(source.read(), ids, metric, recall, k, max_bytes, device, progress=True)
+    _require_writable(out, overwrite)
     index.save(out)
     size, seconds = out.expanduser().stat().st_size, time.perf_counter() - start
     return (
@@ -51,37 +48,45 @@ def build(
     )
 
 
-def search(path: Path, queries: str, k: int, out: Path | None, nprobe: int | None, device: str | None) -> str:
+def search(
+    path: Path, queries: str, k: int, out: Path | None, nprobe: int | None, device: str | None, overwrite: bool
+) -> str:
     source = Source.parse(queries)
     if out is not None:
         one_of(out.suffix.lower(), "the extension of --out", (".parquet", ".csv", ".npz"))
-        _require_writable(out, path, source.path)
+        _require_writable(out, overwrite, path, source.path)
     index, rows = load_index(path, device=device), source.read()
     if nprobe is not None and not isinstance(index, FlatIndex):
         index.nprobe = nprobe
     start = time.perf_counter()
     distances, ids = index.search(rows, k, progress=True)
     seconds = time.perf_counter() - start
-    _write_results(out, distances, ids)
+    _write_results(out, distances, ids, overwrite)
     return (
         f"Searched {len(index):,} vectors ({_described(index)}) for {len(rows):,} queries at k={k} "
         f"in {seconds:.2f} s on {index.device}{'' if out is None else f', and wrote {out}'}"
     )
 
 
-def embed(out: Path, model: str, text: Path | None, rows: int | None, tokens: int, device: str | None) -> str:
+def embed(
+    out: Path, model: str, text: Path | None, rows: int | None, tokens: int | None, device: str | None, overwrite: bool
+) -> str:
     start, card = time.perf_counter(), choose_card(device)
     one_of(out.suffix.lower(), "the extension of the file to write", (".npy",))
-    _require_writable(out)
+    _require_writable(out, overwrite, *([text] if text else []))
     if not (find_spec("torch") and find_spec("transformers")):
         raise ValueError("embedding needs PyTorch and transformers: install warpbook's extra `models`")
     lines = embeddings.file_lines(text, rows) if text else embeddings.package_lines(rows)
     if not lines:
         raise ValueError(f"{text} has no lines")
-    x = embeddings.embed(lines, model, tokens, "cpu" if card is None else f"cuda:{card.index}")
+    x, cut = embeddings.embed(lines, model, tokens, "cpu" if card is None else f"cuda:{card.index}")
+    _require_writable(out, overwrite)
     with replacing(out) as file:
         np.save(file, x)
-    return f"Wrote {out} in {time.perf_counter() - start:.1f} s: {len(x):,} vectors of {x.shape[1]} values, by {model}"
+    return (
+        f"Wrote {out} in {time.perf_counter() - start:.1f} s: {len(x):,} vectors of {x.shape[1]} values, by {model}; "
+        f"{cut:,} of the lines were too long, and were cut"
+    )
 
 
 def _file_of_ids(name: str | None) -> Source | None:
@@ -89,23 +94,15 @@ def _file_of_ids(name: str | None) -> Source | None:
     return Source.parse(name) if name and Path(name.partition(":")[0]).expanduser().is_file() and "." in name else None
 
 
-def _without_column(source: Source, x: Array, ids: Array) -> Array:
-    """A table's reader knows ids only by the usual names, and takes any other column of numbers for a dimension."""
-    is_table = source.path.is_dir() or source.path.suffix.lower() in TABLE_READERS
-    if is_table and source.name is None and source.columns is None and len(ids) == len(x):
-        for column in np.flatnonzero(x[0] == ids[:1].astype(x.dtype)):
-            if np.array_equal(x[:, column], ids.astype(x.dtype)):
-                return np.delete(x, column, axis=1)
-    return x
-
-
-def _require_writable(out: Path, *inputs: Path) -> None:
-    """Before the work, which may be long."""
+def _require_writable(out: Path, overwrite: bool, *inputs: Path) -> None:
+    """Called before the work, which may be long, and again after it, when the file may have appeared."""
     out = out.expanduser()
     if out.is_dir() or not out.parent.is_dir():
-        raise ValueError(f"--out is {out}; it must name a file in a folder that exists")
+        raise ValueError(f"the output is {out}; it must name a file in a folder that exists")
     if out.exists() and any(out.samefile(path.expanduser()) for path in inputs):
-        raise ValueError(f"--out is {out}, which is also an input; it must name another file")
+        raise ValueError(f"the output is {out}, which is also an input; it must name another file")
+    if out.exists() and not overwrite:
+        raise ValueError(f"{out} exists already; name another file, or pass --overwrite")
 
 
 def _described(index: Any) -> str:
@@ -115,10 +112,11 @@ def _described(index: Any) -> str:
     return f"{type(index).__name__} of {stored}, probing {min(index.nprobe, index.nlist):,} of {index.nlist:,} lists"
 
 
-def _write_results(out: Path | None, distances: Array, ids: Array) -> None:
+def _write_results(out: Path | None, distances: Array, ids: Array, overwrite: bool) -> None:
     if out is None:
         _table(distances, ids).to_csv(sys.stdout, index=False)
         return
+    _require_writable(out, overwrite)
     with replacing(out) as file:
         if out.suffix.lower() == ".npz":
             np.savez(file, distances=distances, ids=ids)

@@ -69,7 +69,7 @@ def test_options_after_the_name_settle_an_ambiguous_table():
     Path("a:b.csv").write_text("0;1;2\n5;6,125;7\n")
     with pytest.raises(ValueError, match="FILE:OPTION=VALUE"):
         bench.read_data("a:b.csv")
-    assert bench.read_data("a:b.csv:header=yes:decimal=,").tolist() == [[5, 6.125, 7]]
+    assert bench.read_data("a:b.csv:header=yes:decimal=,:columns=0..2").tolist() == [[5, 6.125, 7]]
     assert bench.read_data("a:b.csv:columns=1..2:header=False:decimal='.'").tolist() == [[1, 2], [6125, 7]]
     assert bench.read_data("a:b.csv:2:header=true:decimal=,").tolist() == [[7]]
     for options, message in [("header=maybe", "true or false"), ("header=1:header=0", "twice"), ("decimal=;", "';'")]:

@@ -1,5 +1,6 @@
 """`warpbook run` with real kernels: users' notebooks and functions, and what can go wrong."""
 
+import hashlib
 import json
 import re
 import signal
@@ -8,12 +9,13 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import psutil
 import pytest
 from typer.testing import CliRunner
 
-from warpbook.bench.harness import records, runner
+from warpbook.bench.harness import privacy, records, runner
 from warpbook.cli import app
 
 MANUAL = Path(__file__).parents[2] / "docs" / "benchmarking.md"
@@ -70,6 +72,45 @@ def test_the_manuals_notebook_is_picked_up_with_the_users_functions(write_notebo
     page = (folder / "report.html").read_text("utf-8")
     assert "Bandwidth by size" in page and "ZeroDivisionError" in page
     assert not [path for path in folder.glob("*.*") if str(tmp_path).encode() in path.read_bytes()]
+
+
+USES_DATA = """
+import warnings
+cases = bench.grid(file=[data])
+suite = bench.Suite("s", cases, inputs=lambda: {}, check=lambda: True, work=lambda: bench.Work(bytes=1))
+suite.add("opens", lambda: open(data + ".absent"))
+suite.run()
+bench.show(bench.subplots()[0], title=f"Of {data}", caption=data)
+print(data), warnings.warn(data), display(data, run.folder)
+exec(compile("raise OSError(data)", data + ".py", "exec"))
+"""
+
+
+def test_no_result_names_a_folder_of_this_machine(write_notebook, invoke, tmp_path_factory):
+    private = tmp_path_factory.mktemp("outside") / "Zoë Secret" / "clients"
+    private.mkdir(parents=True)
+    np.save(private / "private.npy", np.ones((3, 2)))
+    start = 'from warpbook import bench\nbench.harness.limits.measure = lambda *_: {}\nrun = bench.start("own")'
+    write_notebook("own", "data: str = None", start, USES_DATA)
+    result = invoke("own", "--data", str(private / "private.npy"), "--out", str(private / "run"))
+    assert "OSError: private.npy" in result.output
+    assert CliRunner().invoke(app, ["report", str(private / "run"), "--out", "page"]).exit_code == 0
+
+    files = [*(private / "run").rglob("*.*"), *Path("page").rglob("*.*")]
+    assert {"own.ipynb", "own.csv", "own.json", "README.md", "own-of-private-npy.png"} <= {file.name for file in files}
+    assert not [file.name for file in files if re.search(b"Secret|clients|outside0", file.read_bytes())]
+    entry = records.read_info(private / "run")["notebooks"]["own"]
+    assert entry["parameters"]["data"] == "private.npy"
+    assert entry["data_sha256"] == hashlib.sha256((private / "private.npy").read_bytes()).hexdigest()
+
+
+def test_only_paths_lose_their_folders():
+    Path("clients/acme").mkdir(parents=True)
+    Path("clients/acme/x.csv").touch()
+    assert privacy.published({"data": "./clients/acme/x.csv:columns=a/b"}) == {"data": "x.csv:columns=a/b"}
+    assert privacy.without_paths(f"\x1b[32m{np.__file__}:3, {Path.home()}") == "\x1b[32mnumpy/__init__.py:3, ~"
+    others = ["gemm/m:1/n:2", "3 GB/s", "a / b", "</td>", "https://example.org/tmp/x", "clients/acme", "\\n"]
+    assert privacy.without_paths(others) == others
 
 
 def test_plain_papermill_refuses_a_misspelt_parameter(write_notebook, command):

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from warpbook import read_vectors
+from warpbook.datasets import Source
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
@@ -54,15 +55,16 @@ def test_other_nested_parquet_columns_are_refused(column, cause):
 
 
 def test_parquet_with_a_column_for_each_dimension():
-    frame = pd.DataFrame(X, columns=["d10", "d2", "d1"], index=np.arange(8)[::-1] ** 2).assign(id=3, text="a")
+    frame = pd.DataFrame(X, columns=["d10", "d2", "d1"], index=np.arange(8)[::-1] ** 2)
+    frame = frame.assign(text="a", day=pd.Timestamp("2020-01-01"))
     np.testing.assert_array_equal(read_parquet(frame), X, strict=True)
-    with pytest.warns(UserWarning, match="leave out 'label'; columns="):
-        np.testing.assert_array_equal(read_parquet(frame.assign(label=1)), X)
+    for other in (1, 0.5, b"\0\0\0\0", "[0.5, 1.5]"):
+        with pytest.raises(ValueError, match=r"not all alike.*'other'"):
+            read_parquet(frame.assign(other=other))
+    frame = frame.assign(id=3)
     np.testing.assert_array_equal(read_parquet(frame, columns="d2..d1,id"), np.c_[X[:, 1:], [3] * 8])
     with pytest.raises(ValueError, match="every digit of 'id'"):
         read_parquet(frame.assign(id=2**53 + 1), columns="d1,id")
-    with pytest.raises(ValueError, match="pick one"):
-        read_parquet(frame.assign(embedding=b"\0\0\0\0"))
 
 
 def write_parts(pattern, first=0):
@@ -73,12 +75,26 @@ def write_parts(pattern, first=0):
     return parts
 
 
-@pytest.mark.parametrize(("first", "gone"), [(0, 0), (0, 2), (0, 3), (1, 0), (1, 2)])
-def test_a_missing_part_is_named(first, gone):
-    part = write_parts("train-{:05}-of-00004.parquet", first)[gone]
+@pytest.mark.parametrize(
+    ("pattern", "first", "gone"),
+    [
+        *[("train-{:05}-of-00004.parquet", *case) for case in [(0, 0), (0, 2), (0, 3), (1, 0), (1, 2)]],
+        *[("part.{}.parquet", 0, gone) for gone in (0, 2)],
+        ("part-{:05}-c000.snappy.parquet", 0, 1),
+        ("emb_{}.parquet", 1, 2),
+    ],
+)
+def test_a_missing_part_is_named(pattern, first, gone):
+    part = write_parts(pattern, first)[gone]
     part.unlink()
-    with pytest.raises(ValueError, match=f"{part} is missing"):
+    with pytest.raises(ValueError, match=f"{part} is missing.*strict=False"):
         read_vectors(".")
+    np.testing.assert_array_equal(read_vectors(".", strict=False), np.delete(X, [2 * gone, 2 * gone + 1], axis=0))
+
+
+def test_years_need_not_follow_each_other():
+    write_parts("{}.parquet", 2020)[1].unlink()
+    assert len(read_vectors(".")) == 6
 
 
 def test_a_damaged_part_is_named():
@@ -88,8 +104,6 @@ def test_a_damaged_part_is_named():
         with pytest.raises(ValueError, match=f"{part} is (cut off|a Git LFS pointer)"):
             read_vectors(".")
     part.unlink()
-    with pytest.warns(UserWarning, match="no part 2"):
-        read_vectors(".")
     part.symlink_to("gone")
     with pytest.raises(FileNotFoundError, match=part.name):
         read_vectors(".")
@@ -116,19 +130,21 @@ def test_a_virtual_dataset_needs_its_sources(left, cause):
         read_vectors("set/all.h5")
 
 
-def test_chunks_that_were_never_written_are_pointed_out():
+def test_chunks_that_were_never_written_are_refused():
     with h5py.File("x.h5", "w") as file:
         file.create_dataset("x", X.shape, X.dtype, chunks=(2, 3))[:4] = X[:4]
-    with pytest.warns(UserWarning, match="2 of the 4 chunks"):
+    with pytest.raises(ValueError, match="2 of the 4 chunks"):
         read_vectors("x.h5")
+    np.testing.assert_array_equal(Source.parse("x.h5:strict=false").read(), np.r_[X[:4], np.zeros((4, 3))])
 
 
-def test_a_second_array_in_an_npy_file_is_pointed_out():
+def test_a_second_array_in_an_npy_file_is_refused():
     with Path("x.npy").open("wb") as file:
         np.save(file, X)
         np.save(file, X)
-    with pytest.warns(UserWarning, match="224 spare bytes"):
-        np.testing.assert_array_equal(read_vectors("x.npy"), X)
+    with pytest.raises(ValueError, match="224 spare bytes"):
+        read_vectors("x.npy")
+    np.testing.assert_array_equal(read_vectors("x.npy", strict=False), X)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "ant", "bee", "cow"]
 def encoder(tmp_path, monkeypatch):
     transformers = pytest.importorskip("transformers")
     monkeypatch.chdir(tmp_path)
+    transformers.set_seed(0)
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
     network = transformers.BertModel(transformers.BertConfig(vocab_size=len(WORDS), **sizes)).eval()
     network.save_pretrained("encoder")
@@ -35,6 +36,17 @@ def test_each_line_is_the_mean_of_its_own_tokens(encoder, device, tmp_path):
     with torch.no_grad():
         means = [encoder(torch.tensor([ids]))[0][0].mean(0) for ids in ([2, 5, 6, 7, 3], [2, 3], [2, 7, 3])]
     np.testing.assert_allclose(np.load("x.npy"), [mean / mean.norm() for mean in means], atol=3e-3)
+
+
+def test_lines_are_read_to_the_models_length_and_the_cut_ones_are_counted(encoder, tmp_path):
+    lines = ["ant " * words + end for words in (100, 600) for end in ("bee", "cow")]
+    (tmp_path / "lines.txt").write_text("\n".join(lines))
+    assert "2 of the lines were too long" in embed("--text", "lines.txt").output
+    x = np.load("x.npy")
+    assert np.abs(x[0] - x[1]).max() > 1e-3 and np.allclose(x[2], x[3], atol=1e-3)
+    assert "--overwrite" in embed("--text", "lines.txt", "--rows", "1").output and len(np.load("x.npy")) == 4
+    assert "reads at most 512" in embed("--text", "lines.txt", "--tokens", "513", "--overwrite").output
+    assert embed("--text", "lines.txt", "--rows", "1", "--overwrite").exit_code == 0 and len(np.load("x.npy")) == 1
 
 
 @pytest.mark.parametrize(("content", "cause"), [(b"", "no lines"), ("ant".encode("utf-16"), "UTF-8")])

@@ -95,40 +95,67 @@ def test_long_lists_keep_every_digit_and_stay_out_of_messages(monkeypatch):
 def test_encoded_vectors_are_not_mistaken_for_a_note(name):
     cells = [base64.b64encode(np.float32(vector).tobytes()).decode() for vector in VECTORS]
     content = pd.DataFrame({"text": ["a", "b"], "n_tokens": [7, 9], name: cells}).to_csv(index=False)
-    with pytest.raises(ValueError, match=f"'{name}' may hold the vectors"):
+    with pytest.raises(ValueError, match=f"encoded data in '{name}'.*columns="):
         read(content)
 
 
-def test_an_index_saved_again_and_again_is_left_out():
-    frame = pd.DataFrame(VECTORS, columns=["x", "y"]).reset_index().reset_index()
-    for _ in range(4):
-        frame.to_csv("x.csv")
-        assert read_vectors("x.csv").tolist() == VECTORS
-        frame = pd.read_csv("x.csv")
+def read_table(frame, file, **options):
+    frame.to_csv(file, index=False) if file == "x.csv" else frame.to_parquet(file)
+    return read_vectors(file, **options).tolist()
 
 
+@pytest.mark.parametrize("file", ["x.csv", "x.parquet"])
 @pytest.mark.parametrize(
-    ("name", "cells", "values"),
+    ("vectors", "names", "other", "cells"),
     [
-        ("flag", ["True", "False"], [1, 0]),
-        ("flag", ["no", "YES"], [0, 1]),
-        ("key", [3, 8], [3, 8]),
-        ("row", [3, 8], [3, 8]),
-        ("lipid_id", [0.25, 8], [0.25, 8]),
+        *[(VECTORS, ["x", "y"], name, [3, 8]) for name in ("sku", "label", "id", "2020")],
+        (VECTORS, ["x", "y"], "flag", [True, False]),
+        (VECTORS, ["x", "y"], "doc_id", [3.0, 8.0]),
+        (VECTORS, ["e0", "e1"], "price", [0.25, 8.5]),
+        ([[5, 7], [6, 2]], ["pixel1", "pixel2"], "label", [3, 8]),
+        ([[5, 7], [6, 2]], ["x", "y"], "docId", [3, 8]),
+        ([[5, 7], [6, 2]], ["x", "y"], "n", [0, 1]),
     ],
 )
-def test_a_column_that_may_be_values_is_named_and_can_be_kept(name, cells, values):
-    content = f"x,y,{name}\n0.5,1.5,{cells[0]}\n2.5,-3.5,{cells[1]}\n"
-    with pytest.warns(UserWarning, match=f"leave out '{name}'; columns="):
-        assert read(content) == VECTORS
-    assert read(content, columns=f"x..{name}") == np.c_[VECTORS, values].tolist()
-    assert read(content, columns=["x", "y"]) == VECTORS
+def test_columns_that_are_not_all_alike_need_columns(file, vectors, names, other, cells):
+    frame = pd.DataFrame({other: cells}).join(pd.DataFrame(vectors, columns=names)).assign(note=["a", "b"])
+    suggested = "..".join(names)
+    with pytest.raises(ValueError, match=f"not all alike.*'{other}'.*columns='{suggested}'"):
+        read_table(frame, file, **({"header": True} if other == "2020" else {}))
+    assert read_table(frame, file, header=True, columns=suggested) == vectors
+    assert read_table(frame, file, header=True, columns=[*names, other]) == np.c_[vectors, cells].tolist()
+    assert read_table(frame.drop(columns=other), file) == vectors
+
+
+@pytest.mark.parametrize("file", ["x.csv", "x.parquet"])
+def test_names_are_found_in_any_letter_case(file):
+    frame = pd.DataFrame({"ID": [7, 9], "X": [0.5, 2.5], "y": [1.5, -3.5], "Y": 0.0})
+    assert read_table(frame, file, name="id") == [[7], [9]]
+    assert read_table(frame, file, columns="x,y") == VECTORS
+
+
+def test_a_name_that_two_columns_share_is_refused():
+    with pytest.raises(ValueError, match="several called 'x'"):
+        read("x,x\n5,7\n", name="x")
+
+
+@pytest.mark.parametrize("notes", [["", ""], ["", "new"], ["old", ""]])
+@pytest.mark.parametrize("order", [["note", "x", "y"], ["x", "note", "y"], ["x", "y", "note"]])
+def test_a_text_column_may_be_empty(notes, order):
+    frame = pd.DataFrame(VECTORS, columns=["x", "y"]).assign(note=notes)[order]
+    assert read_table(frame, "x.csv") == read_table(frame, "x.parquet") == VECTORS
+    assert read_table(frame, "x.csv", name="note") == [[note] for note in notes]
+
+
+def test_an_empty_column_of_a_numbered_series_is_a_missing_value():
+    with pytest.raises(ValueError, match="line 2 has no value in column 'x1'"):
+        read("x0,x1,x2\n0.5,,1.5\n")
 
 
 @pytest.mark.parametrize("marker", ["NA", "null", "#N/A", "None", "", "pending"])
 def test_a_column_whose_first_values_are_missing_is_not_dropped(marker):
     with pytest.raises(ValueError, match=r"line 2 has .* in column 'y'"):
-        read("x,y,z\n" + f"0.5,{marker},1\n" * 250 + "0.5,1.5,1\n")
+        read("x,y,z\n" + f"0.5,{marker},1.0\n" * 250 + "0.5,1.5,1.0\n")
 
 
 @pytest.mark.parametrize(
@@ -138,6 +165,7 @@ def test_a_column_whose_first_values_are_missing_is_not_dropped(marker):
         ("cat,0,1,2", "dog,5,7,1\nbird,2,9,4"),
         ("country,2020,2021,2022", "fr,0.5,1.5,2.5\nde,3.5,4.5,5.5"),
         ("country,2022,2010,2000", "fr,5,6,7\nde,8,9,3"),
+        ("2020,2021,2022", "5000,9000,7000\n1,2,3"),
         ("400,410,420", "0.5,1.5,2.5\n3.5,4.5,5.5"),
     ],
 )
@@ -155,8 +183,8 @@ def test_a_first_row_that_may_be_either_asks_for_header(first, rest):
         ("1,2,3\n4,5,6\n", [[1, 2, 3], [4, 5, 6]]),
         ("1,2\n3.5,4.5\n", [[1, 2], [3.5, 4.5]]),
         ("cat,3,1,2\ndog,5,7,1\n", [[3, 1, 2], [5, 7, 1]]),
-        ("word,0,1\ndog,5,7\n", [[5, 7]]),
-        ("0,1,label\n5,7,dog\n", [[5, 7]]),
+        (",0,1\n9,5,7\n", [[5, 7]]),
+        ("0,1,label\n0.5,1.5,dog\n", [[0.5, 1.5]]),
         ("gene,0,1\nabc,0.5,1.5\n", [[0.5, 1.5]]),
         ("2020-01,2020-02\n5,7\n", [[5, 7]]),
         ("the,5,7\nof,6,8\n2009,1,2\nand,3,4\n", [[5, 7], [6, 8], [1, 2], [3, 4]]),
@@ -182,6 +210,8 @@ def test_what_is_plain_needs_no_argument(content, rows):
         ("x,y\n5,(3)\n7,(4)\n", "line 2 has '.3.' in column 'y', which is not a plain number"),
         ("a,b,c,d,e,f,g,h,i,tags\n" + "0.5," * 9 + '"[3, 4]"\n', "'tags', 'vectors'; pick one"),
         ('x,y\n"1,234.5",7\n', "decimal="),
+        ('x,y,note\n5,7,"a\nb', "never closed"),
+        ("x,y\n5,7\n6,1_0\n", "'1_0' in column 'y'"),
     ],
 )
 def test_what_is_broken_names_the_cause(content, cause):
@@ -190,36 +220,41 @@ def test_what_is_broken_names_the_cause(content, cause):
 
 
 def test_decimal_settles_the_marks():
-    assert read("x;y\n1,234;5\n", decimal=",") == [[1.234, 5]]
+    assert read("x;y\n1,234;5,0\n", decimal=",") == [[1.234, 5]]
     assert read("x;y\n1,234;5\n", decimal=".") == [[1234, 5]]
-    assert read("x;y\n1.234,5;1.000\n", decimal=",") == [[1234.5, 1000]]
+    assert read("x;y\n1.234,5;1.000,0\n", decimal=",") == [[1234.5, 1000]]
     assert read("x;y\n1.234,5;1.000\n", decimal=",", name="x") == [[1234.5]]
     assert read("1,5\n2,25\n", decimal=",") == [[1.5], [2.25]]
 
 
-@pytest.mark.parametrize(("columns", "cause"), [("z", "its columns are"), ("y..x", "comes before"), ([], "empty")])
+@pytest.mark.parametrize(("columns", "cause"), [("z", "no 'z'; it holds"), ("y..x", "comes before"), ([], "empty")])
 def test_columns_must_be_there(columns, cause):
     with pytest.raises(ValueError, match=cause):
         read("x,y\n5,7\n", columns=columns)
 
 
-def test_every_digit_is_kept_or_its_loss_is_told():
+def test_every_digit_is_kept_or_the_file_is_refused():
     rng = np.random.default_rng(0)
     values = (rng.normal(size=(200, 2)) * 10.0 ** rng.integers(-30, 30, (200, 2))).tolist()
     assert read("".join(f"{x!r},{y:.60f}\n" for x, y in values)) == values
-    assert read("0.000000000000000025,1\n") == [[2.5e-17, 1]]
-    with pytest.warns(UserWarning, match="every digit of column 'x'"):
-        read(f"x,y\n{2**53 + 1},1\n")
+    assert read("0.000000000000000025,1.0\n") == [[2.5e-17, 1]]
+    for first_row in ("", "0.5,0.5\n", "5,7\n\n"):
+        with pytest.raises(ValueError, match=f"'{2**53 + 1}' in column 'x', which has more digits"):
+            read(f"x,y\n{first_row}{2**53 + 1},1\n")
 
 
-def test_a_row_of_totals_is_pointed_out():
-    with pytest.warns(UserWarning, match="line 4, 'Total'"):
-        assert len(read("name,x,y\na,5,7\nb,6,8\nTotal,11,15\n")) == 3
+@pytest.mark.parametrize("last", ["Total,11,15", "Summe,11,15", ",11,15", "mean,5.5,7.5"])
+@pytest.mark.parametrize("columns", [None, "x,y"])
+def test_a_row_of_totals_is_refused(last, columns):
+    content = f"name,x,y\na,5,7\nb,6,8\n{last}\n"
+    with pytest.raises(ValueError, match=r"line 4, looks like a total.*strict=False"):
+        read(content, columns=columns)
+    assert len(read(content, columns=columns, strict=False)) == 3
 
 
 def test_a_very_wide_table():
     values = np.random.default_rng(0).integers(0, 99, (3, 30_000)) / 4
-    np.savetxt("x.csv", values, "%g", ",")
+    np.savetxt("x.csv", values, "%.2f", ",")
     np.testing.assert_array_equal(read_vectors("x.csv"), values)
 
 

@@ -50,9 +50,11 @@ def test_build_then_search_into_every_format(run, device, vectors, monkeypatch):
         np.testing.assert_array_equal(table["distance"].astype("float32"), distances.ravel())
 
 
-def test_a_column_of_ids_is_no_dimension(run):
-    Path("items.csv").write_text("x,sku,y\n0.5,70,1.5\n2.5,90,3.5\n")
-    run("build items.csv --ids sku --out index")
+@pytest.mark.parametrize("file", ["items.csv", "items.parquet"])
+def test_a_column_of_ids_is_no_dimension(run, file):
+    Path("items.csv").write_text("x,SKU,y\n0.5,70,1.5\n2.5,90,3.5\n")
+    pd.read_csv("items.csv").to_parquet("items.parquet")
+    run(f"build {file} --ids sku --out index")
     assert wb.load_index("index").reconstruct([90, 70]).tolist() == [[2.5, 3.5], [0.5, 1.5]]
 
 
@@ -62,6 +64,16 @@ def test_the_readers_arguments_and_a_file_of_ids(run):
     run("build items.csv:header=yes:decimal=,:columns=a..b --ids ids.npy --out index")
     lines = run("search index items.csv:decimal=,:columns=a,b -k 5").stdout.split()
     assert lines == ["query,rank,id,distance", "0,0,8,0.0", "0,1,9,8.0", "1,0,9,0.0", "1,1,8,8.0"]
+
+
+@pytest.mark.parametrize("words", ["build x.npy --out old.csv", "search index x.npy --out old.csv"])
+def test_a_file_is_replaced_only_on_request(run, vectors, words):
+    np.save("x.npy", vectors(5))
+    wb.build_index(vectors(5)).save("index")
+    Path("old.csv").write_bytes(b"mine")
+    assert "--overwrite" in run(words, status=2).stderr and Path("old.csv").read_bytes() == b"mine"
+    run(f"{words} --overwrite")
+    assert Path("old.csv").read_bytes() != b"mine"
 
 
 def test_the_metric_that_a_file_states(run, vectors):

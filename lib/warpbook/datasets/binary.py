@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from warpbook.datasets.stored import Region, Stored, region, row_blocks, warn
+from warpbook.datasets.stored import Options, Region, Stored, region, row_blocks
 from warpbook.runtime.arrays import Array
 
 VECS_TYPES = {".fvecs": "<f4", ".bvecs": "u1", ".ivecs": "<i4"}
@@ -25,7 +25,7 @@ def extension_of(path: Path) -> str:
     return Path(CROPPED.sub("", path.name)).suffix.lower()
 
 
-def open_vecs(path: Path) -> dict[str, Stored]:
+def open_vecs(path: Path, options: Options) -> dict[str, Stored]:
     """Each row is its length as an int32, then its values."""
     dtype, size = np.dtype(VECS_TYPES[extension_of(path)]), path.stat().st_size
     dim = int(region(path, "<i4", (1,), 0).whole()[0])
@@ -44,7 +44,7 @@ def open_vecs(path: Path) -> dict[str, Stored]:
     return {"vectors": _stored(replace(rows, skipped_columns=length_columns))}
 
 
-def open_bin(path: Path) -> dict[str, Stored]:
+def open_bin(path: Path, options: Options) -> dict[str, Stored]:
     """The number of rows and of columns, then the values."""
     values, spare = _bin_values(path, BIN_TYPES[extension_of(path)])
     if spare == values.end - values.offset and values.dtype == "<i4":
@@ -54,7 +54,7 @@ def open_bin(path: Path) -> dict[str, Stored]:
     return {"vectors": _stored(values)}
 
 
-def open_untyped_bin(path: Path) -> dict[str, Stored]:
+def open_untyped_bin(path: Path, options: Options) -> dict[str, Stored]:
     """Many things are called .bin. Only ground truth can be recognised: each row's distances are in order."""
     refusal = ValueError(
         "a .bin file is read only as big-ann ground truth, and this is none or is cut off; "
@@ -92,28 +92,28 @@ def _ground_truth(neighbours: Region) -> dict[str, Stored]:
     return {"neighbors": _stored(neighbours), "distances": _stored(_distances(neighbours))}
 
 
-def open_npy(path: Path) -> dict[str, Stored]:
+def open_npy(path: Path, options: Options) -> dict[str, Stored]:
     with path.open("rb") as stream:
         shape, fortran, dtype = _npy_header(stream)
         values = region(path, dtype, shape, stream.tell(), fortran=fortran)
     if spare := path.stat().st_size - values.end:
-        warn(path, f"{spare:,} spare bytes follow its {dtype} {shape} and are not read; several arrays need np.savez")
+        options.refuse_if_strict(f"{spare:,} spare bytes follow its {dtype} {shape}, as when np.save is called twice")
     return {"vectors": _stored(values)}
 
 
-def open_npz(path: Path) -> dict[str, Stored]:
+def open_npz(path: Path, options: Options) -> dict[str, Stored]:
     arrays = {}
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             if member.filename.endswith(".npy"):
                 with archive.open(member) as stream:
                     shape = _npy_header(stream)[0]
-                blocks = partial(_npz_blocks, path, member)
+                blocks = partial(_npz_blocks, path, member, options)
                 arrays[member.filename.removesuffix(".npy")] = Stored(blocks, len(shape) == 2, *shape[:1])
     return arrays
 
 
-def _npz_blocks(path: Path, member: zipfile.ZipInfo) -> Iterator[Array | Region]:
+def _npz_blocks(path: Path, member: zipfile.ZipInfo, options: Options) -> Iterator[Array | Region]:
     with zipfile.ZipFile(path) as archive, archive.open(member) as stream:
         shape, fortran, dtype = _npy_header(stream)
         if dtype.hasobject:
@@ -122,7 +122,7 @@ def _npz_blocks(path: Path, member: zipfile.ZipInfo) -> Iterator[Array | Region]
         if spare < 0:
             raise ValueError(f"it is cut off: {member.filename} claims {dtype} {shape} in {member.file_size:,} bytes")
         if spare:
-            warn(path, f"{spare:,} spare bytes follow the {dtype} {shape} in {member.filename} and are not read")
+            options.refuse_if_strict(f"{spare:,} spare bytes follow the {dtype} {shape} in {member.filename}")
         if member.compress_type == zipfile.ZIP_STORED:
             lengths = ZIP_HEADER.unpack(region(path, np.uint8, (ZIP_HEADER.size,), member.header_offset).whole())
             start = member.header_offset + ZIP_HEADER.size + sum(lengths) + stream.tell()

@@ -1,6 +1,7 @@
 """What one cell of a text file may hold."""
 
 import re
+from collections.abc import Sequence
 
 NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
 GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")  # 1,234.5 or 1.234,5
@@ -18,6 +19,20 @@ _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")
 
 def is_label(cell: str) -> bool:
     return bool(LABEL.match(cell)) and not NUMBER.fullmatch(cell) and not MISSING.fullmatch(cell)
+
+
+def ungrouped(cell: str, mark: str) -> str:
+    """A number without the `mark` between its thousands."""
+    grouped = GROUPED.fullmatch(cell)
+    return cell.replace(mark, "") if grouped and grouped[1] == mark else cell
+
+
+def counts_up(cells: Sequence[str]) -> bool:
+    """0, 1… or 1, 2, 3…"""
+    return any(
+        len(cells) > 1 + first and all(cell == str(number) for number, cell in enumerate(cells, first))
+        for first in (0, 1)
+    )
 
 
 def list_items(cell: str) -> list[str] | None:

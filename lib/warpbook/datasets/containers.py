@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from warpbook.datasets.stored import Region, Stored, region, row_blocks, warn
+from warpbook.datasets.stored import Options, Region, Stored, region, row_blocks
 from warpbook.runtime.arrays import Array
 
 
-def open_hdf5(path: Path) -> dict[str, Stored]:
+def open_hdf5(path: Path, options: Options) -> dict[str, Stored]:
     import h5py
 
     arrays = {}
 
     def visit(name: str, item: Any) -> None:
         if isinstance(item, h5py.Dataset) and item.shape:
-            arrays[name] = Stored(partial(_hdf5_blocks, path, name), item.ndim == 2, len(item))
+            arrays[name] = Stored(partial(_hdf5_blocks, path, name, options), item.ndim == 2, len(item))
 
     with h5py.File(path, "r") as file:
         file.visititems(visit)
@@ -36,12 +36,12 @@ def hdf5_distance(path: Path) -> str | None:
     return None if distance is None else str(np.asarray(distance).astype(str)).lower()
 
 
-def _hdf5_blocks(path: Path, name: str) -> Iterator[Array | Region]:
+def _hdf5_blocks(path: Path, name: str, options: Options) -> Iterator[Array | Region]:
     import h5py
 
     with h5py.File(path, "r") as file:
         dataset = file[name]
-        _require_written(dataset)
+        _require_written(dataset, options)
         if dataset.dtype.kind in "iuf" and (offset := dataset.id.get_offset()) is not None:
             yield region(path, dataset.dtype, dataset.shape, offset)
             return
@@ -50,27 +50,25 @@ def _hdf5_blocks(path: Path, name: str) -> Iterator[Array | Region]:
             yield values[block]
 
 
-def _require_written(dataset: Any) -> None:
+def _require_written(dataset: Any, options: Options) -> None:
     """HDF5 gives a fill value, usually zero, for whatever is not there."""
     path, name = Path(dataset.file.filename), dataset.name.lstrip("/")
     if dataset.is_virtual:
         sources = dataset.virtual_sources()
         for source in sources:
-            _require_source(path, source)
+            _require_source(path, source, options)
         missing = dataset.size - sum(source.vspace.get_select_npoints() for source in sources)
         if missing > 0:
-            warn(path, f"{missing:,} values of the virtual dataset {name!r} have no source, and read as its fill value")
+            options.refuse_if_strict(f"{missing:,} values of the virtual dataset {name!r} have no source")
     elif not dataset.id.get_storage_size():
         raise ValueError(f"it is empty: {name!r} claims shape {dataset.shape}, but nothing was written to it")
     elif dataset.chunks:
         chunks = prod(-(-length // step) for length, step in zip(dataset.shape, dataset.chunks, strict=True))
         if missing := chunks - dataset.id.get_num_chunks():
-            warn(
-                path, f"{missing:,} of the {chunks:,} chunks of {name!r} were never written, and read as its fill value"
-            )
+            options.refuse_if_strict(f"{missing:,} of the {chunks:,} chunks of {name!r} were never written")
 
 
-def _require_source(path: Path, source: Any) -> None:
+def _require_source(path: Path, source: Any, options: Options) -> None:
     import h5py
 
     named = Path(source.file_name.replace("%%", "%"))
@@ -83,10 +81,10 @@ def _require_source(path: Path, source: Any) -> None:
             raise ValueError(f"it is a virtual dataset, and its source {place} has no {source.dset_name!r}")
         if file[source.dset_name].size < source.vspace.get_select_npoints():
             raise ValueError(f"it is a virtual dataset, and {source.dset_name!r} in its source {place} is cut off")
-        _require_written(file[source.dset_name])
+        _require_written(file[source.dset_name], options)
 
 
-def open_safetensors(path: Path) -> dict[str, Stored]:
+def open_safetensors(path: Path, options: Options) -> dict[str, Stored]:
     """A JSON header, after its length as uint64. The library would map the whole file, and has no NumPy bfloat16."""
     length = region(path, "<u8", (1,), 0)
     header = region(path, np.uint8, (int(length.whole()[0]),), length.end)

@@ -2,6 +2,7 @@
 
 import random
 import re
+import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -14,8 +15,9 @@ from warpbook.runtime.arrays import Array
 
 TEXT_SUFFIXES = (".py", ".pyi", ".md", ".rst", ".h", ".cuh", ".hpp")
 LEAST_WORDS = 5  # a shorter line is mostly punctuation
-TELLING_WORDS = 14  # lines that agree in so many first words count as one, since the model reads little more
+TELLING_WORDS = 14  # lines that agree in so many first words count as one
 LONGEST_LINE = 200  # characters; generated files have lines of megabytes
+TOKENIZED_LINES = 1 << 15
 BATCH_TOKENS = 1 << 17  # fills a GPU, in about 1 GB for a small encoder
 
 
@@ -49,12 +51,11 @@ def _lines_by_words(path: Path) -> dict[str, str]:
     }
 
 
-def embed(lines: Sequence[str], model: str, tokens: int, device: str) -> Array:
-    """A float32 row of unit length for each line: the mean of the model's last states over its first `tokens`."""
-    return np.concatenate(list(_batches(lines, model, tokens, device)))
+def embed(lines: Sequence[str], model: str, tokens: int | None, device: str) -> tuple[Array, int]:
+    """A float32 row of unit length for each line, and the number of lines that were cut.
 
-
-def _batches(lines: Sequence[str], model: str, tokens: int, device: str) -> Iterator[Array]:
+    A row is the mean of the model's last states over the line's first `tokens`: by default, as many as it can read.
+    """
     import torch
     from transformers import AutoModel, AutoTokenizer
 
@@ -64,15 +65,33 @@ def _batches(lines: Sequence[str], model: str, tokens: int, device: str) -> Iter
     if not wrapper.is_fast:
         raise ValueError(f"{model} has no fast tokenizer, which embedding needs; choose a model with a tokenizer.json")
     tokenizer = wrapper.backend_tokenizer  # the wrapper is slower than a GPU's network
-    tokenizer.enable_truncation(tokens)
-    tokenizer.enable_padding()
     network = AutoModel.from_pretrained(source).to(device, torch.float32 if device == "cpu" else torch.float16).eval()
-    step = max(1, BATCH_TOKENS // tokens)
+    limit = min(wrapper.model_max_length, getattr(network.config, "max_position_embeddings", sys.maxsize))
+    if tokens is not None and tokens > limit:
+        raise ValueError(f"--tokens is {tokens:,}; {model} reads at most {limit:,}")
+    tokenizer.enable_truncation(tokens or limit)
+    tokenizer.no_padding()
+    vectors, cut = np.empty((len(lines), network.config.hidden_size), np.float32), 0
     with torch.inference_mode(), tqdm(total=len(lines), unit="line", disable=None, leave=False) as bar:
-        for start in range(0, len(lines), step):
-            batch = tokenizer.encode_batch(lines[start : start + step])
-            both = np.array([(line.ids, line.attention_mask) for line in batch])
-            ids, mask = torch.from_numpy(both).to(device).transpose(0, 1).contiguous()
-            states = network(ids, attention_mask=mask).last_hidden_state.float()
-            yield torch.nn.functional.normalize((states * mask[..., None]).sum(1)).cpu().numpy()
-            bar.update(len(batch))
+        for start in range(0, len(lines), TOKENIZED_LINES):
+            encoded = tokenizer.encode_batch(lines[start : start + TOKENIZED_LINES])
+            cut += sum(bool(line.overflowing) for line in encoded)
+            for rows, padded in _padded_batches([line.ids for line in encoded]):
+                ids, mask = torch.from_numpy(padded).to(device)
+                states = network(ids, attention_mask=mask).last_hidden_state.float()
+                vectors[start + rows] = torch.nn.functional.normalize((states * mask[..., None]).sum(1)).cpu().numpy()
+                bar.update(len(rows))
+    return vectors, cut
+
+
+def _padded_batches(lines: list[list[int]]) -> Iterator[tuple[Array, Array]]:
+    """Row numbers, and their tokens stacked on their masks. Lines of like length go together, so little is padding."""
+    lengths = np.array([len(line) for line in lines])
+    order = np.argsort(-lengths, kind="stable")
+    while len(order):
+        longest = max(1, lengths[order[0]])
+        rows, order = np.split(order, [max(1, BATCH_TOKENS // longest)])
+        mask = np.arange(longest) < lengths[rows, None]
+        ids = np.zeros(mask.shape, np.int64)
+        ids[mask] = [token for row in rows for token in lines[row]]
+        yield rows, np.stack([ids, mask])

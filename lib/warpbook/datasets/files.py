@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from warpbook.datasets import binary, containers, parquet, text, words
-from warpbook.datasets.stored import Options, Region, Stored, listed
+from warpbook.datasets.stored import Options, Region, Stored, find, listed
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.checks import whole_number
 from warpbook.runtime.memory import require_host_memory
 
 FilePath = str | os.PathLike[str]
 
-READERS: dict[str, Callable[[Path], dict[str, Stored]]] = {
+READERS: dict[str, Callable[[Path, Options], dict[str, Stored]]] = {
     **dict.fromkeys(binary.VECS_TYPES, binary.open_vecs),
     **dict.fromkeys(binary.BIN_TYPES, binary.open_bin),
     ".bin": binary.open_untyped_bin,
@@ -44,6 +44,7 @@ def read_vectors(
     header: bool | None = None,
     columns: str | Sequence[str] | None = None,
     decimal: str | None = None,
+    strict: bool = True,
 ) -> Array:
     """A file's vectors as a 2-D NumPy array, memory-mapped and read-only where the format allows.
 
@@ -53,16 +54,21 @@ def read_vectors(
     - `name` picks one of several matrices, or a single column, which comes as n × 1 in its own type.
     - `header` says whether the first row of a text table holds names.
     - `columns` names the columns of a table that make the vectors: a list or "a,b", with "a..z" for a range.
+      A table needs it unless its numeric columns are all alike.
     - `decimal` is a text table's decimal mark, "." or ",". The other mark may then group thousands.
+    - `strict=False` reads a file that seems incomplete or has something extra, such as a folder that lacks a part.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     path = pathlib.Path(folder, "items.csv")
     ...     _ = path.write_text("id,x,y\\n7,0.5,1.5\\n9,2.5,3.5\\n")
-    ...     wb.read_vectors(path).tolist(), wb.read_vectors(path, name="id").tolist()
+    ...     wb.read_vectors(path, columns="x..y").tolist(), wb.read_vectors(path, name="id").tolist()
     ([[0.5, 1.5], [2.5, 3.5]], [[7], [9]])
     """
-    options = _options(header, columns, decimal)
+    return read(path, name, Options(header, columns, decimal, strict))
+
+
+def read(path: FilePath, name: str | None, options: Options) -> Array:
     with _reading(path) as file:
         stored = _choose(_open(file, options), name)
         blocks = _blocks(stored, whole=True)
@@ -87,6 +93,7 @@ def iter_vectors(
     batch_size: int = 100_000,
     columns: str | Sequence[str] | None = None,
     decimal: str | None = None,
+    strict: bool = True,
 ) -> Iterator[Array]:
     """The rows of `read_vectors`, `batch_size` at a time, in memory that does not grow with the file.
 
@@ -98,21 +105,17 @@ def iter_vectors(
     ...     [batch.shape for batch in wb.iter_vectors(path, batch_size=100)]
     [(100, 8), (100, 8), (50, 8)]
     """
-    batch_size, options = whole_number(batch_size, "batch_size", at_least=1), _options(header, columns, decimal)
+    return read_batches(path, name, Options(header, columns, decimal, strict), batch_size)
+
+
+def read_batches(path: FilePath, name: str | None, options: Options, batch_size: int) -> Iterator[Array]:
+    batch_size = whole_number(batch_size, "batch_size", at_least=1)
     with _reading(path) as file:
         stored = _choose(_open(file, options), name)
     return _batches(file, stored, batch_size)
 
 
-def matrix_names(
-    path: FilePath,
-    *,
-    header: bool | None = None,
-    columns: str | Sequence[str] | None = None,
-    decimal: str | None = None,
-) -> list[str]:
-    """The names of a file's matrices."""
-    options = _options(header, columns, decimal)
+def matrix_names(path: FilePath, options: Options) -> list[str]:
     with _reading(path) as file:
         return [name for name, stored in _open(file, options).items() if stored.is_matrix]
 
@@ -128,21 +131,13 @@ def stored_metric(path: FilePath) -> str | None:
         return distance and METRICS[distance]
 
 
-def _options(header: bool | None, columns: str | Sequence[str] | None, decimal: str | None) -> Options:
-    if header not in (None, True, False):
-        raise ValueError(f"header is {header!r}; it must be True, False or None")
-    if decimal not in (None, ".", ","):
-        raise ValueError(f"decimal is {decimal!r}; it must be '.', ',' or None")
-    return Options(None if header is None else bool(header), columns, decimal)
-
-
 @contextmanager
 def _reading(path: FilePath) -> Iterator[Path]:
     """Each format's library has its own exceptions for a damaged file. Callers get a ValueError that names it."""
     file = Path(path).expanduser()
     try:
         yield file
-    except (MemoryError, ImportError, FileNotFoundError, PermissionError, Warning):
+    except (MemoryError, ImportError, FileNotFoundError, PermissionError):
         raise
     except UnicodeDecodeError as error:
         raise ValueError(f"Cannot read {file}: it is not UTF-8 text ({error}); save it as UTF-8") from None
@@ -151,7 +146,11 @@ def _reading(path: FilePath) -> Iterator[Path]:
             problem = f"its {file.stat().st_size:,} bytes exceed the memory that this process may map"
             raise MemoryError(f"Cannot read {file} whole: {problem}; iter_vectors reads it in batches") from None
         cause = error if type(error) is ValueError else f"it is cut off, damaged or in another format ({error!s:.80})"
-        hint = " (on a command line: FILE:OPTION=VALUE)" if re.search(r"(header|columns|decimal)=", str(cause)) else ""
+        hint = (
+            " (on a command line: FILE:OPTION=VALUE)"
+            if re.search(r"(header|columns|decimal|strict)=", str(cause))
+            else ""
+        )
         raise ValueError(f"Cannot read {file}: {cause}{hint}") from error
 
 
@@ -167,7 +166,8 @@ def _open(file: Path, options: Options) -> dict[str, Stored]:
         raise ValueError("it is a Git LFS pointer, not the data; run `git lfs pull`")
     if extension in PICKLE_EXTENSIONS:
         raise ValueError("it is a pickle, which can run code and is never opened; save the table as safetensors")
-    if extension in WORD_EXTENSIONS and options == Options() and (arrays := words.open_words(file)):
+    as_table = (options.header, options.columns, options.decimal) != (None, None, None)
+    if extension in WORD_EXTENSIONS and not as_table and (arrays := words.open_words(file)):
         return arrays
     if extension in TABLE_READERS:
         return TABLE_READERS[extension](file, options)
@@ -175,16 +175,14 @@ def _open(file: Path, options: Options) -> dict[str, Stored]:
         raise ValueError(f"its extension must be one of {', '.join([*READERS, *TABLE_READERS])}")
     if options.columns is not None:
         raise ValueError("columns= is for text and Parquet tables, and this file has no named columns")
-    return READERS[extension](file)
+    return READERS[extension](file, options)
 
 
 def _choose(arrays: dict[str, Stored], name: str | None) -> Stored:
     if not arrays:
         raise ValueError("it is empty")
     if name is not None:
-        if name not in arrays:
-            raise ValueError(f"it has no {name!r}; it holds {listed(arrays)}")
-        return arrays[name]
+        return list(arrays.values())[find(name, list(arrays))]
     choices = [name for name, stored in arrays.items() if stored.is_matrix] or list(arrays)
     if len(choices) > 1:
         raise ValueError(f"it holds {listed(choices)}; pick one with name=, or FILE:NAME on the command line")

@@ -2,22 +2,20 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Literal
 
-from warpbook.datasets.cells import GROUPED, LABEL, LIST_START, MISSING, NUMBER, WHOLE, is_label
-from warpbook.datasets.columns import DOUBTFUL_ID_NAME, ID_NAME
+from warpbook.datasets.cells import GROUPED, LABEL, LIST_START, MISSING, NUMBER, WHOLE, counts_up, is_label, ungrouped
+from warpbook.datasets.columns import TEXT, Column, describe
 from warpbook.datasets.stored import Options, listed, quoted
 
 ENCODING = "utf-8-sig"
 SAMPLE_LINES = 200
 LONGEST_CELL = 1 << 30  # the csv module's own limit is below the length of a printed vector
 LONG_COUNT = 8  # no real vector starts with so many of 0, 1, 2…
-LABEL_NAME = re.compile(r"(word|token|term|text|name|label|class|target|title|file|filename|path)s?", re.IGNORECASE)
-YEARS = range(1800, 2201)
 
 Quoting = Literal[0, 3]  # csv.QUOTE_MINIMAL or csv.QUOTE_NONE
 
@@ -25,15 +23,19 @@ Quoting = Literal[0, 3]  # csv.QUOTE_MINIMAL or csv.QUOTE_NONE
 @dataclass(frozen=True)
 class Table:
     path: Path
+    options: Options
     separator: str
     quoting: Quoting
-    decimal: str
-    grouped: bool  # whether the other mark may group thousands
-    skipped_lines: int  # titles, comments and the header
+    grouping_mark: str  # "." or ",", whichever is not the decimal mark
+    skipped_rows: int  # titles, comments and the header
     has_header: bool
-    names: list[str]
+    columns: list[Column]
     cells_per_line: int  # with the empty ones that a spreadsheet leaves at the end
     sample: list[tuple[str, ...]]  # the first cells of each column
+
+
+def _reader(lines: Iterable[str], separator: str, quoting: Quoting = csv.QUOTE_MINIMAL) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, quoting=quoting)
 
 
 def lay_out(path: Path, options: Options) -> Table:
@@ -47,24 +49,24 @@ def lay_out(path: Path, options: Options) -> Table:
     rows = [_trimmed(cells) for cells in numbered.values()]
     width = max(len(row) for row in rows[:2])
     names = [str(column) for column in range(width)]
-    has_header = _starts_with_header(rows) if options.header is None else options.header
+    has_header = _starts_with_header(rows) if options.header is None else bool(options.header)
     if has_header:
         names = rows.pop(0)
         names = [""] * (width == len(names) + 1) + names  # R leaves out the name of its index column
     if not rows:
         raise ValueError("it is empty but for a header")
     sample = list(zip(*(row[: len(names)] + [""] * (len(names) - len(row)) for row in rows), strict=True))
+    grouping_mark = "." if (options.decimal or _decimal_mark(sample)) == "," else ","
+    sample = (
+        [tuple(ungrouped(cell, grouping_mark) for cell in cells) for cells in sample] if options.decimal else sample
+    )
+    first = next((place for place, cells in enumerate(sample) if any(cells)), 0)
+    columns = [describe(name, sample[place], first=place <= first) for place, name in enumerate(names)]
+    if not names[first] and any(names):  # how pandas and R write the rows' labels
+        columns[first] = Column("", TEXT)
+    skipped_rows, cells_per_line = list(numbered)[has_header], max(len(names), *map(len, numbered.values()))
     return Table(
-        path=path,
-        separator=separator,
-        quoting=quoting,
-        decimal=options.decimal or _decimal_mark(sample),
-        grouped=options.decimal is not None,
-        skipped_lines=list(numbered)[has_header],
-        has_header=has_header,
-        names=names,
-        cells_per_line=max(len(names), *map(len, numbered.values())),
-        sample=sample,
+        path, options, separator, quoting, grouping_mark, skipped_rows, has_header, columns, cells_per_line, sample
     )
 
 
@@ -94,13 +96,15 @@ def _quoting(lines: Iterator[str], separator: str) -> Quoting:
                 swallowed = True
                 return
             yield line
-        swallowed = separator != "," and any(pattern)  # among commas, a quote that never closes was cut off
+        if separator == "," or not any(pattern):
+            raise ValueError(f"it is cut off: a quote in {quoted(first.strip())} is never closed")
+        swallowed = True
 
     for line in lines:
         if "\0" in line:  # pandas would end the cell there
             raise ValueError("it holds zero bytes, so it is damaged or is not UTF-8 text")
         if '"' in line:
-            next(csv.reader(chain([line], lines_inside_quote(line)), delimiter=separator, skipinitialspace=True))
+            next(_reader(chain([line], lines_inside_quote(line)), separator))
             if swallowed:
                 return csv.QUOTE_NONE
     return csv.QUOTE_MINIMAL
@@ -108,7 +112,7 @@ def _quoting(lines: Iterator[str], separator: str) -> Quoting:
 
 def _first_rows(lines: Iterator[str], separator: str, quoting: Quoting) -> dict[int, list[str]]:
     """The first rows by the number of rows before them, without the titles and comments above the table."""
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, quoting=quoting)
+    reader = _reader(lines, separator, quoting)
     stripped = ([cell.strip() for cell in cells] for cells in islice(reader, SAMPLE_LINES))
     rows = {number: cells for number, cells in enumerate(stripped) if any(cells)}
     has_columns = any(any(cells[1:]) for cells in rows.values())
@@ -143,11 +147,11 @@ def _starts_with_header(rows: list[list[str]]) -> bool:
     else:
         values = (cell for row in below for cell, number in zip(row, is_number, strict=False) if number)
         decimals_below = bool(below) and not any(WHOLE.fullmatch(cell) for cell in values)
-        named = any(not cell or is_label(cell) for cell in over_numbers) or any(map(_names_labels, texts.values()))
+        named = any(not cell or is_label(cell) for cell in over_numbers)
         if texts and (numbers == ["0"] or counts_up(numbers)):
             if named or len(numbers) >= LONG_COUNT or (numbers[0] == "0" and decimals_below):
                 return True
-        elif not _may_be_names([int(cell) for cell in numbers], below, named=named, decimals_below=decimals_below):
+        elif not _may_be_names([int(cell) for cell in numbers], named=named, decimals_below=decimals_below):
             return False
     raise ValueError(f"its first row, {listed(first[:4])}…, may be names or a vector; pass header=True or header=False")
 
@@ -157,30 +161,15 @@ def _is_flawed_number(cell: str) -> bool:
     return bool(MISSING.fullmatch(cell) or GROUPED.fullmatch(cell) or re.fullmatch(r"−.*\d|\W?\d+\.\d+\D?", cell))
 
 
-def _names_labels(cell: str) -> bool:
-    return any(pattern.fullmatch(cell) for pattern in (ID_NAME, DOUBTFUL_ID_NAME, LABEL_NAME))
-
-
-def _may_be_names(numbers: list[int], below: list[list[str]], *, named: bool, decimals_below: bool) -> bool:
-    """Whether whole numbers look like column numbers, years or wavelengths rather than like the rows below."""
+def _may_be_names(numbers: list[int], *, named: bool, decimals_below: bool) -> bool:
+    """Whether whole numbers are in order, and are unlike the rows below or go in small steps as a scale does."""
     if numbers == list(range(len(numbers))):
         return True
-    steps = {later - earlier for earlier, later in pairwise(numbers)}
-    if steps and min(steps) <= 0 <= max(steps):
+    steps = [later - earlier for earlier, later in pairwise(numbers)]
+    if not steps or min(steps) <= 0 <= max(steps):
         return False
-    if all(number in YEARS for number in numbers):
-        return not all(WHOLE.fullmatch(row[-1]) and int(row[-1]) in YEARS for row in below)
-    if len(numbers) >= LONG_COUNT and steps == {1} and numbers[0] == 1:
-        return True
-    return (named and len(numbers) > 1) or (decimals_below and len(numbers) > 2)
-
-
-def counts_up(cells: list[str] | tuple[str, ...]) -> bool:
-    """0, 1… or 1, 2, 3…"""
-    return any(
-        len(cells) > 1 + first and all(cell == str(number) for number, cell in enumerate(cells, first))
-        for first in (0, 1)
-    )
+    small_steps = 10 * max(map(abs, steps)) < max(numbers) or (len(numbers) >= LONG_COUNT and set(steps) == {1})
+    return named or small_steps or (decimals_below and len(numbers) > 2)
 
 
 def _decimal_mark(sample: list[tuple[str, ...]]) -> str:

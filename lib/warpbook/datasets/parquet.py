@@ -4,20 +4,20 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from warpbook.datasets.columns import ID_NAME, VECTOR_NAME, chosen_columns, left_out
-from warpbook.datasets.stored import BLOCK_VALUES, Options, Stored, listed, quoted, warn
+from warpbook.datasets.columns import ENCODED, IDS, LISTS, TEXT, Column, describe, table_arrays
+from warpbook.datasets.layout import SAMPLE_LINES
+from warpbook.datasets.stored import BLOCK_VALUES, Options, Stored, listed, quoted
 from warpbook.runtime.arrays import Array
 
 BLOCK_ROWS = 8192  # a list's length is unknown before it is read; at 1,536 float32 values this is 50 MB
 BUFFER_BYTES = 1 << 20  # without a buffer, Arrow reads a whole row group at once
-ONE_OF_SEVERAL = re.compile(r"(.*?)(\d+)(-of-(\d+)).*")  # train-00002-of-00004.parquet
-NUMBERED_PART = re.compile(r"part[-._](\d+)\.parquet")  # Dask's part.2.parquet
+ONE_OF_SEVERAL = re.compile(r"(.*?)(\d+)-of-(\d+)")  # train-00002-of-00004.parquet
+NUMBERED = re.compile(r"(\D*)(\d+)(?![0-9a-f])")  # part.2.parquet, part-00002-c000.snappy.parquet
 SPARK_FIELDS = ["type", "size", "indices", "values"]
 
 
@@ -25,7 +25,7 @@ def open_parquet(path: Path, options: Options) -> dict[str, Stored]:
     """A folder's parts follow in the order of the numbers in their names."""
     import pyarrow.parquet as pq
 
-    parts = _parts(path) if path.is_dir() else [path]
+    parts = _parts(path, options) if path.is_dir() else [path]
     footers = []
     for part in parts:
         with _opened(part) as stream:
@@ -38,21 +38,24 @@ def open_parquet(path: Path, options: Options) -> dict[str, Stored]:
         if footer.schema.to_arrow_schema() != schema:
             raise ValueError(f"{part.name} and {parts[0].name} have different columns or types")
     rows = sum(footer.num_rows for footer in footers)
+    with _opened(parts[0]) as stream:
+        sample = next(_file(stream, len(schema)).iter_batches(SAMPLE_LINES))
+    # pandas lists the columns that hold the rows' labels.
+    labels = (schema.pandas_metadata or {}).get("index_columns", [])
+    columns = [
+        Column(name, TEXT) if name in labels else _describe(name, sample.column(place), first=place == 0)
+        for place, name in enumerate(schema.names)
+    ]
+    return table_arrays(
+        columns,
+        options,
+        lambda place: _column(parts, schema.names[place]),
+        lambda places: _side_by_side(parts, [schema.names[place] for place in places]),
+        rows,
+    )
 
-    if options.columns is not None:
-        names, dropped = [schema.names[place] for place in chosen_columns(options.columns, schema.names)], list[str]()
-    else:
-        names, dropped = _value_columns(schema)
-    arrays = {}
-    for field in schema:
-        is_matrix = _holds_vectors(field.type) and options.columns is None
-        arrays[field.name] = Stored(partial(_column, parts, field.name), is_matrix, rows)
-    if names:
-        arrays["vectors"] = Stored(partial(_side_by_side, path, parts, names, dropped), True, rows)
-    return arrays
 
-
-def _parts(folder: Path) -> list[Path]:
+def _parts(folder: Path, options: Options) -> list[Path]:
     parts = []
     for part in folder.rglob("*"):
         hidden = any(name.startswith((".", "_")) for name in part.relative_to(folder).parts)
@@ -60,25 +63,26 @@ def _parts(folder: Path) -> list[Path]:
             parts.append(part)
     if not parts:
         raise ValueError("it is a folder without .parquet files")
-    _require_every_part(parts)
-    numbers = {int(match[1]) for part in parts if (match := NUMBERED_PART.fullmatch(part.name))}
-    if gaps := sorted(number + 1 for number in numbers if number + 1 not in numbers)[:-1]:
-        warn(folder, f"it has no part {gaps[0]}, though it has later ones")
+    _require_every_part(parts, options)
     return sorted(parts, key=_natural_order)
 
 
-def _require_every_part(parts: list[Path]) -> None:
-    series = defaultdict(list)
+def _require_every_part(parts: list[Path], options: Options) -> None:
+    series: dict[tuple[Path, str, int], dict[int, re.Match[str]]] = defaultdict(dict)
     for part in parts:
-        if match := ONE_OF_SEVERAL.fullmatch(part.name):
-            series[part.parent, match[1], match[3], int(match[4])].append(match[2])
-    for (_, prefix, suffix, total), spelt in series.items():
-        numbers = set(map(int, spelt))
-        if len(numbers) < total:
-            first = 1 if total in numbers else 0
-            absent = next(number for number in range(first, first + total) if number not in numbers)
-            name = f"{prefix}{absent:0{min(map(len, spelt))}}{suffix}.parquet"
-            raise ValueError(f"it has {len(numbers)} of {total} parts: {name} is missing")
+        if match := ONE_OF_SEVERAL.match(part.name):
+            series[part.parent, match[1], int(match[3])][int(match[2])] = match
+        elif match := NUMBERED.match(part.name):  # a writer may spread these over several folders
+            series[Path(), match[1], 0][int(match[2])] = match
+    for (_, prefix, total), numbered in series.items():
+        if min(numbered) > 1 and not total and not prefix.startswith("part"):
+            continue  # years or dates, which need not follow each other
+        from_zero = 0 in numbered or prefix == "part." or (total and total not in numbered)  # Dask starts at part.0
+        first, model = int(not from_zero), numbered[min(numbered)]
+        expected = range(first, first + total if total else max(numbered))
+        if (absent := next((number for number in expected if number not in numbered), None)) is not None:
+            name = f"{prefix}{absent:0{len(model[2])}}{model.string[model.end(2) :]}"
+            options.refuse_if_strict(f"its part {name} is missing")
 
 
 def _natural_order(path: Path) -> list[int | str]:
@@ -125,30 +129,33 @@ def _holds_vectors(kind: Any) -> bool:
     return _is_spark_vector(kind)
 
 
-def _value_columns(schema: Any) -> tuple[list[str], list[str]]:
-    """In a table with a column for each dimension: those columns, and the other numbers that are not plainly ids."""
+def _describe(name: str, sample: Any, *, first: bool) -> Column:
     import pyarrow as pa
 
-    if any(_holds_vectors(field.type) or VECTOR_NAME.fullmatch(field.name) for field in schema):
-        return [], []
-    numeric = [field for field in schema if _is_number(field.type) or pa.types.is_decimal(field.type)]
-    floats = [field for field in numeric if pa.types.is_floating(field.type)]
-    kept = [field.name for field in floats or numeric if not ID_NAME.fullmatch(field.name)]
-    if len(kept) < 2 or (not floats and len({schema.field(name).type for name in kept}) > 1):
-        return [], []
-    doubtful = (field for field in numeric if pa.types.is_floating(field.type) or not ID_NAME.fullmatch(field.name))
-    return kept, sorted({field.name for field in doubtful} - set(kept))
+    kind = sample.type
+    if _holds_vectors(kind):
+        row = (sample.field("values") if _is_spark_vector(kind) else sample)[0].as_py()
+        return Column(name, LISTS, len(row or []))
+    if pa.types.is_nested(kind) or pa.types.is_temporal(kind):
+        return Column(name, TEXT)
+    column = describe(name, ["" if cell is None else str(cell) for cell in sample.to_pylist()], first=first)
+    if _is_number(kind) or pa.types.is_decimal(kind):
+        return column if column.kind == IDS else Column(name, str(kind))
+    return column if column.kind == TEXT else Column(name, ENCODED)
+
+
+def _file(stream: Any, columns: int) -> Any:
+    import pyarrow.parquet as pq
+
+    return pq.ParquetFile(stream, buffer_size=BUFFER_BYTES // columns + 4096, pre_buffer=False)
 
 
 def _batches(parts: list[Path], names: list[str]) -> Iterator[tuple[int, Any]]:
     """Arrow's batches, each with the number of its first row."""
-    import pyarrow.parquet as pq
-
     start, rows = 0, min(BLOCK_ROWS, max(1, BLOCK_VALUES // len(names)))
     for part in parts:
         with _opened(part) as stream:
-            file = pq.ParquetFile(stream, buffer_size=BUFFER_BYTES // len(names) + 4096, pre_buffer=False)
-            for batch in file.iter_batches(rows, columns=names):
+            for batch in _file(stream, len(names)).iter_batches(rows, columns=names):
                 yield start, batch
                 start += len(batch)
 
@@ -158,9 +165,7 @@ def _column(parts: list[Path], name: str) -> Iterator[Array]:
         yield _rows(batch.column(name), name, start)
 
 
-def _side_by_side(path: Path, parts: list[Path], names: list[str], dropped: list[str]) -> Iterator[Array]:
-    if dropped:
-        warn(path, left_out(dropped))
+def _side_by_side(parts: list[Path], names: list[str]) -> Iterator[Array]:
     for start, batch in _batches(parts, names):
         columns = {name: _rows(batch.column(name), name, start) for name in names}
         if other := [name for name, values in columns.items() if values.dtype.kind not in "biuf"]:

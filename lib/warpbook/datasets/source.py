@@ -3,14 +3,15 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from warpbook.datasets.files import iter_vectors, matrix_names, read_vectors
+from warpbook.datasets.files import matrix_names, read, read_batches
+from warpbook.datasets.stored import Options
 from warpbook.runtime.arrays import Array
 
-OPTION = re.compile(r"(?:^|:)(name|header|columns|decimal)=")
+OPTION = re.compile(r"(?:^|:)(name|header|columns|decimal|strict)=")
 ANSWERS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -20,9 +21,7 @@ class Source:
 
     path: Path
     name: str | None = None
-    header: bool | None = None
-    columns: str | None = None
-    decimal: str | None = None
+    options: Options = field(default_factory=Options)
 
     @classmethod
     def parse(cls, text: str) -> "Source":
@@ -38,21 +37,24 @@ class Source:
             if option in options:
                 raise ValueError(f"{text!r} gives {option} twice")
             options[option] = value.strip("'\"")  # as our messages spell it
-        if "header" in options:
-            if options["header"].lower() not in ANSWERS:
-                raise ValueError(f"header is {options['header']!r} in {text!r}; it must be true or false")
-            options["header"] = ANSWERS[options["header"].lower()]
-        return cls(Path(file).expanduser(), **options)
+        for option in options.keys() & {"header", "strict"}:
+            if options[option].lower() not in ANSWERS:
+                raise ValueError(f"{option} is {options[option]!r} in {text!r}; it must be true or false")
+            options[option] = ANSWERS[options[option].lower()]
+        return cls(Path(file).expanduser(), options.pop("name", None), Options(**options))
 
     def read(self) -> Array:
-        return read_vectors(self.path, name=self.name, header=self.header, columns=self.columns, decimal=self.decimal)
+        return read(self.path, self.name, self.options)
 
     def batches(self, batch_size: int = 100_000) -> Iterator[Array]:
-        options: dict[str, Any] = {"header": self.header, "columns": self.columns, "decimal": self.decimal}
-        return iter_vectors(self.path, name=self.name, batch_size=batch_size, **options)
+        return read_batches(self.path, self.name, self.options, batch_size)
 
     def matrix_names(self) -> list[str]:
-        return matrix_names(self.path, header=self.header, columns=self.columns, decimal=self.decimal)
+        return matrix_names(self.path, self.options)
+
+    def without(self, ids: str) -> "Source":
+        """The same vectors, of which the column `ids` is no dimension."""
+        return replace(self, options=replace(self.options, ids=ids))
 
     def column(self, name: str) -> Array:
         """Another array of the same file that has one value for each row, such as the ids."""

@@ -1,6 +1,5 @@
 """What the reader of each file format takes and returns."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -20,11 +19,23 @@ LISTED_NAMES = 12
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments that settle what a table leaves open."""
+    """The arguments that settle what a file leaves open."""
 
     header: bool | None = None
     columns: str | Sequence[str] | None = None
     decimal: str | None = None
+    strict: bool = True
+    ids: str | None = None  # a column that the caller reads apart, and that is no dimension
+
+    def __post_init__(self) -> None:
+        if self.header not in (None, True, False):
+            raise ValueError(f"header is {self.header!r}; it must be True, False or None")
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f"decimal is {self.decimal!r}; it must be '.', ',' or None")
+
+    def refuse_if_strict(self, problem: str) -> None:
+        if self.strict:
+            raise ValueError(f"{problem}; if that is as it should be, pass strict=False")
 
 
 @dataclass(frozen=True)
@@ -97,5 +108,11 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(shown if len(shown) <= LISTED_NAMES else [*shown[: LISTED_NAMES - 1], "…", shown[-1]])
 
 
-def warn(path: Path, message: str) -> None:
-    warnings.warn(f"{path}: {message}", stacklevel=2)
+def find(name: str, names: Sequence[str]) -> int:
+    """The place of a name. Letter case and outer spaces count only where they tell two names apart."""
+    if names.count(name) == 1:
+        return names.index(name)
+    found = [place for place, other in enumerate(names) if other.strip().casefold() == str(name).strip().casefold()]
+    if len(found) != 1:
+        raise ValueError(f"it has {'several called' if found else 'no'} {name!r}; it holds {listed(names)}")
+    return found[0]

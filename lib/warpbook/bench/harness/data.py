@@ -45,7 +45,7 @@ def read_data(data: str) -> Array:
     return _read(Source.parse(data))[0]
 
 
-def load_vectors(data: str, *, queries: int = 1000, rows: int | None = None) -> Vectors:
+def load_vectors(data: str, queries: int = 1000, rows: int | None = None) -> Vectors:
     """At most `rows` rows and `queries` queries: the file's own, else rows held out of it.
 
     The result has `database`, `queries`, `name`, `neighbours` and `metric`. NaN or infinity in it is a ValueError.

@@ -23,8 +23,9 @@ import psutil
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
+from papermill.translators import PythonTranslator
 
-from warpbook.bench.harness import machine, records
+from warpbook.bench.harness import privacy, records
 from warpbook.bench.harness.implementation import one_line
 from warpbook.bench.harness.session import SETTINGS_VARIABLE, Settings
 
@@ -94,7 +95,7 @@ def execute(
             while thread.is_alive() and getattr(kernel.provisioner, "pid", None) is None:
                 thread.join(0.02)  # a kernel that is about to start would outlive us
             kernel.kill_tree()
-            _save(executed, target)
+            _save(executed, target, parameters)
 
 
 def _papermill(notebook: Any, executed: Path, parameters: Mapping[str, Any], kernel: _Kernel) -> str | None:
@@ -119,19 +120,19 @@ def _papermill(notebook: Any, executed: Path, parameters: Mapping[str, Any], ker
     return None
 
 
-def _save(executed: Path, target: Path) -> None:
-    """Drops papermill's bookkeeping, and the paths of this machine that warnings and tracebacks hold."""
+def _save(executed: Path, target: Path, parameters: Mapping[str, Any]) -> None:
+    """Drops papermill's bookkeeping, and this machine's paths wherever they stand."""
     try:
         notebook = nbformat.reads(executed.read_text("utf-8"), 4)
     except (OSError, ValueError):  # stopped before, or in the middle of, papermill's first save
         return
     for key in ("input_path", "output_path"):
         notebook.metadata.papermill.pop(key, None)
+    shown = privacy.published(parameters)
+    notebook.metadata.papermill.parameters = shown
     for cell in notebook.cells:
         cell.metadata.pop("execution", None)
-        for output in cell.get("outputs", []):
-            if output.output_type == "stream":
-                output.text = machine.without_paths(output.text)
-            elif output.output_type == "error":
-                output.traceback = [machine.without_paths(line) for line in output.traceback]
+        if "injected-parameters" in cell.metadata.get("tags", []):
+            cell.source = PythonTranslator.codify(json.loads(json.dumps(shown, default=str)))
+    notebook = nbformat.from_dict(privacy.without_paths(notebook))
     records.write_text(target, nbformat.writes(notebook) + "\n")

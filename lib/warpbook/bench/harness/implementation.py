@@ -16,8 +16,8 @@ from typing import Any
 
 from warpbook.bench.harness import arrays
 from warpbook.bench.harness.cases import Skip, Work, Wrong, call_by_name
-from warpbook.bench.harness.machine import without_paths
 from warpbook.bench.harness.parameters import unknown
+from warpbook.bench.harness.privacy import without_paths
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,8 @@ import contextlib
 import hashlib
 import os
 import platform
-import re
-import site
 import subprocess
 import sys
-import tempfile
 from importlib import metadata
 from pathlib import Path
 from time import monotonic, process_time, sleep
@@ -82,14 +79,6 @@ def _commit() -> str | None:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
     except (OSError, subprocess.CalledProcessError):
         return None
-
-
-def without_paths(text: str) -> str:
-    """Results get published, so messages lose the folders that say whose machine this is."""
-    folders = {*site.getsitepackages(), sys.prefix, tempfile.gettempdir(), PACKAGE.parent, Path.cwd(), Path.home()}
-    for folder in sorted(map(str, folders), key=len, reverse=True):
-        text = re.sub(rf"(?<![\w./]){re.escape(folder + os.sep)}", "", text)
-    return text
 
 
 def free_bytes(xp: Any) -> int:

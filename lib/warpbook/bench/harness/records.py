@@ -14,6 +14,7 @@ from typing import Any
 
 import pandas as pd
 
+from warpbook.bench.harness.privacy import without_paths
 from warpbook.runtime.files import replacing
 
 FORMAT = 1
@@ -91,7 +92,7 @@ def _uncell(value: Any) -> Any:
 
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
-    cells = table.astype(object).map(_cell).rename(columns=_cell)
+    cells = table.astype(object).map(without_paths).map(_cell).rename(columns=_cell)
     write_text(path, cells.to_csv(index=False, lineterminator="\n"))
 
 
@@ -112,7 +113,7 @@ def write_google_json(path: Path, rows: Iterable[Mapping[str, Any]], run: Mappin
         "library_build_type": "release",
         "json_schema_version": 1,
     }
-    entries = ",\n".join(json.dumps(_google_entry(row), separators=(",", ":")) for row in rows)
+    entries = ",\n".join(json.dumps(without_paths(_google_entry(row)), separators=(",", ":")) for row in rows)
     write_text(path, f'{{"context":{json.dumps(context)},\n"benchmarks":[\n{entries}\n]}}\n')
 
 
@@ -152,7 +153,7 @@ def update_info(folder: Path, notebook: str | None = None, /, **fields: Any) -> 
     """Sets fields of run.json, or of one notebook's entry in it."""
     path = folder / "run.json"
     info: dict[str, Any] = read_info(folder) if path.exists() else {"format": FORMAT, "notebooks": {}}
-    (info["notebooks"].setdefault(notebook, {}) if notebook else info).update(fields)
+    (info["notebooks"].setdefault(notebook, {}) if notebook else info).update(without_paths(fields))
     write_text(path, json.dumps(info, indent=1, default=str) + "\n")
     return info
 

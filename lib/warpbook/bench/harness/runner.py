@@ -18,7 +18,7 @@ import nbformat
 import psutil
 from tqdm import tqdm
 
-from warpbook.bench.harness import implementation, machine, parameters, records
+from warpbook.bench.harness import implementation, machine, parameters, privacy, records
 from warpbook.bench.harness.data import VectorFile, load_vectors, locate
 from warpbook.bench.harness.execution import execute
 from warpbook.bench.harness.session import Settings
@@ -237,7 +237,8 @@ def _execute(job: Job, folder: Path, settings: Settings, timeout: float | None, 
 def _run_job(job: Job, folder: Path, settings: Settings, timeout: float | None, bar: tqdm[Any]) -> bool:
     if settings.trials and "trials" in job.declared:
         job.values["trials"] = settings.trials
-    records.update_info(folder, job.name, parameters=job.values, failure="did not reach its end")
+    given = {"parameters": privacy.published(job.values), "data_sha256": privacy.data_hash(job.values)}
+    records.update_info(folder, job.name, **given, failure="did not reach its end")
     started = monotonic()
     try:
         failure = _execute(job, folder, settings, timeout, bar)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, PositiveInt
 
-from warpbook.bench.harness import limits, machine, parameters, records
+from warpbook.bench.harness import limits, machine, parameters, privacy, records
 from warpbook.bench.harness.timing import DeviceTimer, HostTimer, median_us
 from warpbook.runtime.devices import choose_card
 
@@ -58,7 +58,11 @@ class Run:
 
         hardware = machine.hardware(self.xp)
         self.folder = self._claim_folder(hardware)
-        info = records.update_info(self.folder, name, parameters=values, failure="did not reach its end")
+        info = records.update_info(
+            self.folder, name, parameters=privacy.published(values), failure="did not reach its end"
+        )
+        if not info["notebooks"][name].get("data_sha256"):  # the runner reads a file once for all its notebooks
+            records.update_info(self.folder, name, data_sha256=privacy.data_hash(values))
         if "hardware" not in info:
             date = datetime.now(UTC).isoformat(timespec="seconds")
             info = records.update_info(self.folder, date=date, hardware=hardware, **machine.software())

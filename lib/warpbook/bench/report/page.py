@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import base64
-import os
 import re
+import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -150,7 +150,7 @@ class Report:
             facts[name] = {key.replace("_", " "): str(value) for key, value in described.items() if value is not None}
         return pd.DataFrame(facts).reset_index(names="")
 
-    def write(self, out: str | Path | None = None, *, link_plots: bool = False) -> Path:
+    def write(self, out: str | Path | None = None, *, link_plots: bool = False, overwrite: bool = True) -> Path:
         """Writes into `out`; by default into the run's folder or, for several runs, a new one under results/."""
         if out is None and len(self.runs) == 1:
             (out,) = (run.folder for run in self.runs.values())
@@ -159,6 +159,9 @@ class Report:
         folder = Path(out).expanduser()
         if (folder / "README.md").exists() and not (folder / "report.html").exists():
             raise ValueError(f"{folder / 'README.md'} is not a report's, so it is left alone; choose another folder")
+        for path in (folder / name for name in ("report.html", "headline.png")):
+            if path.exists() and not overwrite:
+                raise ValueError(f"{path} exists already; choose another --out, or pass --overwrite")
         folder.mkdir(parents=True, exist_ok=True)
         if self.chart:
             (folder / "headline.png").write_bytes(self.chart)
@@ -172,7 +175,7 @@ class Report:
             "contested": sum(len(standing.contested) for standing in self.standings.values()),
             "broken": int(records.is_broken(rows).sum()),
             "stopped": sum(len(run.failures) for run in self.runs.values()),
-            "sections": [(name, self._figures(name), self._suites(name)) for name in self.notebooks],
+            "sections": [(name, self._figures(name, folder), self._suites(name)) for name in self.notebooks],
             **{part: self._table(getattr(self, part)()) for part in ("summary", "losses", "problems", "machines")},
             "picture": partial(_link, folder) if link_plots else _embedded,
             "link": partial(_link, folder),
@@ -184,12 +187,18 @@ class Report:
     def _table(self, frame: pd.DataFrame) -> Table:
         return Table.of(frame.drop(columns="run") if not self.abreast and "primitive" in frame else frame)
 
-    def _figures(self, notebook: str) -> list[dict[str, Any]]:
-        """Plots of one title, from each run, go together."""
+    def _figures(self, notebook: str, folder: Path) -> list[dict[str, Any]]:
+        """Plots of one title, from each run, go together.
+
+        Those outside `folder` are copied into it, since a link to them would name the folders on the way.
+        """
         figures: dict[str, dict[str, Any]] = {}
         for name, run in self.runs.items():
             for plot in run.info["notebooks"].get(notebook, {}).get("plots", []):
                 path = run.folder / "plots" / Path(plot["file"]).name
+                if path.is_file() and not path.resolve().is_relative_to(folder.resolve()):
+                    (folder / "plots" / name).mkdir(parents=True, exist_ok=True)
+                    path = shutil.copyfile(path, folder / "plots" / name / path.name)
                 if path.is_file():
                     figures.setdefault(plot["title"], {**plot, "files": {}})["files"][name] = path
         return list(figures.values())
@@ -217,7 +226,7 @@ class Report:
 
 
 def _link(folder: Path, path: Path) -> str:
-    return quote(Path(os.path.relpath(path, folder)).as_posix())
+    return quote(path.resolve().relative_to(folder.resolve()).as_posix())
 
 
 def _embedded(path: Path) -> str:

@@ -21,6 +21,7 @@ from matplotlib.legend import Legend
 from matplotlib.text import Text
 
 from warpbook.bench.harness import session
+from warpbook.bench.harness.privacy import without_paths
 from warpbook.bench.report.style import (
     INK,
     MUTED,
@@ -70,7 +71,7 @@ def show(figure: Figure, *, title: str, caption: str = "") -> None:
     >>> lines = axes.plot([1, 4, 9])
     >>> wb.bench.show(figure, title="Squares", caption="They grow.")
     """
-    run = session.current("plots")
+    run, title = session.current("plots"), without_paths(title)
     for axes in figure.axes:
         for axis in (axes.xaxis, axes.yaxis):
             if isinstance(axis.get_major_formatter(), ticker.LogFormatterMathtext):
