@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import warpbook as wb
+from warpbook.index.files import reading, tree, writing
+from warpbook.index.files.fields import Writer
 
 DIM, NLIST = 8, 4
 KINDS = {
@@ -28,6 +30,12 @@ def normal(rows, seed=0, dim=DIM):
 
 def file_of(index):
     index.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def without_trailer(content):
+    """Faiss's bytes alone, which no checksum guards."""
+    tree.write(Writer(file := io.BytesIO()), writing.as_tree(reading.read(content)))
     return file.getvalue()
 
 
@@ -66,6 +74,11 @@ def vectors():
 @pytest.fixture
 def saved():
     return file_of
+
+
+@pytest.fixture
+def bare():
+    return without_trailer
 
 
 @pytest.fixture

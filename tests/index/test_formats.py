@@ -10,12 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import warpbook as wb
+import warpbook.faiss
 from warpbook.index.files import contents, reading, writing
 
 
-def assert_same_results(ours, theirs, queries, their_queries=None):
+def assert_same_results(ours, theirs, queries):
     distances, ids = ours.search(queries, 5)
-    their_distances, their_ids = theirs.search(queries if their_queries is None else their_queries, 6)
+    their_distances, their_ids = theirs.search(queries, 6)
     np.testing.assert_allclose(distances, their_distances[:, :5], rtol=1e-4, atol=1e-4)
     gaps = np.abs(np.diff(their_distances.astype(np.float64), prepend=np.inf)) > 1e-3
     untied = gaps[:, :-1] & gaps[:, 1:]
@@ -29,19 +30,18 @@ def in_faiss(faiss, content):
 
 @pytest.mark.parametrize("metric", ["l2", "inner_product", "cosine"])
 @pytest.mark.parametrize("own_ids", [False, True])
-def test_faiss_opens_ours_and_we_open_what_it_writes_back(make, kind, device, faiss, vectors, saved, metric, own_ids):
+def test_faiss_opens_ours_and_we_open_what_it_writes_back(make, device, faiss, vectors, saved, metric, own_ids):
     index, queries = make(metric), vectors(20, seed=1)
     ids = index.add(vectors(200), np.arange(200) * 2**33 - 2**38 if own_ids else None)
     index.remove(ids[: 9 * own_ids])
-    theirs, marked_only = in_faiss(faiss, saved(index)), (kind, metric) == ("pq", "cosine")
+    theirs = in_faiss(faiss, saved(index))
     assert theirs.ntotal == len(index)
-    unit_queries = queries / np.linalg.norm(queries, axis=1, keepdims=True)
-    assert_same_results(index, theirs, queries, unit_queries if marked_only else queries)
+    assert_same_results(index, theirs, queries)
+    assert_same_results(index, in_faiss(warpbook.faiss, saved(index)), queries)
 
     again = wb.load_index(saved(index), device=device)
-    assert (type(again), again.metric) == (type(index), metric)
-    assert saved(again) == saved(index) or (kind, metric) == ("flat", "cosine")  # which scales its rows again
-    back = wb.load_index(faiss.serialize_index(theirs).tobytes(), metric=metric if marked_only else None, device=device)
+    assert (type(again), again.metric, saved(again)) == (type(index), metric, saved(index))
+    back = wb.load_index(faiss.serialize_index(theirs).tobytes(), device=device)
     assert back.metric == metric
     assert_same_results(back, index, queries)
 
@@ -143,10 +143,10 @@ def test_other_indexes_are_refused_by_name(faiss, factory, named):
 
 
 @pytest.fixture
-def tiny(make, vectors, saved):
+def tiny(make, vectors, saved, bare):
     index = make("cosine")
     index.add(vectors(3), [7, -9, 2**40])
-    return saved(index)
+    return bare(saved(index))
 
 
 on_the_cpu = pytest.mark.parametrize("device", ["cpu"])
@@ -185,7 +185,7 @@ def test_wrappers_must_agree_with_what_they_wrap(tiny):
         (tiny[:-32] + struct.pack("<Qqq", 2, 7, 8), "id map has 2 entries for 3"),
         (tiny[:factor_at] + struct.pack("<f", 0) + tiny[factor_at + 4 :], "refining factor is 0"),
         (tiny[:4] + struct.pack("<i", 9) + tiny[8:], "dimension 9 wraps one of 8"),
-        (header * 5000 + tiny, "is 'IxM2'"),
+        (header * 5000 + tiny, "nests more than 16"),
     ]:
         with pytest.raises(ValueError, match=message):
             wb.load_index(content)

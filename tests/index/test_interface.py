@@ -1,16 +1,20 @@
 """What every kind of index promises about ids, failures, threads, memory and pickles."""
 
+import ast
+import inspect
 import io
 import pickle
 import pickletools
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import warpbook as wb
 from warpbook.index import flat
-from warpbook.index.files import writing
+from warpbook.index.files import trailer
 
 
 @pytest.mark.parametrize("metric", ["l2", "cosine"])
@@ -55,6 +59,8 @@ def test_bad_calls_change_nothing(make, vectors, saved):
         (ValueError, "ids holds -1", lambda: index.add(x, [3, -1])),
         (ValueError, "ids holds -1", lambda: index.upsert(x, np.uint64([0, 2**64 - 1]))),
         (ValueError, "ids has 1 values", lambda: index.upsert(x, [0])),
+        (ValueError, "ids holds 7 more than once; pass repeated='all'", lambda: index.upsert(x, [7, 7])),
+        (ValueError, "repeated is 'first'", lambda: index.upsert(x, [7, 7], repeated="first")),
         (TypeError, "ids holds", lambda: index.upsert(x, None)),
         (TypeError, "ids holds float", lambda: index.remove([0.0])),
         (TypeError, "ids holds", lambda: index.add(x, [0, 2**64])),
@@ -95,7 +101,7 @@ def test_a_failed_save_leaves_the_earlier_file(make, vectors, tmp_path, monkeypa
     index.save("~/index")
     index.add(vectors(5))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(writing, "write_flat", lambda *arguments: 1 / 0)
+        patch.setattr(trailer, "write", lambda *arguments: 1 / 0)
         index.save("~/index")
     assert len(wb.load_index("~/index")) == 0
     assert [file.name for file in tmp_path.iterdir()] == ["index"]
@@ -149,7 +155,7 @@ def test_gpu_arrays_in_and_out(make, device, vectors, library):
     index, twin, x, ids = make(), make(), vectors(60), np.arange(60) * -7
     twin.add(x[1:], ids[1:])
     assert type(index.add(there(x[::-1].copy()), there(ids))) is type(there(x))
-    index.upsert(there(np.vstack([x[::-1], x])), there(np.tile(ids, 2)))
+    index.upsert(there(np.vstack([x[::-1], x])), there(np.tile(ids, 2)), repeated="last")
     assert index.remove(there(ids[:1])) == 1
     for call in (
         lambda index, given: index.search(given(x[:4]), 5, deny=given(ids[:9])),
@@ -171,19 +177,47 @@ def test_a_flat_index_numbers_its_rows_and_a_removal_renumbers_nothing(device):
     assert index.search([[3]], 2)[1].tolist() == [[3, 10]]
 
 
-def test_a_flat_index_keeps_each_batchs_type_except_in_a_file(device, saved):
-    index = wb.FlatIndex(1, device=device)
-    for batch in (np.uint8([[200], [1]]), np.int8([[-100], [2]]), np.float16([[0.5]])):
-        index.add(batch)
-    index.remove([1, 3])
-    assert wb.load_index(saved(index)).reconstruct([0, 2, 4]).tolist() == [[200], [-100], [0.5]]
-    index.add([[0.1]])
-    assert pickle.loads(pickle.dumps(index)).reconstruct([5]).tolist() == [[0.1]]
-    with pytest.warns(UserWarning, match="float64 rows to float32"):
-        saved(index)
-    index.add([[1e300]])
-    with pytest.raises(ValueError, match="beyond float32"):
-        saved(index)
+def test_upserting_the_passages_of_a_document(make, vectors):
+    index, x = make(), vectors(5)
+    index.add(x, [7] * 5)
+    index.upsert(x[:4], [7] * 4, repeated="all")
+    assert index.ids.tolist() == [7] * 4
+    last = index.reconstruct(index.add(x[3:4]))
+    index.upsert(x[:4], [7] * 4, repeated="last")
+    assert sorted(index.ids) == [7, 8]
+    np.testing.assert_array_equal(index.reconstruct([7]), last)
+
+
+@pytest.mark.parametrize("types", [("float64", "float32"), ("uint8", "int8", "float16")])
+def test_small_adds_of_alternating_types_make_few_segments(device, types):
+    """Each add and each search pays for every segment."""
+    index, x = wb.FlatIndex(3, device=device), np.random.default_rng(0).integers(0, 100, (300, 3))
+    for number, row in enumerate(x):
+        index.add(row[None].astype(types[number % len(types)]))
+    assert len(index._store.rows.segments) == 1
+    np.testing.assert_array_equal(index.reconstruct(index.ids), x)
+
+
+@pytest.mark.parametrize("page", ["indexes.md"])
+def test_the_manuals_tables_spell_the_real_signatures(page):
+    """Before a `*`, an argument goes by position too. One that is written `name=` goes by name."""
+    text = (Path(__file__).parents[2] / "docs" / page).read_text().replace("`](ivfpq.md)`", "")
+    calls = re.findall(r"^(?:\| \[?)?`(\w+)\((.*?)\)`", text, re.MULTILINE)
+    assert len(calls) > 3
+    classes = [wb.IVFIndex, wb.IVFPQIndex] + [wb.FlatIndex] * (page == "indexes.md")
+    for name, listed in calls:
+        for function in [getattr(kind, name) for kind in classes if hasattr(kind, name)] or [getattr(wb, name)]:
+            parameters, by_position = dict(inspect.signature(function).parameters), True
+            parameters.pop("self", None)
+            for place, word in enumerate(filter(None, listed.split(", "))):
+                if word in ("*", "…") or word.endswith("="):
+                    by_position = False
+                if word not in ("*", "…"):
+                    argument, _, default = word.partition("=")
+                    parameter = parameters[argument]
+                    assert not default or ast.literal_eval(default) == parameter.default, (name, word)
+                    in_place = list(parameters).index(argument) == place and parameter.kind != parameter.KEYWORD_ONLY
+                    assert in_place or not by_position, (name, word)
 
 
 def test_a_flat_index_adds_in_parts_and_removes_without_room_to_repack(device, vectors, monkeypatch):

@@ -17,7 +17,7 @@ ROWS = 120
 some_ids = st.lists(st.sampled_from(IDS.tolist()), max_size=6)
 steps = st.one_of(
     st.tuples(st.just("add"), st.integers(0, 70)),
-    st.tuples(st.sampled_from(["add with ids", "upsert", "remove", "fail"]), some_ids),
+    st.tuples(st.sampled_from(["add with ids", "upsert all", "upsert last", "remove", "fail"]), some_ids),
     st.tuples(st.just("remove a share"), st.integers(1, 4)),
     st.tuples(st.sampled_from(["save", "pickle", "copy", "reset"]), st.none()),
 )
@@ -105,8 +105,12 @@ def test_an_index_answers_as_its_list_of_vectors_would(make, device, vectors, sa
             case "add with ids":
                 index.add(x[rows], np.int64(argument).view(np.uint64))
                 model.add(rows, argument)
-            case "upsert":
-                index.upsert(x[rows], argument)
+            case "upsert all":
+                index.upsert(x[rows], argument, repeated="all")
+                model.remove(argument)
+                model.add(rows, argument)
+            case "upsert last":
+                index.upsert(x[rows], argument, repeated="last")
                 for row, id in zip(rows, argument, strict=True):
                     model.remove([id])
                     model.add([row], [id])
@@ -115,10 +119,9 @@ def test_an_index_answers_as_its_list_of_vectors_would(make, device, vectors, sa
                 assert index.remove(ids) == model.remove(ids)
             case "fail":
                 with pytest.raises(ValueError, match=f"row {len(rows)} of x"):
-                    index.upsert(np.vstack([x[rows], np.nan * x[:1]]), [*argument, 0])
+                    index.upsert(np.vstack([x[rows], np.nan * x[:1]]), [*argument, 0], repeated="last")
             case "save":
                 index = wb.load_index(saved(index), device=device)
-                model.next_id = max([0, *(model.ids + 1).tolist()])
             case "pickle":
                 index = pickle.loads(pickle.dumps(index))._copy_to(device)
             case "copy":

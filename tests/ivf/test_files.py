@@ -34,6 +34,11 @@ def load(tmp_path):
     return from_bytes
 
 
+def faiss_bytes(content):
+    """Without the trailer and its mark, so that no checksum hides what the other checks find."""
+    return content[:24] + struct.pack("<q", 2**20) + content[32 : content.rindex(b"warpbook")]
+
+
 def assert_same_results(ours, theirs, queries):
     (distances, ids), (their_distances, their_ids) = ours.search(queries, 10), theirs.search(queries, 11)
     np.testing.assert_allclose(distances, their_distances[:, :10], rtol=1e-4, atol=1e-4)
@@ -53,11 +58,10 @@ def test_faiss_opens_ours(device, faiss, file, vectors, metric, nbits, rows):
     index.nprobe = 40
     index.save(file)
     theirs = faiss.read_index(file)
-    assert (theirs.ntotal, theirs.nprobe) == (rows, 40)
-    assert_same_results(index, theirs, queries / np.linalg.norm(queries, axis=1, keepdims=True))
+    assert (theirs.ntotal, faiss.extract_index_ivf(theirs).nprobe) == (rows, 40)
+    assert_same_results(index, theirs, queries)
     rewritten, ours = faiss.serialize_index(theirs).tobytes(), Path(file).read_bytes()
-    mark = slice(16, 32) if metric == "cosine" else slice(0, 0)  # in the header's unused fields, which Faiss forgets
-    assert (rewritten[: mark.start], rewritten[mark.stop :]) == (ours[: mark.start], ours[mark.stop :])
+    assert rewritten == ours[:24] + rewritten[24:32] + ours[32 : len(rewritten)]  # but for the trailer and its mark
 
 
 @pytest.mark.parametrize("inner_product", [False, True])
@@ -100,7 +104,8 @@ def test_repeated_and_negative_ids_from_faiss(device, faiss, file, vectors):
 
 def test_untrained_files(faiss, load, saved):
     theirs = faiss.serialize_index(faiss.index_factory(16, "IVF4,PQ4x5np")).tobytes()
-    assert saved(IVFPQIndex(16, 4, 4, 5, device="cpu")) == saved(load(theirs)) == theirs
+    assert saved(IVFPQIndex(16, 4, 4, 5, device="cpu")) == saved(load(theirs))
+    assert faiss_bytes(saved(load(theirs))) == theirs
     assert not load(theirs).is_trained
 
 
@@ -156,7 +161,7 @@ def test_the_metric_on_loading(load, saved, trained):
 
 @pytest.fixture(params=[[2, 0, 0, 0, 3], [1, 2, 3]], ids=["sparse", "full"])
 def tiny(request, synthetic, saved):
-    return saved(synthetic("cpu", request.param, 2, 1, 4))
+    return faiss_bytes(saved(synthetic("cpu", request.param, 2, 1, 4)))
 
 
 def test_every_cut_off_file_is_refused(load, tiny):

@@ -62,7 +62,7 @@ def test_float16_refuses_only_what_it_cannot_hold(device):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("id_storage", STORAGES)
 def test_batches_and_streaming_give_the_same_index(device, trained, saved, vectors, id_storage):
-    x, whole = vectors(1700), trained(device, metric="cosine")
+    x, whole = vectors(1700), trained(device, metric="cosine", id_storage=id_storage)
     whole.add(x)
     pieces, streamed = (trained(device, metric="cosine", id_storage=id_storage) for _ in range(2))
     for batch in np.split(x, np.cumsum([1, 0, 31, 33, 511, 513])):
@@ -207,7 +207,8 @@ def test_copies_are_whole_and_independent(device, trained, saved, vectors, monke
 def test_gpu_arrays_in_and_out(trained, saved, vectors, id_storage):
     import cupy as cp
 
-    x, on_host, on_gpu = vectors(600), trained("cuda"), IVFPQIndex(16, 5, 4, 4, id_storage=id_storage, device="cuda")
+    x, on_host = vectors(600), trained("cuda", id_storage=id_storage)
+    on_gpu = IVFPQIndex(16, 5, 4, 4, id_storage=id_storage, device="cuda")
     on_gpu.train(cp.asarray(vectors(300)))
     on_gpu.nprobe = 5
     on_host.add(x)

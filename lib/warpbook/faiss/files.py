@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -17,9 +18,10 @@ from warpbook.faiss.ivf import DirectMap, IndexIVF, IndexIVFFlat, IndexIVFPQ, In
 from warpbook.faiss.streams import IOReader, IOWriter
 from warpbook.faiss.transforms import LinearTransform, NormalizationTransform, VectorTransform
 from warpbook.faiss.wrappers import IndexIDMap, IndexIDMap2, IndexPreTransform, IndexRefineFlat
-from warpbook.index.files import reading, writing
+from warpbook.index.files import reading, tree
 from warpbook.index.files.contents import IVFContents, ProductCoding
-from warpbook.index.files.fields import SCALAR_TYPES, TAGS, Header, Reader, Writer
+from warpbook.index.files.fields import SCALAR_TYPES, TAGS, Header, OtherKindError, Reader, Writer
+from warpbook.index.files.flat import Flat
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.files import replacing
 
@@ -32,8 +34,6 @@ IO_FLAG_SKIP_PRECOMPUTE_TABLE = 16
 IO_FLAG_MMAP_IFC = 512
 IO_FLAG_MMAP = 0x646F0008
 HARMLESS_FLAGS = IO_FLAG_READ_ONLY | IO_FLAG_ONDISK_SAME_DIR | IO_FLAG_SKIP_PRECOMPUTE_TABLE | IO_FLAG_MMAP_IFC
-
-MOST_LAYERS = 16  # far more than any program nests, so that a damaged file cannot exhaust the stack
 
 
 def write_index(index: Index, file: str | os.PathLike[str] | IOWriter, io_flags: int = 0) -> None:
@@ -52,7 +52,7 @@ def read_index(file: str | os.PathLike[str] | IOReader, io_flags: int = 0) -> An
     _require_harmless(io_flags)
     with runtime_errors:
         reader = _StreamReader(file) if isinstance(file, IOReader) else Reader(reading.bytes_of(file), os.fspath(file))
-        return _read(reader, MOST_LAYERS)
+        return _read(reader)
 
 
 def serialize_index(index: Index, io_flags: int = 0) -> Array:
@@ -71,7 +71,7 @@ def deserialize_index(data: Array | bytes, io_flags: int = 0) -> Any:
     """The index whose file has these bytes."""
     _require_harmless(io_flags)
     with runtime_errors:
-        return _read(Reader(np.frombuffer(data, np.uint8), "data"), MOST_LAYERS)
+        return _read(Reader(np.frombuffer(data, np.uint8), "data"))
 
 
 def clone_index(index: AnyIndex) -> AnyIndex:
@@ -85,42 +85,32 @@ def _require_harmless(flags: int) -> None:
 
 
 def _write(file: Writer, index: Index) -> None:
+    with ExitStack() as calls:
+        tree.write(file, _as_node(index, calls))
+
+
+def _as_node(index: Index, calls: ExitStack) -> Any:
+    """Its rows can be read until `calls` ends."""
     if not isinstance(index, Index):
         raise TypeError(f"index is a {type(index).__name__}; it must be one of warpbook.faiss's")
     header = Header(index.d, index.ntotal, index.is_trained, metric_name(index.metric_type))
     if isinstance(index, IndexFlat | IndexIVF):
-        native = index._ready()
-        with native._call("write_index"):
-            contents = native._contents(native._store)
-            if isinstance(index, IndexFlat):
-                return writing.write_flat(file, header, contents.runs())
-            contents = replace(contents, nprobe=index.nprobe, direct_map=index.direct_map.type)
-            writing.write_ivf(file, contents, header.metric)
-    elif isinstance(index, IndexIDMap):
-        file.header(b"IxM2" if isinstance(index, IndexIDMap2) else b"IxMp", header)
-        _write(file, index.index)
-        file.vector(index.id_map.data(), "<i8")
-    elif isinstance(index, IndexRefineFlat):
-        file.header(b"IxRF", header)
-        _write(file, index.base_index)
-        _write(file, index.refine_index)
-        file.fields("<f", index.k_factor)
-    else:
-        file.header(b"IxPT", header)
-        file.fields("<i", len(index.chain))
-        for transform in index.chain:
-            _write_transform(file, transform)
-        _write(file, index.index)
+        contents = calls.enter_context(index._ready()._saved("write_index"))
+        if isinstance(index, IndexFlat):
+            return Flat(header, contents.runs())
+        return replace(contents, nprobe=index.nprobe, direct_map=index.direct_map.type)
+    if isinstance(index, IndexIDMap):
+        return tree.IdMap(header, _as_node(index.index, calls), index.id_map.data(), isinstance(index, IndexIDMap2))
+    if isinstance(index, IndexRefineFlat):
+        base, exact = _as_node(index.base_index, calls), _as_node(index.refine_index, calls)
+        return tree.Refined(header, base, exact, index.k_factor)
+    return tree.Transformed(header, [_as_parsed(step) for step in index.chain], _as_node(index.index, calls))
 
 
-def _write_transform(file: Writer, transform: VectorTransform) -> None:
-    if isinstance(transform, LinearTransform):
-        file.fields("<4s?", b"LTra", transform.have_bias)
-        file.vector(transform.A.data(), "<f4")
-        file.vector(transform.b.data(), "<f4")
-    else:
-        file.fields("<4sf", b"VNrm", transform.norm)
-    file.fields("<ii?", transform.d_in, transform.d_out, transform.is_trained)
+def _as_parsed(step: VectorTransform) -> tree.Transform:
+    if isinstance(step, LinearTransform):
+        return tree.Linear(step.d_in, step.d_out, step.A.data(), step.b.data(), step.have_bias, step.is_trained)
+    return tree.Normalization(step.d_in, step.d_out, step.norm, step.is_trained)
 
 
 class _StreamReader(Reader):
@@ -133,44 +123,39 @@ class _StreamReader(Reader):
         return super().array(dtype, count, what)
 
 
-def _offered_tag(file: Reader, what: str, *offered: bytes) -> bytes:
-    tag: bytes = file.fields("4s", what)[0]
-    if tag not in offered:
-        file.require(tag in TAGS or tag.startswith(b"I"), f"{what} starts with {tag!r}, which is not one of Faiss's")
-        kind = f"{file.name} holds {TAGS.get(tag, 'a kind of index')} ({str(tag)[1:]}), which"
-        raise refusal(kind, "adding its vectors to an IndexFlat or an IVF index")
-    return tag
+def _read(file: Reader) -> Any:
+    try:
+        return _as_index(tree.read(file)[0])
+    except OtherKindError as error:
+        file.require(
+            error.tag in TAGS or error.tag.startswith(b"I"), f"it holds {error.tag!r}, which is not one of Faiss's"
+        )
+        kind = f"{file.name} holds {TAGS.get(error.tag, 'a kind of index')} ({str(error.tag)[1:]}), which"
+        raise refusal(kind, "adding its vectors to an IndexFlat or an IVF index") from None
 
 
-def _read(file: Reader, layers_left: int) -> Any:
-    file.require(layers_left, f"it nests more than {MOST_LAYERS} indexes")
-    tag = _offered_tag(file, "the index", *reading.FLAT, *reading.IVF, *reading.WRAPPERS)
-    header = file.header("the header")
+def _as_index(node: tree.Node) -> Any:
     index: Any
-    if tag in reading.FLAT:
-        index = (IndexFlatL2 if header.metric == "l2" else IndexFlatIP)(header.dim)
-        index.add(np.require(file.floats((header.total, header.dim), "the vectors"), requirements="A"))
-    elif tag in reading.IVF:
-        index = _ivf_index(reading.read_ivf(file, tag, header))
-    elif tag == b"IxPT":
-        transforms = [_read_transform(file) for _ in range(file.fields("<i", "the transforms")[0])]
-        index = IndexPreTransform(*transforms, _read(file, layers_left - 1))
-    elif tag == b"IxRF":
-        base, exact = _read(file, layers_left - 1), _read(file, layers_left - 1)
-        file.require(isinstance(exact, IndexFlat), "its refining index is not flat")
-        index = IndexRefineFlat.__new__(IndexRefineFlat)._wrap(base, exact)
-        (index.k_factor,) = file.fields("<f", "the refining factor")
-    else:
-        kind, inner = IndexIDMap2 if tag == b"IxM2" else IndexIDMap, _read(file, layers_left - 1)
-        ids = file.vector("<i8", "the id map")
-        file.require(len(ids) == inner.ntotal, f"its id map has {len(ids):,} entries for {inner.ntotal:,} vectors")
-        index = kind.__new__(kind)._wrap(inner, ids)
-    file.require(index.d == header.dim, f"an index of dimension {header.dim} wraps one of {index.d}")
+    match node:
+        case Flat(header, runs):
+            index = (IndexFlatL2 if header.metric == "l2" else IndexFlatIP)(header.dim)
+            for rows in runs:
+                index.add(np.require(rows, requirements="A"))
+        case IVFContents():
+            index = _ivf_index(node)
+        case tree.Transformed():
+            index = IndexPreTransform(*map(_as_transform, node.transforms), _as_index(node.inner))
+        case tree.Refined():
+            index = IndexRefineFlat.__new__(IndexRefineFlat)._wrap(_as_index(node.inner), _as_index(node.exact))
+            index.k_factor = node.factor
+        case tree.IdMap():
+            kind = IndexIDMap2 if node.finds_ids else IndexIDMap
+            index = kind.__new__(kind)._wrap(_as_index(node.inner), node.ids)
     return index
 
 
 def _ivf_index(contents: IVFContents) -> IndexIVF:
-    """Like Faiss, it knows nothing of the mark with which a file of warpbook's says that it is for cosine."""
+    """Like Faiss, it knows nothing of the mark with which a file of an earlier release says that it is for cosine."""
     d, nlist, coding = contents.dim, contents.nlist, contents.coding
     metric = METRIC_L2 if contents.metric == "l2" else METRIC_INNER_PRODUCT
     quantizer = IndexFlatIP(d) if contents.centres_inner_product else IndexFlatL2(d)
@@ -189,19 +174,13 @@ def _ivf_index(contents: IVFContents) -> IndexIVF:
     return index
 
 
-def _read_transform(file: Reader) -> VectorTransform:
-    what = "a transform"
-    if _offered_tag(file, what, b"LTra", b"rrot", b"VNrm") == b"VNrm":
-        norm, d, _, _ = file.fields("<fii?", what)
-        return NormalizationTransform(d, norm)
-    (have_bias,), matrix, bias = file.fields("?", what), file.vector("<f4", what), file.vector("<f4", what)
-    d_in, d_out, trained = file.fields("<ii?", what)
-    transform = LinearTransform(d_in, d_out, have_bias)
-    if trained:
-        whole = len(matrix) == d_in * d_out and len(bias) >= have_bias * d_out
-        file.require(whole, f"its transform holds {len(matrix):,} values, for {d_in} dimensions to {d_out}")
-        transform.A._replace(matrix)
-        transform.b._replace(bias)
+def _as_transform(parsed: tree.Transform) -> VectorTransform:
+    if isinstance(parsed, tree.Normalization):
+        return NormalizationTransform(parsed.dim_in, parsed.norm)
+    transform = LinearTransform(parsed.dim_in, parsed.dim_out, parsed.has_bias)
+    if parsed.trained:
+        transform.A._replace(parsed.matrix)
+        transform.b._replace(parsed.bias)
         transform.is_trained = True
         transform.set_is_orthonormal()
     return transform

@@ -177,7 +177,7 @@ class IndexIVF(Holder):
         rows = as_rows(x, self.d)
         self.reconstruct_batch(ids := as_ids(keys, len(rows)))  # refuses an unknown id
         with self._lock, runtime_errors:
-            self._ready().upsert(rows, ids)
+            self._ready().upsert(rows, ids, repeated="last")
             self._replace(self._native)
 
     def _training(self) -> list[Any]:

@@ -8,6 +8,9 @@ import io
 import os
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Real
 from typing import Any, BinaryIO, Generic, Protocol, Self, TypeVar
 
@@ -15,9 +18,9 @@ import numpy as np
 
 from warpbook.index.files import reading, writing
 from warpbook.index.files.contents import Contents
-from warpbook.index.ids import as_given, as_ids, automatic_ids, given_ids, last_of_each, require_ids_fit
+from warpbook.index.ids import as_given, as_ids, automatic_ids, given_ids, require_ids_fit, superseded
 from warpbook.ops.knn.vectors import METRICS, as_vectors, require_finite
-from warpbook.runtime.arrays import Array, ArrayLike, to_host
+from warpbook.runtime.arrays import Array, ArrayLike, array_module, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
 from warpbook.runtime.devices import Card, choose_card
@@ -162,10 +165,19 @@ class Index(ABC, Generic[S]):
             self._commit(call, store, highest)
             return result
 
-    def upsert(self, x: ArrayLike, ids: ArrayLike, *, max_memory: int | None = None, progress: bool = False) -> None:
-        """Makes each row of `x` the only vector with its id, whether or not the index has held that id.
+    def upsert(
+        self,
+        x: ArrayLike,
+        ids: ArrayLike,
+        *,
+        repeated: str | None = None,
+        max_memory: int | None = None,
+        progress: bool = False,
+    ) -> None:
+        """Replaces all the vectors that have one of `ids` by the rows of `x`, whether or not the index has held the id.
 
-        Where `ids` repeats, the last row wins. A search sees all of the change or none of it.
+        If an id repeats in `ids`, `repeated` must say whether to keep "all" its rows, as for the passages of a
+        document, or only the "last". A search sees all of the change or none of it.
 
         >>> index = wb.FlatIndex(2)
         >>> index.upsert([[0, 0]], [7])
@@ -173,13 +185,21 @@ class Index(ABC, Generic[S]):
         >>> len(index), index.reconstruct([7]).tolist()
         (1, [[1.0, 1.0]])
         """
+        one_of(repeated, "repeated", (None, "all", "last"))
         with self._writing, self._call("upsert", x, ids) as call:
             store, x = self._trained("upsert"), call.reach(as_vectors(x, "x", self._dim))
-            ids, highest = given_ids(call, ids, len(x), self._id_storage)
-            latest, ids = last_of_each(x, ids)
-            if latest is not x:
+            new_ids, highest = given_ids(call, ids, len(x), self._id_storage)
+            if repeated != "all" and len(earlier := superseded(new_ids)):
+                if repeated is None:
+                    place = int(earlier.min())
+                    raise ValueError(
+                        f"ids holds {as_given(ids, place, int(new_ids[place]))} more than once; pass repeated='all' to "
+                        "keep every row of such an id, or repeated='last' to keep only its last"
+                    )
                 require_finite(x, "x")  # while rows still have the caller's numbers
-            self._commit(call, store.without(call, ids).added(call, latest, ids, max_memory, progress), highest)
+                kept = np.delete(np.arange(len(x)), to_host(earlier))
+                x, new_ids = (array[array_module(array).asarray(kept)] for array in (x, new_ids))
+            self._commit(call, store.without(call, new_ids).added(call, x, new_ids, max_memory, progress), highest)
 
     def remove(self, ids: ArrayLike) -> int:
         """Removes every vector that has one of `ids`, and returns how many there were. Other ids do not change.
@@ -272,7 +292,7 @@ class Index(ABC, Generic[S]):
     def save(self, path: str | os.PathLike[str] | BinaryIO) -> None:
         """Writes a file that `load_index` and `faiss.read_index` open. Until it is whole, an earlier one stays.
 
-        `path` may also be a binary file that is open for writing.
+        `load_index` gives back the same answers, settings and next id. `path` may also be an open binary file.
 
         >>> import io
         >>> file = io.BytesIO()
@@ -280,12 +300,23 @@ class Index(ABC, Generic[S]):
         >>> file.getvalue()[:4]
         b'IxF2'
         """
-        store = self._store
-        with self._call("save"):
-            if not isinstance(path, str | os.PathLike):
-                return writing.write(_binary_file(path), self._contents(store))
-            with replacing(path) as file:
-                writing.write(file, self._contents(store))
+        with self._saved("save") as contents:
+            if isinstance(path, str | os.PathLike):
+                with replacing(path) as file:
+                    writing.write(file, contents)
+            else:
+                writing.write(_binary_file(path), contents)
+                if hasattr(path, "flush"):  # a buffer would hide a full disk
+                    path.flush()
+
+    @contextmanager
+    def _saved(self, what: str) -> Iterator[Any]:
+        """The present `Contents`, with all that a copy needs. Its rows can be read until the block ends."""
+        with self._writing:
+            store, settings = self._store, {"next_id": self._next_id, "id_storage": self._id_storage}
+        with self._call(what):
+            contents = self._contents(store)
+            yield replace(contents, settings={**contents.settings, **settings})
 
     @abstractmethod
     def _tuned(self, call: IndexCall, recall: float, k: int, queries: Array, x: Array, ids: Array) -> float:
@@ -301,26 +332,29 @@ class Index(ABC, Generic[S]):
         """A new index that holds these `Contents`, whose arrays are checked, and may be read-only views of a file."""
 
     @classmethod
-    def _opened(cls, contents: Contents, name: str, id_storage: str, device: str | None) -> Self:
-        lowest, highest = contents.id_range
+    def _opened(cls, contents: Contents, name: str, id_storage: str | None, device: str | None) -> Self:
+        (lowest, highest), settings = contents.id_range, contents.settings
+        id_storage = settings.get("id_storage", "int64") if id_storage is None else id_storage
         require_ids_fit(name, lowest, highest, id_storage)
         index = cls._from_contents(contents, id_storage, device)
-        index._next_id = max(0, highest + 1)
+        index._next_id = max(settings.get("next_id", 0), highest + 1)
         return index
 
     def __getstate__(self) -> dict[str, Any]:
-        """The file's bytes, and what a file does not hold. It opens on the receiving process's default device."""
-        with self._writing:
-            store, next_id = self._store, self._next_id
-        file = io.BytesIO()
-        with self._call("pickling"):
-            writing.write(file, self._contents(store))
-        return {"file": file.getvalue(), "id_storage": self._id_storage, "next_id": next_id}
+        """It opens on the receiving process's default device."""
+        with self._saved("pickling") as contents:
+            writing.write(file := io.BytesIO(), contents)
+        return {"file": file.getvalue()}
 
     def __setstate__(self, state: dict[str, Any], device: str | None = None) -> None:
-        contents = reading.read(state["file"], "the pickled index", state.get("metric"))
-        vars(self).update(vars(self._from_contents(contents, state["id_storage"], device)))
-        self._next_id = state["next_id"]
+        contents = self._contents_in(state)
+        vars(self).update(vars(self._opened(contents, "the pickled index", state.get("id_storage"), device)))
+        self._next_id = state.get("next_id", self._next_id)  # earlier releases kept these two beside the file
+
+    @staticmethod
+    def _contents_in(state: dict[str, Any]) -> Contents:
+        contents: Contents = reading.read(state["file"], "the pickled index", state.get("metric"))
+        return contents
 
     @classmethod
     def _unpickle(cls, data: bytes, metric: str, id_storage: str, next_id: int) -> Self:

@@ -1,14 +1,14 @@
 """`FlatIndex`: a database that is checked and packed once, for any number of exact searches."""
 
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, Self
 
 import numpy as np
 
 from warpbook.index.base import Index
-from warpbook.index.files.contents import FlatContents, Floats, rows_per_run
+from warpbook.index.files.contents import FlatContents, rows_per_run
 from warpbook.ops.knn.api import check_options
 from warpbook.ops.knn.filters import RowFilter, as_filter
 from warpbook.ops.knn.ranges import as_radius
@@ -17,7 +17,7 @@ from warpbook.ops.knn.stored import StoredRows
 from warpbook.ops.knn.vectors import Blocks, as_vectors, distance_type, naming_bad_rows, prepare, require_finite
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, to_host
 from warpbook.runtime.call import Call
-from warpbook.runtime.checks import whole_number
+from warpbook.runtime.checks import one_of, whole_number
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.memory import require_host_memory
 from warpbook.runtime.streaming import chunk_slices
@@ -94,7 +94,7 @@ class FlatStore:
     def _with_room(self, rows: int) -> Self:
         if self.id_pool is not None and rows < len(self.id_pool):
             return self
-        size, held = int(rows * POOL_GROWTH) + 1, slice(len(self.rows))
+        size, held = int(rows * (POOL_GROWTH if len(self.rows) else 1)) + 1, slice(len(self.rows))
         id_pool, live_pool = self.xp.full(size, -1, np.int64), None
         id_pool[held] = self._all_ids()
         if self.live_pool is not None:
@@ -143,29 +143,25 @@ class FlatStore:
         places = held[:-1].searchsorted(ids)
         return np.where(held[places] == ids, to_host(numbers)[first[places]], -1)
 
-    def chunks(self) -> Iterator[Array]:
-        """The live rows in order, in the types that they came in, a run at a time."""
+    def _segments(self) -> Iterator[tuple[Array, Array | None]]:
+        """The rows of each segment, and which of them are live."""
         start = 0
-        for chunk in self.rows.chunks:
-            live = None if self.live is None else self.live[start : start + len(chunk)]
-            for span in chunk_slices(len(chunk), rows_per_run(8 * self.rows.dim)):
-                yield chunk[span] if live is None else chunk[span][live[span]]
-            start += len(chunk)
+        for rows in self.rows.chunks:
+            yield rows, None if self.live is None else self.live[start : start + len(rows)]
+            start += len(rows)
 
-    def runs(self) -> Iterator[Floats]:
-        """The same as float32 on the host, which is all that a file holds."""
-        rounded = False
-        for chunk in self.chunks():
-            rows = to_host(self._as_stored(chunk))
-            with np.errstate(over="ignore"):
-                narrow = rows.astype(np.float32, copy=False)
-            if narrow is not rows and self.rows.metric != "cosine":
-                if not np.isfinite(narrow).all():
-                    raise ValueError("the index holds a value beyond float32, which a file cannot; pickle it instead")
-                rounded = rounded or bool((narrow != rows).any())
-            yield narrow
-        if rounded:
-            warnings.warn("The file rounds the index's float64 rows to float32. A pickle keeps them.", stacklevel=6)
+    def row_types(self) -> list[tuple[str, int]]:
+        """Each type of the live rows in turn, and how many consecutive ones have it."""
+        return _joined_counts(
+            (rows.dtype.name, len(rows) if live is None else int(live.sum())) for rows, live in self._segments()
+        )
+
+    def runs(self) -> Iterator[Array]:
+        """The live rows in order and in their own types, some at a time, on the host."""
+        for rows, live in self._segments():
+            for span in chunk_slices(len(rows), rows_per_run(8 * self.rows.dim)):
+                if len(run := rows[span] if live is None else rows[span][live[span]]):
+                    yield to_host(run)
 
     def _as_stored(self, rows: Array) -> Array:
         dtype = distance_type(rows.dtype)
@@ -201,7 +197,7 @@ class FlatIndex(Index[FlatStore]):
     [[[1.0, 18.0]], [[20, 10]]]
     """
 
-    def __init__(self, dim: int, *, metric: str = "l2", device: str | None = None) -> None:
+    def __init__(self, dim: int, metric: str = "l2", *, device: str | None = None) -> None:
         super().__init__(dim, metric, device)
         self._store = FlatStore(StoredRows(self._card, self.dim, self.metric))
 
@@ -212,9 +208,9 @@ class FlatIndex(Index[FlatStore]):
         self,
         queries: ArrayLike,
         k: int,
-        *,
         allow: Any = None,
         deny: Any = None,
+        *,
         return_distances: bool = True,
         out: ArrayLike | None = None,
         max_memory: int | None = None,
@@ -246,10 +242,10 @@ class FlatIndex(Index[FlatStore]):
         self,
         queries: ArrayLike,
         radius: float,
-        *,
         allow: Any = None,
         deny: Any = None,
         max_results: int | None = None,
+        *,
         max_memory: int | None = None,
         progress: bool = False,
     ) -> tuple[Any, Any, Any]:
@@ -276,44 +272,51 @@ class FlatIndex(Index[FlatStore]):
         return 1.0
 
     def _contents(self, store: FlatStore) -> FlatContents:
-        return FlatContents(self.dim, self.metric, to_host(store.ids()), store.runs)
+        return FlatContents(self.dim, self.metric, to_host(store.ids()), store.row_types(), store.runs)
 
     @classmethod
     def _from_contents(cls, contents: FlatContents, id_storage: str, device: str | None) -> Self:
-        index = cls(contents.dim, metric=contents.metric, device=device)
+        one_of(id_storage, "id_storage of a FlatIndex", ("int64",))
+        index = cls(contents.dim, contents.metric, device=device)
         with index._call("load") as call:
-            if call.card is None:
-                require_host_memory((len(contents.ids), contents.dim), np.float32, "the index")
-            rows, start = index._store.xp.empty((len(contents.ids), contents.dim), np.float32), 0
-            for run in contents.runs():
-                rows[start : start + len(run)] = call.place(run)
-                start += len(run)
-            packed = index._store.rows.appended(rows, copy=False)
-            index._commit(call, index._store.with_ids(call, np.array(contents.ids, np.int64), packed))
+            stored, runs = index._store.rows, iter(contents.runs())
+            for dtype, count in contents.row_types:
+                if call.card is None:
+                    require_host_memory((count, contents.dim), dtype, "the index")
+                rows, start = index._store.xp.empty((count, contents.dim), dtype), 0
+                while start < count:
+                    run = prepare(call.place(next(runs)), contents.metric)
+                    rows[start : start + len(run)] = run
+                    start += len(run)
+                stored = stored.appended(rows, copy=False)
+            index._commit(call, index._store.with_ids(call, np.array(contents.ids, np.int64), stored))
         return index
 
     def __getstate__(self) -> dict[str, Any]:
-        """The rows themselves, since a file would make them float32."""
-        with self._writing, self._call("pickling"):
-            store, state = self._store, {"dim": self.dim, "metric": self.metric, "next_id": self._next_id}
-            if store.live is None:
-                chunks = [to_host(chunk) for chunk in store.rows.chunks]
-            else:
-                chunks = [to_host(store.rows.take(store.xp.flatnonzero(store.live)))]
-            return {**state, "chunks": chunks, "ids": to_host(store.ids())}
+        """The rows themselves, which are smaller and quicker to copy than a file's float32 and corrections."""
+        with self._saved("pickling") as contents:
+            state = {"dim": self.dim, "metric": self.metric, "ids": contents.ids, "chunks": list(contents.runs())}
+            sections = {name: list(arrays) for name, arrays in contents.sections.items()}
+            return {**state, "settings": contents.settings, "sections": sections}
 
     def __setstate__(self, state: dict[str, Any], device: str | None = None) -> None:
         if "_segments" in state:  # the first release pickled its attributes, and stayed on its device
             chunks = [rows for rows, _ in state["_segments"]]
             count, device = sum(map(len, chunks)), "cpu" if state["_card"] is None else f"cuda:{state['_card'].index}"
-            state = {"dim": state["_dim"], "metric": state["_metric"], "next_id": count}
-            state |= {"chunks": chunks, "ids": np.arange(count)}
-        FlatIndex.__init__(self, state["dim"], metric=state["metric"], device=device)
-        with self._call("unpickling") as call:
-            rows = self._store.rows
-            for chunk in state["chunks"]:
-                rows = rows.appended(prepare(call.place(chunk), self.metric), copy=False)
-            self._commit(call, self._store.with_ids(call, state["ids"], rows), state["next_id"] - 1)
+            state = {"dim": state["_dim"], "metric": state["_metric"], "chunks": chunks, "ids": np.arange(count)}
+        super().__setstate__(state, device)
+
+    @staticmethod
+    def _contents_in(state: dict[str, Any]) -> FlatContents:
+        chunks = [chunk for chunk in state["chunks"] if len(chunk)]
+        types = _joined_counts((chunk.dtype.name, len(chunk)) for chunk in chunks)
+        trailer = {name: state.get(name, {}) for name in ("settings", "sections")}
+        return FlatContents(state["dim"], state["metric"], state["ids"], types, lambda: chunks, **trailer)
+
+
+def _joined_counts(counts: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
+    groups = groupby((pair for pair in counts if pair[1]), key=lambda pair: pair[0])
+    return [(dtype, sum(count for _, count in group)) for dtype, group in groups]
 
 
 def _named(call: Call, store: FlatStore, blocks: Blocks) -> Blocks:

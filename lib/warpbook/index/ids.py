@@ -3,7 +3,7 @@
 import numpy as np
 
 from warpbook.ops.knn import filters
-from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, is_cupy, to_host
+from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array
 from warpbook.runtime.call import Call
 from warpbook.runtime.memory import require_host_memory
 
@@ -67,15 +67,9 @@ def require_ids_fit(what: str, lowest: int, highest: int, id_storage: str) -> No
         )
 
 
-def last_of_each(x: Array, ids: Array) -> tuple[Array, Array]:
-    """The rows and their ids, less any row whose id comes again later."""
+def superseded(ids: Array) -> Array:
+    """The places of the ids that come again later."""
     if len(ids) < 2:
-        return x, ids
-    xp = array_module(ids)
-    order = xp.argsort(ids, kind="stable")
-    superseded = order[:-1][ids[order[:-1]] == ids[order[1:]]]
-    if not len(superseded):
-        return x, ids
-    kept = xp.ones(len(ids), bool)
-    kept[superseded] = False
-    return x[array_module(x).asarray(kept) if is_cupy(x) else to_host(kept)], ids[kept]
+        return ids[:0]
+    order = array_module(ids).argsort(ids, kind="stable")
+    return order[:-1][ids[order[:-1]] == ids[order[1:]]]

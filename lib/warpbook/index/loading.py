@@ -10,11 +10,14 @@ from warpbook.index.ivf.api import IVFIndex, IVFPQIndex
 CLASSES: dict[str, type[Index[Any]]] = {kind.__name__: kind for kind in (FlatIndex, IVFIndex, IVFPQIndex)}
 
 
-def load_index(path: reading.Origin, *, metric: str | None = None, device: str | None = None) -> Any:
+def load_index(
+    path: reading.Origin, *, metric: str | None = None, id_storage: str | None = None, device: str | None = None
+) -> Any:
     """The `FlatIndex`, `IVFIndex` or `IVFPQIndex` in a file that `save` or `faiss.write_index` wrote.
 
     `path` may also be an open binary file, or a file's bytes. All of it is checked before the index is allocated.
-    `metric="cosine"` is for an inner-product file of unit rows that another program wrote.
+    `metric="cosine"` is for an inner-product file of unit rows that another program wrote. `id_storage` moves an
+    IVF index's ids from where they were when it was saved.
 
     >>> import io
     >>> index, file = wb.FlatIndex(2, metric="cosine"), io.BytesIO()
@@ -24,4 +27,4 @@ def load_index(path: reading.Origin, *, metric: str | None = None, device: str |
     <FlatIndex of 2 vectors, dim=2, metric='cosine'>
     """
     contents = reading.read(path, metric=metric)
-    return CLASSES[reading.kind_of(contents)]._opened(contents, reading.name_of(path), "int64", device)
+    return CLASSES[contents.index_class]._opened(contents, reading.name_of(path), id_storage, device)

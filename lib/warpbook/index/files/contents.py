@@ -1,11 +1,13 @@
 """What an index file holds, as plain NumPy data: indexes make it to be saved, and are made from it when loaded."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from warpbook.index.files.fields import Header
 
 Floats: TypeAlias = NDArray[np.float32]
 Ids: TypeAlias = NDArray[np.int64]
@@ -18,14 +20,33 @@ def rows_per_run(row_bytes: int) -> int:
     return max(1, RUN_BYTES // row_bytes)
 
 
+def are_row_numbers(ids: Ids) -> bool:
+    return np.array_equal(ids, np.arange(len(ids)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trailer:
+    """What Faiss's formats have no place for. Any entry may be missing from a file that is read."""
+
+    settings: Mapping[str, Any] = field(default_factory=dict)  # values that JSON can hold
+    sections: Mapping[str, Iterable[NDArray[Any]]] = field(default_factory=dict)  # 1-D arrays of numbers, by name
+
+
 @dataclass(frozen=True)
-class FlatContents:
-    """`runs()` gives the rows in order, some at a time, and may be called again. For cosine they have unit length."""
+class FlatContents(Trailer):
+    """`runs()` gives the rows in order and in their own types, some at a time, and may be called again."""
 
     dim: int
     metric: str
     ids: Ids
-    runs: Callable[[], Iterable[Floats]]
+    row_types: list[tuple[str, int]]  # a type's name, and how many consecutive rows have it
+    runs: Callable[[], Iterable[NDArray[Any]]]
+
+    index_class = "FlatIndex"
+
+    @property
+    def header(self) -> Header:
+        return Header(self.dim, len(self.ids), True, self.metric)
 
     @property
     def id_range(self) -> tuple[int, int]:
@@ -69,7 +90,7 @@ class Run(NamedTuple):
 
 
 @dataclass(frozen=True)
-class IVFContents:
+class IVFContents(Trailer):
     """`runs()` gives every row, in ascending order of list, and may be called again. Untrained, it has no centres."""
 
     dim: int
@@ -87,6 +108,14 @@ class IVFContents:
     refine: float = 0  # Faiss's k_factor, at least 1; or 0 if no vectors are kept
     id_range: tuple[int, int] = (0, -1)  # the lowest and highest id. Reading fills it in, and writing needs none.
     direct_map: int = 0  # the kind of table from ids to places that Faiss keeps; our indexes need none
+
+    @property
+    def header(self) -> Header:
+        return Header(self.dim, int(self.sizes.sum()), self.centres is not None, self.metric)
+
+    @property
+    def index_class(self) -> str:
+        return "IVFPQIndex" if isinstance(self.coding, ProductCoding) else "IVFIndex"
 
 
 Contents: TypeAlias = FlatContents | IVFContents

@@ -1,17 +1,19 @@
 """The pieces that Faiss's files are made of: tags, headers and vectors, little-endian and unpadded."""
 
+import errno
+import io
 import math
 import struct
+import zlib
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warpbook.index.files.contents import Floats
-
 HEADER = "<iqqq?i"  # dim, total, two that Faiss skips, trained, metric
 UNUSED = 2**20
-COSINE_MARK = int.from_bytes(b"cosine\0\0", "little")  # in place of the first that Faiss skips
+COSINE_MARK = int.from_bytes(b"cosine\0\0", "little")  # in the first that Faiss skips, in files of earlier releases
+TRAILER_MARK = int.from_bytes(b"warpbook", "little")  # in the second, in the first header of a file with a trailer
 INNER_PRODUCT, L2 = 0, 1
 NO_MAP, ARRAY_MAP, HASHED_MAP = 0, 1, 2  # the kinds of direct map
 SCALAR_TYPES = {"int8": 0, "float16": 4}
@@ -51,11 +53,19 @@ class Header(NamedTuple):
     metric: str
 
 
+class OtherKindError(ValueError):
+    """A part of the file starts with a `tag` that cannot be read there."""
+
+    tag: bytes
+
+
 class Reader:
     """Hands out views of the bytes, so a header that lies makes nothing allocate."""
 
     def __init__(self, data: NDArray[np.uint8], name: str) -> None:
         self.rest, self.name = data, name
+        self.has_trailer: bool | None = None  # known from the first header on
+        self._checksum = 0
 
     def refusal(self, problem: str) -> ValueError:
         return ValueError(f"{self.name} is not a usable index file: {problem}")
@@ -68,7 +78,15 @@ class Reader:
         size, left = count * np.dtype(dtype).itemsize, len(self.rest)
         self.require(size <= left, f"it is cut off in {what}: {size:,} bytes needed, {left:,} left")
         taken, self.rest = self.rest[:size], self.rest[size:]
+        if self.has_trailer is not False:
+            self._checksum = zlib.crc32(taken.data, self._checksum)
         return taken.view(dtype)
+
+    def checksum(self, what: str) -> None:
+        """Checks all that has been read since the last checksum."""
+        computed = self._checksum
+        self.require(self.fields("<I", what) == (computed,), f"it is damaged: the checksum of {what} is wrong")
+        self._checksum = 0
 
     def fields(self, layout: str, what: str) -> tuple[Any, ...]:
         return struct.unpack(layout, self.array("u1", struct.calcsize(layout), what).tobytes())
@@ -76,7 +94,7 @@ class Reader:
     def vector(self, dtype: str, what: str) -> NDArray[Any]:
         return self.array(dtype, self.fields("<Q", what)[0], what)
 
-    def floats(self, shape: tuple[int, ...], what: str) -> Floats:
+    def floats(self, shape: tuple[int, ...], what: str) -> NDArray[np.float32]:
         values, wanted = self.vector("<f4", what), math.prod(shape)
         self.require(len(values) == wanted, f"{what} hold {len(values):,} values, not {wanted:,}")
         self.require_finite(values, what)
@@ -90,11 +108,15 @@ class Reader:
         (found,) = self.fields("4s", what)
         if found not in allowed:
             names = [f"{str(tag)[1:]} ({TAGS.get(tag, 'unknown')})" for tag in (found, *allowed)]
-            raise self.refusal(f"{what} is {names[0]}, not {' or '.join(names[1:])}")
+            error = OtherKindError(*self.refusal(f"{what} is {names[0]}, not {' or '.join(names[1:])}").args)
+            error.tag = found
+            raise error
         return bytes(found)
 
     def header(self, what: str) -> Header:
-        dim, total, mark, _, trained, metric = self.fields(HEADER, what)
+        dim, total, mark, second_mark, trained, metric = self.fields(HEADER, what)
+        if self.has_trailer is None:
+            self.has_trailer = second_mark == TRAILER_MARK
         self.require(dim > 0 and total >= 0, f"{what} claims {total} vectors of dimension {dim}")
         self.require(metric in (INNER_PRODUCT, L2), f"{what} has metric {metric}, not L2 or inner product")
         name = "l2" if metric == L2 else "cosine" if mark == COSINE_MARK else "inner_product"
@@ -102,14 +124,31 @@ class Reader:
 
 
 class Writer:
-    def __init__(self, file: BinaryIO) -> None:
-        self.file = file
+    def __init__(self, file: BinaryIO, *, has_trailer: bool = False) -> None:
+        self._file, self._has_trailer, self._checksum = file, has_trailer, 0
+        self._next_mark = TRAILER_MARK if has_trailer else UNUSED
+
+    def _write(self, data: bytes) -> None:
+        if self._has_trailer:
+            self._checksum = zlib.crc32(data, self._checksum)
+        while data:  # an unbuffered file may take only a part, and reports the cause at the next write
+            written: int | None = self._file.write(data)
+            if written is None and not isinstance(self._file, io.RawIOBase):  # such a writer does not count
+                return
+            if not written:
+                raise OSError(errno.EIO, f"the file did not take {len(data):,} bytes of the index, so it is incomplete")
+            data = data[written:]
+
+    def checksum(self) -> None:
+        """Of all that has been written since the last one."""
+        self.fields("<I", self._checksum)
+        self._checksum = 0
 
     def fields(self, layout: str, *values: Any) -> None:
-        self.file.write(struct.pack(layout, *values))
+        self._write(struct.pack(layout, *values))
 
     def array(self, values: NDArray[Any], dtype: str) -> None:
-        self.file.write(values.astype(dtype, copy=False).tobytes())
+        self._write(values.astype(dtype, copy=False).tobytes())
 
     def vector(self, values: NDArray[Any] | None, dtype: str) -> None:
         self.fields("<Q", 0 if values is None else values.size)
@@ -117,7 +156,8 @@ class Writer:
             self.array(values, dtype)
 
     def header(self, tag: bytes, header: Header) -> None:
-        mark = COSINE_MARK if header.metric == "cosine" else UNUSED
+        """Cosine is written as the inner product that it is between rows of unit length."""
         metric = L2 if header.metric == "l2" else INNER_PRODUCT
         self.fields("4s", tag)
-        self.fields(HEADER, header.dim, header.total, mark, UNUSED, header.trained, metric)
+        self.fields(HEADER, header.dim, header.total, UNUSED, self._next_mark, header.trained, metric)
+        self._next_mark = UNUSED

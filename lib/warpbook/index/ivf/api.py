@@ -1,6 +1,5 @@
 """The two indexes that keep inverted lists. They differ in how a vector is coded."""
 
-import math
 import os
 from numbers import Real
 from typing import Self
@@ -10,6 +9,8 @@ from warpbook.index.files import reading
 from warpbook.index.files.contents import ProductCoding, ScalarCoding
 from warpbook.index.ivf.inverted import InvertedIndex
 from warpbook.runtime.checks import one_of, whole_number
+
+MOST_REFINE = 2**32  # an index holds fewer vectors
 
 
 class IVFIndex(InvertedIndex):
@@ -133,7 +134,7 @@ class IVFPQIndex(InvertedIndex):
         path: str | os.PathLike[str],
         *,
         metric: str | None = None,
-        id_storage: str = "int64",
+        id_storage: str | None = None,
         device: str | None = None,
     ) -> Self:
         """Opens the file at `path` as `load_index` does, but refuses any that does not hold an IVF-PQ index.
@@ -153,6 +154,8 @@ def _as_refine(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"refine is {value!r}; it must be a number")
     number = float(value)
-    if number != 0 and not 1 <= number < math.inf:
-        raise ValueError(f"refine is {value}; it must be at least 1, or 0 to keep no vectors")
+    if number != 0 and not 1 <= number <= MOST_REFINE:
+        raise ValueError(
+            f"refine is {value}; it must be at least 1 and at most {MOST_REFINE:,}, or 0 to keep no vectors"
+        )
     return int(number) if number.is_integer() else number

@@ -15,8 +15,10 @@ from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import chunk_slices, upload
 
 JOINED_BYTES = 256 << 20  # each segment costs a search its own launches, so small ones are joined up to this size
+WIDENED_BYTES = 4 << 20  # the same for segments of different types, since a type that holds both takes more memory
 # Packing this much again takes no longer than the rest of an add does, and less than a further segment costs a search.
-SLIGHT_BYTES, SLIGHT_BYTES_ON_GPU = 4 << 20, 64 << 20
+SLIGHT_BYTES, SLIGHT_BYTES_ON_GPU = 128 << 10, 64 << 20
+UPLOADED_BYTES = 4 << 20  # of queries, which are not worth streaming
 UNFILTERED = RowFilter()
 
 
@@ -55,7 +57,9 @@ class StoredRows:
             rows = x[span].copy(order="C") if copy or not x.flags.c_contiguous else x[span]
             # Joining only segments of like size packs a row a logarithmic number of times.
             while segments and _joinable(segments[-1].rows, rows):
-                rows = xp.concatenate([segments.pop().rows, rows])
+                earlier = segments.pop().rows
+                dtype = _type_for_both(earlier, rows)
+                rows = xp.concatenate([earlier.astype(dtype, copy=False), rows.astype(dtype, copy=False)])
             packed = cpu.pack(rows, self.metric) if self.card is None else gpu.pack(self.card, rows, self.metric)
             segments.append(Segment(rows, packed))
         if self.card is not None:
@@ -88,7 +92,7 @@ class StoredRows:
         if self.card is None:
             return cpu.nearest(queries, segments, k, self.metric, permitted, max_memory, progress)
         if len(segments) == 1 and (packed := segments[0].packed) and not (permitted or max_memory or progress):
-            if not is_cupy(queries) and queries.nbytes <= SLIGHT_BYTES:
+            if not is_cupy(queries) and queries.nbytes <= UPLOADED_BYTES:
                 queries = upload(queries)
             if is_cupy(queries) and (found := few.nearest(self.card, queries, packed, k, self.metric)):
                 return [(slice(0, len(queries)), found)]
@@ -124,7 +128,13 @@ class StoredRows:
         return queries.astype(np.float64) if mixed else queries
 
 
+def _type_for_both(earlier: Array, later: Array) -> np.dtype[Any]:
+    return earlier.dtype if earlier.dtype == later.dtype else distance_type(earlier.dtype, later.dtype)
+
+
 def _joinable(earlier: Array, later: Array) -> bool:
-    small = earlier.nbytes + later.nbytes <= JOINED_BYTES and len(earlier) + len(later) <= plan.MAX_TILE_ROWS
+    most = JOINED_BYTES if earlier.dtype == later.dtype else WIDENED_BYTES
+    joined_bytes = (earlier.size + later.size) * _type_for_both(earlier, later).itemsize
+    small = joined_bytes <= most and len(earlier) + len(later) <= plan.MAX_TILE_ROWS
     slight = earlier.nbytes <= (SLIGHT_BYTES_ON_GPU if is_cupy(earlier) else SLIGHT_BYTES)
-    return bool(small and earlier.dtype == later.dtype and (slight or len(earlier) <= 2 * len(later)))
+    return bool(small and (slight or len(earlier) <= 2 * len(later)))
