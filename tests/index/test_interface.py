@@ -198,7 +198,7 @@ def test_small_adds_of_alternating_types_make_few_segments(device, types):
     np.testing.assert_array_equal(index.reconstruct(index.ids), x)
 
 
-@pytest.mark.parametrize("page", ["indexes.md"])
+@pytest.mark.parametrize("page", ["indexes.md", "ivfpq.md"])
 def test_the_manuals_tables_spell_the_real_signatures(page):
     """Before a `*`, an argument goes by position too. One that is written `name=` goes by name."""
     text = (Path(__file__).parents[2] / "docs" / page).read_text().replace("`](ivfpq.md)`", "")

@@ -8,7 +8,7 @@ import pytest
 from warpbook import IVFIndex, IVFPQIndex
 from warpbook.index.files import reading, writing
 from warpbook.index.files.contents import IVFContents, ProductCoding, Run, ScalarCoding
-from warpbook.index.ivf import plan
+from warpbook.index.ivf import plan, stretched
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def saved(tmp_path):
 def contents(saved):
     def decode(index):
         """Every row's list, id and decoded vector, in the order of the file."""
-        file = reading.read(saved(index), "the file")
+        file = stretched.from_file(reading.read(saved(index), "the file"))
         runs, coding = list(file.runs()), file.coding
         labels, codes, ids = (np.concatenate([run[part] for run in runs]) for part in range(3))
         if isinstance(coding, ProductCoding):
@@ -51,7 +51,8 @@ def contents(saved):
             words = bits.reshape(len(ids), coding.m, coding.nbits) @ (1 << np.arange(coding.nbits))
             residuals = coding.codebooks[np.arange(coding.m), words].reshape(len(ids), -1)
         elif coding.storage == "int8":
-            residuals = coding.minimum + (codes + 0.5) / 255 * coding.range
+            stretches = codes[:, -4:].copy().view(np.float32)
+            residuals = coding.minimum + (128.5 + (codes[:, :-4] - 128.0) * stretches) / 255 * coding.range
         else:
             residuals = codes.view(coding.storage)
         rows = residuals.astype(np.float64) + file.centres[labels] * file.by_residual

@@ -19,7 +19,8 @@ def codec_and_codes(kind, random, origins, spread, middle):
     if kind == "int8":
         ranges = (spread * random.uniform(0, 8, dim) * (random.random(dim) < 0.9)).astype(np.float32)
         codec = Int8(origins, (middle - ranges / 2).astype(np.float32), ranges)
-        return codec, random.integers(0, 256, (LISTS, ROWS, dim), np.uint8)
+        stretches = random.choice(np.float32([1, 1, 1.25, 96]), (LISTS, ROWS, 1)).view(np.uint8)
+        return codec, np.dstack([random.integers(0, 256, (LISTS, ROWS, dim), np.uint8), stretches])
     residuals = middle + spread * random.standard_normal((LISTS, ROWS, dim))
     if kind == "float16":
         return Float16(origins), residuals.clip(-6e4, 6e4).astype(np.float16).view(np.uint8)

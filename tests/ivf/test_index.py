@@ -43,8 +43,11 @@ def test_scalars_are_rounded_to_their_nearest_code(device, contents, vectors, st
     held = contents(index)
     x, centres, coding = x[held.ids], held.file.centres[held.labels], held.file.coding
     if storage == "int8":
-        clipped = np.clip(x - centres, coding.minimum, coding.minimum + coding.range)
-        assert (np.abs(held.rows - centres - clipped) <= 0.501 * coding.range / 255).all()
+        steps, shares = coding.range / 255, (x - centres - coding.minimum) / coding.range
+        fit = ((shares >= 0) & (shares <= 1)).all(axis=1)
+        assert (np.abs(held.rows - x)[fit] <= 0.501 * steps).all() and not fit.all()
+        stretches = np.abs(2 * shares[~fit] - 1).max(axis=1, keepdims=True)
+        assert (np.abs(held.rows - x)[~fit] <= 0.53 * (stretches * steps + steps.max())).all()
     else:
         expected = x if storage == "float32" else centres + (x - centres).astype(np.float16).astype(np.float64)
         np.testing.assert_array_equal(held.rows, expected)

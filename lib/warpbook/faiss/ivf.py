@@ -233,7 +233,7 @@ class IndexIVF(Holder):
         self._centres_version = self.quantizer._version
 
     def _take(self, native: Any) -> None:
-        native._widens_probes = False  # under a filter too, Faiss reads only `nprobe` lists
+        native._act_like_faiss()
         super()._take(native)
 
     def _require_trained(self) -> None:
@@ -307,7 +307,9 @@ class IndexIVF(Holder):
 
 def native_index(contents: IVFContents, device: str | None) -> Any:
     kind: Any = IVFPQIndex if isinstance(contents.coding, ProductCoding) else IVFIndex
-    return kind._from_contents(contents, "int64", device)
+    native = kind._from_contents(contents, "int64", device)
+    native._act_like_faiss()
+    return native
 
 
 def _contents_of(native: Any) -> IVFContents:

@@ -7,6 +7,7 @@ import numpy as np
 
 from warpbook.index import plan, tuning
 from warpbook.index.base import IndexCall, as_recall
+from warpbook.index.codecs.codec import StorageError
 from warpbook.index.flat import FlatIndex
 from warpbook.index.ids import given_ids
 from warpbook.index.ivf.api import IVFIndex, IVFPQIndex
@@ -53,6 +54,7 @@ def build_and_measure(
 ) -> tuple[Any, float]:
     """The index, and the recall that it was measured to have."""
     metric, recall, k = one_of(metric, "metric", METRICS), as_recall(recall), whole_number(k, "k", at_least=1)
+    tuning.require_measurable(k)
     max_bytes = None if max_bytes is None else whole_number(max_bytes, "max_bytes", at_least=1)
     with IndexCall("build_index", device, x, ids) as call:
         x = call.reach(as_vectors(x, "x"))
@@ -64,7 +66,11 @@ def build_and_measure(
         for design in plan.designs(rows, dim, recall, max_bytes, call.card is not None):
             if design.storage in tried or (best and design.storage == "pq"):  # it would be less exact still
                 continue
-            index = _filled(design, x, ids, metric, call.device, progress)
+            try:
+                index = _filled(design, x, ids, metric, call.device, progress)
+            except StorageError:
+                tried.add(design.storage)
+                continue
             if max_bytes is not None and index.nbytes > max_bytes:
                 continue
             if isinstance(index, FlatIndex):

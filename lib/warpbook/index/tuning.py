@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -15,11 +15,10 @@ from warpbook.ops.kmeans.sampling import sample_rows
 from warpbook.ops.knn.api import knn, merge
 from warpbook.ops.knn.vectors import Found, require_finite
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, to_host
-from warpbook.runtime.streaming import chunk_slices
 
 SAMPLED_QUERIES = 3000  # a query's recall scatters by about 0.15, so their mean is good to 0.003
 NOT_WORTH_PROBES = 0.002  # where the recall is out of reach, the last of it is given up for speed
-COMPARED_PAIRS = 1 << 25  # of ids, at a time
+MOST_K = 10_000  # each trial of `nprobe` holds and compares that many results for every query
 
 
 class Tuned(NamedTuple):
@@ -45,19 +44,26 @@ class Truth:
 
     def measure(self, search: Callable[[Array, int], Found]) -> tuple[float, float]:
         """The share of the neighbours that `search(queries, k)` finds, and what fresh queries can count on."""
-        xp, k = array_module(self.neighbours), self.neighbours.shape[1]
+        k = self.neighbours.shape[1]
         if self.own_ids is None:
             found = search(self.queries, k)[1]
         else:
             found = _without_own(search(self.queries, k + 1), self.own_ids)[1]
-        counted, missed = self.neighbours != -1, xp.empty(len(found), np.int64)
-        for rows in chunk_slices(len(found), max(1, COMPARED_PAIRS // k**2)):
-            absent = (self.neighbours[rows, :, None] != found[rows, None, :]).all(axis=2)
-            missed[rows] = (absent & counted[rows]).sum(axis=1)
-        missed, total = to_host(missed), max(1, int(counted.sum()))
+        counted = self.neighbours != -1
+        missed, total = to_host((counted & ~_among(self.neighbours, found)).sum(axis=1)), max(1, int(counted.sum()))
         recall = (total - int(missed.sum())) / total
         standard_error = float(missed.std() * np.sqrt(len(missed))) / total
         return recall, recall if self.own_ids is None else recall - standard_error
+
+
+def _among(wanted: Array, found: Array) -> Array:
+    """Whether each id of `wanted` is in the same row of `found`, by a binary search of all rows at once."""
+    xp, width = array_module(found), found.shape[1]
+    found, places = xp.sort(found, axis=1), xp.zeros(wanted.shape, np.int64)
+    for bit in reversed(range((width - 1).bit_length())):
+        ahead = xp.minimum(places + (1 << bit), width - 1)
+        places = xp.where(xp.take_along_axis(found, ahead, axis=1) <= wanted, ahead, places)
+    return xp.take_along_axis(found, places, axis=1) == wanted
 
 
 def _without_own(found: Found, own_ids: Array) -> Found:
@@ -66,6 +72,11 @@ def _without_own(found: Found, own_ids: Array) -> Found:
     xp = array_module(ids)
     past = (ids[:, :-1] == own_ids[:, None]).cumsum(axis=1) > 0
     return xp.where(past, distances[:, 1:], distances[:, :-1]), xp.where(past, ids[:, 1:], ids[:, :-1])
+
+
+def require_measurable(k: int) -> None:
+    if k > MOST_K:
+        raise ValueError(f"k is {k:,}; recall is measured for at most {MOST_K:,} neighbours")
 
 
 def query_rows(rows: int) -> Array:
@@ -132,6 +143,7 @@ class Tunable(Index[S]):
     def _tuned(self, call: IndexCall, recall: float, k: int, queries: Array, x: Array, ids: Array) -> float:
         if not len(self):
             raise ValueError("the index is empty; add vectors before tune()")
+        require_measurable(k)
         k = min(k, len(self))
         truth = (
             self._truth_within(call, k, queries) if x is None else truth_among(call, x, ids, self.metric, k, queries)
@@ -144,7 +156,7 @@ class Tunable(Index[S]):
 
     def _truth_within(self, call: IndexCall, k: int, queries: Array | None) -> Truth:
         """From what the index keeps."""
-        own_ids, store = None, self._store
+        own_ids, store = None, cast(Any, self._store)
         if queries is None:
             held = store.ids()
             own_ids = call.place(held[query_rows(len(held))])
@@ -159,9 +171,10 @@ class Tunable(Index[S]):
                 "recall cannot be relied on to reach it. Give tune() the original rows as x=.",
                 stacklevel=4,
             )
-        elif contents.coding.range is not None:
+        elif (ranges := store.quantizer.codec.coding.range) is not None:
             found = self.search(queries, 2 * k + 8, self.nlist)  # rounding seldom moves a row by more places
-            return Truth.of(queries, own_ids, _unrounded(call, found, queries, contents.coding.range, self.metric), k)
+            stretches = store.stretches(found[1].ravel()).reshape(found[1].shape)
+            return Truth.of(queries, own_ids, _unrounded(call, found, queries, ranges, stretches, self.metric), k)
         return Truth.of(queries, own_ids, self.search(queries, k + 2, self.nlist), k)
 
 
@@ -176,7 +189,7 @@ def _nearest_in_runs(
     return best[0], best[1]
 
 
-def _unrounded(call: IndexCall, found: Found, queries: Array, ranges: Floats, metric: str) -> Found:
+def _unrounded(call: IndexCall, found: Found, queries: Array, ranges: Floats, stretches: Floats, metric: str) -> Found:
     """Results among 8-bit rows, as they might have been among the originals, which are gone.
 
     Rounding moved each value by up to half a step. Moving the distances by as much again, at random, changes as many
@@ -191,6 +204,6 @@ def _unrounded(call: IndexCall, found: Found, queries: Array, ranges: Floats, me
         scatter = np.sqrt(np.square(q) @ variances[:, None]) / np.maximum(lengths, 1e-300)
     distinct = (np.diff(distances, axis=1, prepend=distances[:, :1]) != 0).cumsum(axis=1)
     noise = np.take_along_axis(np.random.default_rng(0).standard_normal(ids.shape), distinct, axis=1)
-    moved = distances + scatter * noise
+    moved = distances + scatter * stretches * noise
     order = np.argsort(moved if metric == "l2" else -moved, axis=1, kind="stable")
     return call.place(np.take_along_axis(moved, order, axis=1)), call.place(np.take_along_axis(ids, order, axis=1))

@@ -15,13 +15,18 @@ def summing_error(dim: int) -> float:
     return (dim + 16) * 2.0**-22
 
 
+class StorageError(ValueError):
+    """Rows are finite, but too large or too small for a codec."""
+
+
 class Codec(ABC):
-    """A row is its list's origin plus a *residual*. Codes are rows of bytes, exactly as Faiss's files hold them.
+    """A row is its list's origin plus a *residual*. Codes are rows of bytes as Faiss's files hold them, and any tail.
 
     Arrays lie on the device of `origins`, which are (nlist, dim) float32.
     """
 
     code_size: int
+    tail_bytes = 0  # at the end of a code: a number for the whole row, for which Faiss's files have no place
     c_name: str  # of its struct in codecs.cuh
 
     def __init__(self, origins: Array) -> None:
@@ -40,6 +45,14 @@ class Codec(ABC):
     @abstractmethod
     def encode(self, x: Array, labels: Array, bad: Array) -> Array:
         """The codes of C-contiguous float32 rows that go to those lists. One that it cannot hold sets `bad[0]`."""
+
+    def clipping(self) -> "Codec":
+        """One that gives Faiss's codes even to rows which leave its ranges."""
+        return self
+
+    def widened(self) -> "Codec":
+        """One that may hold a row which this one has refused, or else itself."""
+        return self
 
     @abstractmethod
     def residuals(self, codes: Array, labels: Array, dtype: type = np.float32) -> Array:

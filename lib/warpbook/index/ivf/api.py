@@ -2,7 +2,7 @@
 
 import os
 from numbers import Real
-from typing import Self
+from typing import Self, cast
 
 from warpbook.index.codecs.scalar import STORAGES
 from warpbook.index.files import reading
@@ -153,9 +153,8 @@ class IVFPQIndex(InvertedIndex):
 def _as_refine(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"refine is {value!r}; it must be a number")
-    number = float(value)
-    if number != 0 and not 1 <= number <= MOST_REFINE:
+    if value != 0 and not 1 <= cast(float, value) <= MOST_REFINE:
         raise ValueError(
             f"refine is {value}; it must be at least 1 and at most {MOST_REFINE:,}, or 0 to keep no vectors"
         )
-    return int(number) if number.is_integer() else number
+    return int(number) if (number := float(value)).is_integer() else number

@@ -20,12 +20,10 @@ def copies_before(lists: Lists) -> Array | None:
     crowd = max(FEWEST_ROWS, CROWDED * lists.stored // lists.nlist)
     if lists.directory.most_pages[0] * PAGE < crowd:
         return None
-    xp, first_page = array_module(lists.codes), to_host(lists.directory.first_page)
-    counts, width = xp.zeros(len(lists.ids), np.uint16), lists.codes.shape[1] * lists.codes.shape[3]
+    xp, first_page = array_module(lists.ledger), to_host(lists.directory.first_page)
+    counts, width = xp.zeros(len(lists.ids), np.uint16), lists.codes.body_bytes + 4 * (lists.codes.tails is not None)
     weights = xp.asarray(np.random.default_rng(0).integers(2**63, size=width, dtype=np.uint64))
-
-    def codes(slots: Array) -> Array:
-        return lists.codes[slots // PAGE, :, slots % PAGE].reshape(len(slots), width)
+    codes = lists.codes.rows_at
 
     for label in np.flatnonzero(np.diff(first_page) * PAGE >= crowd):
         slots = lists.slots(lists.dead, slice(first_page[label], first_page[label + 1]))

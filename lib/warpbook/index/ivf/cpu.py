@@ -8,7 +8,7 @@ import numpy as np
 
 from warpbook.index.codecs.codec import Codec
 from warpbook.index.ivf.engine import View
-from warpbook.index.ivf.lists import PAGE, Batch, Lists, bytes_at, empty_pool
+from warpbook.index.ivf.lists import PAGE, Batch, Lists, Pool
 from warpbook.ops.knn.filters import Filter
 from warpbook.ops.knn.ranges import RangeCollector
 from warpbook.ops.knn.vectors import Found, NotFiniteError
@@ -31,8 +31,9 @@ class Scored(NamedTuple):
 
 
 class CpuEngine:
-    def empty_pool(self, dim: int, code_size: int, *, scalars: bool) -> Array:
-        return empty_pool(np, code_size, code_size)
+    def empty_pool(self, dim: int, code_size: int, *, scalars: bool, tails: bool = False) -> Pool:
+        whole = code_size + 4 * tails
+        return Pool.empty(np, whole, 1, whole)
 
     def unit_rows(self, x: Array) -> Array:
         norms = np.sqrt(np.einsum("ij,ij->i", x, x, dtype=np.float64))[:, None]
@@ -50,9 +51,9 @@ class CpuEngine:
         in_last_page = numbers * PAGE < sizes[labels]
         pages = np.where(in_last_page, last_pages[labels], used + opens_page.cumsum() - 1)
         lists.owners[pages[opens_page]] = np.column_stack([labels, numbers])[opens_page]
-        lists.codes[pages, 0, places] = batch.codes[order]
+        lists.codes.pages[pages, 0, places] = batch.codes[order]
         if lists.kept is not None and batch.kept is not None:
-            lists.kept[pages, 0, places] = batch.kept[order]
+            lists.kept.pages[pages, 0, places] = batch.kept[order]
         lists.ids[pages * PAGE + places] = batch.ids[order]
 
         last_pages[added > 0] = pages[added.cumsum()[added > 0] - 1]
@@ -76,11 +77,11 @@ class CpuEngine:
         places = lists.ids[slots[:-1]].searchsorted(ids)
         return slots[places], (lists.ids[slots[places]] == ids) & (places < len(slots) - 1)
 
-    def decode(self, codec: Codec, pool: Array, lists: Lists, slots: Array) -> Array:
+    def decode(self, codec: Codec, pool: Pool, lists: Lists, slots: Array) -> Array:
         require_host_memory((len(slots), codec.dim), np.float32, "the result")
         rows = np.empty((len(slots), codec.dim), np.float32)
         for part in chunk_slices(len(slots), max(1, BLOCK_VALUES // codec.dim)):
-            rows[part] = codec.decode(bytes_at(pool, slots[part], codec.code_size), lists.labels_at(slots[part]))
+            rows[part] = codec.decode(pool.rows_at(slots[part]), lists.labels_at(slots[part]))
         return rows
 
     def nearest(self, view: View, queries: Array, shortlist: int, out: Found, budget: int) -> None:
@@ -130,7 +131,7 @@ def _probes(view: View, queries: Array, budget: int) -> Array:
 class _Scan:
     """Scores the rows of one pool for a chunk of queries."""
 
-    def __init__(self, view: View, codec: Codec, pool: Array, queries: Array, budget: int) -> None:
+    def __init__(self, view: View, codec: Codec, pool: Pool, queries: Array, budget: int) -> None:
         self.view, self.lists, self.codec, self.pool, self.queries = view, view.lists, codec, pool, queries
         self.inner_product = view.quantizer.inner_product
         self.block_values = min(BLOCK_VALUES, budget // 64)  # a score passes through several 8-byte copies
@@ -169,7 +170,7 @@ class _Scan:
             return Scored(np.array([query]), addresses, terms.sum(axis=1).astype(np.float32)[None])
 
     def _residuals(self, slots: Array, labels: Array) -> Array:
-        return self.codec.residuals(bytes_at(self.pool, slots, self.codec.code_size), labels, np.float64)
+        return self.codec.residuals(self.pool.rows_at(slots), labels, np.float64)
 
     def _permitted(self, query: int, slots: Array) -> Array:
         permitted = self.view.filter.of(query).mask(self.lists.ids_at(slots))
@@ -186,7 +187,7 @@ class _Scan:
             live &= self._permitted(query, pages[:, None] * PAGE + np.arange(PAGE))
         lower, upper = np.empty((2, *live.shape), np.float32)
         for part in chunk_slices(len(pages), max(1, CACHED_BYTES // (PAGE * self.codec.code_size))):
-            codes = self.pool[pages[part], 0]
+            codes = self.pool.pages[pages[part], 0]
             scores, slack = self.codec.estimate(codes, labels[part], self.queries[query], self.inner_product)
             lower[part], upper[part] = scores - slack, scores + slack
         if k and k < len(upper := upper[live]):

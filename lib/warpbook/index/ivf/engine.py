@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from warpbook.index.codecs.codec import Codec
-from warpbook.index.ivf.lists import Batch, Lists
+from warpbook.index.ivf.lists import Batch, Lists, Pool
 from warpbook.index.ivf.quantizer import Quantizer
 from warpbook.ops.knn.filters import Filter
 from warpbook.ops.knn.ranges import RangeCollector
@@ -22,9 +22,9 @@ class View(NamedTuple):
     closed: Array | None = None  # booleans by list: those in which a filter leaves nothing
     filter: Filter = Filter()  # what differs from query to query
 
-    def truest(self, queries: Array) -> tuple[Codec, Array, Array]:
+    def truest(self, queries: Array) -> tuple[Codec, Pool, Array]:
         """The codec and pool that hold the rows most exactly, and the queries in their space."""
-        if self.quantizer.kept_codec is not None:
+        if self.quantizer.kept_codec is not None and self.lists.kept is not None:
             return self.quantizer.kept_codec, self.lists.kept, queries
         return self.quantizer.codec, self.lists.codes, self.quantizer.rotated(queries)
 
@@ -35,7 +35,7 @@ class Engine(Protocol):
     `out` is a pair of C-contiguous (queries, k) arrays for distances and ids, and `budget` bytes of scratch.
     """
 
-    def empty_pool(self, dim: int, code_size: int, *, scalars: bool) -> Array:
+    def empty_pool(self, dim: int, code_size: int, *, scalars: bool, tails: bool = False) -> Pool:
         """In the layout that this device reads best."""
 
     def unit_rows(self, x: Array) -> Array:
@@ -50,7 +50,7 @@ class Engine(Protocol):
     def locate(self, lists: Lists, ids: Array) -> tuple[Array, Array]:
         """The first slot of each id, or 0, and booleans that say which ids are there."""
 
-    def decode(self, codec: Codec, pool: Array, lists: Lists, slots: Array) -> Array:
+    def decode(self, codec: Codec, pool: Pool, lists: Lists, slots: Array) -> Array:
         """The float32 rows in these int64 slots."""
 
     def nearest(self, view: View, queries: Array, shortlist: int, out: Found, budget: int) -> None:

@@ -13,7 +13,7 @@ from warpbook.index.files.contents import ProductCoding
 from warpbook.index.ivf import few, plan, scanning
 from warpbook.index.ivf.copies import copies_before
 from warpbook.index.ivf.engine import View
-from warpbook.index.ivf.lists import Batch, Lists, beside, empty_pool
+from warpbook.index.ivf.lists import Batch, Lists, Pool, beside
 from warpbook.index.ivf.quantizer import Design
 from warpbook.index.ivf.scanning import SELECT, Probes, Scanner, Totals, collector_room
 from warpbook.index.ivf.views import (
@@ -27,7 +27,7 @@ from warpbook.index.ivf.views import (
     CentresView,
     CodecView,
     Hits,
-    Pool,
+    PoolCopy,
     padded,
     scalar_width,
     slots_of,
@@ -47,7 +47,7 @@ MOST_PLANS = 64  # for few queries, kept with each state of the lists
 MAX_COUNTS = 1 << 24  # entries in one launch's table of segments by lists: 64 MB
 FEW_IDS = 4096  # the host sorts that many before the GPU would have begun
 HITS_A_QUERY = 64  # the room that a range search tries first. With more, it collects a second time.
-NO_POOL = Pool(batch=None, pages=None, pieces=0)
+NO_POOL = PoolCopy(batch=None, pages=None, batch_tails=None, tails=None, pieces=0)
 
 T = TypeVar("T")
 Plans: TypeAlias = dict[tuple[int, ...], few.FewQueries]
@@ -83,7 +83,7 @@ class GpuEngine:
         compile_training(card, dim, design.centres_inner_product, m)
         tiling = plan.tiling(card, dim, in_bytes=codec == "Int8", anchored=not m)
         if codec in ("Float16", "Int8"):
-            compile_ahead(card, (ENCODE, "encode_rows<u8>" if codec == "Int8" else "encode_rows<__half>"))
+            compile_ahead(card, (ENCODE, f"encode_{codec.lower()}"))
         if not m:
             compile_ahead(card, (ROWS, f"sample_residuals<{codec}>"))
         compile_ahead(
@@ -99,10 +99,11 @@ class GpuEngine:
             *((scanning.VISITS, name) for name in ("lay_out", "allot_seats", "seat_visits")),
         )
 
-    def empty_pool(self, dim: int, code_size: int, *, scalars: bool) -> Array:
+    def empty_pool(self, dim: int, code_size: int, *, scalars: bool, tails: bool = False) -> Pool:
         if not scalars:
-            return empty_pool(cp, code_size, 1)
-        return empty_pool(cp, scalar_width(dim, code_size // dim) * (code_size // dim), PIECE_BYTES)
+            return Pool.empty(cp, code_size, code_size, 1)
+        pieces = scalar_width(dim, code_size // dim) * (code_size // dim) // PIECE_BYTES
+        return Pool.empty(cp, code_size, pieces, PIECE_BYTES, tails=tails)
 
     def unit_rows(self, x: Array) -> Array:
         out = cp.empty_like(x)
@@ -113,7 +114,7 @@ class GpuEngine:
     def append(self, lists: Lists, batch: Batch) -> Lists:
         """Only ids on the host make it wait."""
         nlist, on_host = lists.nlist, not is_cupy(lists.ids)
-        scatter = f"scatter_rows<{c_type(lists.ids.dtype)}, {'u8' if lists.codes.shape[3] == 1 else 'uint4'}>"
+        scatter = f"scatter_rows<{c_type(lists.ids.dtype)}, {'u8' if lists.codes.pages.shape[3] == 1 else 'uint4'}>"
         for part in chunk_slices(len(batch.labels), plan.SEGMENT * max(1, MAX_COUNTS // nlist)):
             rows = part.stop - part.start
             labels, codes, ids, kept = batch if rows == len(batch.labels) else (_cut(array, part) for array in batch)
@@ -154,7 +155,7 @@ class GpuEngine:
         known = firsts >= 0
         return cp.asarray((firsts & 0xFFFFFFFF) * known), known
 
-    def decode(self, codec: Codec, pool: Array, lists: Lists, slots: Array) -> Array:
+    def decode(self, codec: Codec, pool: Pool, lists: Lists, slots: Array) -> Array:
         view, rows = self._once(codec, lambda: CodecView(codec)), cp.empty((len(slots), codec.dim), np.float32)
         arguments = view.codes(pool, False), lists.owners, slots, *rows.shape, rows
         launch(self.card, ROWS, f"decode_rows<{view.name}>", 32 * len(slots), *arguments)
@@ -240,7 +241,7 @@ class GpuEngine:
             del scan
         probes.totals.wait()
 
-    def _scanner(self, view: View, codec: Codec, pool: Array) -> Scanner:
+    def _scanner(self, view: View, codec: Codec, pool: Pool) -> Scanner:
         own, slots = self._once(codec, lambda: CodecView(codec)), slots_of(view.lists, reads_ids=bool(view.filter))
         return Scanner(self.card, own, view.quantizer.inner_product, pool, view.lists, slots, view.hidden)
 
@@ -266,8 +267,12 @@ def _cut(array: Array | None, part: slice) -> Array:
     return None if array is None else array[part]
 
 
-def _pool(batch: Array, pages: Array) -> Pool:
-    return Pool(batch=padded(batch, pages.shape[1] * pages.shape[3]), pages=pages, pieces=pages.shape[1])
+def _pool(batch: Array, pool: Pool) -> PoolCopy:
+    (_, pieces, _, piece_bytes), tails = pool.pages.shape, None
+    if pool.tails is not None:
+        batch, tails = batch[:, : pool.body_bytes].copy(), batch[:, pool.body_bytes :].copy()
+    batch = padded(batch, pieces * piece_bytes)
+    return PoolCopy(batch=batch, pages=pool.pages, batch_tails=tails, tails=pool.tails, pieces=pieces)
 
 
 def _census(lists: Lists) -> Census:

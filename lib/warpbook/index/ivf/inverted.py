@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from warpbook.index.codecs.scalar import Int8
 from warpbook.index.files.contents import MAX_SIZE, IVFContents, ProductCoding, ScalarCoding
-from warpbook.index.ivf import cpu, gpu, quantizer
+from warpbook.index.ivf import cpu, gpu, quantizer, stretched
 from warpbook.index.ivf.engine import Engine
 from warpbook.index.ivf.quantizer import Design
 from warpbook.index.ivf.search import Options, Search
@@ -29,7 +30,6 @@ class InvertedIndex(Tunable[IVFStore]):
     """Each vector is kept in the list of its nearest of `nlist` centres, and a search reads `nprobe` of the lists."""
 
     _refine: float = 0
-    _widens_probes = True  # under a filter. Faiss does not, and its stand-ins turn this off.
 
     def _begin(
         self, nlist: int, coding: ScalarCoding | ProductCoding, id_storage: str, *, rotate: bool = False
@@ -73,12 +73,17 @@ class InvertedIndex(Tunable[IVFStore]):
         with self._call("list_sizes"):
             return np.zeros(self.nlist, np.int64) if lists is None else lists.live_sizes()
 
+    def _act_like_faiss(self) -> None:
+        if not self._store.design.like_faiss:
+            with self._writing, self._call("loading") as call:
+                self._commit(call, self._store.like_faiss())
+
     def _described(self, sizes: str, options: str) -> str:
         held = f"{len(self):,} vectors" if self.is_trained else "untrained"
         options = f"metric={self.metric!r}, {options}id_storage={self.id_storage!r}, device={self.device!r}"
         return f"<{type(self).__name__}({self.dim}, {self.nlist}, {sizes}{options}), {held}>"
 
-    def train(self, x: ArrayLike, *, seed: int = 0) -> None:
+    def train(self, x: ArrayLike, seed: int = 0) -> None:
         """Learns the centres, and how to code a vector, from at most 256 rows of `x` for each centre or codeword.
 
         No other row is read. The index must be empty, and the same `x` and `seed` train it alike.
@@ -195,13 +200,15 @@ class InvertedIndex(Tunable[IVFStore]):
 
     def _search(self, call: Call, what: str, nprobe: int | None, max_memory: int | None, progress: bool) -> Search:
         nprobe = self._nprobe if nprobe is None else whole_number(nprobe, "nprobe", at_least=1)
-        options = Options(min(nprobe, self.nlist), self._refine, self._widens_probes, max_memory, progress)
+        options = Options(
+            min(nprobe, self.nlist), self._refine, not self._store.design.like_faiss, max_memory, progress
+        )
         return Search(call, self._trained(what), options)
 
     def _contents(self, store: IVFStore) -> IVFContents:
         design, learnt = store.design, store.quantizer
         is_float32 = design.coding == ScalarCoding("float32")
-        return IVFContents(
+        contents = IVFContents(
             dim=self.dim,
             metric=self.metric,
             nlist=self.nlist,
@@ -216,10 +223,14 @@ class InvertedIndex(Tunable[IVFStore]):
             rotation=None if learnt is None or learnt.rotation is None else to_host(learnt.rotation),
             refine=self._refine,
         )
+        if learnt is not None and isinstance(learnt.codec, Int8):
+            return stretched.for_file(contents, learnt.codec, store.parts[1])
+        return contents
 
     @classmethod
     def _from_contents(cls, contents: IVFContents, id_storage: str, device: str | None) -> Self:
         """It skips the constructor, since Faiss also makes codes of under 4 bits."""
+        contents = stretched.from_file(contents)
         index, coding = cls.__new__(cls), contents.coding
         Tunable.__init__(index, contents.dim, contents.metric, device)
         index._refine = int(contents.refine) if contents.refine % 1 == 0 else contents.refine
@@ -240,8 +251,9 @@ class InvertedIndex(Tunable[IVFStore]):
 
     def _add_contents(self, contents: IVFContents, highest_id: int) -> None:
         """Appends the rows of an index that has learnt the same as this one."""
+        runs = stretched.from_file(contents).runs()
         with self._writing, self._call("merging") as call:
-            store = self._trained("merging").with_runs(call, contents.runs(), int(contents.sizes.sum()))
+            store = self._trained("merging").with_runs(call, runs, int(contents.sizes.sum()))
             self._commit(call, store, highest_id)
 
 

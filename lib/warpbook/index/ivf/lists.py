@@ -60,14 +60,48 @@ class Directory(NamedTuple):
     most_pages: Array  # on the host: entry n is what the n + 1 longest lists have together
 
 
-def empty_pool(xp: Any, row_bytes: int, piece_bytes: int) -> Array:
-    """A page holds the first piece of each of its rows, then the second, and so on. The last is padded with zeros."""
-    return xp.empty((0, ceil_div(row_bytes, piece_bytes), PAGE, piece_bytes), np.uint8)
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """Rows of bytes, by slot.
 
+    A page holds the first piece of each of its rows, then the second, and so on. The last is padded with zeros.
+    A row's *tail* of four bytes, if it has one, lies apart, where it needs no padding.
+    """
 
-def bytes_at(pool: Array, slots: Array, row_bytes: int) -> Array:
-    rows = pool[slots // PAGE, :, slots % PAGE].reshape(len(slots), pool.shape[1] * pool.shape[3])
-    return array_module(pool).ascontiguousarray(rows[:, :row_bytes])
+    pages: Array  # uint8 (pages, pieces, PAGE, piece bytes)
+    body_bytes: int  # of a row, without its tail
+    tails: Array | None = None  # uint32, by slot
+
+    @classmethod
+    def empty(cls, xp: Any, body_bytes: int, pieces: int, piece_bytes: int, *, tails: bool = False) -> Self:
+        pages = xp.empty((0, pieces, PAGE, piece_bytes), np.uint8)
+        return cls(pages, body_bytes, xp.empty(0, np.uint32) if tails else None)
+
+    def __len__(self) -> int:
+        return len(self.pages)
+
+    @property
+    def row_bytes(self) -> int:
+        """With the padding."""
+        return int(self.pages.shape[1] * self.pages.shape[3]) + 4 * (self.tails is not None)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * PAGE * self.row_bytes
+
+    def tails_at(self, slots: Array) -> Array:
+        """The last four bytes of each row, as uint32."""
+        if self.tails is None:
+            return self.pages[slots // PAGE, 0, slots % PAGE, -4:].view(np.uint32)[:, 0]
+        return self.tails[slots]
+
+    def rows_at(self, slots: Array) -> Array:
+        xp, (_, pieces, _, piece_bytes) = array_module(self.pages), self.pages.shape
+        rows = self.pages[slots // PAGE, :, slots % PAGE].reshape(len(slots), pieces * piece_bytes)
+        rows = rows[:, : self.body_bytes]
+        if self.tails is None:
+            return xp.ascontiguousarray(rows)
+        return xp.concatenate([rows, self.tails[slots].view(np.uint8).reshape(len(slots), 4)], axis=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,8 +113,8 @@ class Lists:
     A *slot* is PAGE * page + place in the page. Within a list, later rows have higher slots.
     """
 
-    codes: Array  # see `empty_pool`
-    kept: Array | None  # likewise
+    codes: Pool
+    kept: Pool | None
     ids: Array  # by slot, which may lie on the host when the rest does not
     owners: Array  # int32 (pages, 2): a page's list, and its number within that list
     ledger: Array  # int64: each list's size, then each list's last page, then the number of pages in use
@@ -90,8 +124,8 @@ class Lists:
     reserved: int = 0  # rows for which room is never given back
 
     @classmethod
-    def empty(cls, nlist: int, codes: Array, kept: Array | None, id_storage: str) -> Self:
-        xp = array_module(codes)
+    def empty(cls, nlist: int, codes: Pool, kept: Pool | None, id_storage: str) -> Self:
+        xp = array_module(codes.pages)
         ids = np.empty(0, np.int64) if id_storage == "host" else xp.empty(0, id_storage)
         return cls(codes, kept, ids, xp.empty((0, 2), np.int32), xp.zeros(2 * nlist + 1, np.int64))
 
@@ -115,7 +149,7 @@ class Lists:
     @property
     def row_bytes(self) -> int:
         pools = (pool for pool in (self.codes, self.kept) if pool is not None)
-        return int(sum(pool.shape[1] * pool.shape[3] for pool in pools) + self.ids.itemsize)
+        return int(sum(pool.row_bytes for pool in pools) + self.ids.itemsize)
 
     def pages_for(self, rows: int) -> int:
         """Enough however the rows fall, so that the host need not ask the device."""
@@ -165,10 +199,13 @@ class Lists:
                 new[: used * per_page] = old[: used * per_page]
             return new
 
+        def moved_pool(old: Pool) -> Pool:
+            return replace(old, pages=moved(old.pages, 1), tails=moved(old.tails, PAGE))
+
         return replace(
             self,
-            codes=moved(self.codes, 1),
-            kept=moved(self.kept, 1),
+            codes=moved_pool(self.codes),
+            kept=None if self.kept is None else moved_pool(self.kept),
             ids=moved(self.ids, PAGE),
             owners=moved(self.owners, 1),
             dead=moved(self.dead, PAGE, zeroed=True),

@@ -30,6 +30,7 @@ class Design(NamedTuple):
     # Only Faiss's indexes differ in these two: codes of the rows themselves, and lists picked by the other metric.
     by_residual: bool = True
     centres_inner_product: bool = False
+    like_faiss: bool = False  # 8 bits clip what leaves their ranges, and a filter does not widen the probes
 
     @property
     def codewords(self) -> int:
@@ -89,10 +90,12 @@ def train(design: Design, x: Array, seed: int, centres: Array | None, iterations
         )
     coarse, origins = kmeans.Centres(centres, design.centres_inner_product), _origins(design, centres)
     if isinstance(coding, ScalarCoding):
+        if coding.storage == "float16" and len(x) and not design.like_faiss:
+            Float16.require_normal(x)
         if coding.storage != "int8":
             return Quantizer.of(design, coarse, (Float32 if coding.storage == "float32" else Float16)(origins), None)
         x = sample(x, RANGE_ROWS, seed)
-        return Quantizer.of(design, coarse, Int8.trained(origins, x, coarse.nearest(x)), None)
+        return Quantizer.of(design, coarse, Int8.trained(origins, x, coarse.nearest(x), clips=design.like_faiss), None)
 
     if design.rotates:
         x = sample(x, ROWS_PER_CENTRE * design.codewords, seed)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warpbook.index.ivf import plan
-from warpbook.index.ivf.lists import PAGE, Lists
+from warpbook.index.ivf.lists import PAGE, Lists, Pool
 from warpbook.index.ivf.views import KERNELS, CentresView, CodecView, Scan, Slots, Visitors, padded
 from warpbook.ops.knn.vectors import NotFiniteError
 from warpbook.runtime.arrays import Array
@@ -113,7 +113,7 @@ class Scanner(NamedTuple):
     card: Card
     view: CodecView
     inner_product: bool
-    pool: Array
+    pool: Pool
     lists: Lists
     slots: Slots
     hidden: Array | None

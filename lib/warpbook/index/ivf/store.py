@@ -6,10 +6,12 @@ from typing import Self
 
 import numpy as np
 
+from warpbook.index.codecs.codec import Codec, StorageError
 from warpbook.index.codecs.rotation import rotated
+from warpbook.index.codecs.scalar import Int8
 from warpbook.index.files.contents import Run, ScalarCoding
 from warpbook.index.ivf.engine import Engine
-from warpbook.index.ivf.lists import Batch, Lists, bytes_at
+from warpbook.index.ivf.lists import Batch, Lists
 from warpbook.index.ivf.quantizer import Design, Quantizer
 from warpbook.ops.knn.filters import Filter, IdSet
 from warpbook.ops.knn.vectors import require_finite
@@ -52,12 +54,17 @@ class IVFStore:
         if self.lists is not None:
             return self.lists
         dim, coding = self.design.dim, self.design.coding
-        codes = self.engine.empty_pool(dim, coding.code_size(dim), scalars=isinstance(coding, ScalarCoding))
+        scalars, tails = isinstance(coding, ScalarCoding), coding == ScalarCoding("int8")
+        codes = self.engine.empty_pool(dim, coding.code_size(dim), scalars=scalars, tails=tails)
         kept = self.engine.empty_pool(dim, 4 * dim, scalars=True) if self.design.keeps_vectors else None
         return Lists.empty(self.design.nlist, codes, kept, self.id_storage)
 
     def trained(self, quantizer: Quantizer) -> Self:
         return replace(self, quantizer=quantizer, lists=self._lists())
+
+    def like_faiss(self) -> Self:
+        learnt = self.quantizer and replace(self.quantizer, codec=self.quantizer.codec.clipping())
+        return replace(self, design=self.design._replace(like_faiss=True), quantizer=learnt)
 
     def reserving(self, rows: int) -> Self:
         lists = self._lists()
@@ -77,7 +84,7 @@ class IVFStore:
         if lists.removed > FEW_DEAD * lists.stored and lists.count + len(x) <= lists.reserved < lists.stored + len(x):
             lists = self._compacted(lists)  # the promised room is taken by the dead
         lists = lists.with_room(lists.stored + len(x), spare=True)
-        bad = array_module(lists.codes).zeros(1, np.int32)
+        bad = array_module(lists.ledger).zeros(1, np.int32)
         chunk_rows = self._chunk_rows(call, x, max_memory)
         for rows, chunk, _ in stream_rows(call.card, x, chunk_rows, dtype=np.float32, progress=progress):
             if rows.start and to_host(bad)[0]:  # waiting for the chunk before also lets Ctrl-C be heard
@@ -85,8 +92,13 @@ class IVFStore:
             lists = self.engine.append(lists, quantizer.encode(self.prepared(chunk), ids[rows], bad))
         if to_host(bad)[0]:
             require_finite(x, "x")
-            if self.design.coding == ScalarCoding("float16"):
-                raise ValueError("x holds a value that is infinite in float16; scale it down, or use storage='float32'")
+            if (wider := quantizer.codec.widened()) is not quantizer.codec:
+                return self._recoded(wider).added(call, x, ids, max_memory, progress)
+            if self.design.coding in (ScalarCoding("float16"), ScalarCoding("int8")):
+                storage = quantizer.codec.c_name.lower()
+                raise StorageError(
+                    f"x holds a value that is infinite in {storage}; scale it down, or use storage='float32'"
+                )
             raise ValueError("x holds a value that is infinite in float32; every value must be finite")
         return replace(self, lists=lists if len(self) else lists.trimmed())
 
@@ -128,11 +140,19 @@ class IVFStore:
             new = self.engine.append(new, batch)
         return new
 
+    def _recoded(self, codec: Codec) -> Self:
+        """The same rows in the same lists, coded anew."""
+        quantizer, lists = self.parts
+        new, bad = lists.emptied(lists.count), array_module(lists.ledger).zeros(1, np.int32)
+        for run in lists.runs():
+            rows, labels = self.engine.decode(quantizer.codec, lists.codes, lists, run), lists.labels_at(run)
+            new = self.engine.append(new, Batch(labels, codec.encode(rows, labels, bad), lists.ids_at(run)))
+        return replace(self, quantizer=replace(quantizer, codec=codec), lists=new)
+
     def _batches(self, lists: Lists) -> Iterator[Batch]:
         for run in lists.runs():
-            codes = bytes_at(lists.codes, run, self.design.coding.code_size(self.design.dim))
-            kept = None if lists.kept is None else bytes_at(lists.kept, run, 4 * self.design.dim)
-            yield Batch(lists.labels_at(run), codes, lists.ids_at(run), kept)
+            kept = None if lists.kept is None else lists.kept.rows_at(run)
+            yield Batch(lists.labels_at(run), lists.codes.rows_at(run), lists.ids_at(run), kept)
 
     def runs(self) -> Iterator[Run]:
         """Every row, on the host."""
@@ -143,12 +163,19 @@ class IVFStore:
     def ids(self) -> Array:
         return np.empty(0, np.int64) if self.lists is None else self.lists.ids_at(self.lists.slots(self.lists.dead))
 
+    def stretches(self, ids: Array) -> Array | None:
+        """With 8-bit storage, how much each of these ids' first rows has stretched its steps."""
+        quantizer, lists = self.parts
+        if not isinstance(quantizer.codec, Int8):
+            return None
+        return to_host(lists.codes.tails_at(self.engine.locate(lists, ids)[0])).view(np.float32)
+
     def vectors(self, call: Call, ids: Array) -> tuple[Array, Array]:
         quantizer, lists = self.parts
         if not (len(self) and len(ids)):
             return call.output(None, (0, self.design.dim), np.float32), np.zeros(len(ids), bool)
         slots, known = self.engine.locate(lists, ids)
-        if quantizer.kept_codec is not None:
+        if quantizer.kept_codec is not None and lists.kept is not None:
             return self.engine.decode(quantizer.kept_codec, lists.kept, lists, slots), known
         vectors = self.engine.decode(quantizer.codec, lists.codes, lists, slots)
         if quantizer.rotation is not None:

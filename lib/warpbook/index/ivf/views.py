@@ -9,7 +9,7 @@ from warpbook.index.codecs.codec import Codec
 from warpbook.index.codecs.product import Product
 from warpbook.index.codecs.scalar import Int8
 from warpbook.index.ivf import plan
-from warpbook.index.ivf.lists import PAGE, Lists, finish
+from warpbook.index.ivf.lists import PAGE, Lists, Pool, finish
 from warpbook.ops.knn.filters import DeviceFilter
 from warpbook.runtime.arrays import Array, is_cupy, to_host
 from warpbook.runtime.devices import Card
@@ -36,6 +36,7 @@ class Slots(Struct, source=KERNELS / "index.cuh"):
 
 class Codes(Struct, source=KERNELS / "index.cuh"):
     pool: Pointer
+    tails: Pointer
     origins: Pointer
     table: Pointer
     second: Pointer
@@ -113,17 +114,19 @@ class Census(Struct, source=KERNELS / "rows.cu"):
     capacity: i64
 
 
-class Pool(Struct, source=KERNELS / "append.cu"):
+class PoolCopy(Struct, source=KERNELS / "append.cu"):
     batch: Pointer
     pages: Pointer
+    batch_tails: Pointer
+    tails: Pointer
     pieces: i64
 
 
 class Append(Struct, source=KERNELS / "append.cu"):
     labels: Pointer
     ids: Pointer
-    codes: Pool
-    kept: Pool
+    codes: PoolCopy
+    kept: PoolCopy
     old: Pointer
     ledger: Pointer
     ranks: Pointer
@@ -175,7 +178,9 @@ class CodecView:
 
     def __init__(self, codec: Codec) -> None:
         self.name, self.by_tables = codec.c_name, isinstance(codec, Product)
-        self.dim = codec.dim if self.by_tables else scalar_width(codec.dim, codec.code_size // codec.dim)
+        self.dim = (
+            codec.dim if self.by_tables else scalar_width(codec.dim, (codec.code_size - codec.tail_bytes) // codec.dim)
+        )
         self.origins, self.table, self.second = padded(codec.origins, self.dim), None, None
         self.unit, self.largest_step = 1.0, None  # the latter only if 8-bit products will do
         self._lengths: dict[int, float] = {}
@@ -196,19 +201,20 @@ class CodecView:
                 self.largest_step = math.sqrt(squares.max())
         finish(self.origins)
 
-    def codes(self, pool: Array, inner_product: bool) -> Codes:
+    def codes(self, pool: Pool, inner_product: bool) -> Codes:
         return Codes(
-            pool=pool,
+            pool=pool.pages,
+            tails=pool.tails,
             origins=self.origins,
             table=self.table,
             second=self.second,
-            page_bytes=pool.shape[1] * PAGE * pool.shape[3],
+            page_bytes=pool.pages.shape[1] * PAGE * pool.pages.shape[3],
             dim=self.dim,
             inner_product=inner_product,
         )
 
     def scales(
-        self, card: Card, pool: Array, lists: Lists, inner_product: bool, may_anchor: bool
+        self, card: Card, pool: Pool, lists: Lists, inner_product: bool, may_anchor: bool
     ) -> tuple[float, bool, bool]:
         """For tensor cores: the unit, whether to take queries from one anchor, and whether to multiply in 8 bits.
 
@@ -249,6 +255,7 @@ class CentresView:
         )
         self.codes = Codes(
             pool=pool,
+            tails=None,
             origins=cp.asarray(origin),
             table=None,
             second=None,

@@ -6,9 +6,11 @@
 
 constexpr int SEGMENT = 512;  // rows ranked by one block, each against all the others
 
-struct Pool {
+struct PoolCopy {
   const u8* batch;  // [rows][pieces], or null where the lists have no such pool
   u8* pages;
+  const u32* batch_tails;  // [rows], or null where codes have none
+  u32* tails;
   i64 pieces;
 };
 
@@ -16,7 +18,7 @@ struct Pool {
 struct Append {
   const int* labels;
   const i64* ids;
-  Pool codes, kept;
+  PoolCopy codes, kept;
   const i64* old;  // the ledger from before the batch, which stays as it is
   i64* ledger;
   int* ranks;      // [rows]: earlier rows of its segment that join the same list
@@ -69,11 +71,12 @@ __global__ void __launch_bounds__(64) allot_pages(const Append job) {
 }
 
 template <class Unit>
-__device__ void copy_row(const Pool& pool, i64 row, i64 page, int place) {
+__device__ void copy_row(const PoolCopy& pool, i64 row, i64 page, int place) {
   const Unit* from = reinterpret_cast<const Unit*>(pool.batch) + row * pool.pieces;
   Unit* to = reinterpret_cast<Unit*>(pool.pages) + page * pool.pieces * PAGE + place;
 #pragma unroll 8
   for (i64 piece = 0; piece < pool.pieces; ++piece) to[piece * PAGE] = __ldg(from + piece);
+  if (pool.batch_tails) pool.tails[page * PAGE + place] = pool.batch_tails[row];
 }
 
 // One thread a row. `Unit` is a piece of its code.

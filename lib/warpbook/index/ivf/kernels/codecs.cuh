@@ -27,11 +27,14 @@ struct Row {
   const Codes& codes;
   const typename Codec::Unit* pieces;  // PAGE apart
   const float* origin;
+  float stretch = 1;
 
   __device__ Row(const Codes& codes, i64 slot, i64 list)
       : codes(codes),
         pieces(reinterpret_cast<const typename Codec::Unit*>(codes.pool + slot / PAGE * codes.page_bytes) + slot % PAGE),
-        origin(codes.origin(list)) {}
+        origin(codes.origin(list)) {
+    if constexpr (Codec::STRETCHES) stretch = __ldg(codes.tails + slot);
+  }
 
   __device__ typename Codec::Unit piece(u32 number) const { return load_piece(pieces + u64(number) * PAGE); }
 };
@@ -62,7 +65,7 @@ template <class Self, class Value>
 struct Scalars {
   using Unit = uint4;
   static constexpr int RUN = sizeof(Value) == 1 ? 16 : 8, PIECES = RUN * sizeof(Value) / sizeof(Unit);
-  static constexpr bool RESIDUAL = sizeof(Value) < 4;
+  static constexpr bool RESIDUAL = sizeof(Value) < 4, STRETCHES = sizeof(Value) == 1;
   static constexpr float SQUARE_ERROR = 0;  // of Decoding::square, beyond that of summing
   struct Run { Unit pieces[PIECES]; };
   struct alignas(16) Values { float at[RUN]; };
@@ -82,7 +85,7 @@ struct Scalars {
     const Value stored = reinterpret_cast<const Value*>(row.pieces + i64(column / EACH) * PAGE)[column % EACH];
     if constexpr (sizeof(Value) == 4) return stored;
     else if constexpr (sizeof(Value) == 2) return row.origin[column] + float(stored);
-    else return row.origin[column] + fmaf(stored - 128, row.codes.table[column], Self::middles(row.codes)[column]);
+    else return row.origin[column] + fmaf((stored - 128) * row.stretch, row.codes.table[column], Self::middles(row.codes)[column]);
   }
 
   __device__ __forceinline__ static float score(const Row<Self>& row, const float* query) {
@@ -100,7 +103,7 @@ struct Scalars {
       for (int run = 0; run < RUNS; ++run) {
         const int column = first + run * RUN;
         if (column >= row.codes.dim) break;
-        Values r = Self::unpack(row.codes, runs[run], column), q, c = {};
+        Values r = Self::unpack(row, runs[run], column), q, c = {};
         load_floats(query + column, q.at);
         if constexpr (RESIDUAL) load_floats(row.origin + column, c.at);
 #pragma unroll
@@ -125,7 +128,7 @@ struct Scalars {
       const int column = (slab * RUNS + run) * RUN;
       uint4 chunks[CHUNKS] = {};
       if (column < row.codes.dim) {
-        Values r = Self::unpack(row.codes, runs[run], column), other;
+        Values r = Self::unpack(row, runs[run], column), other;
         if constexpr (!RESIDUAL) {
           load_floats(row.origin + column, other.at);
 #pragma unroll
@@ -158,11 +161,11 @@ struct Scalars {
 };
 
 struct Float32 : Scalars<Float32, float> {
-  __device__ __forceinline__ static Values unpack(const Codes&, const Run& run, int) { return reinterpret_cast<const Values&>(run); }
+  __device__ __forceinline__ static Values unpack(const Row<Float32>&, const Run& run, int) { return reinterpret_cast<const Values&>(run); }
 };
 
 struct Float16 : Scalars<Float16, __half> {
-  __device__ __forceinline__ static Values unpack(const Codes&, const Run& run, int) {
+  __device__ __forceinline__ static Values unpack(const Row<Float16>&, const Run& run, int) {
     Values values;
 #pragma unroll
     for (int i = 0; i < RUN; ++i) values.at[i] = reinterpret_cast<const __half*>(&run)[i];
@@ -175,7 +178,8 @@ struct Float16 : Scalars<Float16, __half> {
   }
 };
 
-// A residual is middle + step * (code - 128). An int8 tile takes code - 128, and the steps go to the query's side.
+// A residual is middle + stretch * step * (code - 128). An int8 tile takes code - 128, the steps go to the query's side,
+// and the stretch multiplies the product.
 struct Int8 : Scalars<Int8, u8> {
   __device__ static const float* middles(const Codes& codes) { return static_cast<const float*>(codes.second); }
 
@@ -184,13 +188,14 @@ struct Int8 : Scalars<Int8, u8> {
     codes.table = stage(codes.table, codes.dim, room), codes.second = stage(middles(codes), codes.dim, room + codes.dim);
   }
 
-  __device__ __forceinline__ static Values unpack(const Codes& codes, const Run& run, int column) {
+  __device__ __forceinline__ static Values unpack(const Row<Int8>& row, const Run& run, int column) {
     Values values, steps;
-    load_floats(codes.table + column, steps.at), load_floats(middles(codes) + column, values.at);
+    load_floats(row.codes.table + column, steps.at), load_floats(middles(row.codes) + column, values.at);
+    const float zero = -(0x1p23f + 128) * row.stretch;  // exact, since a stretch has seven bits
 #pragma unroll
     for (int i = 0; i < RUN; ++i) {  // as the low byte of 2^23, a code is a float without a slow conversion
       const u32 bits = __byte_perm(reinterpret_cast<const u32*>(&run)[i / 4], 0x4B000000, 0x7440 + i % 4);
-      values.at[i] = fmaf(__uint_as_float(bits) - (0x1p23f + 128), steps.at[i], values.at[i]);
+      values.at[i] = fmaf(fmaf(__uint_as_float(bits), row.stretch, zero), steps.at[i], values.at[i]);
     }
     return values;
   }
@@ -215,6 +220,7 @@ __device__ constexpr int piece_length(int length, int most) { return length % mo
 template <int DSUB, int NBITS>
 struct Product {
   using Unit = u8;
+  static constexpr bool STRETCHES = false;
   static constexpr float SQUARE_ERROR = 0x1.1p-10f;  // it is summed from the codewords in float16
 
   __device__ static int code(const Row<Product>& row, u32 sub) {

@@ -35,6 +35,7 @@ struct Slots {
 // A pool of codes, and what its codec needs to read them.
 struct Codes {
   const u8* pool;
+  const float* tails;    // by slot: an 8-bit row's stretch
   const float* origins;  // [nlist][dim]: what each list's rows are residuals from
   const float* table;    // the codebooks, or each dimension's 8-bit step
   const void* second;    // the codebooks over `unit` in float16, or each dimension's 8-bit middle

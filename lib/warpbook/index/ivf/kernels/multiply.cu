@@ -4,6 +4,8 @@
 #include "held.cuh"
 #include "visits.cuh"
 
+constexpr float MOST_UNIT = 0x1p25f;  // of a tile's values. Beyond it, the terms of a bound leave float32's range.
+
 // Dynamic shared memory: the decoded tiles, the codec's tables if STAGED, and the list's origin less the anchor.
 __host__ __device__ constexpr int multiply_shared_bytes(int tiles, int floats) { return tiles * TILE_BYTES + 4 * floats; }
 
@@ -16,8 +18,9 @@ __global__ void __launch_bounds__(WARPGROUP, blocks_by_registers(HELD))
 multiply_visits(const Scan scan, const Visitors visitors) {
   constexpr int SLABS = HELD * PASSES, TILES = RESIDENT ? SLABS : HELD;
   constexpr int RUN = 4 * GROUP;  // the rows behind one 16-byte store
-  constexpr bool STAGED = RESIDENT && sizeof(Stored) == 1;
+  constexpr bool BYTES = sizeof(Stored) == 1, STAGED = RESIDENT && BYTES;
   __shared__ __align__(16) float2 row_terms[TILE_ROWS];  // bias and length
+  __shared__ __align__(8) float stretches[BYTES ? TILE_ROWS : 2];
   char* const tiles = dynamic_shared();
   float* const room = reinterpret_cast<float*>(tiles + TILES * TILE_BYTES);
   const int dim = scan.codes.dim, quad = lane() % 4;
@@ -82,11 +85,15 @@ multiply_visits(const Scan scan, const Visitors visitors) {
       decoding.tile = tiles + i * TILE_BYTES;
       Codec::template decode<Stored>(row, first_slab + i, decoding);
     }
-    const float summing = summing_error(dim), square = decoding.square;
+    const float summing = summing_error(dim), square = decoding.square, stretch = BYTES ? row.stretch : 1;
+    if constexpr (BYTES) {
+      decoding.overflows = stretch * visitors.unit > MOST_UNIT;
+      stretches[threadIdx.x] = decoding.overflows ? 0 : stretch;
+    }
     const float l2_bias = (1 - 3 * summing - Codec::SQUARE_ERROR) * square +
                           2 * (decoding.cross - summing * sqrtf(square) * sqrtf(offset_square));
     const float bias = !present ? no_row() : decoding.overflows ? -infinity() : scan.codes.inner_product ? 0 : l2_bias;
-    row_terms[threadIdx.x] = {bias, decoding.overflows ? 0 : sqrtf(decoding.tile_square)};
+    row_terms[threadIdx.x] = {bias, decoding.overflows ? 0 : stretch * sqrtf(decoding.tile_square)};
     publish_tiles();
     __syncthreads();
   };
@@ -123,9 +130,11 @@ multiply_visits(const Scan scan, const Visitors visitors) {
         const int n = run * RUN + j, i = n / 2 * 4 + n % 2;
         const float4 pair = *reinterpret_cast<const float4*>(row_terms + Fragment::column(n / 2 * 4));
         const float bias = n % 2 ? pair.z : pair.x, length = n % 2 ? pair.w : pair.y;
+        const float2 both = BYTES ? *reinterpret_cast<const float2*>(stretches + Fragment::column(n / 2 * 4)) : float2{1, 1};
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const float bound = fmaf(own[half].scale, float(products[i + 2 * half]), fmaf(-own[half].slack, length, bias));
+          const float product = float(products[i + 2 * half]) * (n % 2 ? both.y : both.x);
+          const float bound = fmaf(own[half].scale, product, fmaf(-own[half].slack, length, bias));
           least[half][j / GROUP] = j % GROUP ? fminf(least[half][j / GROUP], bound) : bound;
         }
       }
