@@ -25,6 +25,7 @@ from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
 from warpbook.runtime.devices import Card, choose_card
 from warpbook.runtime.files import replacing
+from warpbook.runtime.forks import released_at_fork
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.memory import refuse_capture
 
@@ -106,7 +107,7 @@ class Index(ABC, Generic[S]):
     def __init__(self, dim: int, metric: str, device: str | None) -> None:
         self._dim, self._metric = whole_number(dim, "dim", at_least=1), one_of(metric, "metric", METRICS)
         self._card = choose_card(device)
-        self._writing, self._next_id = threading.Lock(), 0
+        self._writing, self._next_id = released_at_fork(threading.Lock()), 0
 
     @property
     def dim(self) -> int:
