@@ -7,9 +7,10 @@ from warpbook.index.sorted import SortedIndex
 from warpbook.ops.bags import EmbeddingTables, embedding_bag
 from warpbook.ops.gemm import GemmPlan, Geometry, gemm
 from warpbook.ops.kmeans import kmeans
-from warpbook.ops.knn import IdSet, knn, knn_graph, range_search, rerank
+from warpbook.ops.knn import knn, knn_graph, range_search, rerank
 from warpbook.ops.lower_bound import binary_search, lower_bound, searchsorted, upper_bound
 from warpbook.ops.quantize import dequantize_rowwise, quantize_rowwise
+from warpbook.search.filters import IdSet
 
 __version__ = "0.1.0"
 

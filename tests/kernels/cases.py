@@ -19,6 +19,7 @@ from warpbook.ops.knn import plan as knn_plan
 from warpbook.ops.lower_bound import plan as lower_bound_plan
 from warpbook.ops.quantize import plan as quantize_plan
 from warpbook.ops.quantize.format import FORMATS
+from warpbook.search import gpu_select
 
 METRICS = ("l2", "inner_product", "cosine")
 LAYOUTS = ("rows", "columns", "spaced")
@@ -65,8 +66,8 @@ def knn(card):
     def selection(queries, rows, k, dtype):
         k, itemsize = min(k, rows), 8 if dtype == "float64" else 4
         if not knn_plan.worth_scanning(card, queries, rows, 24, k):
-            threads, capacity, parts = knn_plan.plan_select(card, queries, rows, k)
-            spills = capacity * knn_plan.ENTRY_BYTES > card.max_shared
+            threads, capacity, parts = gpu_select.plan_select(card, queries, rows, k)
+            spills = capacity * gpu_select.ENTRY_BYTES > card.max_shared
             return dtype, min(queries, knn_plan.QUERY_GROUP), threads, spills, parts > 1
         threads, _, spills = knn_plan.plan_collecting(card, queries, k, itemsize, 2 * itemsize)
         sample = knn_plan.plan_sample(rows, 24, k, knn_plan.nominee_capacity(queries, rows, k), 2)

@@ -8,8 +8,8 @@ import pytest
 
 import warpbook as wb
 from warpbook.datasets import blobs
-from warpbook.ops.knn.api import merge
-from warpbook.ops.knn.vectors import padding
+from warpbook.search.merging import merge
+from warpbook.search.vectors import padding
 
 QUERIES, DATABASE = blobs(20, 16, seed=1), blobs(3000, 16)
 LARGEST = np.finfo(np.float32).max
@@ -253,7 +253,7 @@ def test_merge_orders_ties_by_id_and_padding_last(device, same, metric, sign):
     distances = [place(sign * np.float32([row]), device) for row in ([1, LARGEST, LARGEST], [1, 2, LARGEST])]
     ids = [place(np.int64([row]), device) for row in ([2**40, -1, -1], [5, 3, 9])]
     expected = sign * np.float32([[1, 1, 2, LARGEST, LARGEST]]), np.int64([[5, 2**40, 3, 9, -1]])
-    same(merge(distances, ids, 5, metric), expected)
+    same(merge(list(zip(distances, ids, strict=True)), 5, metric), expected)
 
 
 def test_the_metric_may_follow_the_other_arguments_by_position():

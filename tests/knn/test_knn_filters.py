@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import warpbook as wb
 from warpbook.datasets import blobs
-from warpbook.ops.knn import gpu, gpu_filters, ranges
+from warpbook.ops.knn import gpu, gpu_filters
+from warpbook.search import ranges
 
 METRICS = ["l2", "inner_product", "cosine"]
 QUERIES, DATABASE = blobs(20, 16, seed=1), blobs(1000, 16)[np.arange(1500) % 1000]

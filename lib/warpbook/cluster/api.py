@@ -8,11 +8,11 @@ from numpy.typing import DTypeLike
 
 import warpbook
 from warpbook.cluster import tasks
-from warpbook.ops.knn.vectors import METRICS, Found
 from warpbook.ops.quantize.format import choose_format
 from warpbook.runtime.arrays import Array, ArrayLike, array_module
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
+from warpbook.search.vectors import METRICS, Found
 
 
 def knn(

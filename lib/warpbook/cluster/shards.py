@@ -16,9 +16,9 @@ from warpbook.cluster import tasks
 from warpbook.cluster.manifest import IndexFile, not_its_file
 from warpbook.index import load_index
 from warpbook.index.base import Index
-from warpbook.ops.knn.vectors import Found, require_finite
 from warpbook.runtime.arrays import Array, array_module, to_host
 from warpbook.runtime.streaming import chunk_slices
+from warpbook.search.vectors import Found, require_finite
 
 HOST_BYTES_OF_A_GPU_INDEX = 4096  # about what its Python objects take
 CHECKSUMMED_VALUES = 1 << 22  # at a time, so that a block on a GPU is never copied whole

@@ -13,10 +13,10 @@ import dask
 import dask.array
 import distributed
 
-from warpbook.ops.knn.api import merge
-from warpbook.ops.knn.vectors import Found, as_vectors, require_finite
 from warpbook.runtime.arrays import Array, ArrayLike
 from warpbook.runtime.call import Call
+from warpbook.search.merging import merge
+from warpbook.search.vectors import Found, as_vectors, require_finite
 
 DEFAULT_TIMEOUT = 60.0
 POLL_SECONDS = 0.25
@@ -125,7 +125,7 @@ def _merge_tree(found: list[Any], k: int, metric: str) -> Any:
 
 
 def _merge(found: list[tuple[Array, Array]], k: int, metric: str) -> Found:
-    return merge([part[0] for part in found], [part[1] for part in found], k, metric)
+    return merge(found, k, metric)
 
 
 @contextmanager

@@ -6,10 +6,6 @@
 
 template <class Q, class X> using Distance = decltype(Wide<Q>() + Wide<X>());
 
-// Similarities are negated for selection, so that smaller is always nearer. Applied twice, this gives the value back.
-template <class T>
-__device__ T nearest_first(T value, bool descending) { return descending ? 0 - value : value; }
-
 // The product of two floats is exact in float64, so there fusing changes nothing.
 template <class Q, class X>
 __device__ __forceinline__ double add_product(double sum, double a, double b) {

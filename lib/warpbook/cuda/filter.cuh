@@ -1,4 +1,4 @@
-// Whether `allow=` and `deny=` let a query have an id. ops/knn/filters.py fills these.
+// Whether `allow=` and `deny=` let a query have an id. search/filters.py fills these.
 #pragma once
 #include "common.cuh"
 

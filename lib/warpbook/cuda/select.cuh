@@ -14,6 +14,10 @@ __device__ inline u64 ordered_key(double value) {
 __device__ inline float key_value(u32 key) { return __uint_as_float(key ^ (u32(int(~key) >> 31) | 1u << 31)); }
 __device__ inline double key_value(u64 key) { return __longlong_as_double(key ^ (u64(i64(~key) >> 63) | 1ull << 63)); }
 
+// Similarities are negated for selection, so that smaller is always nearer. Applied twice, this gives the value back.
+template <class T>
+__device__ T nearest_first(T value, bool descending) { return descending ? 0 - value : value; }
+
 // A float or double with a u32 or u64 id. Ties go to the lower id. Negate the value to select the largest.
 template <class Value, class Id>
 struct alignas(sizeof(Value) + sizeof(Id) > 8 ? 16 : 8) Entry {

@@ -12,9 +12,9 @@ from warpbook.faiss.flat import IndexFlatIP, IndexFlatL2
 from warpbook.ops.kmeans.api import steps_for
 from warpbook.ops.kmeans.sampling import sample
 from warpbook.ops.knn import knn
-from warpbook.ops.knn.vectors import require_finite
 from warpbook.runtime.arrays import Array, ArrayLike, to_host
 from warpbook.runtime.call import Call
+from warpbook.search.vectors import require_finite
 
 
 class ClusteringParameters(Strict):

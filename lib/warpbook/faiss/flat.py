@@ -9,8 +9,8 @@ from warpbook.faiss.conventions import METRIC_INNER_PRODUCT, METRIC_L2, Vector, 
 from warpbook.faiss.selectors import IDSelector, SearchParameters
 from warpbook.index import FlatIndex
 from warpbook.ops.knn import rerank
-from warpbook.ops.knn.cpu import merge
 from warpbook.runtime.arrays import Array
+from warpbook.search.merging import merge
 
 
 class IndexFlat(Holder):

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from warpbook.faiss.conventions import Fixed, Strict, as_ids
-from warpbook.ops.knn.filters import IdSet
 from warpbook.runtime.arrays import Array
+from warpbook.search.filters import IdSet
 
 
 class IDSelector(Strict):

@@ -19,7 +19,6 @@ import numpy as np
 from warpbook.index.files import reading, writing
 from warpbook.index.files.contents import Contents
 from warpbook.index.ids import as_given, as_ids, automatic_ids, given_ids, require_ids_fit, superseded
-from warpbook.ops.knn.vectors import METRICS, as_vectors, require_finite
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
@@ -28,6 +27,7 @@ from warpbook.runtime.files import replacing
 from warpbook.runtime.forks import released_at_fork
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.memory import refuse_capture
+from warpbook.search.vectors import METRICS, as_vectors, require_finite
 
 
 class Store(Protocol):

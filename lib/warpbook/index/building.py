@@ -12,9 +12,9 @@ from warpbook.index.flat import FlatIndex
 from warpbook.index.ids import given_ids
 from warpbook.index.ivf.api import IVFIndex, IVFPQIndex
 from warpbook.ops.kmeans.sampling import sample_rows
-from warpbook.ops.knn.vectors import METRICS, as_vectors, require_finite
 from warpbook.runtime.arrays import Array, ArrayLike
 from warpbook.runtime.checks import one_of, whole_number
+from warpbook.search.vectors import METRICS, as_vectors, require_finite
 
 
 def build_index(

@@ -9,18 +9,18 @@ import numpy as np
 
 from warpbook.index.base import Index
 from warpbook.index.files.contents import FlatContents, rows_per_run
-from warpbook.ops.knn.api import check_options
-from warpbook.ops.knn.filters import RowFilter, as_filter
-from warpbook.ops.knn.ranges import as_radius
-from warpbook.ops.knn.results import Results
-from warpbook.ops.knn.stored import StoredRows
-from warpbook.ops.knn.vectors import Blocks, as_vectors, distance_type, naming_bad_rows, prepare, require_finite
+from warpbook.ops.knn import StoredRows
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.memory import require_host_memory
 from warpbook.runtime.streaming import chunk_slices
+from warpbook.search.filters import RowFilter, as_filter
+from warpbook.search.options import check_options
+from warpbook.search.ranges import as_radius
+from warpbook.search.results import Results
+from warpbook.search.vectors import Blocks, as_vectors, distance_type, naming_bad_rows, prepare, require_finite
 
 MOST_DEAD = 0.05  # of the rows. A search pays for them, and for the small segments that replaced them.
 POOL_GROWTH = 1.25  # so that adding a row seldom copies the ids, which are small beside the rows

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from warpbook.ops.knn import filters
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array
 from warpbook.runtime.call import Call
 from warpbook.runtime.memory import require_host_memory
+from warpbook.search import filters
 
 
 def as_ids(call: Call, value: ArrayLike) -> Array:

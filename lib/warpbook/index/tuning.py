@@ -12,9 +12,10 @@ import numpy as np
 from warpbook.index.base import Index, IndexCall, S
 from warpbook.index.files.contents import Floats, IVFContents, ProductCoding
 from warpbook.ops.kmeans.sampling import sample_rows
-from warpbook.ops.knn.api import knn, merge
-from warpbook.ops.knn.vectors import Found, require_finite
+from warpbook.ops.knn import knn
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, to_host
+from warpbook.search.merging import merge
+from warpbook.search.vectors import Found, require_finite
 
 SAMPLED_QUERIES = 3000  # a query's recall scatters by about 0.15, so their mean is good to 0.003
 NOT_WORTH_PROBES = 0.002  # where the recall is out of reach, the last of it is given up for speed
@@ -185,7 +186,7 @@ def _nearest_in_runs(
     for vectors, ids in runs:
         distances, rows = knn(queries, vectors, k, metric=metric, device=call.device)
         found = distances, call.place(np.append(ids, -1))[rows]
-        best = found if best is None else merge((best[0], found[0]), (best[1], found[1]), k, metric)
+        best = found if best is None else merge([best, found], k, metric)
     return best[0], best[1]
 
 

@@ -112,3 +112,11 @@ def download(chunk: Array, host: Array) -> None:
     with Copier(upward=False) as copier:
         copier.start(host, chunk)
         copier.finish()
+
+
+def upload_table(table: Array) -> Array:
+    """The driver has taken a copy of pageable memory when it returns, which is quicker than pinning some."""
+    host, device = np.ascontiguousarray(table), cp.empty(table.nbytes, np.uint8)
+    runtime, stream = cp.cuda.runtime, cp.cuda.get_current_stream().ptr
+    runtime.memcpyAsync(device.data.ptr, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, stream)
+    return device

@@ -17,9 +17,9 @@ from warpbook.bench.harness.arrays import convert, to_numpy
 from warpbook.bench.harness.cases import Skip
 from warpbook.index import IVFPQIndex
 from warpbook.index.files import reading
-from warpbook.ops.knn.vectors import Found
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.lazy import cp
+from warpbook.search.vectors import Found
 
 ITERATIONS = 10  # of the coarse k-means, for everyone
 FAISS_GPU_CODES = (1, 2, 3, 4, 8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 96)  # the m that it has kernels for

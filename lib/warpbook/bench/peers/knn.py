@@ -13,7 +13,7 @@ import psutil
 
 from warpbook.bench.harness.cases import Skip
 from warpbook.datasets import blobs
-from warpbook.ops.knn import gpu
+from warpbook.ops.knn import fallback_share
 from warpbook.runtime.arrays import Array, array_module, is_cupy
 from warpbook.runtime.devices import choose_card
 from warpbook.runtime.lazy import cp
@@ -173,7 +173,7 @@ def flashlib_kmeans(x: Any, k: int) -> tuple[Any, Any]:
 def fallback(queries: Array, database: Array, k: int, metric: str) -> dict[str, float]:
     """The column `fallback_percent`: the queries that a first scan on the GPU leaves in doubt, if one can run."""
     card = choose_card(None, database.data.device_id) if is_cupy(database) else None
-    share = math.nan if card is None else gpu.fallback_share(card, queries, database, k, metric)
+    share = math.nan if card is None else fallback_share(card, queries, database, k, metric)
     return {"fallback_percent": 100 * share}
 
 

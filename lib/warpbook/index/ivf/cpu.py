@@ -9,12 +9,12 @@ import numpy as np
 from warpbook.index.codecs.codec import Codec
 from warpbook.index.ivf.engine import View
 from warpbook.index.ivf.lists import PAGE, Batch, Lists, Pool
-from warpbook.ops.knn.filters import Filter
-from warpbook.ops.knn.ranges import RangeCollector
-from warpbook.ops.knn.vectors import Found, NotFiniteError
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.memory import require_host_memory
 from warpbook.runtime.streaming import chunk_slices
+from warpbook.search.filters import Filter
+from warpbook.search.ranges import RangeCollector
+from warpbook.search.vectors import Found, NotFiniteError
 
 BLOCK_VALUES = 1 << 20  # decoded values, or scores, held at a time
 CACHED_BYTES = 1 << 19  # of codes, estimated at a time: what is made of them stays in the processor's cache

@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 from warpbook.index.codecs.codec import Codec
 from warpbook.index.ivf.lists import Batch, Lists, Pool
 from warpbook.index.ivf.quantizer import Quantizer
-from warpbook.ops.knn.filters import Filter
-from warpbook.ops.knn.ranges import RangeCollector
-from warpbook.ops.knn.vectors import Found
 from warpbook.runtime.arrays import Array
+from warpbook.search.filters import Filter
+from warpbook.search.ranges import RangeCollector
+from warpbook.search.vectors import Found
 
 
 class View(NamedTuple):

@@ -9,10 +9,10 @@ from warpbook.index.ivf import plan
 from warpbook.index.ivf.lists import PAGE
 from warpbook.index.ivf.scanning import DIRECT, PROBES, VISITS, Scanner, Totals
 from warpbook.index.ivf.views import NO_FILTER, Best, CentresView, padded
-from warpbook.ops.knn.vectors import Found
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.kernels import WARP, ceil_div, kernel, round_up
 from warpbook.runtime.lazy import cp
+from warpbook.search.vectors import Found
 
 MOST_BYTES = 16 << 20  # of bounds, with room for each query to probe the longest lists
 ALIGNMENT = 256

@@ -33,14 +33,14 @@ from warpbook.index.ivf.views import (
     slots_of,
 )
 from warpbook.ops.kmeans.gpu import compile_training
-from warpbook.ops.knn.filters import DeviceFilter, Filter
-from warpbook.ops.knn.ranges import RangeCollector
-from warpbook.ops.knn.vectors import Found, NotFiniteError
 from warpbook.runtime.arrays import Array, array_module, is_cupy, to_host
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import c_type, ceil_div, compile_ahead, kernel, launch
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import chunk_slices
+from warpbook.search.filters import DeviceFilter, Filter
+from warpbook.search.ranges import RangeCollector
+from warpbook.search.vectors import Found, NotFiniteError
 
 APPEND = KERNELS / "append.cu"
 MOST_PLANS = 64  # for few queries, kept with each state of the lists

@@ -16,12 +16,12 @@ from warpbook.index.ivf.search import Options, Search
 from warpbook.index.ivf.store import IVFStore
 from warpbook.index.tuning import Tunable
 from warpbook.ops.kmeans.sampling import ROWS_PER_CENTRE, sample
-from warpbook.ops.knn.filters import as_filter
-from warpbook.ops.knn.ranges import RangeCollector, as_radius, farthest_within
-from warpbook.ops.knn.vectors import NotFiniteError, as_vectors, require_finite
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, is_cupy, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
+from warpbook.search.filters import as_filter
+from warpbook.search.ranges import RangeCollector, as_radius, farthest_within
+from warpbook.search.vectors import NotFiniteError, as_vectors, require_finite
 
 ID_STORAGES = ("int64", "int32", "host")
 

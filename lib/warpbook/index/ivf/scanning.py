@@ -8,12 +8,12 @@ import numpy as np
 from warpbook.index.ivf import plan
 from warpbook.index.ivf.lists import PAGE, Lists, Pool
 from warpbook.index.ivf.views import KERNELS, CentresView, CodecView, Scan, Slots, Visitors, padded
-from warpbook.ops.knn.vectors import NotFiniteError
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import WARP, Kernel, ceil_div, kernel, launch
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import chunk_slices
+from warpbook.search.vectors import NotFiniteError
 
 PROBES, VISITS, DIRECT, MULTIPLY, SELECT = (
     KERNELS / f"{stem}.cu" for stem in ("probes", "visits", "direct", "multiply", "select")

@@ -13,14 +13,14 @@ import numpy as np
 from warpbook.index.ivf.engine import View
 from warpbook.index.ivf.lists import beside
 from warpbook.index.ivf.store import SMALL_BYTES, IVFStore
-from warpbook.ops.knn.filters import Filter, IdSet, RowFilter
-from warpbook.ops.knn.ranges import RangeCollector
-from warpbook.ops.knn.stored import StoredRows
-from warpbook.ops.knn.vectors import Found, Segment, padding
+from warpbook.ops.knn import StoredRows
 from warpbook.runtime.arrays import Array, array_module
 from warpbook.runtime.call import Call
 from warpbook.runtime.memory import scratch_budget
 from warpbook.runtime.streaming import chunk_slices
+from warpbook.search.filters import Filter, IdSet, RowFilter
+from warpbook.search.ranges import RangeCollector
+from warpbook.search.vectors import Found, Segment, padding
 
 SCAN_COST = 4  # of a row in a probed list, in rows of an exact search, which gathers nothing and fills its tiles
 FEW_QUERIES = 16  # their scratch is small

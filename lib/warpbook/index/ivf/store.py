@@ -13,12 +13,12 @@ from warpbook.index.files.contents import Run, ScalarCoding
 from warpbook.index.ivf.engine import Engine
 from warpbook.index.ivf.lists import Batch, Lists
 from warpbook.index.ivf.quantizer import Design, Quantizer
-from warpbook.ops.knn.filters import Filter, IdSet
-from warpbook.ops.knn.vectors import require_finite
 from warpbook.runtime.arrays import Array, array_module, is_cupy, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.memory import rows_that_fit
 from warpbook.runtime.streaming import chunk_slices, stream_rows
+from warpbook.search.filters import Filter, IdSet
+from warpbook.search.vectors import require_finite
 
 HOST_CHUNK_BYTES = 32 << 20  # small enough that nearly all of a large batch's copy overlaps the work
 SMALL_BYTES = 64 << 20  # scratch that a call takes without asking the driver what is free, which is slow

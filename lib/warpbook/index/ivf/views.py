@@ -10,13 +10,13 @@ from warpbook.index.codecs.product import Product
 from warpbook.index.codecs.scalar import Int8
 from warpbook.index.ivf import plan
 from warpbook.index.ivf.lists import PAGE, Lists, Pool, finish
-from warpbook.ops.knn.filters import DeviceFilter
 from warpbook.runtime.arrays import Array, is_cupy, to_host
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import ceil_div, launch, round_up
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import chunk_slices
 from warpbook.runtime.structs import Pointer, Struct, f32, f64, i32, i64
+from warpbook.search.filters import DeviceFilter
 
 KERNELS = Path(__file__).parent / "kernels"
 ROWS = KERNELS / "rows.cu"

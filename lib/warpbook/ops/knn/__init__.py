@@ -1,6 +1,7 @@
 """Exact nearest neighbours."""
 
 from warpbook.ops.knn.api import knn, knn_graph, range_search, rerank
-from warpbook.ops.knn.filters import IdSet
+from warpbook.ops.knn.gpu import fallback_share
+from warpbook.ops.knn.stored import StoredRows
 
-__all__ = ["IdSet", "knn", "knn_graph", "range_search", "rerank"]
+__all__ = ["StoredRows", "fallback_share", "knn", "knn_graph", "range_search", "rerank"]

@@ -1,16 +1,19 @@
 """The public calls, which validate once and pick the device."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from warpbook.ops.knn import reranking
-from warpbook.ops.knn.filters import as_row_filter
-from warpbook.ops.knn.ranges import as_radius
-from warpbook.ops.knn.results import Results, outputs
 from warpbook.ops.knn.stored import StoredRows
-from warpbook.ops.knn.vectors import (
+from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, to_host
+from warpbook.runtime.call import Call
+from warpbook.runtime.checks import one_of, whole_number
+from warpbook.search.filters import as_row_filter
+from warpbook.search.options import check_options
+from warpbook.search.ranges import as_radius
+from warpbook.search.results import Results, outputs
+from warpbook.search.vectors import (
     METRICS,
     Found,
     NotFiniteError,
@@ -20,10 +23,6 @@ from warpbook.ops.knn.vectors import (
     naming_bad_rows,
     require_finite,
 )
-from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, is_cupy, to_host
-from warpbook.runtime.call import Call
-from warpbook.runtime.checks import one_of, whole_number
-from warpbook.runtime.memory import refuse_capture
 
 
 def knn(
@@ -197,19 +196,6 @@ def rerank(
             used = np.unique(to_host(candidates))
             require_finite(database, "database", array_module(database).asarray(used[used >= 0]))
             raise
-
-
-def merge(distances: Sequence[Array], ids: Sequence[Array], k: int, metric: str) -> Found:
-    """The nearest k of several results for the same queries, all NumPy or all CuPy. Their ids are kept as they are."""
-    with Call(None if is_cupy(distances[0]) else "cpu", distances[0]) as call:
-        return reranking.merge(call, list(zip(distances, ids, strict=True)), k, metric)
-
-
-def check_options(call: Call, name: str, max_memory: int | None) -> None:
-    if max_memory is not None:
-        whole_number(max_memory, "max_memory", at_least=1)
-    if call.card is not None:
-        refuse_capture(name)
 
 
 def _as_candidates(value: ArrayLike, queries: int) -> Array:

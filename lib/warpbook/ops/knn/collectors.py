@@ -8,14 +8,15 @@ import numpy as np
 
 from warpbook.ops.knn import exact, plan
 from warpbook.ops.knn.nominating import Job, Launch, Nominees, enqueue_all
-from warpbook.ops.knn.ranges import are_within
 from warpbook.ops.knn.structs import KERNELS
-from warpbook.ops.knn.vectors import Found, NotFiniteError
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.kernels import ceil_div, kernel
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import chunk_slices
 from warpbook.runtime.structs import Pointer, Struct, f64, i64
+from warpbook.search.merging import merge
+from warpbook.search.ranges import are_within
+from warpbook.search.vectors import Found, NotFiniteError
 
 SOURCE = KERNELS / "collect.cu"
 SCORE_RANGE = {1: 2**28, 2: 2**60}  # by the bytes of a packed value
@@ -99,7 +100,7 @@ class BestK:
             self.found = found
             return
         distances, ids = self.found
-        merged = exact.merge(self._job.card, [(distances[queries], ids[queries]), found], self.k, self._job.metric)
+        merged = merge([(distances[queries], ids[queries]), found], self.k, self._job.metric)
         distances[queries], ids[queries] = merged
 
 

@@ -1,4 +1,4 @@
-"""Exact neighbours in NumPy. `distances` and `select` define the result; the GPU matches them to the bit."""
+"""Exact neighbours in NumPy. `distances` defines the result; the GPU matches them to the bit."""
 
 import math
 from collections.abc import Iterator
@@ -7,9 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from warpbook.ops.knn.cpu_scan import Terms, Tile, find_terms, nominate
-from warpbook.ops.knn.filters import RowFilter
-from warpbook.ops.knn.ranges import RangeCollector
-from warpbook.ops.knn.vectors import (
+from warpbook.runtime.arrays import Array
+from warpbook.runtime.memory import scratch_budget
+from warpbook.runtime.streaming import chunk_slices
+from warpbook.search.filters import RowFilter
+from warpbook.search.merging import merge, select
+from warpbook.search.ranges import RangeCollector
+from warpbook.search.vectors import (
     Blocks,
     Found,
     NotFiniteError,
@@ -19,9 +23,6 @@ from warpbook.ops.knn.vectors import (
     prepare,
     require_finite,
 )
-from warpbook.runtime.arrays import Array
-from warpbook.runtime.memory import scratch_budget
-from warpbook.runtime.streaming import chunk_slices
 
 BYTES_PER_VALUE = 128  # generous for the temporaries that one pair, or one value of a vector, needs
 TILE_VALUES = 1 << 21  # larger tiles are no faster
@@ -44,19 +45,6 @@ def distances(queries: Array, rows: Array, metric: str) -> Array:
 
 def _sum(terms: Array) -> Array:
     return terms.cumsum(axis=1)[:, -1] if terms.size else np.zeros(len(terms))  # np.sum has an order of its own
-
-
-def select(values: Array, ids: Array, k: int, metric: str) -> Found:
-    """The nearest k in each row, or all of a shorter row. Ties go to the lower id, and id -1 goes last."""
-    order = np.lexsort((ids, values if metric == "l2" else -values, ids == -1), axis=1)[:, :k]
-    values, ids = np.take_along_axis(values, order, 1), np.take_along_axis(ids, order, 1)
-    values[ids == -1] = padding(metric, values.dtype)
-    return values, ids
-
-
-def merge(found: list[Found], k: int, metric: str) -> Found:
-    values, ids = (np.concatenate(arrays, axis=1) for arrays in zip(*found, strict=True))
-    return select(values, ids, k, metric)
 
 
 def rerank(queries: Array, database: Array, candidates: Array, k: int, metric: str) -> Found:

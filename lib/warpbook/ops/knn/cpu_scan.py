@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warpbook.ops.knn.vectors import NotFiniteError, distance_type, prepare
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.kernels import ceil_div
 from warpbook.runtime.streaming import chunk_slices
+from warpbook.search.vectors import NotFiniteError, distance_type, prepare
 
 ORIGIN_ROWS = 32  # their median is near enough to that of all, and no outlier can move it
 WIDENED_VALUES = 1 << 16  # at a time, so that they stay in cache

@@ -9,16 +9,18 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from warpbook.ops.knn import plan
-from warpbook.ops.knn.filters import DeviceFilter, RowFilter
 from warpbook.ops.knn.structs import KERNELS
-from warpbook.ops.knn.vectors import Found, NotFiniteError, distance_type, padding
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import WARP, c_type, ceil_div, kernel, round_up
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.matrix import Matrix, layout, matrix
 from warpbook.runtime.streaming import chunk_slices
-from warpbook.runtime.structs import Bool, Pointer, Struct, f64, i64
+from warpbook.runtime.structs import Pointer, Struct, i64
+from warpbook.search.filters import DeviceFilter, RowFilter
+from warpbook.search.gpu_select import select
+from warpbook.search.merging import merge
+from warpbook.search.vectors import Found, NotFiniteError, distance_type
 
 SOURCE = KERNELS / "exact.cu"
 THREADS = 128
@@ -41,20 +43,6 @@ class Denial(Struct, source=SOURCE):
     rows: Pointer
     count: i64
     width: i64
-
-
-class Selection(Struct, source=SOURCE):
-    distances: Pointer
-    ids: Pointer
-    width: i64
-    parts: i64
-    k: i64
-    descending: Bool
-    padding: f64
-    capacity: i64
-    spill: Pointer
-    out_distances: Pointer
-    out_ids: Pointer
 
 
 class Scratch:
@@ -90,42 +78,11 @@ def _require_finite(found: Found) -> Found:
     return found
 
 
-def select(card: Card, distances: Array, ids: Array | None, k: int, metric: str) -> Found:
-    """The nearest k in each row of a C-contiguous matrix, or all of a shorter row. Without `ids`, columns are ids."""
-    queries, width = distances.shape
-    k, dtype = min(k, width), distances.dtype
-    threads, capacity, parts = plan.plan_select(card, queries, width, k)
-    entry_bytes = capacity * plan.ENTRY_BYTES
-    spills = entry_bytes + 1024 > card.max_shared
-    found = cp.empty((queries, parts * k), dtype), cp.empty((queries, parts * k), np.int64)
-    job = Selection(
-        distances=distances,
-        ids=ids,
-        width=width,
-        parts=parts,
-        k=k,
-        descending=metric != "l2",
-        padding=padding(metric, dtype),
-        capacity=capacity,
-        spill=cp.empty(queries * parts * entry_bytes, np.uint8) if spills else None,
-        out_distances=found[0],
-        out_ids=found[1],
-    )
-    function = kernel(card, SOURCE, f"select<{c_type(dtype)}, {threads}, {str(spills).lower()}>")
-    function(queries * parts, job, shared=0 if spills else entry_bytes)
-    return found if parts == 1 else select(card, *found, k, metric)
-
-
-def merge(card: Card, found: list[Found], k: int, metric: str) -> Found:
-    distances, ids = (cp.ascontiguousarray(cp.concatenate(arrays, axis=1)) for arrays in zip(*found, strict=True))
-    return select(card, distances, ids, k, metric)
-
-
 def extend(card: Card, best: Found | None, found: Found, start: int, k: int, metric: str) -> Found:
     """`best`, merged with what was `found` in the rows from `start` on."""
     if start:
         found = found[0], cp.where(found[1] < 0, -1, found[1] + start)
-    return found if best is None else merge(card, [best, found], k, metric)
+    return found if best is None else merge([best, found], k, metric)
 
 
 def search(

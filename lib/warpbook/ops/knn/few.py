@@ -7,11 +7,11 @@ from warpbook.ops.knn.collectors import BestK
 from warpbook.ops.knn.exact import Scratch
 from warpbook.ops.knn.nominating import Job, enqueue_all
 from warpbook.ops.knn.packing import Packed
-from warpbook.ops.knn.vectors import Found, distance_type, needs_preparing
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
 from warpbook.runtime.flags import host_flag
 from warpbook.runtime.lazy import cp
+from warpbook.search.vectors import Found, distance_type, needs_preparing
 
 MOST_PLANS = 64  # for one segment
 MOST_K = 1024  # beyond it, a collector may need scratch of its own

@@ -12,7 +12,14 @@ from warpbook.ops.knn.exact import Scratch
 from warpbook.ops.knn.nominating import Job
 from warpbook.ops.knn.packing import Packed
 from warpbook.ops.knn.structs import BIAS_BYTES
-from warpbook.ops.knn.vectors import (
+from warpbook.runtime.arrays import Array, is_cupy
+from warpbook.runtime.devices import Card
+from warpbook.runtime.kernels import ceil_div
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.matrix import layout
+from warpbook.runtime.memory import scratch_budget
+from warpbook.runtime.streaming import stream_rows, upload
+from warpbook.search.vectors import (
     PREPARING_BYTES,
     Blocks,
     Found,
@@ -22,13 +29,6 @@ from warpbook.ops.knn.vectors import (
     padding,
     prepare,
 )
-from warpbook.runtime.arrays import Array, is_cupy
-from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import ceil_div
-from warpbook.runtime.lazy import cp
-from warpbook.runtime.matrix import layout
-from warpbook.runtime.memory import scratch_budget
-from warpbook.runtime.streaming import stream_rows, upload
 
 TYPICAL_QUERIES, TYPICAL_K = 4096, 10  # for choosing how to pack rows before any search is known
 MIN_COUNTED_QUERIES = 128  # fewer queries take no longer than reading packed rows does, so those are only masked

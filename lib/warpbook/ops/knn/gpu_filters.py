@@ -13,15 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warpbook.ops.knn import exact, gpu, plan, reranking
-from warpbook.ops.knn.filters import Filter, IdSet, RowFilter, ids_on
 from warpbook.ops.knn.gpu import Request
-from warpbook.ops.knn.ranges import RangeCollector, are_within
-from warpbook.ops.knn.vectors import Blocks, Found, padding, require_finite
 from warpbook.runtime.arrays import Array, array_module
 from warpbook.runtime.call import Call
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.memory import scratch_budget
 from warpbook.runtime.streaming import chunk_slices
+from warpbook.search.filters import Filter, IdSet, RowFilter, ids_on
+from warpbook.search.gpu_select import select
+from warpbook.search.ranges import RangeCollector, are_within
+from warpbook.search.vectors import Blocks, Found, padding, require_finite
 
 OWN_SEARCH_PAIRS = 1 << 19  # measuring this many takes about as long as a masked search of its own does
 
@@ -63,7 +64,7 @@ def _nearest(batch: Batch, k: int) -> Blocks:
     for block, (distances, rows) in gpu.nearest(request, min(k + longest, _rows(request))):
         if own:
             exact.drop_denied(request.card, replace(own, filter=own.filter.of(block)), rows)
-            distances, rows = exact.select(request.card, distances, rows, k, request.metric)
+            distances, rows = select(request.card, distances, rows, k, request.metric)
         yield block, (distances, rows)
 
 

@@ -12,11 +12,12 @@ import numpy as np
 from warpbook.ops.knn import packing, plan
 from warpbook.ops.knn.nominating import Job, nominate
 from warpbook.ops.knn.packing import Packed
-from warpbook.ops.knn.structs import KERNELS, PackedRows, upload_table
+from warpbook.ops.knn.structs import KERNELS, PackedRows
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.kernels import TILE_ROWS, c_type, ceil_div, kernel
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.matrix import layout
+from warpbook.runtime.streaming import upload_table
 from warpbook.runtime.structs import Pointer, Struct, i64
 
 SOURCE = KERNELS / "neighbourhoods.cu"

@@ -9,14 +9,15 @@ import numpy as np
 from warpbook.ops.knn import packing, plan
 from warpbook.ops.knn.exact import Scratch
 from warpbook.ops.knn.packing import PACKED_PER_BLOCK, STORED, Packed
-from warpbook.ops.knn.structs import KERNELS, QUERY_TILE, SLOT, STATUS, Search, download_table, upload_table
-from warpbook.ops.knn.vectors import NotFiniteError, distance_type, padding
+from warpbook.ops.knn.structs import KERNELS, QUERY_TILE, SLOT, STATUS, Search, download_table
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
 from warpbook.runtime.flags import host_flag
 from warpbook.runtime.kernels import TILE_ROWS, WARP, Kernel, c_type, ceil_div, compile_ahead, kernel
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.matrix import layout, matrix
+from warpbook.runtime.streaming import upload_table
+from warpbook.search.vectors import NotFiniteError, distance_type, padding
 
 SCAN, BOUNDS = KERNELS / "scan.cu", KERNELS / "bounds.cu"
 NO_DOUBTS = np.empty(0, SLOT)

@@ -7,14 +7,15 @@ import numpy as np
 
 from warpbook.ops.knn import plan
 from warpbook.ops.knn.exact import Scratch
-from warpbook.ops.knn.structs import FRAME_BYTES, KERNELS, PART, PackedRows, Part, upload_table
-from warpbook.ops.knn.vectors import distance_type, padding
+from warpbook.ops.knn.structs import FRAME_BYTES, KERNELS, PART, PackedRows, Part
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import TILE_BYTES, TILE_ROWS, c_type, ceil_div, compile_ahead, kernel, round_up
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.matrix import Matrix, layout, matrix
+from warpbook.runtime.streaming import upload_table
 from warpbook.runtime.structs import Pointer, Struct, f64
+from warpbook.search.vectors import distance_type, padding
 
 SOURCE = KERNELS / "pack.cu"
 PACKED_PER_BLOCK = 32

@@ -8,9 +8,9 @@ from warpbook.ops.knn.structs import BIAS_BYTES, NOMINEE_BYTES, TERMS_BYTES, Slo
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import TILE_BYTES, TILE_K, TILE_ROWS, WARP, ceil_div, round_up
 from warpbook.runtime.memory import BudgetError
+from warpbook.search.gpu_select import ENTRY_BYTES
 
 QUERY_GROUP = 16  # the exact kernel measures a row against this many queries at once
-ENTRY_BYTES = 16  # of `select`
 RING_BYTES = 256  # a pipeline's barriers, which Turing does without
 
 # A scan costs a pass to pack and seven launches, which less work than this does not repay.
@@ -216,16 +216,6 @@ def plan_direct(queries: int, rows: int, k: int, itemsize: int, budget: int) -> 
         return fit if fit == queries else fit - fit % QUERY_GROUP, rows
     fit = max(1, min(queries, QUERY_GROUP, budget // 2 // max(1, _direct_bytes(k, 0))))
     return fit, max(1, (budget // fit - _direct_bytes(k, 0)) // (itemsize + 2))
-
-
-def plan_select(card: Card, queries: int, width: int, k: int) -> tuple[int, int, int]:
-    """Threads to a block, its buffer's capacity, and how many blocks share a row of distances."""
-    if width <= 128 or (k <= WARP and queries >= 16 * card.sm_count):  # one step covers it, or warps fill the card
-        threads = WARP
-    else:  # a large k is bound by sorting, which more threads speed up
-        threads = 1024 if k > 256 and queries < card.sm_count and card.max_shared >= 128 << 10 else 256
-    parts = max(1, min(width // max(4096, 32 * k), 8 * card.sm_count // queries))  # each long enough to repay its sort
-    return threads, min(2 * k + 5 * threads, width + 4 * threads), parts
 
 
 @lru_cache(maxsize=256)

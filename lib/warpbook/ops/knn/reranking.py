@@ -3,11 +3,12 @@
 import numpy as np
 
 from warpbook.ops.knn import cpu, exact
-from warpbook.ops.knn.vectors import PREPARING_BYTES, Blocks, Found, needs_preparing, prepare
 from warpbook.runtime.arrays import Array, array_module, is_cupy, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.memory import scratch_budget
 from warpbook.runtime.streaming import chunk_slices
+from warpbook.search.merging import merge
+from warpbook.search.vectors import PREPARING_BYTES, Blocks, Found, needs_preparing, prepare
 
 BYTES_PER_CANDIDATE = 160  # its copies while being sorted, its distance, and its share of selecting and merging
 
@@ -36,7 +37,7 @@ def search(
         found = [
             search_tile(call, vectors, database, rows[:, span], k, metric) for span in chunk_slices(width, tile_width)
         ]
-        yield block, found[0] if len(found) == 1 else merge(call, found, k, metric)
+        yield block, found[0] if len(found) == 1 else merge(found, k, metric)
 
 
 def checks_inputs(call: Call, database: Array, candidates: Array, metric: str) -> bool:
@@ -46,12 +47,6 @@ def checks_inputs(call: Call, database: Array, candidates: Array, metric: str) -
 
 def _fetches(call: Call, database: Array, metric: str) -> bool:
     return needs_preparing(database.dtype, metric) or not call.holds(database)
-
-
-def merge(call: Call, found: list[Found], k: int, metric: str) -> Found:
-    if call.card is None:
-        return cpu.merge(found, k, metric)
-    return exact.merge(call.card, found, k, metric)
 
 
 def _distinct(candidates: Array) -> Array:

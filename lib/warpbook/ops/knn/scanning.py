@@ -14,12 +14,12 @@ from warpbook.ops.knn.exact import Scratch
 from warpbook.ops.knn.nominating import Job, Nominees, nominate
 from warpbook.ops.knn.packing import Packed
 from warpbook.ops.knn.structs import BLANK, LOOSE
-from warpbook.ops.knn.vectors import PREPARING_BYTES, distance_type, prepare
 from warpbook.runtime.arrays import Array, is_cupy
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import TILE_ROWS, round_up
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import chunk_slices, upload
+from warpbook.search.vectors import PREPARING_BYTES, distance_type, prepare
 
 
 def search(job: Job, packed: Packed, collector: Collector) -> None:

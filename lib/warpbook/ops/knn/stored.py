@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from warpbook.ops.knn import cpu, few, gpu, gpu_filters, plan
-from warpbook.ops.knn.filters import RowFilter
-from warpbook.ops.knn.ranges import RangeCollector, Ranges, farthest_within
-from warpbook.ops.knn.vectors import Blocks, Segment, distance_type, require_finite
 from warpbook.runtime.arrays import Array, array_module, is_cupy
 from warpbook.runtime.devices import Card
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import chunk_slices, upload
+from warpbook.search.filters import RowFilter
+from warpbook.search.ranges import RangeCollector, Ranges, farthest_within
+from warpbook.search.vectors import Blocks, Segment, distance_type, require_finite
 
 JOINED_BYTES = 256 << 20  # each segment costs a search its own launches, so small ones are joined up to this size
 WIDENED_BYTES = 4 << 20  # the same for segments of different types, since a type that holds both takes more memory

@@ -91,14 +91,6 @@ def table_type(kind: type[Struct]) -> np.dtype[np.void]:
 PART, SLOT, QUERY_TILE, STATUS = map(table_type, (Part, Slot, QueryTile, Status))
 
 
-def upload_table(table: Array) -> Array:
-    """The driver has taken a copy of pageable memory when it returns, which is quicker than pinning some."""
-    host, device = np.ascontiguousarray(table), cp.empty(table.nbytes, np.uint8)
-    runtime, stream = cp.cuda.runtime, cp.cuda.get_current_stream().ptr
-    runtime.memcpyAsync(device.data.ptr, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, stream)
-    return device
-
-
 def download_table(memory: Array, offset: int, count: int, dtype: np.dtype[Any]) -> Array:
     """Waits for the current stream, and reads `count` structs from `offset` bytes into a GPU array."""
     return cp.ndarray(count * dtype.itemsize, np.uint8, memory.data + offset).get().view(dtype)

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from warpbook.ops.knn.vectors import Blocks, padding
 from warpbook.runtime.arrays import Array, ArrayLike, as_output, is_cupy, to_host
 from warpbook.runtime.call import Call
+from warpbook.search.vectors import Blocks, padding
 
 SMALL_RESULT = 1 << 22  # neighbours; so few surely fit, and a search that finds them in one block needs no copy
 

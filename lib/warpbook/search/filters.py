@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from warpbook.ops.knn.structs import upload_table
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, gpu_of, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.compiler import SHARED_HEADERS
 from warpbook.runtime.lazy import cp
+from warpbook.runtime.streaming import upload_table
 from warpbook.runtime.structs import Pointer, Struct, i64
 
 
