@@ -111,26 +111,29 @@ from concurrent.futures import ThreadPoolExecutor
 from warpbook.torch import routing
 
 routing.DISPATCH_KEY, routing._has_gpu = "{device}".upper(), lambda: True
-a, done = torch.ones(8, 8, device="{device}"), threading.Event()
-before = torch._C._dispatch_dump_table("aten::mm")
+a, before = torch.ones(8, 8, device="{device}"), torch._C._dispatch_dump_table("aten::mm")
 
 def multiply():
+    a @ a
+    started.wait()
     while not done.is_set():
         assert (a @ a).sum() == 512
 
 def switch():
-    for _ in range(1000):
+    started.wait()
+    for _ in range(20):
         with wbt.accelerate():
             assert (a @ a).sum() == 512
 
-with ThreadPoolExecutor(4) as threads:
-    products = [threads.submit(multiply) for _ in range(2)]
-    switches = [threads.submit(switch) for _ in range(2)]
-    errors = [future.exception() for future in switches]
-    done.set()
-assert errors + [future.exception() for future in products] == [None] * 4
-wbt.disable()
-assert torch._C._dispatch_dump_table("aten::mm") == before
+for _ in range(50):  # each time, the stand-ins go in while products are running
+    started, done = threading.Barrier(4, timeout=60), threading.Event()
+    with ThreadPoolExecutor(4) as threads:
+        products = [threads.submit(multiply) for _ in range(2)]
+        errors = [future.exception() for future in [threads.submit(switch) for _ in range(2)]]
+        done.set()
+    assert errors + [future.exception() for future in products] == [None] * 4
+    wbt.disable()
+    assert torch._C._dispatch_dump_table("aten::mm") == before
 """
 
 

@@ -50,6 +50,10 @@ class _Switch:
 
     PyTorch reads that table without a lock, so taking a kernel out can crash a thread that is calling it. While other
     threads exist, our stand-ins therefore stay in the table, and hand every product on.
+
+    Putting them in frees nothing. An entry's functor and boxed function are written first, and its unboxed function is
+    cleared last. A product tests that last word, and so runs either the new pair or the old function, which ignores the
+    functor.
     """
 
     def __init__(self) -> None:
