@@ -19,6 +19,19 @@ constexpr u32 ALL_LANES = 0xffffffffu;
 template <class T>
 __host__ __device__ constexpr T ceil_div(T count, T size) { return (count + size - 1) / size; }
 
+// The largest power of two that divides `bytes`, up to the 16 that one instruction can move.
+__host__ __device__ constexpr int widest_access(int bytes) { return bytes % 16 ? bytes & -bytes : 16; }
+
+// N adjacent values. Their alignment tells the compiler how many of them one instruction may move.
+template <class T, int N, int ALIGNMENT = widest_access(N * sizeof(T))>
+struct alignas(ALIGNMENT) AlignedVector {
+  T value[N];
+
+  __device__ T& operator[](int i) { return value[i]; }
+  __device__ const T& operator[](int i) const { return value[i]; }
+};
+template <class T> using Quad = AlignedVector<T, 4>;
+
 __device__ inline float infinity() { return __int_as_float(0x7f800000); }
 __device__ inline int lane() { return threadIdx.x % WARP; }
 __device__ inline i64 grid_thread() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }

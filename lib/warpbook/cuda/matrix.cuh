@@ -16,9 +16,6 @@ template <> struct Widen<double> { using Type = double; };
 template <class T> using Wide = typename Widen<T>::Type;
 
 template <class T>
-struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Quad { T value[4]; };
-
-template <class T>
 struct Matrix {
   const T* data;
   i64 rows, dim, row_stride, column_stride;

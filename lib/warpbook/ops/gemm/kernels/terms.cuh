@@ -68,30 +68,6 @@ __device__ __forceinline__ void shrink(u32 (&to)[4], const u32 (&high)[4]) {
 
 #if ARCH == 90
 
-#define FLOATS_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
-                    "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define FLOATS_16(i) FLOATS_8(i), FLOATS_8(i + 8)
-#define FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define FIRST_32 FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define FIRST_64 FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-                          ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define FROM_REGISTERS(shape, results, operands, keeps, ...)                                                   \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, " keeps ", 0; wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 {" \
-               results "}, " operands ", p, 1, 1, 0;}"                                                         \
-               : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(keep)))
-
-// d = (keep ? d : 0) + a * b^T, with `a` in registers.
-template <int COLUMNS>
-__device__ __forceinline__ void start_product(Results<COLUMNS>& d, const u32 (&a)[4], u64 b, bool keep) {
-  if constexpr (COLUMNS == 32)
-    FROM_REGISTERS("m64n32k16", FIRST_16, "{%16,%17,%18,%19}, %20", "%21", FLOATS_16(0));
-  else if constexpr (COLUMNS == 64)
-    FROM_REGISTERS("m64n64k16", FIRST_32, "{%32,%33,%34,%35}, %36", "%37", FLOATS_16(0), FLOATS_16(16));
-  else
-    FROM_REGISTERS("m64n128k16", FIRST_64, "{%64,%65,%66,%67}, %68", "%69",
-                   FLOATS_16(0), FLOATS_16(16), FLOATS_16(32), FLOATS_16(48));
-}
-
 // Adds a chain to `sum`, from the pair of B's tiles at `b`. It calls meanwhile() while the tensor cores are busy.
 template <int COLUMNS, int CHAIN, class Meanwhile>
 __device__ __forceinline__ void add_chain(Results<COLUMNS>& sum, const Step (&a)[CHAIN], u32 b, int step, Meanwhile meanwhile) {
@@ -103,28 +79,19 @@ __device__ __forceinline__ void add_chain(Results<COLUMNS>& sum, const Step (&a)
   begin_products();
 #pragma unroll
   for (int i = 0; i < CHAIN; ++i) {
-    start_product(partial, a[i].low, b_high + 2 * i, i > 0);
-    start_product(partial, shrunk[i], b_low + 2 * i, true);
+    start_product(partial.value, a[i].low, b_high + 2 * i, i > 0);
+    start_product(partial.value, shrunk[i], b_low + 2 * i, true);
   }
 #pragma unroll
-  for (int i = 0; i < CHAIN; ++i) start_product(partial, a[i].high, b_high + 2 * i, true);
+  for (int i = 0; i < CHAIN; ++i) start_product(partial.value, a[i].high, b_high + 2 * i, true);
   commit_products();
   meanwhile();
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  wait_products(partial);
 #pragma unroll
-  for (int i = 0; i < partial.SIZE; ++i) {
-    pin(partial[i]);
-    sum[i] = fmaf(partial[i], fabsf(a[0].up[partial.half(i)]), sum[i]);
-  }
+  for (int i = 0; i < partial.SIZE; ++i) sum[i] = fmaf(partial[i], fabsf(a[0].up[partial.half(i)]), sum[i]);
 }
 
 #else
-
-// d (16 x 8) += a (16 x 8) * b (8 x 8)^T: half a step.
-__device__ __forceinline__ void multiply_half_step(float (&d)[4], const u32* a, u32 b) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(b));
-}
 
 // Older tensor cores keep one bit less, so they sum half as many products at a time.
 template <int COLUMNS, class Meanwhile>

@@ -1,12 +1,8 @@
 // One warp's product, summed in float64 straight from global memory. It needs no scaling and no guard,
 // so it serves float64, thin float32 shapes, and the results that the split tiles cannot vouch for.
 #pragma once
+#include "mma.cuh"
 #include "problem.cuh"
-
-template <class T, int N>
-struct alignas(N * sizeof(T)) Run {
-  T values[N];
-};
 
 // ROWS rows of an operand over 64 bytes of k. Lane l holds every eighth run of rows, starting with run l / 4,
 // and quarter l % 4 of the k values. Any order of rows and of k gives the same product, so loads choose it.
@@ -26,51 +22,25 @@ struct Slab {
       if constexpr (LAYOUT == ALONG_K) {
         const auto run = read<LANE_K>(start, 8 * i < rows_left && k_left > 0);
 #pragma unroll
-        for (int j = 0; j < LANE_K; ++j) values[i][j] = run.values[j];
+        for (int j = 0; j < LANE_K; ++j) values[i][j] = run[j];
       } else {
 #pragma unroll
         for (int j = 0; j < LANE_K; ++j) {
           const auto run = read<RUN>(start + j * x.k_stride, 8 * i < rows_left && j < k_left);
 #pragma unroll
-          for (int r = 0; r < RUN; ++r) values[i + r][j] = run.values[r];
+          for (int r = 0; r < RUN; ++r) values[i + r][j] = run[r];
         }
       }
     }
   }
 
   template <int N>
-  static __device__ __forceinline__ Run<T, N> read(const T* from, bool inside) {
-    Run<T, N> run = {};
-    if (inside) run = *reinterpret_cast<const Run<T, N>*>(from);
+  static __device__ __forceinline__ AlignedVector<T, N> read(const T* from, bool inside) {
+    AlignedVector<T, N> run = {};
+    if (inside) run = *reinterpret_cast<const AlignedVector<T, N>*>(from);
     return run;
   }
 };
-
-// (d0, d1) += an 8 x 4 matrix times a 4 x 8 one, each held one value to a lane.
-__device__ __forceinline__ void mma_8x8x4(double& d0, double& d1, double a, double b) {
-#if ARCH >= 80
-  asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
-      : "+d"(d0), "+d"(d1) : "d"(a), "d"(b));
-#else
-#pragma unroll 1
-  for (int k = 0; k < 4; ++k) {
-    const double left = __shfl_sync(ALL_LANES, a, k, 4);
-    d0 += left * __shfl_sync(ALL_LANES, b, lane() % 4 * 8 + k);
-    d1 += left * __shfl_sync(ALL_LANES, b, lane() % 4 * 8 + 4 + k);
-  }
-#endif
-}
-
-// The same for 16 x 4 by 4 x 8.
-__device__ __forceinline__ void mma_16x8x4(double (&d)[4], double upper, double lower, double b) {
-#if ARCH >= 90  // the older shape runs at half rate here
-  asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3]) : "d"(upper), "d"(lower), "d"(b));
-#else
-  mma_8x8x4(d[0], d[1], upper, b);
-  mma_8x8x4(d[2], d[3], lower, b);
-#endif
-}
 
 // A warp's ROWS x COLUMNS block of sums.
 template <class T, int ROWS, int COLUMNS, Layout A_LAYOUT, Layout B_LAYOUT>
@@ -89,7 +59,7 @@ struct WideBlock {
     for (int j = 0; j < ASlab::LANE_K; ++j)
 #pragma unroll
       for (int f = 0; f < SUMS / 4; ++f)
-        mma_16x8x4(sums[f], a.values[f / ACROSS * 2][j], a.values[f / ACROSS * 2 + 1][j], b.values[f % ACROSS][j]);
+        multiply_step(sums[f], {a.values[f / ACROSS * 2][j], a.values[f / ACROSS * 2 + 1][j]}, b.values[f % ACROSS][j]);
   }
 
   // Adds every EVERY-th slab of [k_begin, k_end), with loads running AHEAD slabs before their use.
@@ -160,11 +130,11 @@ struct WideBlock {
       Out* const start = corner + row(number(0)) * p.c_strides.row;
 #pragma unroll
       for (int first = 0; first < 2 * ACROSS; first += WIDTH) {
-        Run<Out, WIDTH> run;
+        AlignedVector<Out, WIDTH> run;
 #pragma unroll
-        for (int j = 0; j < WIDTH; ++j) run.values[j] = p.alpha * sums[number(first + j) / 4][number(first + j) % 4];
+        for (int j = 0; j < WIDTH; ++j) run[j] = p.alpha * sums[number(first + j) / 4][number(first + j) % 4];
         const int at = column(number(first));
-        if (row(number(0)) < rows && at < columns) *reinterpret_cast<Run<Out, WIDTH>*>(start + at) = run;
+        if (row(number(0)) < rows && at < columns) *reinterpret_cast<AlignedVector<Out, WIDTH>*>(start + at) = run;
       }
     }
   }
