@@ -69,10 +69,10 @@ def random_cases(seed: int) -> Iterator[Case]:
 def plans_to_time(card: Card, case: Case) -> list[Plan]:
     """cuBLAS, and the most promising of each kind of ours: prices matter only where a choice is close."""
     product = case.product()
-    ranked = sorted(candidates(card, product), key=partial(costs.ours, card, product))
-    limit = 4 * costs.ours(card, product, ranked[0])
+    ranked = sorted(candidates(card, product), key=partial(costs.native, card, product))
+    limit = 4 * costs.native(card, product, ranked[0])
     kinds = ([plan for plan in ranked if isinstance(plan, kind)][: PLANS_PER_SHAPE // 2] for kind in (Tiled, Thin))
-    return [None, *(plan for kind in kinds for plan in kind if costs.ours(card, product, plan) < limit)]
+    return [None, *(plan for kind in kinds for plan in kind if costs.native(card, product, plan) < limit)]
 
 
 def calls(card: Card, count: int, seed: int) -> Iterator[tuple[Case, Plan, Callable[[], None]]]:
@@ -116,7 +116,7 @@ def fit(file: Path) -> None:
         each = zip(cards, products, plans, strict=True)
         return np.array(
             [
-                costs.ours(card, x, plan, prices) if plan else costs.cublas_at_best(card, x, prices)
+                costs.native(card, x, plan, prices) if plan else costs.cublas_at_best(card, x, prices)
                 for card, x, plan in each
             ]
         )

@@ -87,18 +87,18 @@ def _untrained() -> tuple[Any, list[int]]:
         return torch.nn.Sequential(torch.nn.Embedding(256, 64), layer), list(_text().encode())
 
 
-class Product(NamedTuple):
+class RecordedProduct(NamedTuple):
     direction: str  # "forward" or "backward"
     operands: tuple[Any, ...]  # a, b and perhaps a bias, with the strides that the model gave them
 
 
-def products(network: Network, least_flops: float, every: int) -> dict[int, Product]:
+def products(network: Network, least_flops: float, every: int) -> dict[int, RecordedProduct]:
     """Every so many of one training step's products that have at least so much work, by their place among those."""
     import torch
     from torch.utils._python_dispatch import TorchDispatchMode
 
     multiplying = {getattr(torch.ops.aten, name).default for name in ("mm", "addmm", "bmm")}
-    found: dict[int, Product] = {}
+    found: dict[int, RecordedProduct] = {}
     count = 0
 
     class Recorder(TorchDispatchMode):  # type: ignore[misc]
@@ -107,7 +107,7 @@ def products(network: Network, least_flops: float, every: int) -> dict[int, Prod
             if operator in multiplying and 2 * args[-2].numel() * args[-1].shape[-1] >= least_flops:
                 if count % every == 0:
                     direction = "forward" if torch.is_grad_enabled() else "backward"
-                    found[count] = Product(direction, tuple(x.detach() for x in (*args[-2:], *args[:-2])))
+                    found[count] = RecordedProduct(direction, tuple(x.detach() for x in (*args[-2:], *args[:-2])))
                 count += 1
             return operator(*args, **(kwargs or {}))
 

@@ -48,13 +48,13 @@ class Shape(Struct, source=KERNELS / "problem.cuh"):
     tiles_m: u32
     tiles_n: u32
     splits: u32
-    shares: u32
+    tasks: u32
 
 
 class Packed(Struct, source=KERNELS / "split.cuh"):
     a: Pointer
     b: Pointer
-    profiles: Pointer
+    stats: Pointer
     columns: u32
     k_tiles: u32
     a_blocks: u32
@@ -85,7 +85,7 @@ def shape(product: Product, plan: Tiling) -> bytes:
             tiles_m=ceil_div(m, plan.rows),
             tiles_n=ceil_div(n, plan.columns),
             splits=plan.splits,
-            shares=count_tiles(plan, product) * plan.splits,
+            tasks=count_tiles(plan, product) * plan.splits,
         )
     )
 

@@ -94,8 +94,8 @@ class Prices(NamedTuple):
     tiled_start: float = 11.3
     pack: float = 0.749
     pack_round: float = 0.385
-    # each share, and each 128 columns of it, and what is added if they are stored one by one: along rows, or columns
-    share: float = 0.387
+    # each task, and each 128 columns of it, and what is added if they are stored one by one: along rows, or columns
+    task: float = 0.387
     store: float = 2.33
     odd_store: float = 8.64
     transposed_store: float = 0.729
@@ -145,7 +145,7 @@ def cublas_at_best(card: Card, product: Product, price: Prices = PRICES) -> floa
     return price.blas_start + reading + price.blas_write * written + work + extra
 
 
-def ours(card: Card, product: Product, plan: Tiled | Thin, price: Prices = PRICES) -> float:
+def native(card: Card, product: Product, plan: Tiled | Thin, price: Prices = PRICES) -> float:
     seen = tilings.as_seen(plan, product)
     time = tiled(card, seen, plan, price) if isinstance(plan, Tiled) else thin(card, seen, plan, price)
     return time if rates(card).float16 == H100.float16 and card.arch == 90 else MARGIN * time
@@ -163,7 +163,7 @@ def tiled(card: Card, product: Product, plan: Tiled, price: Prices) -> float:
     adding = price.tile + price.tile_work * width + (0 if scratch.a else price.tile_split)
     tile = max(adding * slow.float32, TILE_AT_BEST * width * slow.float16)
     waves = ceil_div(count_tiles(plan, product) * plan.splits, card.sm_count)
-    busy = waves * (price.share + stores * width * slow.float32 + k_tiles * tile)
+    busy = waves * (price.task + stores * width * slow.float32 + k_tiles * tile)
     memory = price.tiled_memory * slow.memory * sum(_traffic(product))
     return price.tiled_start + pack + _longest(busy, memory) + _add_splits(card, product, plan, price)
 
@@ -179,8 +179,8 @@ def thin(card: Card, product: Product, plan: Thin, price: Prices) -> float:
     )
     once = price.warp + price.warp_area * area if plan.warps > 1 else price.small_warp + price.small_area * area
     busy = warps * (once + slabs * (price.slab_area * area + loads)) * slow.float64
-    turns = max(1, warps * plan.ahead * (plan.rows + plan.columns) / 1000)  # registers hold only so many loads
-    waiting = price.latency * ceil_div(slabs, plan.ahead) * turns
+    turns = max(1, warps * plan.prefetch * (plan.rows + plan.columns) / 1000)  # registers hold only so many loads
+    waiting = price.latency * ceil_div(slabs, plan.prefetch) * turns
     read, written = _traffic(product)
     memory = slow.memory * (price.thin_memory * read + price.thin_write * written)
     start = price.thin_start + (price.small_start if plan.warps == 1 else 0)

@@ -45,38 +45,26 @@ class _PerThread(threading.local):
 
 def multiplier(product: Product) -> Callable[..., None]:
     """A launcher's `run` for a product with at most one batch axis. It leaves the bias out."""
-    from cupy.cuda import cublas as library  # CuPy loads it on first use
-
     if not can_multiply(product):
         raise ValueError("route is 'cublas', whose sizes and leading dimensions must be under 2**31; use 'auto'")
     swapped = not leading_dimension(product.c)  # BLAS cannot transpose C
     product = product.transposed if swapped else product
     (a_op, lda), (b_op, ldb), (_, ldc) = map(_as_blas_reads, product[:3])
     (m, n, k), (count, a_step, b_step, _, c_step) = product.sizes, (*product.axes, Axis(1, 0, 0, 0, 0))[0]
-    letter = "s" if product.itemsize == 4 else "d"
-    current_stream = cp.cuda.get_current_stream
-    single, batched = getattr(library, f"{letter}gemm"), getattr(library, f"{letter}gemmStridedBatched")
-    thread = _PerThread("f" if product.itemsize == 4 else "d")
+    set_stream, gemm = _entry_points("S" if product.itemsize == 4 else "D")
+    current_stream, thread = cp.cuda.get_current_stream, _PerThread("f" if product.itemsize == 4 else "d")
 
     def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: float, beta: float) -> None:
         if swapped:
             a, b = b, a
+        if stream and stream == current_stream().ptr:
+            require_scratch("gemm through cuBLAS")
         handle, scalars, alpha_at, beta_at = thread.parts
         scalars[0], scalars[1] = alpha, beta
-        own_stream = stream == current_stream().ptr
-        try:
-            if own_stream and count == 1:
-                single(handle, a_op, b_op, m, n, k, alpha_at, a, lda, b, ldb, beta_at, c, ldc)
-                return
-        except NotImplementedError:  # CuPy's answer to a stream that is being captured
-            pass
-        rest = a_op, b_op, m, n, k, alpha_at, a, lda, a_step, b, ldb, b_step, beta_at, c, ldc, c_step, count
-        if own_stream and not (stream and current_stream().is_capturing()):
-            batched(handle, *rest)
-            return
-        if own_stream:
-            require_scratch("gemm through cuBLAS")
-        _multiply_on(stream, letter, handle, rest)
+        if status := set_stream(handle, stream) or gemm(
+            handle, a_op, b_op, m, n, k, alpha_at, a, lda, a_step, b, ldb, b_step, beta_at, c, ldc, c_step, count
+        ):
+            raise RuntimeError(f"cuBLAS failed with status {status}")
 
     return run
 
@@ -87,19 +75,13 @@ def _as_blas_reads(matrix: Matrix) -> tuple[int, int]:
     return (0, leading) if leading else (1, leading_dimension(matrix.transposed))
 
 
-def _multiply_on(stream: int, letter: str, handle: int, rest: tuple[int, ...]) -> None:
-    """For PyTorch's streams and graphs. CuPy's wrappers work only on its own current stream, and refuse capture."""
-    set_stream, gemm = _entry_points(letter)
-    if status := set_stream(handle, stream) or gemm(handle, *rest):
-        raise RuntimeError(f"cuBLAS failed with status {status}")
-
-
 @cache
 def _entry_points(letter: str) -> tuple[Any, Any]:
+    """CuPy's wrappers work only on its own current stream, and so not on PyTorch's streams or in its graphs."""
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
     library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
-    set_stream, gemm = library.cublasSetStream_v2, getattr(library, f"cublas{letter.upper()}gemmStridedBatched")
+    set_stream, gemm = library.cublasSetStream_v2, getattr(library, f"cublas{letter}gemmStridedBatched")
     pointer, number = ctypes.c_void_p, ctypes.c_int
     matrix = (pointer, number, ctypes.c_longlong)
     set_stream.argtypes = pointer, pointer

@@ -8,7 +8,7 @@ from warpbook.ops.gemm import costs, cublas, tilings
 from warpbook.ops.gemm.arguments import KERNELS, Packed, arguments, into_partials, shape
 from warpbook.ops.gemm.batches import Offsets, pieces
 from warpbook.ops.gemm.geometry import Product
-from warpbook.ops.gemm.plan import MAX_AXES, MAX_SHARES, Plan, choose, launches, scratch_bytes
+from warpbook.ops.gemm.plan import MAX_AXES, MAX_TASKS, Plan, choose, launches, scratch_bytes
 from warpbook.ops.gemm.tilings import PACK_WARP_COLUMNS, PACK_WARPS, Staged, Thin, Tiled, Tiling
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import TILE_K, ceil_div, compile_ahead, kernel, round_up
@@ -41,7 +41,7 @@ def scaler(card: Card, product: Product) -> Launcher:
     """C = beta C + bias, which is a sum of no partial products."""
     if abs(product.c.column_stride) > abs(product.c.row_stride):
         product = product.transposed
-    parts = pieces(product, MAX_AXES, lambda piece: piece.count <= MAX_SHARES)
+    parts = pieces(product, MAX_AXES, lambda piece: piece.count <= MAX_TASKS)
     add = _in_pieces(parts, lambda piece: _adder(card, piece, 0))
 
     def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: float, beta: float) -> None:
@@ -109,9 +109,9 @@ def _direct(card: Card, product: Product, plan: Thin | Staged) -> Run:
         tile = f"{C_TYPES[product.itemsize]}, {plan.rows}, {plan.columns}"
         layouts = ", ".join(tilings.layout(x, product.itemsize) for x in operands)
         if plan.warps > 1:
-            multiply = kernel(card, THIN, f"multiply_thin<{tile}, {plan.warps}, {plan.ahead}, {layouts}>")
+            multiply = kernel(card, THIN, f"multiply_thin<{tile}, {plan.warps}, {plan.prefetch}, {layouts}>")
         else:
-            multiply = kernel(card, THIN, f"multiply_small<{tile}, {plan.ahead}, {layouts}>")
+            multiply = kernel(card, THIN, f"multiply_small<{tile}, {plan.prefetch}, {layouts}>")
             blocks = ceil_div(blocks, tilings.SMALL_WARPS)
     fixed, shared = shape(product, plan), tilings.shared_bytes(card, plan)
 
@@ -136,17 +136,17 @@ def _tiled(card: Card, product: Product, plan: Tiled) -> Run:
     packed = Packed(
         a=0,
         b=0,
-        profiles=0,
+        stats=0,
         columns=plan.columns,
         k_tiles=ceil_div(k, TILE_K),
         a_blocks=a_blocks,
         a_warps=a_warps,
         b_warps=b_warps,
-    ).filler("a", "b", "profiles")
-    to_a, to_b, to_profiles = accumulate(sizes[:-1])
+    ).filler("a", "b", "stats")
+    to_a, to_b, to_stats = accumulate(sizes[:-1])
 
     def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: float, beta: float) -> None:
-        places = packed(scratch + to_a, scratch + to_b, scratch + to_profiles)
+        places = packed(scratch + to_a, scratch + to_b, scratch + to_stats)
         given = arguments(a, b, bias, c, alpha, beta) + fixed + places
         pack.enqueue(stream, pack_blocks, given)
         multiply.enqueue(stream, blocks, given, shared)

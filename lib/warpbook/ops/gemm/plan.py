@@ -23,10 +23,10 @@ THIN_TILINGS += [Thin(16, 8, 1, 1), Thin(16, 16, 1, 2), Thin(32, 32, 1, 1)]
 MAX_SCRATCH = (
     1_900_000_000  # holds both operands of a product of 14,000 cubed, where a second packing is lost in the noise
 )
-MAX_SHARES = 2**31 - 1  # a grid's blocks
+MAX_TASKS = 2**31 - 1  # a grid's blocks
 MAX_AXES = 3  # in problem.cuh's Shape
 SHORT_K = 256  # up to here the guard doubts much of attention's data, so cuBLAS keeps the close calls
-LONGEST_SPLIT = 2**29  # a share counts k in 32 bits
+LONGEST_SPLIT = 2**29  # a task counts k in 32 bits
 
 
 def choose(card: Card, product: Product, route: str) -> Plan:
@@ -36,8 +36,8 @@ def choose(card: Card, product: Product, route: str) -> Plan:
     m, n, k = product.sizes
     tiles = count_tiles(Staged(), product)
     if product.itemsize == 8 and min(m, n) > Staged().rows // 2 and tiles >= card.sm_count // 2:
-        return with_splits(Staged(), k, min(2 * card.sm_count // tiles, k // 2048))  # whole pieces of wide.cuh's sum
-    times = {plan: costs.ours(card, product, plan) for plan in candidates(card, product)}
+        return with_splits(Staged(), k, min(2 * card.sm_count // tiles, k // 2048))  # whole pieces of float64.cuh's sum
+    times = {plan: costs.native(card, product, plan) for plan in candidates(card, product)}
     best = min(times, key=times.__getitem__)
     margin = costs.MARGIN if isinstance(best, Tiled) and k <= SHORT_K else 1
     return None if may_hand_over and costs.cublas_at_best(card, product) < margin * times[best] else best
@@ -58,7 +58,7 @@ def microseconds_saved(card: Card, a_shape: Shape, a_strides: Shape, b_shape: Sh
     plan = choose(card, product, "auto")
     if not isinstance(plan, Tiled | Thin):
         return 0
-    return max(costs.cublas_at_best(card, product) - costs.MARGIN * costs.ours(card, product, plan), 0)
+    return max(costs.cublas_at_best(card, product) - costs.MARGIN * costs.native(card, product, plan), 0)
 
 
 def describe(plan: Plan, product: Product) -> tuple[str, str]:
@@ -114,8 +114,8 @@ def launches(card: Card, product: Product, plan: Tiling) -> list[tuple[Product, 
     """The product, as the plan sees it, in as few pieces as the limits on scratch and on a launch allow."""
 
     def fits(piece: Product) -> bool:
-        shares = count_tiles(plan, piece) * plan.splits
-        return shares <= MAX_SHARES and sum(tilings.scratch(plan, piece)) <= _scratch_limit(card)
+        tasks = count_tiles(plan, piece) * plan.splits
+        return tasks <= MAX_TASKS and sum(tilings.scratch(plan, piece)) <= _scratch_limit(card)
 
     return list(pieces(as_seen(plan, product), MAX_AXES, fits))
 

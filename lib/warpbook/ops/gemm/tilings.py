@@ -11,7 +11,7 @@ SLAB_K = 16  # float32 values of k that a thin kernel's warp takes at a time
 SMALL_WARPS = 4  # in a block of multiply_small
 PACK_WARPS, PACK_WARP_COLUMNS = 8, 8
 RAW_TILE_BYTES, PACKED_TILE_BYTES = 32 << 10, 35 << 10  # of A
-PROFILE_BYTES = 16
+STATS_BYTES = 16
 SCRATCH_ALIGNMENT = 128  # a cache line
 
 
@@ -35,7 +35,7 @@ class Thin(NamedTuple):
     rows: int
     columns: int
     warps: int  # 1 stands for multiply_small
-    ahead: int
+    prefetch: int
     k_per_split: int = 0
     splits: int = 1
 
@@ -58,7 +58,7 @@ class Scratch(NamedTuple):
     partials: int
     a: int = 0
     b: int = 0
-    profiles: int = 0
+    stats: int = 0
 
 
 def swaps(plan: Tiling, product: Product) -> bool:
@@ -89,13 +89,13 @@ def scratch(plan: Tiling, product: Product) -> Scratch:
     a_tiles = a_count * ceil_div(m, TILE_ROWS) * k_tiles if a_layout(plan, product) == "STRIDED" else 0
     columns = b_count * round_up(n, plan.columns)
     packed = a_tiles * PACKED_TILE_BYTES, 4 * columns * k_tiles * TILE_K
-    return Scratch(round_up(partials, SCRATCH_ALIGNMENT), *packed, PROFILE_BYTES * columns * plan.splits)
+    return Scratch(round_up(partials, SCRATCH_ALIGNMENT), *packed, STATS_BYTES * columns * plan.splits)
 
 
 def stage_bytes(columns: int, packs_a: bool) -> int:
     """Shared memory for one tile of k in multiply_tiles."""
     a = PACKED_TILE_BYTES if packs_a else RAW_TILE_BYTES
-    return 4 * columns * TILE_K + a + round_up(PROFILE_BYTES * columns, 1024)
+    return 4 * columns * TILE_K + a + round_up(STATS_BYTES * columns, 1024)
 
 
 def shared_bytes(card: Card, plan: Tiling) -> int:

@@ -1,4 +1,4 @@
-// Shares a patch of an operand with any strides out among a block's threads, on its way to shared memory.
+// Divides a patch of an operand with any strides among a block's threads, on its way to shared memory.
 #pragma once
 #include "problem.cuh"
 

@@ -63,8 +63,8 @@ __device__ __forceinline__ float along_k(float value, int warps, Combine combine
 __device__ __forceinline__ void pack_rows(const float* data, const Shape& shape, const Packed& packed, u32 index) {
   const u32 warps = packed.a_warps;
   u32 warp = threadIdx.x / WARP;
-  const int turn = Shape::take(warp, warps), own_warp = Shape::take(index, warps) * (WARPS / warps) + warp;
-  const u32 tile_m = Shape::take(index, shape.tiles_m), split = Shape::take(index, shape.splits), slot = index;
+  const int turn = Shape::pop_digit(warp, warps), own_warp = Shape::pop_digit(index, warps) * (WARPS / warps) + warp;
+  const u32 tile_m = Shape::pop_digit(index, shape.tiles_m), split = Shape::pop_digit(index, shape.splits), slot = index;
   const Operand<float> a = {data + Packed::offset<&Axis::a>(shape, slot), shape.m, shape.a.row, shape.a.column};
   const i64 row = i64(tile_m) * TILE_ROWS + own_warp * 16 + lane() / 4;
   const i64 k_begin = split * shape.k_per_split, k_end = min(shape.k, k_begin + shape.k_per_split);
@@ -120,7 +120,7 @@ __device__ __forceinline__ int put_step(const float (&x)[STEP_K], Scale scale, c
   put_chunks(pair, place, high), put_chunks(pair + columns * ROW_BYTES, place, low);
   int tiny = 0;
 #pragma unroll
-  for (const float value : x) tiny += smallness(value) < scale.smallness_at(B_TINY);
+  for (const float value : x) tiny += magnitude_key(value) < scale.key_of_scaled(B_TINY);
   return tiny;
 }
 
@@ -132,9 +132,9 @@ __device__ __forceinline__ void pack_columns(const float* data, const Shape& sha
   constexpr float HEADROOM = 8;  // spares all but heavy tails a second round, and costs 3 of the 27 bits of range
   const u32 warps = packed.b_warps, width = WARPS / warps * WARP_COLUMNS;
   u32 warp = threadIdx.x / WARP;
-  const int own_k = Shape::take(warp, warps) * TILE_K + lane() % 4 * STEP_K;
-  const u32 in_tile = Shape::take(index, packed.columns / width) * width + warp * WARP_COLUMNS + lane() / 4;
-  const u32 tile_n = Shape::take(index, shape.tiles_n), split = Shape::take(index, shape.splits), slot = index;
+  const int own_k = Shape::pop_digit(warp, warps) * TILE_K + lane() % 4 * STEP_K;
+  const u32 in_tile = Shape::pop_digit(index, packed.columns / width) * width + warp * WARP_COLUMNS + lane() / 4;
+  const u32 tile_n = Shape::pop_digit(index, shape.tiles_n), split = Shape::pop_digit(index, shape.splits), slot = index;
   const i64 column = i64(tile_n) * packed.columns + in_tile;
   const Operand<float> b = {data + Packed::offset<&Axis::b>(shape, slot), shape.n, shape.b.row, shape.b.column};
   const i64 k_begin = split * shape.k_per_split, k_end = min(shape.k, k_begin + shape.k_per_split);
@@ -168,8 +168,8 @@ __device__ __forceinline__ void pack_columns(const float* data, const Shape& sha
 
   const float all_tiny = along_k(tiny, warps, Sum()), all_length = along_k(length, warps, Sum());
   const bool is_even = are_even(k_end - k_begin, all_length, along_k(squares, warps, Sum()));
-  const Profiles<float> profiles = {reinterpret_cast<float*>(packed.tile_profiles(shape, slot, split, tile_n)), int(packed.columns)};
-  if (own_k == 0) profiles.put(in_tile, {scale.up, peak * scale.down, all_length, all_tiny, is_even});
+  const TileStats<float> stats = {reinterpret_cast<float*>(packed.tile_stats(shape, slot, split, tile_n)), int(packed.columns)};
+  if (own_k == 0) stats.put(in_tile, {scale.up, peak * scale.down, all_length, all_tiny, is_even});
 }
 
 // A's blocks come first, since they take longer.

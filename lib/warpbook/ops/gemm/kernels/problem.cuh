@@ -1,4 +1,4 @@
-// What every GEMM kernel is told, and how it finds its share of the work. arguments.py fills these structs.
+// What every GEMM kernel is told, and how it finds its part of the work. arguments.py fills these structs.
 #pragma once
 #include "common.cuh"
 
@@ -22,8 +22,8 @@ struct Axis {
   i64 size, a, b, bias, c;
 };
 
-// A tile of C, a range of k, and which product of the batch they belong to.
-struct Share {
+// One block's unit of work: a tile of C, a range of k, and which product of the batch they belong to.
+struct Task {
   u32 tile_m, tile_n, split, batch;
   i64 k_begin, k_end;
 
@@ -35,15 +35,15 @@ struct Shape {
   i64 m, n, k, k_per_split;
   Strides a, b, bias, c;
   Axis inner, middle, outer;  // unused ones come last, with a size of 1
-  u32 tiles_m, tiles_n, splits, shares;
+  u32 tiles_m, tiles_n, splits, tasks;
 
   // Walks down bands of tile rows, so that the tiles in flight form a near square whose operands stay in L2.
-  __device__ Share share(u32 index) const {
+  __device__ Task task(u32 index) const {
     constexpr u32 BAND = 12;  // the square root of the tiles in flight on a large card
-    const u32 tile = take(index, tiles_m * tiles_n), split = take(index, splits);
+    const u32 tile = pop_digit(index, tiles_m * tiles_n), split = pop_digit(index, splits);
     const u32 top = (tiles_m > BAND ? tile / (tiles_n * BAND) : 0) * BAND;
     u32 in_band = tile - top * tiles_n;
-    const u32 tile_m = top + take(in_band, min(BAND, tiles_m - top));
+    const u32 tile_m = top + pop_digit(in_band, min(BAND, tiles_m - top));
     const i64 k_begin = split * k_per_split;
     return {tile_m, in_band, split, index, k_begin, min(k, k_begin + k_per_split)};
   }
@@ -51,13 +51,13 @@ struct Shape {
   // Calls visit(axis, position) for each axis of product number `batch`.
   template <class Visit>
   __device__ __forceinline__ void locate(u32 batch, Visit visit) const {
-    if (inner.size > 1) visit(inner, take(batch, inner.size));
-    if (middle.size > 1) visit(middle, take(batch, middle.size));
+    if (inner.size > 1) visit(inner, pop_digit(batch, inner.size));
+    if (middle.size > 1) visit(middle, pop_digit(batch, middle.size));
     if (outer.size > 1) visit(outer, batch);
   }
 
   // Takes the lowest digit off `number`, in base `size`. A division is slow, and most sizes are 1.
-  __device__ static u32 take(u32& number, u32 size) {
+  __device__ static u32 pop_digit(u32& number, u32 size) {
     if (size == 1) return 0;
     const u32 digit = number % size;
     number /= size;

@@ -1,7 +1,7 @@
 // Computes again, from the caller's own values, the results that guard.cuh doubts.
 #pragma once
 #include "guard.cuh"
-#include "wide.cuh"
+#include "float64.cuh"
 
 // A warp sees to its own 16 rows of the tile whose corner is at (top, left) in C.
 template <int COLUMNS>
@@ -9,7 +9,7 @@ struct Redo {
   using Own = Results<COLUMNS>;
 
   Problem<float> p;
-  Share share;
+  Task task;
   i64 top, left;
 
   // A tiny value puts the small results of its row in doubt, and between sparse operands those are many. But it loses
@@ -28,7 +28,7 @@ struct Redo {
       const u64 in_row = marks & Own::in_half(half);
       if (warp_reduce<4>(in_row & zeros ? WORTH_A_PASS : __popcll(in_row), Sum()) < WORTH_A_PASS) marks ^= in_row;
     }
-    int looks_left = share.length() / 64 + 8;  // so that rows full of tiny values waste a small share of a redo
+    int looks_left = task.length() / 64 + 8;  // so that rows full of tiny values waste a small part of a redo
     while (const u32 lanes = __ballot_sync(ALL_LANES, marks != 0)) {
       const int owner = __ffs(lanes) - 1, first = __shfl_sync(ALL_LANES, __ffsll(marks) - 1, owner);
       const int row = __shfl_sync(ALL_LANES, Own::row(first), owner);
@@ -44,7 +44,7 @@ struct Redo {
   __device__ __forceinline__ bool one_by_one(Own& results, u64 doubts, const Guard<COLUMNS>& guard) const {
     // So many rounds of `settled` take half as long as redoing all. With a stride along k, each value is a sector.
     const bool is_strided = p.a.k_stride != 1 || p.b.k_stride != 1;
-    int rounds_left = share.length() / (is_strided ? 64 : 16) + 2;
+    int rounds_left = task.length() / (is_strided ? 64 : 16) + 2;
     if (int(uniform(warp_reduce(__popcll(doubts), Sum()))) > rounds_left) return false;
     while (const u32 lanes = __ballot_sync(ALL_LANES, doubts != 0)) {
       if (rounds_left <= 0) return false;
@@ -68,8 +68,8 @@ struct Redo {
     const i64 own_top = top + uniform(threadIdx.x / WARP) * ROWS;
 #pragma unroll 1
     for (i64 first = left; first < left + COLUMNS && p.holds(own_top, first); first += AT_ONCE) {
-      WideBlock<float, ROWS, AT_ONCE, STRIDED, STRIDED> block;
-      block.template accumulate<1, 2>(p, own_top, first, share.k_begin, share.k_end);
+      Float64Block<float, ROWS, AT_ONCE, STRIDED, STRIDED> block;
+      block.template accumulate<1, 2>(p, own_top, first, task.k_begin, task.k_end);
       block.store(p, own_top, first);
     }
   }
@@ -80,11 +80,11 @@ struct Redo {
     Own recent = {};
     results = {};
 #pragma unroll 1
-    for (i64 k = share.k_begin; k < share.k_end; ++k) {
+    for (i64 k = task.k_begin; k < task.k_end; ++k) {
       const float a[2] = {value(p.a, top + Own::row(0), k), value(p.a, top + Own::row(2), k)};
 #pragma unroll
       for (int i = 0; i < Own::SIZE; ++i) recent[i] = fmaf(a[Own::half(i)], value(p.b, left + Own::column(i), k), recent[i]);
-      if ((k + 1) % CHAIN && k + 1 < share.k_end) continue;
+      if ((k + 1) % CHAIN && k + 1 < task.k_end) continue;
 #pragma unroll
       for (int i = 0; i < Own::SIZE; ++i) {
         const float before = results[i];
@@ -120,16 +120,16 @@ struct Redo {
   // Those of the marked results whose columns are zero wherever the row is tiny; none, if it runs out of looks.
   __device__ u64 unmet_among(u64 marks, i64 row, int& looks_left) const {
 #pragma unroll 1
-    for (i64 first = share.k_begin; first < share.k_end; first += IN_FLIGHT * WARP) {
+    for (i64 first = task.k_begin; first < task.k_end; first += IN_FLIGHT * WARP) {
       const auto k_of = [&](int i) { return first + i * WARP + lane(); };
       float a[IN_FLIGHT];
 #pragma unroll
-      for (int i = 0; i < IN_FLIGHT; ++i) a[i] = value(p.a, row, min(k_of(i), share.k_end - 1));
+      for (int i = 0; i < IN_FLIGHT; ++i) a[i] = value(p.a, row, min(k_of(i), task.k_end - 1));
       u32 tiny = 0;
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; ++i) {
         const Scale scale(warp_reduce(fabsf(a[i]), Max()));  // of a pair of steps: the highest that the split can use
-        tiny |= u32((k_of(i) < share.k_end) & (smallness(a[i]) < scale.smallness_at(A_TINY))) << i;
+        tiny |= u32((k_of(i) < task.k_end) & (magnitude_key(a[i]) < scale.key_of_scaled(A_TINY))) << i;
       }
       while (const u32 lanes = __ballot_sync(ALL_LANES, tiny != 0)) {
         const int finder = __ffs(lanes) - 1;
@@ -146,17 +146,17 @@ struct Redo {
     double sum = 0;
     float size = 0;
 #pragma unroll 1
-    for (i64 first = share.k_begin; first < share.k_end; first += IN_FLIGHT * WARP) {
+    for (i64 first = task.k_begin; first < task.k_end; first += IN_FLIGHT * WARP) {
       float a[IN_FLIGHT], b[IN_FLIGHT];
       --rounds_left;
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; ++i) {
-        const i64 k = min(first + i * WARP + lane(), share.k_end - 1);
+        const i64 k = min(first + i * WARP + lane(), task.k_end - 1);
         a[i] = value(p.a, row, k), b[i] = value(p.b, column, k);
       }
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; ++i)
-        if (first + i * WARP + lane() < share.k_end) sum += double(a[i]) * b[i], size += fabsf(a[i] * b[i]);
+        if (first + i * WARP + lane() < task.k_end) sum += double(a[i]) * b[i], size += fabsf(a[i] * b[i]);
       if (__any_sync(ALL_LANES, warp_reduce(size, Sum()) > enough)) return result;
     }
     return warp_reduce(sum, Sum());

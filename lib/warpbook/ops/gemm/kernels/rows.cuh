@@ -9,11 +9,11 @@ struct Rows {
   static constexpr int BYTES = TILE_ROWS * TILE_K * sizeof(float), BULK_BYTES = 0;
   using Fetched = Step::Values;
 
-  __device__ Rows(const Arguments<float>& given, const Shape& shape, const Packed&, const Share& share) {
-    const Operand<float> a = Problem<float>(given, shape, share.batch, 0).a;
+  __device__ Rows(const Arguments<float>& given, const Shape& shape, const Packed&, const Task& task) {
+    const Operand<float> a = Problem<float>(given, shape, task.batch, 0).a;
     const int row = LAYOUT == ALONG_K ? first_line() : 4 * chunk();
-    from = a.at(i64(share.tile_m) * TILE_ROWS + row, share.k_begin + own_k());
-    rows_left = min(shape.m - i64(share.tile_m) * TILE_ROWS, i64(TILE_ROWS)) - row;
+    from = a.at(i64(task.tile_m) * TILE_ROWS + row, task.k_begin + own_k());
+    rows_left = min(shape.m - i64(task.tile_m) * TILE_ROWS, i64(TILE_ROWS)) - row;
   }
 
   // Every loading thread calls it, once for each tile of k. What lies past an edge is filled with zeros.
@@ -78,8 +78,8 @@ struct Rows<STRIDED> {
   static constexpr int BYTES = sizeof(PackedSteps), BULK_BYTES = BYTES - 1024 + CHUNK_BYTES;  // less its padding
   using Fetched = Step;
 
-  __device__ Rows(const Arguments<float>&, const Shape& shape, const Packed& packed, const Share& share)
-      : from(packed.a_tile(shape, Packed::slot<&Axis::a>(shape, share.batch), share.tile_m, share.k_begin)) {}
+  __device__ Rows(const Arguments<float>&, const Shape& shape, const Packed& packed, const Task& task)
+      : from(packed.a_tile(shape, Packed::slot<&Axis::a>(shape, task.batch), task.tile_m, task.k_begin)) {}
 
   template <class Ring>
   __device__ __forceinline__ void load_next(const Ring& ring, const Shape&, u32 to, int) { ring.copy(to, from++, BULK_BYTES); }

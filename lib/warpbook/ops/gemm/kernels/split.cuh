@@ -17,8 +17,8 @@ constexpr float A_TINY = 0x1p-2f, B_TINY = A_TINY / LOW_BOOST;
 // What one tiny value can cost at most, scaled, for each unit of the value that it multiplies.
 constexpr float A_LOSS = 0x1p-24f, B_LOSS = 0x1p-33f;
 
-// Orders magnitudes with zero last, since zero loses nothing.
-__device__ inline u32 smallness(float x) { return 2 * __float_as_uint(x) - 1; }
+// Sorts values by magnitude, but puts zero last, since zero is split without loss.
+__device__ inline u32 magnitude_key(float x) { return 2 * __float_as_uint(x) - 1; }
 
 // A power of two, and its inverse, that brings `peak` into [TOP / 2, TOP).
 struct Scale {
@@ -30,8 +30,9 @@ struct Scale {
     down = __uint_as_float(0x7f000000 - __float_as_uint(up));
   }
 
-  // That of the value which is scaled to this power of two. From a float product, ptxas 13.0 makes a constant.
-  __device__ u32 smallness_at(float scaled) const { return smallness(up) - (smallness(1) - smallness(scaled)); }
+  // The magnitude_key of the value that scales to `scaled`, a power of two. It is found in integers because, from
+  // a float product, ptxas 13.0 makes a constant.
+  __device__ u32 key_of_scaled(float scaled) const { return magnitude_key(up) - (magnitude_key(1) - magnitude_key(scaled)); }
 };
 
 // Whether `count` magnitudes are *even*, from their sum and the sum of their squares. Normal values come to 1.57.
@@ -71,7 +72,7 @@ struct Step {
     }
   };
 
-  // A step that is given its neighbour shares that one's scale.
+  // A step that is given its neighbour has the same scale.
   __device__ __forceinline__ Step(const Values& values, const Values* neighbour = nullptr) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -81,8 +82,8 @@ struct Step {
       const Scale scale(peak);
       split_pair(x[0], x[1], scale.down, 1, high[row], low[row]);
       split_pair(x[2], x[3], scale.down, 1, high[2 + row], low[2 + row]);
-      const u32 least = min(min(smallness(x[0]), smallness(x[1])), min(smallness(x[2]), smallness(x[3])));
-      const float factor = least < scale.smallness_at(A_TINY) ? -scale.up : scale.up;
+      const u32 least = min(min(magnitude_key(x[0]), magnitude_key(x[1])), min(magnitude_key(x[2]), magnitude_key(x[3])));
+      const float factor = least < scale.key_of_scaled(A_TINY) ? -scale.up : scale.up;
       up[row] = peak == 0 ? 0 : factor;
     }
   }
@@ -91,7 +92,7 @@ struct Step {
   struct Larger { __device__ float operator()(float a, float b) const { return fmaxf(a, b); } };
 };
 
-// A tile of A that was split ahead: each consumer's Steps, ready to load. They share their scales in pairs.
+// A tile of A that was split ahead: each consumer's Steps, ready to load. Each pair has one scale.
 struct PackedSteps {
   uint4 high[STEPS][CONSUMERS], low[STEPS][CONSUMERS];
   u32 up[STEPS / 2][CONSUMERS];    // the upper halves of two powers of two
@@ -123,38 +124,38 @@ struct PackedSteps {
 __host__ __device__ constexpr int pair_bytes(int columns) { return 2 * columns * ROW_BYTES; }
 
 // What is known of a column of B, within one split.
-struct Profile {
+struct ColumnStats {
   float up;            // undoes its scale
   float peak, length;  // the largest of its scaled magnitudes, and their sum
   float tiny;          // how many of its values are
   bool is_even;
 };
 
-// Those of a tile, field by field. They reach the consumers through the ring, since a load of their own would wait
+// The ColumnStats of a tile, field by field. They reach the consumers through the ring, since a load of their own would wait
 // behind all that the ring has on order.
 template <class Float>
-struct Profiles {
+struct TileStats {
   Float* fields;
   int columns;
 
   __host__ __device__ static constexpr int bytes(int columns) { return 4 * columns * sizeof(float); }
 
-  __device__ __forceinline__ void put(int column, const Profile& x) const {
+  __device__ __forceinline__ void put(int column, const ColumnStats& x) const {
     Float* at = fields + column;
     at[0] = x.up, at[columns] = x.is_even ? x.peak : -x.peak, at[2 * columns] = x.length, at[3 * columns] = x.tiny;
   }
-  __device__ __forceinline__ Profile operator[](int column) const {
+  __device__ __forceinline__ ColumnStats operator[](int column) const {
     const Float* at = fields + column;
     return {at[0], fabsf(at[columns]), at[2 * columns], at[3 * columns], !signbit(at[columns])};
   }
   __device__ float4 four_ups(int column) const { return *reinterpret_cast<const float4*>(fields + column); }
 };
 
-// The packed operands. A matrix that the batch shares is packed once, so each has a *slot* apart from its batch number.
+// The packed operands. A matrix that is broadcast over the batch is packed once, so each has a *slot* apart from its batch number.
 struct Packed {
   PackedSteps* a;        // [slot][tile of rows][tile of k], unless A is split as it is read
   char* b;               // [slot][tile of columns][tile of k]
-  char* profiles;        // [slot][split][tile of columns]
+  char* stats;        // [slot][split][tile of columns]
   u32 columns, k_tiles;  // in a tile of B; in all of k
   u32 a_blocks;          // how many of pack's blocks see to A
   u32 a_warps, b_warps;  // how many warps of a block lie along k
@@ -171,7 +172,7 @@ struct Packed {
   // The reverse: how far a slot's matrix lies from the first.
   template <i64 Axis::*STRIDE>
   __device__ static i64 offset(const Shape& shape, u32 slot) {
-    const auto along = [&](const Axis& axis) { return axis.*STRIDE ? Shape::take(slot, axis.size) * (axis.*STRIDE) : 0; };
+    const auto along = [&](const Axis& axis) { return axis.*STRIDE ? Shape::pop_digit(slot, axis.size) * (axis.*STRIDE) : 0; };
     const i64 inner = along(shape.inner), middle = along(shape.middle);
     return inner + middle + along(shape.outer);
   }
@@ -182,7 +183,7 @@ struct Packed {
   __device__ char* b_tile(const Shape& shape, u32 slot, u32 tile_n, i64 k) const {
     return b + ((i64(slot) * shape.tiles_n + tile_n) * k_tiles + k / TILE_K) * pair_bytes(columns);
   }
-  __device__ char* tile_profiles(const Shape& shape, u32 slot, u32 split, u32 tile_n) const {
-    return profiles + ((i64(slot) * shape.splits + split) * shape.tiles_n + tile_n) * Profiles<float>::bytes(columns);
+  __device__ char* tile_stats(const Shape& shape, u32 slot, u32 split, u32 tile_n) const {
+    return stats + ((i64(slot) * shape.splits + split) * shape.tiles_n + tile_n) * TileStats<float>::bytes(columns);
   }
 };

@@ -1,6 +1,6 @@
 // Large float64 products: a block stages a few values of k for a tile of C through shared memory.
 #include "loader.cuh"
-#include "wide.cuh"
+#include "float64.cuh"
 
 constexpr int ROWS = 128, COLUMNS = 128, WARP_ROWS = 32, WARP_COLUMNS = 64;
 constexpr int WARPS_DOWN = ROWS / WARP_ROWS, THREADS = WARP * WARPS_DOWN * COLUMNS / WARP_COLUMNS;
@@ -54,15 +54,15 @@ __device__ __forceinline__ void await_stage() {
 // The stages take turns: while one is multiplied, the others are being filled.
 template <bool A_ALONG_K, bool B_ALONG_K>
 __global__ void __launch_bounds__(THREADS, 1) multiply_staged(const Arguments<double> given, const Shape shape) {
-  using Block = WideBlock<double, WARP_ROWS, WARP_COLUMNS, STRIDED, STRIDED>;
+  using Block = Float64Block<double, WARP_ROWS, WARP_COLUMNS, STRIDED, STRIDED>;
   static_assert(STAGES * sizeof(Stage<A_ALONG_K, B_ALONG_K>) <= MAX_SHARED, "the stages must fit into shared memory");
   const auto stages = reinterpret_cast<Stage<A_ALONG_K, B_ALONG_K>*>(dynamic_shared());
-  const Share share = shape.share(blockIdx.x);
-  Problem<double> p(given, shape, share.batch, share.split);
-  const i64 top = i64(share.tile_m) * ROWS, left = i64(share.tile_n) * COLUMNS;
+  const Task task = shape.task(blockIdx.x);
+  Problem<double> p(given, shape, task.batch, task.split);
+  const i64 top = i64(task.tile_m) * ROWS, left = i64(task.tile_n) * COLUMNS;
   const int warp = threadIdx.x / WARP, own_top = warp % WARPS_DOWN * WARP_ROWS, own_left = warp / WARPS_DOWN * WARP_COLUMNS;
 
-  in_pieces(p, share, 1, [&](i64 k_begin, i64 k_end) {
+  in_pieces(p, task, 1, [&](i64 k_begin, i64 k_end) {
     auto fill = [&](int turn, i64 k) {  // even past the end: without a branch, it is scheduled among the products
       stages[turn].a.start_filling(p.a, top, k, k_end), stages[turn].b.start_filling(p.b, left, k, k_end);
       if constexpr (ARCH >= 80) asm volatile("cp.async.commit_group;" ::: "memory");

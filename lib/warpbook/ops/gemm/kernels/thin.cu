@@ -1,5 +1,5 @@
 // Matrix-vector and other thin products, which are bound by reading the large operand once.
-#include "wide.cuh"
+#include "float64.cuh"
 
 // Adds up the blocks of WARPS warps that took turns along k, and stores the result.
 template <int WARPS, class Block, class T>
@@ -18,34 +18,34 @@ __device__ __forceinline__ void store_together(const Block& block, const Problem
   __syncthreads();
 }
 
-// A block computes ROWS x COLUMNS results. Its WARPS warps take turns along k, each AHEAD slabs ahead with its loads.
-template <class T, int ROWS, int COLUMNS, int WARPS, int AHEAD, Layout A_LAYOUT, Layout B_LAYOUT>
+// A block computes ROWS x COLUMNS results. Its WARPS warps take turns along k, each PREFETCH slabs ahead with its loads.
+template <class T, int ROWS, int COLUMNS, int WARPS, int PREFETCH, Layout A_LAYOUT, Layout B_LAYOUT>
 __global__ void __launch_bounds__(WARP * WARPS) multiply_thin(const Arguments<T> given, const Shape shape) {
-  using Block = WideBlock<T, ROWS, COLUMNS, A_LAYOUT, B_LAYOUT>;
-  const Share share = shape.share(blockIdx.x);
-  Problem<T> p(given, shape, share.batch, share.split);
-  const i64 top = i64(share.tile_m) * ROWS, left = i64(share.tile_n) * COLUMNS;
+  using Block = Float64Block<T, ROWS, COLUMNS, A_LAYOUT, B_LAYOUT>;
+  const Task task = shape.task(blockIdx.x);
+  Problem<T> p(given, shape, task.batch, task.split);
+  const i64 top = i64(task.tile_m) * ROWS, left = i64(task.tile_n) * COLUMNS;
   const int turn = threadIdx.x / WARP * Block::ASlab::DEPTH;
-  in_pieces(p, share, WARPS, [&](i64 k_begin, i64 k_end) {
+  in_pieces(p, task, WARPS, [&](i64 k_begin, i64 k_end) {
     Block block;
-    block.template accumulate<WARPS, AHEAD>(p, top, left, k_begin + turn, k_end);
+    block.template accumulate<WARPS, PREFETCH>(p, top, left, k_begin + turn, k_end);
     store_together<WARPS>(block, p, top, left);
   });
 }
 
 constexpr int SMALL_WARPS = 4;
 
-// The same with a share for each warp, for a k too short to take turns along: above all, batches of small matrices.
-template <class T, int ROWS, int COLUMNS, int AHEAD, Layout A_LAYOUT, Layout B_LAYOUT>
+// The same with a task for each warp, for a k too short to take turns along: above all, batches of small matrices.
+template <class T, int ROWS, int COLUMNS, int PREFETCH, Layout A_LAYOUT, Layout B_LAYOUT>
 __global__ void __launch_bounds__(WARP * SMALL_WARPS, 4) multiply_small(const Arguments<T> given, const Shape shape) {
   const u32 index = blockIdx.x * SMALL_WARPS + threadIdx.x / WARP;
-  if (index >= shape.shares) return;
-  const Share share = shape.share(index);
-  Problem<T> p(given, shape, share.batch, share.split);
-  const i64 top = i64(share.tile_m) * ROWS, left = i64(share.tile_n) * COLUMNS;
-  in_pieces(p, share, 1, [&](i64 k_begin, i64 k_end) {
-    WideBlock<T, ROWS, COLUMNS, A_LAYOUT, B_LAYOUT> block;
-    block.template accumulate<1, AHEAD>(p, top, left, k_begin, k_end);
+  if (index >= shape.tasks) return;
+  const Task task = shape.task(index);
+  Problem<T> p(given, shape, task.batch, task.split);
+  const i64 top = i64(task.tile_m) * ROWS, left = i64(task.tile_n) * COLUMNS;
+  in_pieces(p, task, 1, [&](i64 k_begin, i64 k_end) {
+    Float64Block<T, ROWS, COLUMNS, A_LAYOUT, B_LAYOUT> block;
+    block.template accumulate<1, PREFETCH>(p, top, left, k_begin, k_end);
     block.store(p, top, left);
   });
 }

@@ -44,7 +44,7 @@ struct Slab {
 
 // A warp's ROWS x COLUMNS block of sums.
 template <class T, int ROWS, int COLUMNS, Layout A_LAYOUT, Layout B_LAYOUT>
-struct WideBlock {
+struct Float64Block {
   using ASlab = Slab<T, ROWS, A_LAYOUT>;
   using BSlab = Slab<T, COLUMNS, B_LAYOUT>;
   static constexpr int ACROSS = COLUMNS / 8, SUMS = ROWS * COLUMNS / WARP;
@@ -62,8 +62,8 @@ struct WideBlock {
         multiply_step(sums[f], {a.values[f / ACROSS * 2][j], a.values[f / ACROSS * 2 + 1][j]}, b.values[f % ACROSS][j]);
   }
 
-  // Adds every EVERY-th slab of [k_begin, k_end), with loads running AHEAD slabs before their use.
-  template <int EVERY, int AHEAD>
+  // Adds every EVERY-th slab of [k_begin, k_end), with loads running PREFETCH slabs before their use.
+  template <int EVERY, int PREFETCH>
   __device__ __forceinline__ void accumulate(const Problem<T>& p, i64 top, i64 left, i64 k_begin, i64 k_end) {
     constexpr int STEP = EVERY * ASlab::DEPTH;
     const int lane_k = lane() % 4 * ASlab::LANE_K;
@@ -71,19 +71,19 @@ struct WideBlock {
     const int a_rows = min(p.a.rows - a_row, i64(ROWS)), b_rows = min(p.b.rows - b_row, i64(COLUMNS));
     const T *a_from = p.a.at(a_row, k_begin + lane_k), *b_from = p.b.at(b_row, k_begin + lane_k);
     int to_add = k_end - k_begin, to_load = to_add - lane_k;  // the planner keeps each split under 2^30
-    ASlab a[AHEAD];
-    BSlab b[AHEAD];
+    ASlab a[PREFETCH];
+    BSlab b[PREFETCH];
     auto load = [&](int slot) {
       a[slot].load(p.a, a_from, a_rows, to_load);
       b[slot].load(p.b, b_from, b_rows, to_load);
       a_from += STEP * p.a.k_stride, b_from += STEP * p.b.k_stride, to_load -= STEP;
     };
 #pragma unroll
-    for (int slot = 0; slot < AHEAD; ++slot) load(slot);
+    for (int slot = 0; slot < PREFETCH; ++slot) load(slot);
 #pragma unroll 1
-    for (; to_add > 0; to_add -= AHEAD * STEP) {
+    for (; to_add > 0; to_add -= PREFETCH * STEP) {
 #pragma unroll
-      for (int slot = 0; slot < AHEAD; ++slot) {
+      for (int slot = 0; slot < PREFETCH; ++slot) {
         if (to_add > slot * STEP) add(a[slot], b[slot]);
         load(slot);
       }
@@ -140,15 +140,15 @@ struct WideBlock {
   }
 };
 
-// Calls add_to_c(k_begin, k_end) over a share. Float64 has no wider type to sum in, so there a long sum is
+// Calls add_to_c(k_begin, k_end) over a task. Float64 has no wider type to sum in, so there a long sum is
 // added to C in pieces, whose rounding errors stay small. `chains` is how many sums run side by side.
 template <class T, class AddToC>
-__device__ __forceinline__ void in_pieces(Problem<T>& p, const Share& share, int chains, AddToC add_to_c) {
+__device__ __forceinline__ void in_pieces(Problem<T>& p, const Task& task, int chains, AddToC add_to_c) {
   if constexpr (sizeof(T) < sizeof(double)) {
-    add_to_c(share.k_begin, share.k_end);
+    add_to_c(task.k_begin, task.k_end);
   } else {
     const int piece = 2048 * chains;
-    for (i64 k = share.k_begin; k < share.k_end; k += piece, p.beta = 1, p.bias = nullptr)
-      add_to_c(k, min(k + piece, share.k_end));
+    for (i64 k = task.k_begin; k < task.k_end; k += piece, p.beta = 1, p.bias = nullptr)
+      add_to_c(k, min(k + piece, task.k_end));
   }
 }

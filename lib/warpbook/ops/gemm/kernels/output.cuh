@@ -1,13 +1,13 @@
 // Takes a thread's results to C, by way of alpha, beta and the bias.
 #pragma once
-#include "terms.cuh"
+#include "sums.cuh"
 
 // The places of a thread's results in a matrix that has C's shape.
 template <int COLUMNS>
-struct Places {
+struct OutputTile {
   using Own = Results<COLUMNS>;
 
-  __device__ __forceinline__ Places(const Problem<float>& p, const float* matrix, Strides strides, i64 top, i64 left)
+  __device__ __forceinline__ OutputTile(const Problem<float>& p, const float* matrix, Strides strides, i64 top, i64 left)
       : strides(strides) {
     const i64 row = top + Own::row(0), column = left + Own::column(0);
     corner = const_cast<float*>(matrix) + row * strides.row + column * strides.column;
@@ -64,8 +64,8 @@ __device__ __forceinline__ void store_results(const Problem<float>& p, i64 top, 
 #pragma unroll
     for (float& result : results.value) result *= alpha;
   }
-  const Places<COLUMNS> in_c(p, p.c, p.c_strides, top, left);
+  const OutputTile<COLUMNS> in_c(p, p.c, p.c_strides, top, left);
   if (p.beta != 0) in_c.add_to(results, p.beta);
-  if (p.bias) Places<COLUMNS>(p, p.bias, p.bias_strides, top, left).add_to(results, 1);
+  if (p.bias) OutputTile<COLUMNS>(p, p.bias, p.bias_strides, top, left).add_to(results, 1);
   in_c.store(results);
 }

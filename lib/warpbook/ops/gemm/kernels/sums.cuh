@@ -17,7 +17,7 @@ __device__ __forceinline__ int opaque(int value) {
   return value;
 }
 
-// One thread's share of a warpgroup's 64 x COLUMNS results: in each of two rows, four adjacent columns out of every 16.
+// One thread's part of a warpgroup's 64 x COLUMNS results: in each of two rows, four adjacent columns out of every 16.
 template <int COLUMNS>
 struct Results {
   static constexpr int SIZE = COLUMNS / 2;
