@@ -4,6 +4,7 @@ import doctest
 import io
 import os
 import pickle
+import pickletools
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -348,6 +349,19 @@ def test_the_gpu_helpers_give_copies(device):
 def test_what_is_not_offered_says_so_and_names_the_nearest(use, kind, nearest):
     with pytest.raises(kind, match=f"is not offered by warpbook.faiss; the nearest is {nearest}"):
         use()
+
+
+def test_pickles_name_only_public_paths():
+    index, clustering = filled("IDMap,OPQ2_4,IVF4,PQ4x4"), faiss.Clustering(8, 2)
+    clustering.train(X, flat(X[:0]))
+    params = faiss.SearchParametersIVF(sel=faiss.IDSelectorNot(faiss.IDSelectorRange(0, 9)))
+    index.search(X[:1], 1, params=params)
+    lists, rotation = faiss.extract_index_ivf(index), index.index.chain.at(0)
+    things = [rotation, index, index.id_map, index.index.chain, lists.pq, lists.invlists, lists.cp, lists.direct_map]
+    stored = pickle.dumps([*things, clustering, params, faiss.Kmeans(8, 2), faiss.VectorIOWriter()])
+    modules = {word for _, word, _ in pickletools.genops(stored) if isinstance(word, str) and "warpbook" in word}
+    assert modules <= {"warpbook", "warpbook.faiss"}
+    np.testing.assert_array_equal(pickle.loads(stored)[0].apply(X), rotation.apply(X))
 
 
 INSTALLED = """

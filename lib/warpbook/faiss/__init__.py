@@ -11,6 +11,8 @@ from warpbook.faiss.clustering import Clustering, ClusteringParameters, Kmeans
 from warpbook.faiss.conventions import (
     METRIC_INNER_PRODUCT,
     METRIC_L2,
+    Objects,
+    Vector,
     copy_array_to_vector,
     rev_swig_ptr,
     swig_ptr,
@@ -63,7 +65,16 @@ from warpbook.faiss.gpu import (
     index_gpu_to_cpu,
     knn_gpu,
 )
-from warpbook.faiss.ivf import DirectMap, IndexIVF, IndexIVFFlat, IndexIVFPQ, IndexIVFScalarQuantizer, ScalarQuantizer
+from warpbook.faiss.ivf import (
+    DirectMap,
+    IndexIVF,
+    IndexIVFFlat,
+    IndexIVFPQ,
+    IndexIVFScalarQuantizer,
+    InvertedLists,
+    ProductQuantizer,
+    ScalarQuantizer,
+)
 from warpbook.faiss.selectors import (
     IDSelector,
     IDSelectorAll,
@@ -151,11 +162,14 @@ __all__ = [
     "IndexPreTransform",
     "IndexRefineFlat",
     "IndexRefineSearchParameters",
+    "InvertedLists",
     "Kmeans",
     "LinearTransform",
     "NormalizationTransform",
     "OPQMatrix",
+    "Objects",
     "ParameterSpace",
+    "ProductQuantizer",
     "PyCallbackIDSelector",
     "PyCallbackIOReader",
     "PyCallbackIOWriter",
@@ -163,6 +177,7 @@ __all__ = [
     "SearchParameters",
     "SearchParametersIVF",
     "StandardGpuResources",
+    "Vector",
     "VectorIOReader",
     "VectorIOWriter",
     "VectorTransform",
@@ -205,7 +220,7 @@ _NEAREST = {
     r"^Index.*(HNSW|NSG|NNDescent|Cagra|SVS)": "IndexFlatL2, which is exact and on a GPU quick, or IndexIVFFlat",
     r"^Index(Shards|Replicas)": "one index on one GPU, or warpbook.cluster",
     r"^IndexBinary": "IndexFlatL2 over np.unpackbits of the codes, whose distance is Hamming's",
-    r"^(IndexPQ|IndexLSH|Index.*RaBitQ|ProductQuantizer)": "IndexIVFPQ",
+    r"^(IndexPQ|IndexLSH|Index.*RaBitQ)": "IndexIVFPQ",
     r"^(PCAMatrix|RandomRotationMatrix|ITQ)": "OPQMatrix",
     r"^SearchParameters": "SearchParametersIVF",
     r"^METRIC_": "METRIC_L2 or METRIC_INNER_PRODUCT",

@@ -12,13 +12,12 @@ from warpbook.faiss.conventions import (
     Strict,
     as_ids,
     as_rows,
-    delivered,
-    given,
+    into_output,
     metric_name,
     runtime_errors,
+    set_once,
 )
 from warpbook.faiss.selectors import IDSelector, IDSelectorArray, SearchParameters
-from warpbook.index.base import Index as NativeIndex
 from warpbook.runtime.arrays import Array, ArrayLike
 from warpbook.runtime.forks import released_at_fork
 
@@ -26,7 +25,7 @@ Found = tuple[Array, Array]
 Ranges = tuple[Array, Array, Array]
 
 WAITING_VALUES = 1 << 18  # an add on a GPU costs about as much as copying this many values once more
-SAFE_VALUE = 3e4  # every kind of storage takes this, so an add that waits cannot be refused later
+SAFE_VALUE = 3e4  # every storage can hold smaller values, so an add that waits cannot be refused later
 
 
 class Index(Strict):
@@ -41,8 +40,8 @@ class Index(Strict):
     (2, [[1.0, 18.0]], [[1, 0]])
     """
 
-    d: int = given()
-    metric_type: int = given()
+    d: int = set_once()
+    metric_type: int = set_once()
     metric_arg = 0.0  # neither metric reads it
     verbose = False
     own_fields = False
@@ -63,7 +62,7 @@ class Index(Strict):
     @is_trained.setter
     def is_trained(self, trained: bool) -> None:
         if trained != self.is_trained:
-            raise self._lacks("setting is_trained")
+            raise self._not_implemented("setting is_trained")
 
     def train(self, x: ArrayLike) -> None:
         """Learns whatever the index needs before vectors can be added, from the n × d sample `x`."""
@@ -108,7 +107,7 @@ class Index(Strict):
                 distances = np.full((len(queries), k), FARTHEST[self.metric_type])
                 ids = np.full((len(queries), k), -1)
                 distances[finite], ids[finite] = self._search(queries[finite], k, params)
-        return delivered(distances, D, "D"), delivered(ids, I, "I")
+        return into_output(distances, D, "D"), into_output(ids, I, "I")
 
     def assign(self, x: ArrayLike, k: int, labels: Array | None = None) -> Array:
         """The ids that `search` gives."""
@@ -135,23 +134,23 @@ class Index(Strict):
         vectors, found = np.full((*ids.shape, self.d), np.nan, np.float32), ids != -1
         with runtime_errors:
             vectors[found] = self._vectors(ids[found])
-        return distances, ids, delivered(vectors, R, "R")
+        return distances, ids, into_output(vectors, R, "R")
 
     def reconstruct(self, key: int, x: Array | None = None) -> Array:
         """The stored vector with the id `key`, in `x` if that is given."""
-        return delivered(self.reconstruct_batch([key])[0], x, "x")
+        return into_output(self.reconstruct_batch([key])[0], x, "x")
 
     def reconstruct_batch(self, key: ArrayLike, x: Array | None = None) -> Array:
         """The stored vector of each id in `key`."""
         self._require_lookup()
         with runtime_errors:
-            return delivered(self._vectors(as_ids(key)), x, "x")
+            return into_output(self._vectors(as_ids(key)), x, "x")
 
     def reconstruct_n(self, n0: int = 0, ni: int = -1, x: Array | None = None) -> Array:
         """The `ni` stored vectors whose ids count on from `n0`; by default, all."""
         count = self.ntotal - n0 if ni == -1 else ni
         with runtime_errors:
-            return delivered(self._consecutive(n0, count), x, "x")
+            return into_output(self._vectors_in_range(n0, count), x, "x")
 
     def remove_ids(self, x: IDSelector | ArrayLike) -> int:
         """Removes the ids of an array or a selector, and returns how many vectors went. A flat index renumbers."""
@@ -161,7 +160,7 @@ class Index(Strict):
 
     def reset(self) -> None:
         """Removes every vector, and keeps the training."""
-        raise self._lacks("reset")
+        raise self._not_implemented("reset")
 
     def merge_from(self, otherIndex: Self, add_id: int = 0) -> None:
         """Moves here the vectors of an index of the same kind and training, with `add_id` added to their ids."""
@@ -173,14 +172,14 @@ class Index(Strict):
         """Raises a RuntimeError unless `merge_from` can take that index."""
         if otherIndex is self:
             raise RuntimeError("an index cannot be merged into itself")
-        if not isinstance(otherIndex, Index) or otherIndex._kind() != self._kind():
+        if not isinstance(otherIndex, Index) or otherIndex._merge_key() != self._merge_key():
             raise RuntimeError(f"{otherIndex!r} cannot be merged into {self!r}: their kinds or their training differ")
 
     def __repr__(self) -> str:
         return f"<warpbook.faiss.{type(self).__name__} of {self.ntotal:,} vectors, d={self.d}>"
 
     def __getstate__(self) -> dict[str, bytes]:
-        """As Faiss's, so that its pickles open too."""
+        """The same state as in Faiss, so that its pickles open here too."""
         return {"this": import_module("warpbook.faiss").serialize_index(self).tobytes()}
 
     def __setstate__(self, state: dict[str, bytes]) -> None:
@@ -191,50 +190,50 @@ class Index(Strict):
         vars(clone).update(copy.deepcopy(vars(self), memo))
         return clone
 
-    def _lacks(self, what: str) -> RuntimeError:
+    def _not_implemented(self, what: str) -> RuntimeError:
         return RuntimeError(f"{what} not implemented for this type of index, {type(self).__name__}")
 
     def _train(self, x: Array) -> None:
         pass
 
     def _add(self, x: Array, ids: Array | None) -> None:
-        raise self._lacks("add")
+        raise self._not_implemented("add")
 
     def _search(self, x: Array, k: int, params: SearchParameters | None) -> Found:
-        raise self._lacks("search")
+        raise self._not_implemented("search")
 
     def _range_search(self, x: Array, radius: float, params: SearchParameters | None) -> Ranges:
-        raise self._lacks("range_search")
+        raise self._not_implemented("range_search")
 
     def _vectors(self, ids: Array) -> Array:
-        raise self._lacks("reconstruct")
+        raise self._not_implemented("reconstruct")
 
     def _require_lookup(self) -> None:
         """Raises where Faiss cannot find a vector by its id, so that a program which runs here runs there too."""
 
-    def _consecutive(self, first: int, count: int) -> Array:
+    def _vectors_in_range(self, first: int, count: int) -> Array:
         self._require_lookup()
         return self._vectors(np.arange(first, first + count))
 
     def _remove(self, selector: IDSelector, renumber: bool) -> int:
         """With `renumber`, the ids are row numbers, and stay so."""
-        raise self._lacks("remove_ids")
+        raise self._not_implemented("remove_ids")
 
-    def _kind(self) -> tuple[Any, ...]:
+    def _merge_key(self) -> tuple[Any, ...]:
         """Equal for indexes that can be merged."""
-        raise self._lacks("merge_from")
+        raise self._not_implemented("merge_from")
 
     def _merge(self, other: Self, add_id: int) -> None:
-        raise self._lacks("merge_from")
+        raise self._not_implemented("merge_from")
 
 
-class Holder(Index):
-    """An index whose vectors lie in one of warpbook's. Small adds wait on the host, and go in together."""
+class NativeBacked(Index):
+    """Keeps its vectors in a native index, one of warpbook's. Small adds wait on the host, and go in together."""
 
-    def __init__(self, d: int, metric: int, native: NativeIndex[Any]) -> None:
+    def __init__(self, d: int, metric: int, native: Any) -> None:
         super().__init__(d, metric)
         self._lock = released_at_fork(threading.RLock())
-        self._replace(native)
+        self._set_native(native)
 
     @property
     def ntotal(self) -> int:
@@ -243,39 +242,34 @@ class Holder(Index):
     def reset(self) -> None:
         with self._lock:
             self._native.reset()
-            self._replace(self._native)
+            self._set_native(self._native)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
-        native = self._ready()
+        native = self._flushed()
         memo[id(native)] = native._copy_to(memo.get("device", native.device))
         memo[id(self._lock)] = released_at_fork(threading.RLock())
-        clone = super().__deepcopy__(memo)
-        clone._take(clone._native)
-        return clone
+        return super().__deepcopy__(memo)
 
-    def _replace(self, native: NativeIndex[Any]) -> None:
-        """Follows every change but an add. `_version` is a new object whenever the ids may differ."""
-        self._take(native)
+    def _set_native(self, native: Any) -> None:
+        """Called after every change but an add that waits. `_version` is a new object whenever the ids may differ."""
+        self._native = native
         self._waiting: list[tuple[Array, Array | None]] = []
         self._count, self._waiting_values, self._version = len(native), 0, object()
-
-    def _take(self, native: NativeIndex[Any]) -> None:
-        self._native: Any = native
 
     def _append(self, x: Array, ids: Array | None) -> None:
         with self._lock:
             if 0 < x.size < WAITING_VALUES and np.abs(x).max() < SAFE_VALUE:
                 if self._waiting_values >= WAITING_VALUES:
-                    self._ready()
+                    self._flushed()
                 self._waiting.append((x.copy(), ids))
                 values, count = self._waiting_values + x.size, self._count + len(x)
                 vars(self).update(_waiting_values=values, _count=count, _version=object())
             else:
-                self._ready().add(x, ids)
-                self._replace(self._native)
+                self._flushed().add(x, ids)
+                self._set_native(self._native)
 
-    def _ready(self) -> Any:
-        """warpbook's index, with every vector in it."""
+    def _flushed(self) -> Any:
+        """The native index, once the adds that were waiting have gone in."""
         if self._waiting:
             with self._lock:
                 if self._waiting:
@@ -285,10 +279,10 @@ class Holder(Index):
         return self._native
 
     def _ids(self) -> Array:
-        return self._ready().ids
+        return self._flushed().ids
 
     def _vectors(self, ids: Array) -> Array:
-        return self._ready().reconstruct(ids) if len(ids) else np.empty((0, self.d), np.float32)
+        return self._flushed().reconstruct(ids) if len(ids) else np.empty((0, self.d), np.float32)
 
     def _filter(self, params: SearchParameters | None) -> dict[str, Any]:
         return {} if params is None or params.sel is None else params.sel._filter(self)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from warpbook.faiss.base import Found, Index
-from warpbook.faiss.conventions import METRIC_L2, Fixed, Objects, Strict, Vector, as_rows, refusal, runtime_errors
+from warpbook.faiss.conventions import METRIC_L2, DefaultOnly, Objects, Strict, Vector, as_rows, refusal, runtime_errors
 from warpbook.faiss.flat import IndexFlatIP, IndexFlatL2
 from warpbook.ops.kmeans.api import steps_for
 from warpbook.ops.kmeans.sampling import sample
@@ -34,8 +34,8 @@ class ClusteringParameters(Strict):
     decode_block_size = 32768
     use_faster_subsampling = False
     check_input_data_for_NaNs = True
-    init_method = Fixed(0, "init_centroids")
-    early_stop_threshold = Fixed(0.0, "niter")
+    init_method = DefaultOnly(0, "init_centroids")
+    early_stop_threshold = DefaultOnly(0.0, "niter")
 
 
 def cluster(x: Array, k: int, cp: ClusteringParameters, metric: str, start: Array) -> tuple[Array, list[Any]]:
@@ -87,7 +87,7 @@ class Clustering(ClusteringParameters):
     """Faiss's lower-level k-means, for `k` centres of `d` values. The result is the vector `centroids`."""
 
     def __init__(self, d: int, k: int, cp: ClusteringParameters | None = None) -> None:
-        self._hold(d=d, k=k, centroids=Vector([], np.float32), iteration_stats=Objects(), **vars(cp) if cp else {})
+        self._declare(d=d, k=k, centroids=Vector([], np.float32), iteration_stats=Objects(), **vars(cp) if cp else {})
 
     def train(self, x: ArrayLike, index: Index, weights: None = None) -> None:
         """Clusters the rows of `x`, from any `centroids` that there are, and leaves the new ones in `index`."""

@@ -79,12 +79,12 @@ class Strict(metaclass=_StrictClass):
     def __getattr__(self, name: str) -> Any:
         raise _unknown(type(self), name, dir(self))
 
-    def _hold(self, **attributes: Any) -> None:
+    def _declare(self, **attributes: Any) -> None:
         """Makes new attributes."""
         vars(self).update(attributes)
 
 
-class Fixed:
+class DefaultOnly:
     """A setting that would change results, and is offered only at Faiss's default."""
 
     def __init__(self, value: Any, nearest: str | None = None) -> None:
@@ -101,7 +101,7 @@ class Fixed:
             raise refusal(f"{self.name} = {value!r}", self.nearest or f"{self.name} = {self.value!r}")
 
 
-class Given:
+class SetOnce:
     """An attribute that the constructor settles."""
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -112,9 +112,9 @@ class Given:
             raise refusal(f"changing {self.name}", f"a new {type(instance).__name__}")
 
 
-def given() -> Any:
+def set_once() -> Any:
     """Without a `__get__`, reading it is as quick as any attribute."""
-    return Given()
+    return SetOnce()
 
 
 def as_rows(x: ArrayLike, d: int | None, name: str = "x") -> Array:
@@ -135,7 +135,7 @@ def as_ids(ids: ArrayLike, rows: int | None = None) -> Array:
     return values.astype(np.int64)
 
 
-def delivered(result: Array, out: Array | None, name: str) -> Array:
+def into_output(result: Array, out: Array | None, name: str) -> Array:
     """The result, in the caller's array if there is one."""
     if out is None:
         return result

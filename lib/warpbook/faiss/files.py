@@ -95,7 +95,7 @@ def _as_node(index: Index, calls: ExitStack) -> Any:
         raise TypeError(f"index is a {type(index).__name__}; it must be one of warpbook.faiss's")
     header = Header(index.d, index.ntotal, index.is_trained, metric_name(index.metric_type))
     if isinstance(index, IndexFlat | IndexIVF):
-        contents = calls.enter_context(index._ready()._saved("write_index"))
+        contents = calls.enter_context(index._flushed()._saved("write_index"))
         if isinstance(index, IndexFlat):
             return Flat(header, contents.runs())
         return replace(contents, nprobe=index.nprobe, direct_map=index.direct_map.type)

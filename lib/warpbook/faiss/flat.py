@@ -4,7 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from warpbook.faiss.base import Found, Holder, Ranges, in_order_of_id, padded
+from warpbook.faiss.base import Found, NativeBacked, Ranges, in_order_of_id, padded
 from warpbook.faiss.conventions import METRIC_INNER_PRODUCT, METRIC_L2, Vector, metric_name, runtime_errors
 from warpbook.faiss.selectors import IDSelector, SearchParameters
 from warpbook.index import FlatIndex
@@ -13,7 +13,7 @@ from warpbook.runtime.arrays import Array
 from warpbook.search.merging import merge
 
 
-class IndexFlat(Holder):
+class IndexFlat(NativeBacked):
     """Exact search among vectors of `d` values. A vector's id is its row number, also after a removal.
 
     >>> index = faiss.IndexFlat(1, faiss.METRIC_L2)
@@ -41,32 +41,32 @@ class IndexFlat(Holder):
 
     def _add(self, x: Array, ids: Array | None) -> None:
         if ids is not None:
-            raise RuntimeError(f"{self._lacks('add_with_ids')}; wrap it in an IndexIDMap")
+            raise RuntimeError(f"{self._not_implemented('add_with_ids')}; wrap it in an IndexIDMap")
         self._append(x, None)
 
     def _search(self, x: Array, k: int, params: SearchParameters | None) -> Found:
         if params is None and k <= self._count:
-            return self._ready().search(x, k)  # type: ignore[no-any-return]
-        return padded(self._ready().search(x, k, **self._filter(params)), self.metric_type)
+            return self._flushed().search(x, k)  # type: ignore[no-any-return]
+        return padded(self._flushed().search(x, k, **self._filter(params)), self.metric_type)
 
     def _range_search(self, x: Array, radius: float, params: SearchParameters | None) -> Ranges:
-        return in_order_of_id(*self._ready().range_search(x, radius, **self._filter(params)))
+        return in_order_of_id(*self._flushed().range_search(x, radius, **self._filter(params)))
 
     def _ids(self) -> Array:
         return np.arange(self._count)
 
     def _remove(self, selector: IDSelector, renumber: bool) -> int:
         with self._lock:
-            kept, before = np.flatnonzero(~selector._holds(self._ids())), self._count
+            kept, before = np.flatnonzero(~selector._selects(self._ids())), self._count
             if len(kept) < before:
-                old = self._ready()
+                old = self._flushed()
                 new = FlatIndex(self.d, metric=old.metric, device=old.device)
                 with old._call("remove_ids") as call:  # given ids on its GPU, it leaves the rows there
                     new.add(old.reconstruct(call.place(kept)))
-                self._replace(new)
+                self._set_native(new)
             return before - self._count
 
-    def _kind(self) -> tuple[Any, ...]:
+    def _merge_key(self) -> tuple[Any, ...]:
         return IndexFlat, self.d, self.metric_type
 
     def _merge(self, other: Self, add_id: int) -> None:
@@ -77,7 +77,7 @@ class IndexFlat(Holder):
 
     def _rerank(self, x: Array, candidates: Array, k: int) -> Found:
         """The nearest k of each query's candidate rows, which may lie in several arrays."""
-        native, found, start = self._ready(), [], 0
+        native, found, start = self._flushed(), [], 0
         for rows in native._store.rows.chunks or [np.empty((0, self.d), np.float32)]:
             here = np.where((start <= candidates) & (candidates < start + len(rows)), candidates - start, -1)
             distances, numbers = rerank(x, rows, here, k, metric=native.metric, device=native.device)

@@ -13,7 +13,7 @@ from warpbook.faiss.conventions import (
     METRIC_INNER_PRODUCT,
     METRIC_L2,
     Strict,
-    delivered,
+    into_output,
     metric_name,
     runtime_errors,
 )
@@ -89,7 +89,7 @@ class GpuIndexFlat(IndexFlat):
     def __init__(self, res: object, d: int, metric: int = METRIC_L2, config: GpuIndexFlatConfig | None = None) -> None:
         super().__init__(d, metric)
         if config is not None:
-            self._replace(FlatIndex(d, metric=metric_name(metric), device=_device(config.device)))
+            self._set_native(FlatIndex(d, metric=metric_name(metric), device=_device(config.device)))
 
 
 class GpuIndexFlatL2(GpuIndexFlat):
@@ -164,4 +164,4 @@ def knn_gpu(
         distances[ids == -1] = float(FARTHEST[metric])
     if isinstance(I, np.ndarray) and I.dtype == np.int32:
         ids = ids.astype(np.int32)
-    return delivered(distances, D, "D"), delivered(ids, I, "I")
+    return into_output(distances, D, "D"), into_output(ids, I, "I")

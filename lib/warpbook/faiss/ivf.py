@@ -1,6 +1,6 @@
 """The indexes with inverted lists, over `IVFIndex` and `IVFPQIndex`.
 
-Whatever those have no call for is done on their `Contents`, the plain data that they are saved as and loaded from.
+A change that those have no call for is made to their `Contents`, the plain data that they are saved as and loaded from.
 """
 
 from collections.abc import Iterable
@@ -9,19 +9,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from warpbook.faiss.base import Found, Holder, Index, Ranges, in_order_of_id, padded
+from warpbook.faiss.base import Found, Index, NativeBacked, Ranges, in_order_of_id, padded
 from warpbook.faiss.clustering import ClusteringParameters, cluster, imbalance
 from warpbook.faiss.conventions import (
     METRIC_L2,
-    Fixed,
+    DefaultOnly,
     Strict,
     Vector,
     as_ids,
     as_rows,
-    given,
     metric_name,
     refusal,
     runtime_errors,
+    set_once,
 )
 from warpbook.faiss.flat import IndexFlat
 from warpbook.faiss.selectors import IDSelector, IDSelectorArray, SearchParameters, SearchParametersIVF
@@ -36,7 +36,7 @@ class DirectMap(Strict):
     """The ways in which Faiss finds a vector by its id. Each allows other calls, and is kept in the index's file."""
 
     NoMap, Array, Hashtable = 0, 1, 2
-    type: int = given()
+    type: int = set_once()
 
     def __init__(self, kind: int = 0) -> None:
         self.type = kind
@@ -49,8 +49,8 @@ class InvertedLists(Strict):
     """The sizes and ids of an index's lists, as they were when `index.invlists` was read."""
 
     def __init__(self, index: "IndexIVF") -> None:
-        self._index, self._sizes = index, index._ready().list_sizes
-        self._hold(nlist=index.nlist, code_size=index.code_size)
+        self._index, self._sizes = index, index._flushed().list_sizes
+        self._declare(nlist=index.nlist, code_size=index.code_size)
 
     def list_size(self, list_no: int) -> int:
         return int(self._sizes[list_no])
@@ -65,15 +65,15 @@ class InvertedLists(Strict):
         return imbalance(self._sizes)
 
 
-class IndexIVF(Holder):
+class IndexIVF(NativeBacked):
     """Keeps each vector in the list of its nearest of `nlist` centres, and searches `nprobe` of the lists.
 
     `quantizer` is a flat index for the centres. Training fills it, unless it holds `nlist` vectors already.
     """
 
-    nlist: int = given()
+    nlist: int = set_once()
     nprobe = 1
-    max_codes = Fixed(0, "nprobe")
+    max_codes = DefaultOnly(0, "nprobe")
     clustering_index = None  # where Faiss trains; the centres do not depend on it
     quantizer_trains_alone = 0
     parallel_mode = 0
@@ -83,9 +83,9 @@ class IndexIVF(Holder):
         self, quantizer: Index, d: int, nlist: int, metric: int, coding: ScalarCoding | ProductCoding, by_residual: bool
     ) -> None:
         self.d, self.nlist, self.quantizer = d, nlist, quantizer
-        self._hold(cp=ClusteringParameters(), direct_map=DirectMap())
+        self._declare(cp=ClusteringParameters(), direct_map=DirectMap())
         self.cp.niter, self.cp.spherical = 10, metric != METRIC_L2
-        self._usual_training = self._training()
+        self._default_settings = self._training_settings()
         untrained = IVFContents(
             dim=d,
             metric=metric_name(metric),
@@ -157,7 +157,7 @@ class IndexIVF(Holder):
 
     def check_ids_sorted(self) -> bool:
         """Whether the ids ascend within every list."""
-        ids, labels = self._ids(), np.repeat(np.arange(self.nlist), self._ready().list_sizes)
+        ids, labels = self._ids(), np.repeat(np.arange(self.nlist), self._flushed().list_sizes)
         return not ((ids[1:] < ids[:-1]) & (labels[1:] == labels[:-1])).any()
 
     def make_direct_map(self, new_maintain_direct_map: bool = True) -> None:
@@ -177,10 +177,10 @@ class IndexIVF(Holder):
         rows = as_rows(x, self.d)
         self.reconstruct_batch(ids := as_ids(keys, len(rows)))  # refuses an unknown id
         with self._lock, runtime_errors:
-            self._ready().upsert(rows, ids, repeated="last")
-            self._replace(self._native)
+            self._flushed().upsert(rows, ids, repeated="last")
+            self._set_native(self._native)
 
-    def _training(self) -> list[Any]:
+    def _training_settings(self) -> list[Any]:
         return [getattr(self.cp, name) for name in TRAINING_SETTINGS]
 
     def _centres(self) -> Array:
@@ -199,42 +199,43 @@ class IndexIVF(Holder):
         if self.ntotal:
             raise RuntimeError(f"the index holds {self.ntotal:,} vectors; call reset() before training it again")
         centres = self._centres() if filled else None
-        if not filled and self._training() != self._usual_training:
+        if not filled and self._training_settings() != self._default_settings:
             metric = "inner_product" if self.cp.spherical else "l2"
             centres = cluster(x, self.nlist, self.cp, metric, start=x[:0])[0]
-        native = self._built(centres=None, coding=self._coding, runs=[])
+        native = self._native_with(centres=None, coding=self._coding, runs=[])
         native._train(x, seed=seed, centres=centres)
         if not filled:
             self.quantizer.reset()
             self.quantizer.add(_contents_of(native).centres)
         self._adopt(native)
 
-    def _ready(self) -> Any:
-        native = super()._ready()
+    def _flushed(self) -> Any:
+        native = super()._flushed()
         if native.is_trained and self._quantizer._version is not self._centres_version:
             with self._lock:  # the program has changed the quantizer, whose centres Faiss would now use
                 self._rebuild(centres=self._centres())
         return self._native
 
-    def _built(self, runs: Iterable[Run] | None = None, **changes: Any) -> Any:
+    def _native_with(self, runs: Iterable[Run] | None = None, **changes: Any) -> Any:
         """Another of warpbook's indexes, like this one but for `changes` to its contents and the rows in `runs`."""
-        native = super()._ready()
+        native = super()._flushed()
         contents = replace(_contents_of(native), centres_inner_product=self.quantizer.metric_type != METRIC_L2)
         run = _joined(_runs_of(native) if runs is None else list(runs))
         sizes = np.bincount(run[0].labels, minlength=self.nlist) if run else np.zeros(self.nlist, np.int64)
         return native_index(replace(contents, sizes=sizes, runs=lambda: run, **changes), native.device)
 
     def _rebuild(self, runs: Iterable[Run] | None = None, **changes: Any) -> None:
-        self._adopt(self._built(runs, **changes))
+        self._adopt(self._native_with(runs, **changes))
 
     def _adopt(self, native: Any) -> None:
-        """`native` has the quantizer's centres."""
-        self._replace(native)
+        """Takes a native index whose centres are the quantizer's present ones."""
+        self._set_native(native)
         self._centres_version = self.quantizer._version
 
-    def _take(self, native: Any) -> None:
-        native._act_like_faiss()
-        super()._take(native)
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
+        clone = super().__deepcopy__(memo)
+        clone._native._act_like_faiss()
+        return clone
 
     def _require_trained(self) -> None:
         if not self._native.is_trained:
@@ -248,26 +249,26 @@ class IndexIVF(Holder):
             raise RuntimeError("ids holds -1, which marks a missing result; any other id will do")
         with self._lock:
             if self._quantizer._version is not self._centres_version:
-                self._ready()
+                self._flushed()
             self._append(x, np.arange(self._count, self._count + len(x)) if ids is None else ids)
 
-    def _options(self, params: SearchParameters | None) -> dict[str, Any]:
+    def _search_options(self, params: SearchParameters | None) -> dict[str, Any]:
         self._require_trained()
         if params is not None and not isinstance(params, SearchParametersIVF):
             raise RuntimeError(f"params is a {type(params).__name__}; an IVF index needs SearchParametersIVF")
         return {"nprobe": min(self.nlist, self.nprobe if params is None else params.nprobe), **self._filter(params)}
 
     def _search(self, x: Array, k: int, params: SearchParameters | None) -> Found:
-        return padded(self._ready().search(x, k, **self._options(params)), self.metric_type)
+        return padded(self._flushed().search(x, k, **self._search_options(params)), self.metric_type)
 
     def _range_search(self, x: Array, radius: float, params: SearchParameters | None) -> Ranges:
-        return in_order_of_id(*self._ready().range_search(x, radius, **self._options(params)))
+        return in_order_of_id(*self._flushed().range_search(x, radius, **self._search_options(params)))
 
     def _require_lookup(self) -> None:
         if self.direct_map.no():
             raise RuntimeError("direct map not initialized; call make_direct_map() or set_direct_map_type() first")
 
-    def _consecutive(self, first: int, count: int) -> Array:
+    def _vectors_in_range(self, first: int, count: int) -> Array:
         """This needs no direct map. An id that is not there gives NaN, where Faiss leaves the memory as it was."""
         if count and not 0 <= first <= self.ntotal - count:
             raise RuntimeError(f"n0 is {first} and ni is {count}; the index holds {self.ntotal:,} vectors")
@@ -280,28 +281,28 @@ class IndexIVF(Holder):
         if self.direct_map.type == DirectMap.Array:
             raise RuntimeError("remove not supported with this direct_map format; use DirectMap.Hashtable")
         with self._lock:
-            ids = selector._ids if isinstance(selector, IDSelectorArray) else (ids := self._ids())[selector._holds(ids)]
-            removed = self._ready().remove(ids)
-            self._replace(self._native)
+            ids = selector._ids if isinstance(selector, IDSelectorArray) else selector._among(self._ids())
+            removed = self._flushed().remove(ids)
+            self._set_native(self._native)
             if renumber and removed:
                 gone = np.unique(ids)
                 self._rebuild(run._replace(ids=run.ids - gone.searchsorted(run.ids)) for run in _runs_of(self._native))
             return int(removed)
 
-    def _kind(self) -> tuple[Any, ...]:
+    def _merge_key(self) -> tuple[Any, ...]:
         if not self.direct_map.no():
             raise RuntimeError("merging an index with a direct map is not implemented; call make_direct_map(False)")
-        contents = _contents_of(self._ready())
+        contents = _contents_of(self._flushed())
         learnt = [np.asarray(part).tolist() for part in (contents.centres, *vars(contents.coding).values())]
         return IndexIVF, self.d, self.metric_type, self.nlist, self.by_residual, learnt
 
     def _merge(self, other: Self, add_id: int) -> None:
         if not other.ntotal:
             return
-        moved = [run._replace(ids=run.ids + add_id) for run in _runs_of(other._ready())]
+        moved = [run._replace(ids=run.ids + add_id) for run in _runs_of(other._flushed())]
         with self._lock:
-            self._ready()._add_contents(replace(_contents_of(other._native), runs=lambda: moved), -1)
-            self._replace(self._native)
+            self._flushed()._add_contents(replace(_contents_of(other._native), runs=lambda: moved), -1)
+            self._set_native(self._native)
         other.reset()
 
 
@@ -333,7 +334,7 @@ def _joined(runs: list[Run]) -> list[Run]:
 
 
 class IndexIVFFlat(IndexIVF):
-    """An IVF index that keeps the vectors themselves. Given a filled quantizer, it needs no training.
+    """An IVF index that keeps the vectors themselves. SetOnce a filled quantizer, it needs no training.
 
     >>> quantizer = faiss.IndexFlatL2(1)
     >>> quantizer.add(np.float32([[0], [10]]))
@@ -353,10 +354,10 @@ class ScalarQuantizer(Strict):
 
     QT_8bit, QT_fp16 = 0, 4
     RS_minmax = 0
-    qtype: int = given()
-    d: int = given()
-    rangestat = Fixed(RS_minmax)
-    rangestat_arg = Fixed(0.0)
+    qtype: int = set_once()
+    d: int = set_once()
+    rangestat = DefaultOnly(RS_minmax)
+    rangestat_arg = DefaultOnly(0.0)
 
     def __init__(self, d: int, qtype: int) -> None:
         if qtype not in (self.QT_8bit, self.QT_fp16):
@@ -371,7 +372,7 @@ class ScalarQuantizer(Strict):
 class IndexIVFScalarQuantizer(IndexIVF):
     """An IVF index that keeps each value in 8 bits or as float16: `qtype` is `ScalarQuantizer.QT_8bit` or `QT_fp16`."""
 
-    sq: ScalarQuantizer = given()
+    sq: ScalarQuantizer = set_once()
 
     def __init__(
         self, quantizer: Index, d: int, nlist: int, qtype: int, metric: int = METRIC_L2, by_residual: bool = True
@@ -387,18 +388,17 @@ class IndexIVFScalarQuantizer(IndexIVF):
 
 
 class ProductQuantizer(Strict):
-    """An `IndexIVFPQ`'s `pq`: `M` slices of `dsub` values, each with `ksub` codewords in `centroids`."""
+    """An index's `pq`: `M` slices of `dsub` values, each with `ksub` codewords in `centroids`."""
 
     verbose = False
 
-    def __init__(self, d: int, coding: ProductCoding) -> None:
-        self._coding = coding
-        codebooks = np.zeros(d << coding.nbits) if coding.codebooks is None else coding.codebooks
-        self._hold(d=d, M=coding.m, nbits=coding.nbits, dsub=d // coding.m, ksub=1 << coding.nbits)
-        self._hold(code_size=coding.code_size(d), centroids=Vector(codebooks, np.float32, copy_of="pq.centroids"))
+    def __init__(self, d: int, M: int, nbits: int, codebooks: Array | None = None) -> None:
+        centroids = Vector(np.zeros(d << nbits) if codebooks is None else codebooks, np.float32, copy_of="pq.centroids")
+        self._declare(d=d, M=M, nbits=nbits, dsub=d // M, ksub=1 << nbits, code_size=(M * nbits + 7) // 8)
+        self._declare(centroids=centroids)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in ("_coding", "verbose"):
+        if name != "verbose":
             raise refusal(f"changing pq.{name}", "a new IndexIVFPQ")
         super().__setattr__(name, value)
 
@@ -406,7 +406,7 @@ class ProductQuantizer(Strict):
 class IndexIVFPQ(IndexIVF):
     """An IVF index that keeps each vector as `M` codes of `nbits_per_idx` bits. `M` divides `d`."""
 
-    polysemous_ht = Fixed(0, "nprobe")
+    polysemous_ht = DefaultOnly(0, "nprobe")
     # Without polysemous_ht, these change only how Faiss numbers its codewords and how it gets the same distances.
     do_polysemous_training = False
     use_precomputed_table = 0
@@ -425,14 +425,15 @@ class IndexIVFPQ(IndexIVF):
     @property
     def pq(self) -> ProductQuantizer:
         coding: Any = _contents_of(self._native).coding if self.is_trained else self._given or self._coding
-        return ProductQuantizer(self.d, coding)
+        return ProductQuantizer(self.d, coding.m, coding.nbits, coding.codebooks)
 
     @pq.setter
     def pq(self, pq: ProductQuantizer) -> None:
         """Takes another index's codewords, as for a merge. Setting `is_trained` then puts them to use."""
-        if (pq.d, replace(pq._coding, codebooks=None)) != (self.d, self._coding):
+        if (pq.d, ProductCoding(pq.M, pq.nbits)) != (self.d, self._coding):
             raise RuntimeError(f"pq has d = {pq.d}, M = {pq.M} and nbits = {pq.nbits}; it must have the index's")
-        self._given = pq._coding
+        codebooks = pq.centroids.data().reshape(pq.M, pq.ksub, pq.dsub)
+        self._given = ProductCoding(pq.M, pq.nbits, codebooks.copy()) if codebooks.any() else None
         if self.is_trained:
             self._rebuild(coding=self._given_coding())
 
@@ -440,6 +441,6 @@ class IndexIVFPQ(IndexIVF):
         """Does nothing, since a search needs no table."""
 
     def _given_coding(self) -> ProductCoding:
-        if self._given is None or self._given.codebooks is None:
+        if self._given is None:
             raise refusal("setting is_trained without codewords", "train(), or setting pq to a trained index's first")
         return self._given

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from warpbook.faiss.conventions import Fixed, Strict, as_ids
+from warpbook.faiss.conventions import DefaultOnly, Strict, as_ids
 from warpbook.runtime.arrays import Array
 from warpbook.search.filters import IdSet
 
@@ -18,61 +18,59 @@ class IDSelector(Strict):
     [0, 1, 2, 4]
     """
 
-    _remembered: tuple[object, object, Any] = (None, None, None)
+    _cache: tuple[object, object, Any] = (None, None, None)
 
     def is_member(self, id: int) -> bool:
         """Whether `id` is selected."""
-        return bool(self._holds(np.array([id], np.int64))[0])
+        return bool(self._selects(np.array([id], np.int64))[0])
 
-    def _holds(self, ids: Array) -> Array:
+    def _selects(self, ids: Array) -> Array:
         if type(self).is_member is IDSelector.is_member:
             raise TypeError("IDSelector is abstract; use IDSelectorBatch or another of its kinds")
         return np.array([self.is_member(id) for id in ids.tolist()], bool)
+
+    def _among(self, ids: Array) -> Array:
+        return ids[self._selects(ids)]
 
     def _state(self) -> object:
         """Equal for as long as the same ids are selected."""
         return object()
 
-    def _once(self, version: object, work_out: Callable[[], Any]) -> Any:
+    def _cached(self, version: object, work_out: Callable[[], Any]) -> Any:
         """Going through an index's ids takes longer than a search, so it is done again only once something changes."""
-        state, (known_version, known_state, result) = self._state(), self._remembered
+        state, (known_version, known_state, result) = self._state(), self._cache
         if version is not known_version or state != known_state:
             result = work_out()
-            self._remembered = version, state, result
+            self._cache = version, state, result
         return result
 
     def _filter(self, index: Any) -> dict[str, IdSet]:
         """The `allow=` or `deny=` that selects the same of an index's vectors."""
-
-        def allowed() -> IdSet:
-            ids = index._ids()
-            return IdSet(ids[self._holds(ids)])
-
-        return {"allow": self._once(index._version, allowed)}
+        return {"allow": self._cached(index._version, lambda: IdSet(self._among(index._ids())))}
 
 
 class IDSelectorArray(IDSelector):
     """The ids in an array, given as `(ids)` or `(n, swig_ptr(ids))`. Later changes to an int64 array count."""
 
     def __init__(self, *arguments: Any) -> None:
-        ids = np.ascontiguousarray(_pointed_at(*arguments)).reshape(-1)
+        ids = np.ascontiguousarray(_array_argument(*arguments)).reshape(-1)
         self._ids = ids if ids.dtype == np.int64 else as_ids(ids)
 
-    def _holds(self, ids: Array) -> Array:
+    def _selects(self, ids: Array) -> Array:
         return np.isin(ids, self._ids)
 
     def _state(self) -> object:
         return self._ids.tobytes()
 
     def _filter(self, index: Any) -> dict[str, IdSet]:
-        return {"allow": self._once(IdSet, lambda: IdSet(self._ids[self._ids != -1]))}  # the same for any index
+        return {"allow": self._cached(IdSet, lambda: IdSet(self._ids[self._ids != -1]))}  # the same for any index
 
 
 class IDSelectorBatch(IDSelectorArray):
     """A copy of the ids in an array, given as `(ids)` or `(n, swig_ptr(ids))`."""
 
     def __init__(self, *arguments: Any) -> None:
-        self._ids = as_ids(_pointed_at(*arguments))
+        self._ids = as_ids(_array_argument(*arguments))
 
     def _state(self) -> object:
         return self
@@ -82,9 +80,9 @@ class IDSelectorRange(IDSelector):
     """The ids from `imin` up to but not including `imax`."""
 
     def __init__(self, imin: int, imax: int, assume_sorted: bool = False) -> None:
-        self._hold(imin=imin, imax=imax, assume_sorted=assume_sorted)
+        self._declare(imin=imin, imax=imax, assume_sorted=assume_sorted)
 
-    def _holds(self, ids: Array) -> Array:
+    def _selects(self, ids: Array) -> Array:
         return (self.imin <= ids) & (ids < self.imax)
 
     def _state(self) -> object:
@@ -95,11 +93,11 @@ class IDSelectorBitmap(IDSelector):
     """The ids set in `np.packbits(mask, bitorder="little")`, given as `(bits)` or `(n, swig_ptr(bits))`."""
 
     def __init__(self, *arguments: Any) -> None:
-        self._bits = np.asarray(_pointed_at(*arguments))
+        self._bits = np.asarray(_array_argument(*arguments))
         if self._bits.dtype != np.uint8:
             raise TypeError(f"the bitmap holds {self._bits.dtype}; it must hold uint8, as np.packbits gives")
 
-    def _holds(self, ids: Array) -> Array:
+    def _selects(self, ids: Array) -> Array:
         held = (ids >= 0) & (ids < 8 * len(self._bits))
         held[held] = self._bits[ids[held] >> 3] >> (ids[held] & 7) & 1
         return held
@@ -111,7 +109,7 @@ class IDSelectorBitmap(IDSelector):
 class IDSelectorAll(IDSelector):
     """Every id."""
 
-    def _holds(self, ids: Array) -> Array:
+    def _selects(self, ids: Array) -> Array:
         return np.ones(len(ids), bool)
 
     def _filter(self, index: Any) -> dict[str, IdSet]:
@@ -122,10 +120,10 @@ class IDSelectorNot(IDSelector):
     """The ids that `sel` does not select."""
 
     def __init__(self, sel: IDSelector) -> None:
-        self._hold(sel=sel)
+        self._declare(sel=sel)
 
-    def _holds(self, ids: Array) -> Array:
-        return ~self.sel._holds(ids)
+    def _selects(self, ids: Array) -> Array:
+        return ~self.sel._selects(ids)
 
     def _state(self) -> object:
         return self.sel, self.sel._state()
@@ -140,10 +138,10 @@ class _Pair(IDSelector):
     _combine: np.ufunc
 
     def __init__(self, lhs: IDSelector, rhs: IDSelector) -> None:
-        self._hold(lhs=lhs, rhs=rhs)
+        self._declare(lhs=lhs, rhs=rhs)
 
-    def _holds(self, ids: Array) -> Array:
-        return self._combine(self.lhs._holds(ids), self.rhs._holds(ids))
+    def _selects(self, ids: Array) -> Array:
+        return self._combine(self.lhs._selects(ids), self.rhs._selects(ids))
 
     def _state(self) -> object:
         return self.lhs, self.lhs._state(), self.rhs, self.rhs._state()
@@ -177,7 +175,7 @@ class PyCallbackIDSelector(IDSelector):
         return bool(self._callback(id))
 
 
-def _pointed_at(first: Any, pointer: Array | None = None) -> Any:
+def _array_argument(first: Any, pointer: Array | None = None) -> Any:
     return first if pointer is None else pointer.reshape(-1)[:first]
 
 
@@ -199,7 +197,7 @@ class SearchParameters(Strict):
             except AttributeError as error:
                 raise AssertionError(*error.args) from None
 
-    def _selecting(self, sel: IDSelector | None) -> "SearchParameters":
+    def _with_selector(self, sel: IDSelector | None) -> "SearchParameters":
         return type(self)(**vars(self) | {"sel": sel})
 
 
@@ -207,10 +205,10 @@ class SearchParametersIVF(SearchParameters):
     """`sel`, and the `nprobe` that takes the place of an IVF index's own. As in Faiss, that is 1 unless it is given."""
 
     nprobe = 1
-    max_codes = Fixed(0, "nprobe")
-    max_lists_num = Fixed(0, "nprobe")
-    ensure_topk_full = Fixed(False, "nprobe")
-    quantizer_params = Fixed(None, "nprobe")
+    max_codes = DefaultOnly(0, "nprobe")
+    max_lists_num = DefaultOnly(0, "nprobe")
+    ensure_topk_full = DefaultOnly(False, "nprobe")
+    quantizer_params = DefaultOnly(None, "nprobe")
 
 
 class IndexRefineSearchParameters(SearchParameters):
@@ -219,8 +217,8 @@ class IndexRefineSearchParameters(SearchParameters):
     k_factor = 1.0
     base_index_params: SearchParameters | None = None
 
-    def _selecting(self, sel: IDSelector | None) -> SearchParameters:
-        base = self.base_index_params and self.base_index_params._selecting(None)
+    def _with_selector(self, sel: IDSelector | None) -> SearchParameters:
+        base = self.base_index_params and self.base_index_params._with_selector(None)
         return IndexRefineSearchParameters(sel=sel, k_factor=self.k_factor, base_index_params=base)
 
 

@@ -111,7 +111,7 @@ class VectorIOReader(IOReader):
     rp = 0
 
     def __init__(self) -> None:
-        self._hold(data=Vector([], np.uint8))
+        self._declare(data=Vector([], np.uint8))
 
     def read_bytes(self, totsz: int) -> bytes:
         taken: bytes = self.data.data()[self.rp : self.rp + totsz].tobytes()
@@ -123,7 +123,7 @@ class VectorIOWriter(IOWriter):
     """Appends to the vector `data`."""
 
     def __init__(self) -> None:
-        self._hold(data=Vector([], np.uint8))
+        self._declare(data=Vector([], np.uint8))
 
     def write_bytes(self, b: bytes) -> None:
         self.data._extend(np.frombuffer(b, np.uint8))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from warpbook.faiss.conventions import Fixed, Strict, Vector, as_rows, given, runtime_errors
+from warpbook.faiss.conventions import DefaultOnly, Strict, Vector, as_rows, runtime_errors, set_once
 from warpbook.faiss.functions import normalize_L2
 from warpbook.index import IVFPQIndex
 from warpbook.ops.gemm import gemm
@@ -15,8 +15,8 @@ HOST_PRODUCTS = 1 << 22  # NumPy does so many in about the time of a trip to the
 class VectorTransform(Strict):
     """Turns vectors of `d_in` values into vectors of `d_out`."""
 
-    d_in: int = given()
-    d_out: int = given()
+    d_in: int = set_once()
+    d_out: int = set_once()
     is_trained = True
     verbose = False
 
@@ -38,14 +38,14 @@ class VectorTransform(Strict):
         """The rows that `apply` would turn into those of `x`, as far as it loses nothing."""
         raise NotImplementedError
 
-    def _kind(self) -> tuple[object, ...]:
+    def _merge_key(self) -> tuple[object, ...]:
         return self.d_in, self.d_out
 
 
 class NormalizationTransform(VectorTransform):
     """Scales vectors of `d` values to unit length, which makes an inner product a cosine."""
 
-    norm = Fixed(2.0)
+    norm = DefaultOnly(2.0)
 
     def __init__(self, d: int, norm: float = 2.0) -> None:
         super().__init__(d, d)
@@ -68,7 +68,7 @@ class LinearTransform(VectorTransform):
 
     def __init__(self, d_in: int, d_out: int, have_bias: bool = False) -> None:
         super().__init__(d_in, d_out)
-        self._hold(have_bias=have_bias, A=Vector([], np.float32), b=Vector([], np.float32))
+        self._declare(have_bias=have_bias, A=Vector([], np.float32), b=Vector([], np.float32))
 
     def set_is_orthonormal(self) -> None:
         """Works out `is_orthonormal`, without which there is no `reverse_transform`."""
@@ -91,8 +91,8 @@ class LinearTransform(VectorTransform):
             raise RuntimeError("the transform is not trained; call train() first")
         return self.A.data().reshape(self.d_out, self.d_in)
 
-    def _kind(self) -> tuple[object, ...]:
-        return *super()._kind(), self.A.data().tobytes(), self.b.data().tobytes()
+    def _merge_key(self) -> tuple[object, ...]:
+        return *super()._merge_key(), self.A.data().tobytes(), self.b.data().tobytes()
 
 
 def _product(x: Array, matrix: Array) -> Array:
@@ -102,11 +102,11 @@ def _product(x: Array, matrix: Array) -> Array:
 class OPQMatrix(LinearTransform):
     """The rotation after which `M` product codes lose least. With `d2`, it keeps that many dimensions of the `d`."""
 
-    M: int = given()
+    M: int = set_once()
     # Our rotation is trained in its own way, so Faiss's counts of steps have no meaning for it.
-    niter = Fixed(50)
-    niter_pq = Fixed(4)
-    niter_pq_0 = Fixed(40)
+    niter = DefaultOnly(50)
+    niter_pq = DefaultOnly(4)
+    niter_pq_0 = DefaultOnly(40)
     max_train_points = 256 * 256
 
     def __init__(self, d: int, M: int, d2: int = -1) -> None:

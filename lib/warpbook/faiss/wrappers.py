@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from warpbook.faiss.base import Found, Index, Ranges
-from warpbook.faiss.conventions import METRIC_L2, Objects, Vector, as_rows, given
+from warpbook.faiss.conventions import METRIC_L2, Objects, Vector, as_rows, set_once
 from warpbook.faiss.flat import IndexFlat
 from warpbook.faiss.selectors import (
     IDSelector,
@@ -54,8 +54,8 @@ class IndexIDMap(Wrapper):
     [[80]]
     """
 
-    index: Any = given()
-    id_map: Vector = given()
+    index: Any = set_once()
+    id_map: Vector = set_once()
 
     def __init__(self, index: Index) -> None:
         if index.ntotal:
@@ -80,16 +80,16 @@ class IndexIDMap(Wrapper):
 
     def _rows(self, selector: IDSelector) -> IDSelectorBatch:
         """The inner index's numbers for the selected ids."""
-        rows: IDSelectorBatch = selector._once(
-            self.id_map._version, lambda: IDSelectorBatch(np.flatnonzero(selector._holds(self.id_map.data())))
+        rows: IDSelectorBatch = selector._cached(
+            self.id_map._version, lambda: IDSelectorBatch(np.flatnonzero(selector._selects(self.id_map.data())))
         )
         return rows
 
     def _translated(self, params: SearchParameters | None) -> SearchParameters | None:
         selector = selector_of(params)
-        return params if params is None or selector is None else params._selecting(self._rows(selector))
+        return params if params is None or selector is None else params._with_selector(self._rows(selector))
 
-    def _named(self, rows: Array) -> Array:
+    def _ids_of(self, rows: Array) -> Array:
         if not self.id_map._size:
             return rows
         ids = self.id_map._room.take(rows)
@@ -98,14 +98,14 @@ class IndexIDMap(Wrapper):
 
     def _search(self, x: Array, k: int, params: SearchParameters | None) -> Found:
         distances, rows = self._inner._search(x, k, self._translated(params))
-        return distances, self._named(rows)
+        return distances, self._ids_of(rows)
 
     def _range_search(self, x: Array, radius: float, params: SearchParameters | None) -> Ranges:
         limits, distances, rows = self._inner._range_search(x, radius, self._translated(params))
-        return limits, distances, self._named(rows)
+        return limits, distances, self._ids_of(rows)
 
     def _require_lookup(self) -> None:
-        raise RuntimeError(f"{self._lacks('reconstruct')}; use IndexIDMap2")
+        raise RuntimeError(f"{self._not_implemented('reconstruct')}; use IndexIDMap2")
 
     def _vectors(self, ids: Array) -> Array:
         if self._sorted[0] is not self.id_map._version:
@@ -123,8 +123,8 @@ class IndexIDMap(Wrapper):
         self.id_map._replace(np.delete(self.id_map.data(), rows._ids))
         return removed
 
-    def _kind(self) -> tuple[Any, ...]:
-        return IndexIDMap, self._inner._kind()
+    def _merge_key(self) -> tuple[Any, ...]:
+        return IndexIDMap, self._inner._merge_key()
 
     def _merge(self, other: Self, add_id: int) -> None:
         ids = other.id_map.data() + add_id
@@ -151,8 +151,8 @@ class IndexIDMap2(IndexIDMap):
 class IndexPreTransform(Wrapper):
     """`IndexPreTransform(transform, index)` passes every vector through an `OPQMatrix` or another transform first."""
 
-    index: Any = given()
-    chain: Objects = given()
+    index: Any = set_once()
+    chain: Objects = set_once()
 
     def __init__(self, *parts: Any) -> None:
         *transforms, index = parts
@@ -166,7 +166,7 @@ class IndexPreTransform(Wrapper):
         if ltrans.d_out != self.d:
             raise RuntimeError(f"the transform gives {ltrans.d_out} values; what follows it takes {self.d}")
         self.chain.insert(0, ltrans)
-        self._hold(d=ltrans.d_in)
+        self._declare(d=ltrans.d_in)
 
     @property
     def is_trained(self) -> bool:
@@ -209,14 +209,14 @@ class IndexPreTransform(Wrapper):
     def _vectors(self, ids: Array) -> Array:
         return self._back(self._inner._vectors(ids))
 
-    def _consecutive(self, first: int, count: int) -> Array:
-        return self._back(self._inner._consecutive(first, count))
+    def _vectors_in_range(self, first: int, count: int) -> Array:
+        return self._back(self._inner._vectors_in_range(first, count))
 
     def _remove(self, selector: IDSelector, renumber: bool) -> int:
         return self._inner._remove(selector, renumber)
 
-    def _kind(self) -> tuple[Any, ...]:
-        return IndexPreTransform, [transform._kind() for transform in self.chain], self._inner._kind()
+    def _merge_key(self) -> tuple[Any, ...]:
+        return IndexPreTransform, [transform._merge_key() for transform in self.chain], self._inner._merge_key()
 
     def _merge(self, other: Self, add_id: int) -> None:
         self._inner._merge(other._inner, add_id)
@@ -228,8 +228,8 @@ class IndexRefineFlat(Wrapper):
     If `base_index` already holds vectors, `xb` is `swig_ptr` of the same rows.
     """
 
-    base_index: Any = given()
-    refine_index: IndexFlat = given()
+    base_index: Any = set_once()
+    refine_index: IndexFlat = set_once()
     k_factor = 1.0
     own_refine_index = True
 
@@ -252,7 +252,7 @@ class IndexRefineFlat(Wrapper):
 
     def _add(self, x: Array, ids: Array | None) -> None:
         if ids is not None:
-            raise RuntimeError(f"{self._lacks('add_with_ids')}; wrap it in an IndexIDMap")
+            raise RuntimeError(f"{self._not_implemented('add_with_ids')}; wrap it in an IndexIDMap")
         self._inner._add(x, None)
         self.refine_index._add(x, None)
 
@@ -262,7 +262,7 @@ class IndexRefineFlat(Wrapper):
         if not isinstance(params, IndexRefineSearchParameters):
             raise RuntimeError(f"params is a {type(params).__name__}; this index needs IndexRefineSearchParameters")
         base = params.base_index_params or SearchParametersIVF(nprobe=getattr(innermost(self), "nprobe", 1))
-        return base._selecting(selector_of(params))
+        return base._with_selector(selector_of(params))
 
     def _factor(self, params: SearchParameters | None) -> np.float32:
         factor = params.k_factor if isinstance(params, IndexRefineSearchParameters) else self.k_factor
