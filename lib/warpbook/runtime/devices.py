@@ -8,19 +8,16 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib import import_module
 
+from warpbook.runtime.cards import GENERATIONS, Generation, Rates, rates_of
 from warpbook.runtime.lazy import cp
 
-OLDEST_CAPABILITY = 75
+OLDEST_CAPABILITY = min(GENERATIONS)
 NO_GPU = "CUDA finds no GPU"
 FORKED = (
     "this process was forked after its parent started CUDA, and so cannot use a GPU; "
     "start it with multiprocessing's 'spawn' or 'forkserver', or work on the CPU"
 )
 INITIALIZATION_ERROR = 3  # cudaErrorInitializationError
-LARGE_CHIPS = (80, 90, 100)  # A100, H100, B200 and their kin
-
-# What WARPBOOK_ARCH can imitate: the instructions, and a block's shared memory. 86 stands for GeForce, L4 and L40.
-IMITATED = {"75": (75, 64 << 10), "80": (80, 163 << 10), "86": (80, 99 << 10)}
 
 _is_forked = False
 
@@ -32,24 +29,25 @@ class Card:
     index: int
     name: str
     capability: int  # what the hardware is: 75, 86, 90, 120…
-    arch: int  # which instructions our kernels use on it: 75, 80 (both portable) or 90 (Hopper's own)
+    arch: int  # which instructions our kernels use on it; see Generation
     sm_count: int
     max_shared: int  # bytes of shared memory that one block may use
     l2_bytes: int
     memory_bytes: int
     shares_host_memory: bool = False  # as a GB10 or a Jetson does
 
+    @property
+    def generation(self) -> Generation:
+        return GENERATIONS[self.arch]
+
     @cached_property
-    def has_fast_float16(self) -> bool:
-        """Whether its tensor cores reach over four times its float32 rate."""
-        if self.capability in LARGE_CHIPS:
-            return not re.search(r"\bH20\b", self.name)
-        return bool(re.search(r"\bT4G?\b", self.name))
+    def rates(self) -> Rates:
+        return rates_of(self.capability, self.name)
 
     @cached_property
     def has_fast_float64(self) -> bool:
         """Whether it has half its float32 rate, rather than 1/32 or less."""
-        return self.capability in LARGE_CHIPS and not re.search(r"\bH(20|800)\b", self.name)
+        return self.rates.float64 >= self.rates.float32 / 4
 
 
 @cache
@@ -159,9 +157,10 @@ def _describe(index: int, held: str | None) -> Card:
     arch = 90 if capability == 90 else 80 if capability >= 80 else 75
     max_shared = properties["sharedMemPerBlockOptin"]
     if held:
-        if held not in IMITATED:
+        if held not in ("75", "80", "86"):
             raise ValueError(f"WARPBOOK_ARCH is {held!r}; it must be 75, 80 or 86, or not set")
-        arch, max_shared = min(arch, IMITATED[held][0]), min(max_shared, IMITATED[held][1])
+        older = GENERATIONS[int(held)]
+        arch, max_shared = min(arch, older.arch), min(max_shared, older.max_shared)
     return Card(
         index=index,
         name=name,
