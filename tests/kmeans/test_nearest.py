@@ -92,10 +92,10 @@ def test_float32_leaves_float64_little_to_measure(monkeypatch, kind, inner_produ
     both = hard_vectors(kind, 200 + 1000, 8)
     centres = both[200:] / (np.linalg.norm(both[200:], axis=1, keepdims=True) + 1e-30 if inner_product else 1)
     gpu_nearest.Centres(cp.asarray(centres), inner_product).nearest(cp.asarray(both[:200]))
-    words = jobs[0].nominations.get().view(np.uint32).reshape(-1, 4 * jobs[0].slices, 8)[:200]
+    words = jobs[0].candidates.get().view(np.uint32).reshape(-1, 4 * jobs[0].slices, 8)[:200]
     best, limit = words[..., 5].view(np.float32), words[..., 6].view(np.float32).min(axis=1, keepdims=True)
-    nominees = np.bitwise_count(words[..., :4]).sum(axis=2) * np.bitwise_count(words[..., 4]) * (best <= limit)
-    assert nominees.sum(axis=1).mean() < 4
+    candidates = np.bitwise_count(words[..., :4]).sum(axis=2) * np.bitwise_count(words[..., 4]) * (best <= limit)
+    assert candidates.sum(axis=1).mean() < 4
 
 
 def test_rows_on_the_border_between_two_centres(on_path):
@@ -136,7 +136,7 @@ def test_blocks_that_take_many_jobs_in_many_launches(gpu_path, monkeypatch, dim)
     import cupy as cp
 
     usual = plan.assignment
-    monkeypatch.setattr(plan, "MAX_NOMINATIONS", 700)
+    monkeypatch.setattr(plan, "MAX_CANDIDATE_SETS", 700)
     monkeypatch.setattr(plan, "assignment", lambda card, *size: usual(dataclasses.replace(card, sm_count=1), *size))
     both = np.random.default_rng(4).normal(size=(800 + 600, dim)).astype(np.float32)
     labels = gpu_nearest.Centres(cp.asarray(both[800:])).nearest(cp.asarray(both[:800]))

@@ -9,7 +9,7 @@ import pytest
 
 import warpbook as wb
 from warpbook.ops.lower_bound import plan
-from warpbook.ops.lower_bound.search import Search
+from warpbook.ops.lower_bound.search import NeedleSearch
 from warpbook.runtime.arrays import to_host
 
 KEYS = np.sort(np.random.default_rng(0).integers(0, 60_000, 40_000)).astype(np.float32)
@@ -256,7 +256,7 @@ def test_a_repeated_call_skips_the_checks_and_reads_its_new_arrays(library, guid
         lower, upper = np.searchsorted(keys, needles), np.searchsorted(keys, needles, "right")
         expected = [lower, upper, lower, len(keys) - upper, np.searchsorted(KEYS, needles), np.isin(needles, KEYS)]
         assert [x.tolist() for x in found] == [x.tolist() for x in expected]
-        monkeypatch.setattr(Search, "answer", None)
+        monkeypatch.setattr(NeedleSearch, "answer", None)
 
 
 @pytest.mark.gpu

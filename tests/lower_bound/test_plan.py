@@ -16,7 +16,7 @@ def test_a_guide_fits_its_budget_and_covers_the_haystack(card, size, needles, bu
             last_sample = plan.SPANS * guide.fanout
             assert last_sample * guide.spacing >= size - 1
             assert max(last_sample, guide.fanout * guide.spacing) < 2**30
-            assert guide.fanout <= plan.MOST_FANOUT
+            assert guide.fanout <= plan.MAX_FANOUT
 
 
 def test_only_many_needles_get_a_guide(card):

@@ -5,7 +5,7 @@ from typing import Any
 from warpbook.ops.lower_bound.cpu import Question
 from warpbook.ops.lower_bound.haystack import Haystack
 from warpbook.ops.lower_bound.plan import NO_LIMIT
-from warpbook.ops.lower_bound.search import Search
+from warpbook.ops.lower_bound.search import NeedleSearch
 from warpbook.runtime.arrays import ArrayLike, address
 from warpbook.runtime.call import Call
 from warpbook.runtime.memory import refuse_capture
@@ -98,7 +98,7 @@ class SortedIndex:
         if (result := self._shortcuts.take(options, operands)) is not None:
             return result
         with Call(self._haystack.card or "cpu", *operands) as call:
-            found = Search(call, self._haystack, *options).answer(*operands)
+            found = NeedleSearch(call, self._haystack, *options).answer(*operands)
             if found.launcher:
                 launcher = self._with_own_keys(found.launcher)
                 self._shortcuts.learn(options, operands, launcher, (found.needles, found.answers), found.result)

@@ -20,7 +20,7 @@ DLPACK_GPUS = (2, 13)  # DLPack's device types for CUDA's own memory and its man
 
 @cache
 def _library_of(kind: type) -> str:
-    """Cached, because a call that takes microseconds asks many times. Imports nothing: the caller already has."""
+    """Cached, because every call asks many times. A library that is not imported cannot have made the value."""
     for library, name in (("cupy", "ndarray"), ("torch", "Tensor")):
         if issubclass(kind, getattr(sys.modules.get(library), name, ())):
             return library
@@ -48,7 +48,6 @@ def is_bfloat16(value: ArrayLike) -> bool:
 
 
 def bfloat16_type() -> type:
-
     return import_module("ml_dtypes").bfloat16  # type: ignore[no-any-return]
 
 

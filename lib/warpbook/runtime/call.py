@@ -1,4 +1,4 @@
-"""The frame around every public call: its device, its stream, and the kind of array that it returns."""
+"""What every public call shares: choosing its device and stream, and the kind of array that it returns."""
 
 import sys
 from collections.abc import Iterable, Mapping
@@ -42,8 +42,8 @@ class Call:
             found = cpu.search(queries) if call.card is None else gpu.search(call.card, queries)
             return call.result(found)
 
-    The operands are the caller's own objects, `out` among them, and results take after the first. For tensors, CuPy
-    works on PyTorch's stream and allocates from PyTorch's memory until the block ends.
+    The operands are the caller's own objects, `out` among them. Results are the same kind of array as the first.
+    For tensors, CuPy works on PyTorch's stream and allocates from PyTorch's memory until the block ends.
     An index passes its `card or "cpu"` as the device.
     """
 
@@ -63,14 +63,14 @@ class Call:
         try:
             if self.card is not None:
                 if cp.cuda.runtime.getDevice() != self.card.index:
-                    self._afterwards().enter_context(OnGpu(self.card.index))
+                    self._on_exit().enter_context(OnGpu(self.card.index))
                 self._pool_bytes = cp.get_default_memory_pool().total_bytes()
             for operand, _ in self._operands:
                 if not is_cupy(operand):
-                    self._meet_other_libraries()
+                    self._choose_stream()
                     break
         except BaseException:
-            self._afterwards().close()
+            self._on_exit().close()
             raise
         return self
 
@@ -84,12 +84,12 @@ class Call:
             if self._undo is not None:
                 self._undo.close()
 
-    def _afterwards(self) -> ExitStack:
+    def _on_exit(self) -> ExitStack:
         self._undo = self._undo or ExitStack()
         return self._undo
 
-    def _meet_other_libraries(self) -> None:
-        """The first CuPy array or tensor on the card gives the stream. The other's is ordered around the call."""
+    def _choose_stream(self) -> None:
+        """Works on the stream of the first CuPy array or tensor, and keeps the other library's stream in step."""
         own = self.card.index if self.card else None
         for gpu in {gpu for x, gpu in self._operands if gpu != own and is_torch(x)}:
             # The tensor is about to be read or written from elsewhere, on a stream that is not PyTorch's.
@@ -102,16 +102,16 @@ class Call:
             capturing = theirs.ptr and theirs.is_capturing()  # then no other stream may be waited for
             if is_torch(here[0]) or capturing:
                 ours, theirs = theirs, ours
-                self._work_for_torch(ours, theirs)
+                self._use_torch_stream_and_memory(ours, theirs)
             if ours.ptr != theirs.ptr and any(map(is_cupy, here)) and not capturing:
                 ours.wait_event(theirs.record())
-                self._afterwards().callback(lambda: theirs.wait_event(ours.record()))
+                self._on_exit().callback(lambda: theirs.wait_event(ours.record()))
         if any(is_foreign(x) for x, _ in self._operands):
             # Their library knows nothing of our stream, and could reuse their memory or read `out` too early.
-            self._afterwards().callback(cp.cuda.get_current_stream().synchronize)
+            self._on_exit().callback(cp.cuda.get_current_stream().synchronize)
 
-    def _work_for_torch(self, stream: Any, cupys_stream: Any) -> None:
-        undo = self._afterwards()
+    def _use_torch_stream_and_memory(self, stream: Any, cupys_stream: Any) -> None:
+        undo = self._on_exit()
         if stream.ptr != cupys_stream.ptr:
             undo.callback(cupys_stream.use)  # leaving a `with` block forgets a stream that was set by `use`
             undo.enter_context(stream)

@@ -1,8 +1,8 @@
 """Copies between the host and a GPU on several threads.
 
 The bus reads only pinned memory, and is many times faster than one core can fill that. In a long copy, threads take
-pieces as they become free, and each fills one pinned buffer while its last is on the bus. A short copy is bound by
-waking the threads instead, so there they do nothing but fill.
+pieces as they become free, and each fills one pinned buffer while its last is on the bus. In a short copy, waking
+the threads takes most of the time, so they only fill one buffer and the caller sends it.
 """
 
 import os
@@ -38,7 +38,7 @@ def short_upload(host: Array) -> Iterator[Array]:
     device = cp.empty(host.shape, host.dtype)
     # Not by cupyx, which loads slowly at its first use, and stays broken if Ctrl-C comes meanwhile.
     pinned = np.frombuffer(cp.cuda.alloc_pinned_memory(host.nbytes), host.dtype, host.size).reshape(host.shape)
-    shares = _count_threads(host) + 1  # the caller takes two, since it need not be woken
+    shares = _count_threads(host) + 1  # the calling thread takes two shares, since it starts first
     cuts = [0, *(len(host) * share // shares for share in range(2, shares + 1))]
     parts = [(pinned[first:end], host[first:end]) for first, end in pairwise(cuts) if first < end]
     helpers = [_threads(device.data.device_id).submit(np.copyto, *part) for part in parts[1:]]
@@ -131,7 +131,7 @@ class Copier:
 
 
 def _is_pinned(host: Array) -> bool:
-    """Whether the bus can reach it as it lies."""
+    """Whether it is contiguous and pinned, so that the GPU can copy it directly."""
     runtime, start = cp.cuda.runtime, address(host)
     ends = (start, start + host.nbytes - 1)
     return host.flags.c_contiguous and all(runtime.pointerGetAttributes(x).type == runtime.memoryTypeHost for x in ends)

@@ -1,4 +1,4 @@
-"""Spreads NumPy work over the machine's cores. NumPy lets go of the interpreter inside its loops, so threads serve."""
+"""Spreads NumPy work over the machine's cores. Threads are enough, because NumPy's loops release the GIL."""
 
 import os
 from collections import deque
@@ -9,14 +9,14 @@ from typing import TypeVar
 Chunk = TypeVar("Chunk")
 Result = TypeVar("Result")
 
-MOST_THREADS = 8  # beyond these, threads mostly wait for the interpreter between NumPy's calls
+MAX_THREADS = 8  # beyond these, threads mostly wait for the GIL between NumPy's calls
 
 
 def core_count() -> int:
     """The threads that a call may use. `OMP_NUM_THREADS` lowers it, as it does for BLAS and PyTorch."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, min(cores, MOST_THREADS, int(asked) if asked.isdecimal() else cores))
+    return max(1, min(cores, MAX_THREADS, int(asked) if asked.isdecimal() else cores))
 
 
 def on_cores(work: Callable[[Chunk], Result], chunks: Iterable[Chunk], most_threads: int) -> Iterator[Result]:

@@ -1,4 +1,4 @@
-"""The quickest way for a kernel to tell the host that something needs its attention."""
+"""A flag that a kernel sets and the host reads."""
 
 import threading
 from functools import cached_property

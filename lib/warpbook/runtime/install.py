@@ -32,7 +32,7 @@ def mismatch() -> str | None:
 
 
 def hint() -> str:
-    """What to install. A driver also runs older CUDAs, so it decides only if nothing installed has decided yet."""
+    """What to install. The CUDA version follows PyTorch's, else CuPy's, else the driver's."""
     wheels, torch_cuda = _cupy_wheels(), _torch_cuda()
     if not wheels and _version("cupy"):  # conda's name for it
         cupy, cuda_core = f'"cupy>={OLDEST_CUPY}" cuda-bindings', f'"cuda-core=={OLDEST_CUDA_CORE}.*"'

@@ -26,7 +26,7 @@ MAX_ARGUMENT_BYTES = 4096
 
 
 class _Arguments(threading.local):
-    """Each thread's room for a launch's arguments, and the list by which cuLaunchKernel finds them."""
+    """Each thread's buffer for a launch's arguments, and the list by which cuLaunchKernel finds them."""
 
     @cached_property
     def parts(self) -> tuple[int, Any, memoryview]:
@@ -35,7 +35,7 @@ class _Arguments(threading.local):
         runtime.setDevice(runtime.getDevice())  # the driver does not give a new thread a context
         words = array("Q", bytes(48 + MAX_ARGUMENT_BYTES))
         at = words.buffer_info()[0]
-        words[:5] = array("Q", (1, at + 48, 2, at + 40, 0))  # tagged addresses of the bytes and their count, and an end
+        words[:5] = array("Q", (1, at + 48, 2, at + 40, 0))  # the `extra` list: the buffer, its size, and the end
         return at, words, memoryview(words).cast("B")[48:]
 
 
@@ -69,14 +69,14 @@ class Kernel:
         self, stream: int, blocks: int, arguments: bytes, shared: int = 0, threads: int = 0, grid_rows: int = 1
     ) -> None:
         """Launches with arguments that are already laid out, in half the host time that CuPy's own launch takes."""
-        at, words, room = self._arguments.parts
+        at, words, buffer = self._arguments.parts
         words[5] = count = len(arguments)
-        room[:count] = arguments
+        buffer[:count] = arguments
         self._launch(self._handle, blocks, grid_rows, 1, threads or self.threads, 1, 1, shared, stream, 0, at)
 
 
 def _as_bytes(argument: Any) -> tuple[bytes, int]:
-    """With its alignment."""
+    """The argument's bytes and alignment."""
     if isinstance(argument, Struct):
         return bytes(argument), argument.c_alignment
     if isinstance(argument, bytes):

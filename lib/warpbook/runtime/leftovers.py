@@ -11,7 +11,7 @@ from warpbook.runtime.lazy import cp
 
 LARGE_BYTES = 8 << 20  # smaller blocks are soon reused, and would take long to add up
 ALLOWED_BYTES = 256 << 20  # besides the largest growth of one call, which is what the next call is likely to need
-MOST_REMEMBERED = 4096
+MAX_REMEMBERED = 4096
 
 
 class Leftovers:
@@ -23,17 +23,17 @@ class Leftovers:
         self._grown = self._largest = 0
 
     def note(self, stream: int, growth: int) -> None:
-        """The same growth on the same stream again is a need that recurs, as in a server with a set of streams."""
+        """Growth that repeats on a stream is not counted: that memory will be needed again, as in a server."""
         if growth < LARGE_BYTES or (stream, growth) in self._seen:
             return
-        if len(self._seen) >= MOST_REMEMBERED:
+        if len(self._seen) >= MAX_REMEMBERED:
             self._seen.clear()
         self._seen.add((stream, growth))
         self._grown += growth
         self._largest = max(self._largest, growth)
 
     def tidy(self) -> None:
-        """At the end of a call. One that leaves work on its stream has promised not to wait, and so does nothing."""
+        """Releases idle blocks if they have added up. That waits for the GPU, so never while the stream is busy."""
         allowed = ALLOWED_BYTES + self._largest
         if self._grown <= allowed:
             return

@@ -54,18 +54,15 @@ def uses_torch_memory() -> bool:
     return cp.cuda.get_allocator() is tensors.allocate
 
 
-class BudgetError(MemoryError, ValueError):
-    """`max_memory` cannot hold the smallest piece of a call. Programs may catch it as either kind."""
-
-    def __init__(self, budget: int, needed: int) -> None:
-        super().__init__(budget, needed)
+class BudgetError(MemoryError):
+    """`max_memory` cannot hold the smallest piece of a call."""
 
     def __str__(self) -> str:
         return "max_memory is {:,} bytes; this call needs at least {:,}".format(*self.args)
 
 
 def rows_that_fit(card: Card | None, max_memory: int | None, row_bytes: int, fixed_bytes: int = 0) -> int:
-    """How many rows a chunk may have. The default budget stretches to hold one row; the caller's own does not."""
+    """How many rows a chunk may have. The default budget always allows one; the caller's own may be too small."""
     rows = (scratch_budget(card, max_memory) - fixed_bytes) // max(1, row_bytes)
     if rows < 1 and max_memory is not None:
         raise BudgetError(int(max_memory), fixed_bytes + row_bytes)
@@ -73,7 +70,7 @@ def rows_that_fit(card: Card | None, max_memory: int | None, row_bytes: int, fix
 
 
 def require_scratch(what: str) -> None:
-    """A CUDA graph keeps the address of scratch memory. PyTorch then sets it aside, but CuPy would reuse it."""
+    """A CUDA graph keeps the address of scratch memory. PyTorch reserves it for the graph; CuPy would reuse it."""
     if not uses_torch_memory():
         refuse_capture(what)
 

@@ -10,7 +10,7 @@ from warpbook.runtime.arrays import Array, address
 
 def require_apart(name: str, out: Array, **inputs: Array | None) -> None:
     """The rule for every array that a call writes: it shares no memory with itself or with an input."""
-    if _repeats_itself(out.shape, out.strides, out.itemsize):
+    if _overlaps_itself(out.shape, out.strides, out.itemsize):
         raise ValueError(
             f"{name} has strides {out.strides} for shape {out.shape}; each element must have its own memory"
         )
@@ -25,7 +25,7 @@ def overlap(a: Array, b: Array) -> bool:
     (a_first, a_end), (b_first, b_end) = (extent(x.shape, x.strides, x.itemsize) for x in (a, b))
     if not a_first - b_end < address(b) - address(a) < a_end - b_first:
         return False
-    return bool(np.shares_memory(*(_stand_in(address(x), x.shape, x.strides, x.itemsize) for x in (a, b))))
+    return bool(np.shares_memory(*(_dummy_array(address(x), x.shape, x.strides, x.itemsize) for x in (a, b))))
 
 
 @lru_cache(maxsize=1024)
@@ -36,22 +36,22 @@ def extent(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> t
 
 
 @lru_cache(maxsize=1024)
-def _repeats_itself(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
+def _overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
     """If two elements coincide, then along the first axis on which they differ, slice 0 meets a later one."""
     if 0 in shape:
         return False
     start = itemsize - extent(shape, strides, itemsize)[0]
     return any(
         np.shares_memory(
-            _stand_in(start, (1, *shape[axis + 1 :]), strides[axis:], itemsize),
-            _stand_in(start + strides[axis], (size - 1, *shape[axis + 1 :]), strides[axis:], itemsize),
+            _dummy_array(start, (1, *shape[axis + 1 :]), strides[axis:], itemsize),
+            _dummy_array(start + strides[axis], (size - 1, *shape[axis + 1 :]), strides[axis:], itemsize),
         )
         for axis, size in enumerate(shape)
         if size > 1
     )
 
 
-def _stand_in(start: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> Array:
+def _dummy_array(start: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> Array:
     """A NumPy array over these addresses, for NumPy's exact test. It is never read."""
     layout = {"data": (start, True), "shape": shape, "strides": strides, "typestr": f"|V{itemsize}", "version": 3}
     return np.asarray(SimpleNamespace(__array_interface__=layout))

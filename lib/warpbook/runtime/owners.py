@@ -1,4 +1,4 @@
-"""What CuPy and PyTorch each do for a caller who holds their GPU arrays: give memory, and name the stream."""
+"""One interface to CuPy's and PyTorch's GPU arrays, memory and streams, for the shortcuts."""
 
 import sys
 from collections.abc import Hashable, Sequence
@@ -16,9 +16,7 @@ ALIGNMENT = 32  # bytes: no kernel asks more of an operand's address
 
 class Owner(Protocol):
     def describe(self, operands: Sequence[ArrayLike]) -> tuple[tuple[Hashable, ...], list[int]]:
-        """All that checks and plans may look at in each operand, and its address. None lies at 0."""
-
-    def gpu_of(self, array: ArrayLike) -> int: ...
+        """Each operand's layout, which is all that checks and plans may look at, and its address (0 for None)."""
 
     def stream(self, gpu: int) -> int: ...
 
@@ -44,9 +42,6 @@ class _CuPy:
                 addresses.append(start := memory.ptr)
                 layouts.append((x.shape, x.strides, x.dtype, memory.device_id, start % ALIGNMENT))
         return tuple(layouts), addresses
-
-    def gpu_of(self, array: ArrayLike) -> int:
-        return int(array.data.device_id)
 
     def stream(self, gpu: int) -> int:
         return cp.cuda.get_current_stream().ptr  # type: ignore[no-any-return]
@@ -83,9 +78,6 @@ class _Torch:
                 layouts.append((x.shape, x.stride(), x.dtype, x.get_device(), start % ALIGNMENT, flags))
         return tuple(layouts), addresses
 
-    def gpu_of(self, array: ArrayLike) -> int:
-        return int(array.get_device())
-
     def empty(self, gpu: int, shape: tuple[int, ...], dtype: Any) -> tuple[ArrayLike, int]:
         tensor = tensors.new_tensor(shape, dtype, gpu)
         return tensor, tensor.data_ptr()
@@ -102,7 +94,7 @@ _torch = cache(_Torch)
 
 
 def owner_of(value: ArrayLike) -> Owner | None:
-    """The library whose GPU array `value` is, if it is CuPy's or PyTorch's."""
+    """The library that owns `value`, if it is a CuPy array or a tensor on a GPU."""
     if is_cupy(value):
         return CUPY
     return _torch() if is_torch(value) and value.is_cuda else None

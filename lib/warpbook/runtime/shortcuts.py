@@ -1,7 +1,7 @@
 """The fast path from a caller's GPU arrays to a launch.
 
-A small call takes the card less time than its checks take Python. So a call that came down to launches on the
-caller's own arrays leaves its `Launcher` here, and a later one with the same options and layouts goes straight to it:
+A small call takes the card less time than its checks take Python. So a call that only launched kernels on the
+caller's own arrays stores its `Launcher` here, and a later one with the same options and layouts goes straight to it:
 
     options, operands = (bits, device, held_arch()), (x, out)       # the inputs, and last the output or None
     if (result := _shortcuts.take(options, operands)) is not None:
@@ -30,7 +30,7 @@ from warpbook.runtime.lazy import cp
 from warpbook.runtime.overlap import extent
 from warpbook.runtime.owners import CUPY, Owner, owner_of
 
-MOST_SHORTCUTS = 1024  # a program whose shapes never repeat must not grow without end
+MAX_SHORTCUTS = 1024  # a program whose shapes never repeat must not grow without end
 
 _owners: dict[type, Owner] = {}
 
@@ -63,12 +63,13 @@ class _Shortcut(NamedTuple):
     gpu: int
     shape: tuple[int, ...]  # of the result
     dtype: Any
-    # An input's place, between what distances from it `out` may overlap, and what a ragged element adds to the second.
-    too_close: tuple[tuple[int, int, int, int], ...]
+    # For each input: its position, the range of offsets from it at which `out` would overlap it, and the bytes that
+    # each ragged element adds to that range.
+    overlaps: tuple[tuple[int, int, int, int], ...]
 
 
 class Shortcuts:
-    """What one public function, or one prepared object, has learnt."""
+    """The stored launchers of one public function, or of one prepared object."""
 
     def __init__(self, ragged: tuple[int, ...] = ()) -> None:
         """`ragged` has the places of the operands whose length may vary, if they are 1-D, contiguous and alike."""
@@ -80,14 +81,14 @@ class Shortcuts:
         return Shortcuts, (self._ragged,)
 
     def take(self, options: object, operands: Sequence[ArrayLike], *scalars: Any) -> Any:
-        """The result, if such a call has been learnt. Else None, and nothing has happened."""
+        """The result, if a launcher is stored for such a call. Otherwise it does nothing, and returns None."""
         first, out = operands[0], operands[-1]
         if (owner := _owners.get(first.__class__)) is None or not self._known:
             return None
         try:
             layouts, addresses = owner.describe(operands)
             layouts, length = self._without_length(layouts) if self._ragged else (layouts, 0)
-            run, scratch_bytes, gpu, shape, dtype, too_close = self._known[options, layouts]
+            run, scratch_bytes, gpu, shape, dtype, overlaps = self._known[options, layouts]
             is_current = gpu == cp.cuda.runtime.getDevice()
         except (KeyError, AttributeError, TypeError, RuntimeError, ValueError):  # also other arrays, and odd options
             return None
@@ -98,7 +99,7 @@ class Shortcuts:
             out, addresses[-1] = owner.empty(gpu, shape, dtype)
         else:
             written = addresses[-1]
-            for place, below, above, growth in too_close:
+            for place, below, above, growth in overlaps:
                 if below < written - addresses[place] < above + growth * length:
                     return None
             owner.mark_changed(out)
@@ -131,16 +132,16 @@ class Shortcuts:
             return
         first, end = extent(written.shape, written.strides, written.itemsize)
         layouts, length = self._without_length(owner.describe(operands)[0])
-        too_close = []
+        overlaps = []
         for place, x in enumerate(inputs):
             if x is not None:
                 low, high = extent(x.shape, x.strides, x.itemsize)
                 growth = x.itemsize if place in self._ragged else 0
-                too_close.append((place, low - end, high - first - growth * length, growth))
-        if len(self._known) >= MOST_SHORTCUTS:
+                overlaps.append((place, low - end, high - first - growth * length, growth))
+        if len(self._known) >= MAX_SHORTCUTS:
             self._known.clear()
         _owners[operands[0].__class__] = owner
-        shortcut = _Shortcut(*launcher, written.data.device_id, tuple(result.shape), result.dtype, tuple(too_close))
+        shortcut = _Shortcut(*launcher, written.data.device_id, tuple(result.shape), result.dtype, tuple(overlaps))
         try:
             self._known[options, layouts] = shortcut
         except TypeError:  # an option that cannot be hashed, such as a 0-d array

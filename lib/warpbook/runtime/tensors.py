@@ -13,7 +13,7 @@ from warpbook.runtime.leftovers import LARGE_BYTES, Leftovers
 
 leftovers = Leftovers(idle_bytes=lambda: idle_bytes(), release=lambda: sys.modules["torch"].cuda.empty_cache())
 _requests: set[tuple[int, int]] = set()  # the stream and size of recent large ones
-MOST_REQUESTS = 4096
+MAX_REQUESTS = 4096
 
 
 def idle_bytes() -> int:
@@ -40,7 +40,7 @@ def allocate(nbytes: int) -> Any:
     before = torch.cuda.memory_reserved(gpu) if is_new else 0
     tensor = new_tensor((nbytes,), torch.uint8, gpu)
     if is_new:
-        if len(_requests) >= MOST_REQUESTS:
+        if len(_requests) >= MAX_REQUESTS:
             _requests.clear()
         _requests.add(request)
         leftovers.note(request[0], torch.cuda.memory_reserved(gpu) - before)

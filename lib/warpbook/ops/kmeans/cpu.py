@@ -23,7 +23,7 @@ Labels = NDArray[np.int32]
 
 BLOCK_VALUES = 2**18  # Scores are read three times, so a block of them should stay in cache.
 MIN_BLOCK_ROWS = 64  # With fewer, BLAS spends its time reading the centres.
-MEASURE_COST = 64  # Measuring one nominee takes as long as this many scores of a float64 product.
+MEASURE_COST = 64  # Measuring one candidate takes as long as this many scores of a float64 product.
 ORIGIN_ROWS = 32  # Their median is near enough to that of all.
 
 
@@ -43,14 +43,14 @@ def _costs(x: Floats, centres: Floats, inner_product: bool) -> NDArray[np.float6
 
 
 class Centres:
-    """Finds each row's nearest centre: a float32 product nominates, and close calls are measured in float64."""
+    """Finds each row's nearest centre: a float32 product finds candidates, and near ties are measured in float64."""
 
     def __init__(self, values: Floats, inner_product: bool = False) -> None:
         self.values, self.inner_product = values, inner_product
         # Of equal centres only the first can win.
         keys = np.ascontiguousarray(values).view(np.dtype((np.void, values[0].nbytes)))
         self._ids = np.sort(np.unique(keys, return_index=True)[1]).astype(np.int32)
-        # The product cancels far from the origin. A median is a new one that no outlier can move.
+        # The product cancels far from the origin. So we move the origin to a median, which outliers cannot shift.
         self._origin = np.sort(values[:: ceil_div(len(values), ORIGIN_ROWS)], axis=0)
         self._origin = self._origin[len(self._origin) // 2].copy()
         with np.errstate(over="ignore"):
@@ -88,16 +88,16 @@ class Centres:
         close = np.flatnonzero(~(scores[each, scores.argmin(axis=1)] > limit))
         if len(close):
             scores[each, best] = -np.inf
-            nominated = ~(scores[close] > limit[close, None])
+            kept = ~(scores[close] > limit[close, None])
             if self.inner_product:  # All centres tie for a row of zeros.
-                nominated[norms[close] == 0] = np.arange(len(self._ids)) == 0
-            if np.count_nonzero(nominated) * MEASURE_COST > (len(close) + MEASURE_COST) * len(self._ids):
-                nominated &= self._narrow(x[close])
-            best[close] = self._settle(x[close], nominated)
+                kept[norms[close] == 0] = np.arange(len(self._ids)) == 0
+            if np.count_nonzero(kept) * MEASURE_COST > (len(close) + MEASURE_COST) * len(self._ids):
+                kept &= self._narrow_in_float64(x[close])
+            best[close] = self._measure(x[close], kept)
         return np.asarray(self._ids[best])
 
-    def _narrow(self, x: Floats) -> NDArray[np.bool_]:
-        """Nominates again by a float64 product, for centres that are close together and far from the origin."""
+    def _narrow_in_float64(self, x: Floats) -> NDArray[np.bool_]:
+        """Narrows the candidates by a float64 product, for centres that are close together and far from the origin."""
         origin = 0 if self.inner_product else self._origin.astype(np.float64)
         rows, centres = x.astype(np.float64) - origin, self.values[self._ids].astype(np.float64) - origin
         squares = np.vecdot(centres, centres)
@@ -106,7 +106,7 @@ class Centres:
         return np.asarray(scores - errors <= (scores + errors).min(axis=1, keepdims=True))
 
     def _window(self, norms: NDArray[np.float64]) -> NDArray[np.float64]:
-        """How far above the best float32 score the true winner's can lie."""
+        """How far above the best float32 score the nearest centre's can lie."""
         reach = self._largest
         if not self.inner_product:  # A centre beyond this is farther than the smallest one.
             reach = np.minimum(reach, 2 * norms + self._smallest)
@@ -114,9 +114,9 @@ class Centres:
         window = (self.values.shape[1] + 8) * (2.0**-23 * size + 2.0**-120)
         return np.where(self._largest * (norms + self._largest) < 2.0**120, window, np.inf)
 
-    def _settle(self, x: Floats, nominated: NDArray[np.bool_]) -> NDArray[np.intp]:
-        rows, columns = np.nonzero(nominated)
-        costs = np.full(nominated.shape, np.inf)
+    def _measure(self, x: Floats, kept: NDArray[np.bool_]) -> NDArray[np.intp]:
+        rows, columns = np.nonzero(kept)
+        costs = np.full(kept.shape, np.inf)
         for block in _blocks(len(rows), x.shape[1]):
             centres = self.values[self._ids[columns[block]]]
             costs[rows[block], columns[block]] = _costs(x[rows[block]], centres, self.inner_product)
@@ -136,7 +136,7 @@ def train_centres(
         means = _sums(x, labels, k) / np.maximum(counts, 1)[:, None]
         empty = np.flatnonzero(counts == 0)
         for block in _blocks(len(empty), PROBES * x.shape[1]):
-            means[empty[block]] = x[_worst_served(x, centres, labels, empty[block], probe_start)]
+            means[empty[block]] = x[_farthest_probes(x, centres, labels, empty[block], probe_start)]
         centres = _rounded(means, spherical)
     return centres
 
@@ -157,7 +157,9 @@ def _sums(x: Floats, labels: Labels, k: int) -> NDArray[np.float64]:
     return sums.reshape(k, dim)
 
 
-def _worst_served(x: Floats, centres: Floats, labels: Labels, empty: NDArray[np.intp], start: int) -> NDArray[np.intp]:
+def _farthest_probes(
+    x: Floats, centres: Floats, labels: Labels, empty: NDArray[np.intp], start: int
+) -> NDArray[np.intp]:
     """For each empty cluster, the one of its probed rows that is farthest from its own centre."""
     probes = (start + (empty[:, None] * PROBES + np.arange(PROBES)) * PROBE_STRIDE) % len(x)
     costs = _costs(x[probes.ravel()], centres[labels[probes.ravel()]], inner_product=False)

@@ -207,8 +207,10 @@ class Encoder:
         if self._nbits == 8:
             return codes
         packed = cp.empty((rows, self.code_size), np.uint8)
-        job = BitPacking(codes=codes, packed=packed, rows=rows, parts=m, nbits=self._nbits, code_size=self.code_size)
-        launch(self._card, ENCODE, "pack_bits<>", packed.size, job)
+        arguments = BitPacking(
+            codes=codes, packed=packed, rows=rows, parts=m, nbits=self._nbits, code_size=self.code_size
+        )
+        launch(self._card, ENCODE, "pack_bits<>", packed.size, arguments)
         return packed
 
 
@@ -223,9 +225,9 @@ def _encode_narrow(
     parts, words, width = codebooks.shape
     if x.data.ptr % 16 and width % 2 == 0:  # The kernel reads up to four values at a time.
         x = x.copy()
-    job = Encoding(
+    arguments = Encoding(
         x=x, centres=centres, labels=labels, codebooks=codebooks, codes=codes, rows=len(x), parts=parts, words=words
     )
     encode = kernel(card, ENCODE, plan.encode_kernel(width))
     blocks = ceil_div(len(x), plan.encoded_rows(width) * encode.threads) * parts
-    encode.enqueue(cp.cuda.get_current_stream().ptr, blocks, bytes(job))
+    encode.enqueue(cp.cuda.get_current_stream().ptr, blocks, bytes(arguments))

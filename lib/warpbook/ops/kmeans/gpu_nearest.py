@@ -1,4 +1,4 @@
-"""Each row's nearest centre on the GPU: packs both, and launches the stages that nominees.cuh describes."""
+"""Each row's nearest centre on the GPU: packs both, and launches the stages that candidates.cuh describes."""
 
 from pathlib import Path
 
@@ -38,10 +38,10 @@ class PackedCentres(Struct, source=KERNELS / "packed.cuh"):
     inner_product: Bool
 
 
-class Assignment(Struct, source=KERNELS / "nominees.cuh"):
+class Assignment(Struct, source=KERNELS / "candidates.cuh"):
     rows: PackedRows
     centres: PackedCentres
-    nominations: Pointer
+    candidates: Pointer
     labels: Pointer
     bands: i32
     slices: i32
@@ -77,7 +77,7 @@ def find_origin(x: Array) -> Array:
 
 def pack_rows(card: Card, x: Array, origin: Array | None, bad: Array | None = None) -> PackedRows:
     """They serve any centres that share their origin, so training packs once."""
-    height = plan.band_rows(card)
+    height = card.generation.kmeans_band_rows
     padded = round_up(len(x), height)
     tiles = cp.empty(padded * round_up(x.shape[1], TILE_K), np.float16)
     sizes = cp.empty(padded * plan.ROW_SIZES_BYTES, np.uint8)
@@ -87,7 +87,7 @@ def pack_rows(card: Card, x: Array, origin: Array | None, bad: Array | None = No
 
 
 class Centres:
-    """Finds each row's nearest centre: a float16 product nominates, and float32 and float64 settle close calls."""
+    """Finds each row's nearest centre: a float16 product finds candidates, and float32 and float64 decide."""
 
     def __init__(self, values: Array, inner_product: bool = False, origin: Array | None = None) -> None:
         self.values, self.inner_product = values, inner_product
@@ -129,7 +129,7 @@ class Centres:
         assignment = Assignment(
             rows=rows,
             centres=self._packed,
-            nominations=cp.empty(jobs.bands * jobs.band_rows * jobs.slices * plan.NOMINATION_BYTES, np.uint8),
+            candidates=cp.empty(jobs.bands * jobs.band_rows * jobs.slices * plan.CANDIDATES_BYTES, np.uint8),
             labels=labels,
             bands=jobs.bands,
             slices=jobs.slices,

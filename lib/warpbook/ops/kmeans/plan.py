@@ -3,20 +3,20 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from warpbook.runtime.cards import MAX_THREADS_PER_SM
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import TILE_BYTES, TILE_K, TILE_ROWS, WARP, ceil_div
 from warpbook.runtime.streaming import chunk_slices
 
 OCTET = 8  # the lanes that pack a vector
 ROW_SIZES_BYTES, CENTRE_SIZES_BYTES = 16, 24
-NOMINATION_BYTES = 128  # for a row and a slice
-MAX_SLICE_TILES = 32  # a nomination has one bit for each
-MAX_NOMINATIONS = 2**20  # in one launch: enough to fill any card, in 128 MB
-JOB_OVERHEAD_TILES = 2  # loading a band and writing its nominations take about as long as this many tiles
-SM_THREADS = 2048  # the most that any card's SM holds
-MAX_SHORT_DIM = 16  # a row that would leave most of an octet idle, and that mostly has several nominees
+CANDIDATES_BYTES = 128  # for a row and a slice
+MAX_SLICE_TILES = 32  # a lane's candidates have one bit for each
+MAX_CANDIDATE_SETS = 2**20  # in one launch: enough to fill any card, in 128 MB
+JOB_OVERHEAD_TILES = 2  # loading a band and writing its candidates take about as long as this many tiles
+MAX_SHORT_DIM = 16  # a row that would leave most of an octet idle, and that mostly has several candidates
 SETTLE_BLOCKS = 2  # to an SM, by their registers
-MIN_BLOCK_ROWS = 128  # among fewer, `settle` finds too few rows that share a crowd
+MIN_BLOCK_ROWS = 128  # among fewer, `settle` finds too few rows with the same candidates
 MAX_BLOCK_ROWS = 2048  # what it can sort in shared memory
 
 MAX_NARROW_WIDTH = 40  # The codebook of a wider piece outgrows static shared memory; it takes tensor cores.
@@ -25,8 +25,8 @@ MAX_COPIES = 64  # Moving a centre reads every copy.
 WARP_VALUES = 512  # A warp that adds more than this is the last to finish.
 
 
-class Plan(NamedTuple):
-    """How rows find their nearest centres; nominees.cuh explains the stages."""
+class AssignmentPlan(NamedTuple):
+    """How rows find their nearest centres; candidates.cuh explains the stages."""
 
     band_rows: int
     bands: int
@@ -37,14 +37,10 @@ class Plan(NamedTuple):
     block_rows: int  # that `settle` gives each block
 
 
-def band_rows(card: Card) -> int:
-    return 64 if card.arch == 75 else 192
-
-
 def max_held_tiles(card: Card) -> int:
     """The depth of the deepest band that stays in shared memory."""
-    stage, barriers = TILE_BYTES + 1024, 2048
-    return 0 if card.arch == 75 else (card.max_shared - 3 * stage - barriers) // (band_rows(card) * TILE_K * 2)
+    stage, barriers, band_tile = TILE_BYTES + 1024, 2048, card.generation.kmeans_band_rows * TILE_K * 2
+    return 0 if card.arch == 75 else (card.max_shared - 3 * stage - barriers) // band_tile
 
 
 def scan_kernel(card: Card, dim: int) -> str:
@@ -61,28 +57,31 @@ def settle_kernel(layout: str, inner_product: bool) -> str:
 
 
 @lru_cache(maxsize=256)
-def assignment(card: Card, rows: int, k: int, dim: int) -> Plan:
+def assignment(card: Card, rows: int, k: int, dim: int) -> AssignmentPlan:
     """Rows are cut into bands, and centres into as many slices as it takes to fill the card."""
-    bands, tiles = ceil_div(rows, band_rows(card)), ceil_div(k, TILE_ROWS)
+    band_rows = card.generation.kmeans_band_rows
+    bands, tiles = ceil_div(rows, band_rows), ceil_div(k, TILE_ROWS)
 
     def duration(slice_tiles: int) -> int:
         return ceil_div(bands * ceil_div(tiles, slice_tiles), card.sm_count) * (slice_tiles + JOB_OVERHEAD_TILES)
 
-    # Slices that only fill the card may take as much memory as the rows do twice over: callers budget by the row.
+    # Each slice adds a set of candidates for each row. Callers' budgets allow for twice the row's own size.
     longest = min(tiles, MAX_SLICE_TILES)
-    shortest = min(longest, ceil_div(tiles, max(1, 8 * dim // NOMINATION_BYTES)))
+    shortest = min(longest, ceil_div(tiles, max(1, 8 * dim // CANDIDATES_BYTES)))
     slice_tiles = min(range(longest, shortest - 1, -1), key=duration)
     slices = ceil_div(tiles, slice_tiles)
     # A warp takes its rows one after another, so a small batch spreads over more warps.
-    row_lanes = next((lanes for lanes in (32, 16, 8) if rows * lanes <= SM_THREADS * card.sm_count), 4)
+    row_lanes = next((lanes for lanes in (32, 16, 8) if rows * lanes <= MAX_THREADS_PER_SM * card.sm_count), 4)
     wave = SETTLE_BLOCKS * card.sm_count
     block_rows = max(MIN_BLOCK_ROWS, ceil_div(rows, wave * ceil_div(rows, wave * MAX_BLOCK_ROWS)))
-    return Plan(band_rows(card), bands, slice_tiles, slices, min(card.sm_count, bands * slices), row_lanes, block_rows)
+    return AssignmentPlan(
+        band_rows, bands, slice_tiles, slices, min(card.sm_count, bands * slices), row_lanes, block_rows
+    )
 
 
 def row_chunks(rows: int, k: int) -> list[slice]:
-    """Cuts rows so that their nominations stay small, however many centres there are."""
-    return list(chunk_slices(rows, max(1, MAX_NOMINATIONS // ceil_div(k, MAX_SLICE_TILES * TILE_ROWS))))
+    """Cuts rows so that their candidates stay small, however many centres there are."""
+    return list(chunk_slices(rows, max(1, MAX_CANDIDATE_SETS // ceil_div(k, MAX_SLICE_TILES * TILE_ROWS))))
 
 
 class Sums(NamedTuple):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 ROWS_PER_CENTRE = 256
 CODEBOOK_ITERATIONS = 25
 
-# An empty cluster restarts at the worst served of this many rows: one for each lane of a warp.
+# An empty cluster restarts at whichever of this many rows is farthest from its centre. A warp has as many lanes.
 PROBES = 32
 PROBE_STRIDE = 2_654_435_761  # A large prime, so that probes cover all rows before any repeats.
 

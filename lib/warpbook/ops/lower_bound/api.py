@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from warpbook.ops.lower_bound.cpu import Question
 from warpbook.ops.lower_bound.haystack import Haystack
-from warpbook.ops.lower_bound.search import Search
+from warpbook.ops.lower_bound.search import NeedleSearch
 from warpbook.runtime.arrays import ArrayLike
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of
@@ -149,7 +149,7 @@ def _search(
         haystack = Haystack.place(call, keys, sorter, descending, batches=batches)
         if check:
             haystack.require_sorted()
-        found = Search(call, haystack, question, max_memory, progress).answer(needles, out)
+        found = NeedleSearch(call, haystack, question, max_memory, progress).answer(needles, out)
         if found.launcher and not check:
             arrays = found.needles, haystack.keys, haystack.sorter, found.answers
             _shortcuts.learn(key, operands, found.launcher, arrays, found.result)

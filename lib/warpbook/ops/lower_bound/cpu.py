@@ -25,11 +25,11 @@ class Question(IntEnum):
     BINARY_SEARCH = 2
 
 
-class Beside(NamedTuple):
-    """Needles that the key type may not hold, each as a value of that type with no other between the two."""
+class Rounded(NamedTuple):
+    """Needles rounded to the key type, so that no value of that type lies between a needle and its rounding."""
 
     values: Values
-    sides: Values  # the sign of the needle less its value
+    sides: Values  # the sign of the needle minus its rounded value
 
 
 def search(keys: Values, sorter: Values | None, descending: bool, needles: Values, question: Question) -> Values:
@@ -92,7 +92,7 @@ def nearest(x: Values, dtype: np.dtype[Any]) -> Values:
     with np.errstate(all="ignore"):
         if dtype.kind == "c":
             keys = x.astype(dtype)
-            # Once the first field is rounded, x lies beyond every pair that shares it.
+            # Once the real part is rounded, x lies beyond every pair that shares it.
             rounded = _sign(x.real, keys.real)
             keys.imag = np.where((rounded == 0) | np.isnan(keys.imag), keys.imag, rounded * np.inf)
             return keys

@@ -43,7 +43,7 @@ class Haystack(Struct, source=KERNELS / "batch.cuh", name="Haystack<float>"):
     guide: Guide
 
 
-class Steps(Struct, source=KERNELS / "batch.cuh"):
+class Strides(Struct, source=KERNELS / "batch.cuh"):
     row: i64
     column: i64
 
@@ -56,8 +56,8 @@ class Batch(Struct, source=KERNELS / "batch.cuh", name="Batch<Haystack<float>, f
     size: i64
     needles_each: i64
     columns: i64
-    needle_steps: Steps
-    answer_steps: Steps
+    needle_steps: Strides
+    answer_steps: Strides
     answer_bytes: i32
     upper: Bool
     descending: Bool
@@ -70,7 +70,7 @@ class Check(Struct, source=DIRECT, name="Check<Haystack<float>>"):
     descending: Bool
 
 
-class Built(NamedTuple):
+class BuiltGuide(NamedTuple):
     """A table or tree that outlives the launch which built it."""
 
     guide: plan.Guide
@@ -121,12 +121,12 @@ class Keys(NamedTuple):
 
 
 def order_ticks(ticks: Array) -> Array:
-    """Makes our own copy of some times sort as integers do. NaT is the least of all, and one less wraps to the top."""
+    """Makes NaT sort last, in our own copy of the times. It is the least int64, so subtracting 1 wraps it around."""
     ticks -= 1
     return ticks
 
 
-def build(keys: Keys, needles: int, budget: int) -> Built | None:
+def build(keys: Keys, needles: int, budget: int) -> BuiltGuide | None:
     """A guide of at most `budget` bytes to one haystack, if so many needles would repay it."""
     guide = plan.plan_guide(keys.card, keys.size, keys.keys.itemsize, needles, budget)
     if guide is None:
@@ -134,7 +134,7 @@ def build(keys: Keys, needles: int, budget: int) -> Built | None:
     memory = cp.empty(guide.nbytes, np.uint8)
     builder, blocks = _builder(keys, guide)
     builder(blocks, keys.struct(guide, (0, 0), *keys.addresses(), memory.data.ptr))
-    return Built(guide, memory)
+    return BuiltGuide(guide, memory)
 
 
 def first_disorder(keys: Keys) -> int | None:
@@ -157,7 +157,13 @@ def first_disorder(keys: Keys) -> int | None:
 
 
 def launcher(
-    keys: Keys, built: Built | None, needles: Array, needle_type: str, answers: Array, question: Question, budget: int
+    keys: Keys,
+    built: BuiltGuide | None,
+    needles: Array,
+    needle_type: str,
+    answers: Array,
+    question: Question,
+    budget: int,
 ) -> Launcher:
     """Takes the needles, the keys, the sorter and the answers, in any layout. It may build a guide within `budget`."""
     card, size, key_bytes = keys.card, keys.size, keys.keys.itemsize
@@ -192,7 +198,7 @@ def launcher(
 def _lay_out(
     keys: Keys, guide: plan.Guide | None, needles: Array, answers: Array, question: Question
 ) -> tuple[Batch, list[tuple[int, ...]], plan.Route]:
-    """What each launch walks, its offsets into the needles, the answers, the keys and the sorter, and its route."""
+    """The kernel's argument, each launch's offsets into the needles, answers, keys and sorter, and the route."""
     nowhere, is_batch = (0,) * needles.ndim, keys.keys.ndim > 1
     if is_batch:
         strides = needles.strides, answers.strides, keys.keys.strides, getattr(keys.sorter, "strides", nowhere)
@@ -214,8 +220,8 @@ def _lay_out(
         size=rows * columns,
         needles_each=needles_each,
         columns=rows * columns if is_flat else columns,  # one long row spares the kernel a division
-        needle_steps=Steps(row=needle_row // needles.itemsize, column=needle_column // needles.itemsize),
-        answer_steps=Steps(row=answer_row // answers.itemsize, column=answer_column // answers.itemsize),
+        needle_steps=Strides(row=needle_row // needles.itemsize, column=needle_column // needles.itemsize),
+        answer_steps=Strides(row=answer_row // answers.itemsize, column=answer_column // answers.itemsize),
         answer_bytes=answers.itemsize,
         upper=question is not Question.BINARY_SEARCH and (question is Question.UPPER_BOUND) != keys.descending,
         descending=keys.descending,
@@ -238,7 +244,7 @@ def _searcher(keys: Keys, route: plan.Route, needle_type: str, batch: Batch) -> 
             return search, ceil_div(batch.size, search.threads * plan.NEEDLES_PER_THREAD)
         case plan.Tree():
             search = kernel(card, TREE, f"search_tree<{types}>")
-            return search, min(ceil_div(batch.size, search.threads), plan.tree_blocks_per_sm(card) * card.sm_count)
+            return search, min(ceil_div(batch.size, search.threads), card.generation.tree_blocks_per_sm * card.sm_count)
 
 
 def _builder(keys: Keys, guide: plan.Guide) -> tuple[Kernel, int]:

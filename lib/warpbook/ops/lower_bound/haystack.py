@@ -46,7 +46,7 @@ class Haystack(NamedTuple):
     dtype: np.dtype[np.generic]  # which holds every key; a GPU has times as integers, and bfloat16 as bits
     kind: str | None
     names: tuple[str, str]  # of the haystack and the needles, in the caller's call
-    built: gpu.Built | None = None
+    built: gpu.BuiltGuide | None = None
     may_build: bool = True
 
     @classmethod
@@ -84,7 +84,7 @@ class Haystack(NamedTuple):
         return gpu.Keys(self.card, self.keys, self.key_type, self.sorter, self.descending)
 
     def prepared(self, needles: int, budget: int) -> Self:
-        """With the guide that so many needles repay, if `budget` bytes hold one. Later searches build no other."""
+        """Builds a table or tree, if so many needles repay one and it fits in `budget`. Later searches build none."""
         if self.card is None or not self.may_build or self.keys.ndim > 1:
             return self._replace(may_build=False)
         return self._replace(built=gpu.build(self.on_card, needles, budget), may_build=False)

@@ -4,21 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from warpbook.runtime.cards import MAX_THREADS_PER_SM
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import WARP, ceil_div, round_up
 
 NO_LIMIT = 1 << 62  # as a budget or a count of needles
 
-WARPS_PER_SM = 64  # a warp per needle is quicker than a thread per needle as long as all the warps run at once
+WARPS_PER_SM = MAX_THREADS_PER_SM // WARP
 NEEDLES_PER_THREAD = 4  # in the table's and the resident kernel
 
-# A guide costs a launch and a trip to memory before the search can start. Fewer needles do not repay that.
+# A guide is a table or a tree that is built before a search. That takes a launch, which fewer needles do not repay.
 NEEDLES_FOR_A_GUIDE = 1 << 17
 NEEDLES_PER_ENTRY = 8  # a table's entry costs a binary search that shares no reads with its neighbours
 NEEDLES_PER_SAMPLE = 3  # a sample costs a trip to memory, and half as many samples cost a needle up to one more
 SAMPLE_BYTES = 256  # of haystack for each sample, at least: four trips to memory, of which a needle makes one or two
 L2_SHARES = 3  # the tree must stay in L2 while the haystack flows through it, and each half of L2 keeps its own copy
-BURST_BYTES, NODES, SPANS, MOST_FANOUT = 64, 1024, 1022, 4096  # as in tree.cu
+BURST_BYTES, NODES, SPANS, MAX_FANOUT = 64, 1024, 1022, 4096  # as in tree.cu
 
 # A block copies the haystack before its first needle. Each needle saves about as many reads as this many keys take.
 RESIDENT_KEYS_PER_NEEDLE = 16
@@ -26,10 +27,9 @@ RESIDENT_BYTES = 64 << 10  # every card has so much, and a larger copy would lea
 QUICK_COPY_BYTES = 32 << 10  # a longer copy costs as much as a guide does
 RUN_BYTES = 32  # between the samples of a larger haystack, at most: one sector, so that a needle makes one more trip
 NEEDLES_TO_SAMPLE = 1 << 19  # in all; gathering the samples delays the start by about 5 µs
-FEWEST_THREADS, MOST_THREADS = 64, 1024  # in a resident block
-THREADS_PER_SM = 2048  # the most that any card runs at once
+MIN_THREADS, MAX_THREADS = 64, 1024  # in a resident block
 NEEDLES_PER_COPIED_KEY = 8  # with so many the copy hardly counts, and more blocks let the SMs finish together
-LEAST_BLOCK_NEEDLES = 4096  # even for few keys, since a block's start costs as much as its first thousand
+MIN_BLOCK_NEEDLES = 4096  # even for few keys, since a block's start costs as much as its first thousand
 
 
 @dataclass(frozen=True)
@@ -88,11 +88,11 @@ def plan_guide(card: Card, size: int, key_bytes: int, needles: int, budget: int)
     if resident_bytes(size, key_bytes) <= RESIDENT_BYTES:
         return None
     room = min(card.l2_bytes // L2_SHARES, budget) - Tree(0, 0, key_bytes).nbytes
-    most_fanout = min(room // (key_bytes + 2) // SPANS, max(1, int(needles / NEEDLES_PER_SAMPLE) // SPANS), MOST_FANOUT)
-    if most_fanout < 1:
+    max_fanout = min(room // (key_bytes + 2) // SPANS, max(1, int(needles / NEEDLES_PER_SAMPLE) // SPANS), MAX_FANOUT)
+    if max_fanout < 1:
         return None
     # Samples that begin a burst leave the fewest bursts between them.
-    spacing = round_up(ceil_div(size, SPANS * most_fanout), BURST_BYTES // key_bytes)
+    spacing = round_up(ceil_div(size, SPANS * max_fanout), BURST_BYTES // key_bytes)
     spacing = max(spacing, min(SAMPLE_BYTES // key_bytes, ceil_div(size, SPANS)))
     fanout = ceil_div(size, SPANS * spacing)
     return Tree(fanout, spacing, key_bytes) if fanout * spacing < 1 << 30 else None  # the kernel counts them in an int
@@ -101,7 +101,7 @@ def plan_guide(card: Card, size: int, key_bytes: int, needles: int, budget: int)
 def plan_unguided(card: Card, size: int, key_bytes: int, haystacks: int, needles_each: int) -> Direct | Resident:
     """How to search so many haystacks of `size` keys, with nothing built beforehand."""
     direct, whole = plan_direct(card, haystacks * needles_each), resident_bytes(size, key_bytes)
-    if direct.lanes > 1 or not size or needles_each < max(FEWEST_THREADS, size // RESIDENT_KEYS_PER_NEEDLE):
+    if direct.lanes > 1 or not size or needles_each < max(MIN_THREADS, size // RESIDENT_KEYS_PER_NEEDLE):
         return direct
     if whole > QUICK_COPY_BYTES and haystacks * needles_each < NEEDLES_FOR_A_GUIDE:
         return direct
@@ -111,21 +111,16 @@ def plan_unguided(card: Card, size: int, key_bytes: int, haystacks: int, needles
         return direct
     # A thread for every 64 bytes lets the blocks that fit in an SM's shared memory fill it with threads.
     threads = max(min(256, round_up(ceil_div(needles_each, NEEDLES_PER_THREAD), WARP)), shared_bytes // 64)
-    threads = min(max(threads, FEWEST_THREADS), MOST_THREADS)
-    to_fill = ceil_div(card.sm_count * THREADS_PER_SM, threads * haystacks)
-    blocks_each = max(to_fill, needles_each // (max(NEEDLES_PER_COPIED_KEY * size, LEAST_BLOCK_NEEDLES)))
+    threads = min(max(threads, MIN_THREADS), MAX_THREADS)
+    to_fill = ceil_div(card.sm_count * MAX_THREADS_PER_SM, threads * haystacks)
+    blocks_each = max(to_fill, needles_each // (max(NEEDLES_PER_COPIED_KEY * size, MIN_BLOCK_NEEDLES)))
     blocks_each = min(blocks_each, ceil_div(needles_each, threads * NEEDLES_PER_THREAD))
     return Resident(blocks_each, threads, shared_bytes, whole // shared_bytes)
 
 
 def plan_direct(card: Card, needles: int) -> Direct:
-    """Few needles leave threads idle, which can shorten the search."""
+    """A warp for each needle is quicker than a thread, as long as all the warps can run at once."""
     return Direct(WARP if needles <= WARPS_PER_SM * card.sm_count else 1)
-
-
-def tree_blocks_per_sm(card: Card) -> int:
-    """As many as run at once, so that each copies the top only once."""
-    return 2 if card.arch == 75 else 3
 
 
 def resident_bytes(size: int, key_bytes: int) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from warpbook.ops.lower_bound import tables
-from warpbook.ops.lower_bound.cpu import Beside, Values
+from warpbook.ops.lower_bound.cpu import Rounded, Values
 from warpbook.runtime.arrays import ArrayLike
 
 EXACT_FLOATS = 2**53  # float64 holds every integer up to here
@@ -37,7 +37,9 @@ def as_exact_numbers(value: ArrayLike, name: str) -> Values | None:
             if all(x == y or x != x for x, y in zip(numbers, held.tolist(), strict=True)):
                 return held.reshape(read.shape)
     if any(isinstance(x, complex) for x in numbers):
-        raise ValueError(f"{name} holds complex numbers beside an integer that complex128 would round; part them")
+        raise ValueError(
+            f"{name} holds complex numbers beside an integer that complex128 would round; search them apart"
+        )
     return np.array(numbers, object).reshape(read.shape)
 
 
@@ -52,7 +54,7 @@ def _python_values(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def in_type(numbers: Values, dtype: np.dtype[Any]) -> Beside:
+def in_type(numbers: Values, dtype: np.dtype[Any]) -> Rounded:
     """Each real Python number as a neighbouring value of `dtype`."""
 
     def nearby(x: float) -> float:
@@ -66,4 +68,4 @@ def in_type(numbers: Values, dtype: np.dtype[Any]) -> Beside:
     sides = np.array([(x > value or (x != x and value == value)) - (x < value) for x, value in pairs])
     if dtype.kind == "c":
         values.imag[sides != 0] = sides[sides != 0] * np.inf
-    return Beside(values.reshape(numbers.shape), sides.reshape(numbers.shape))
+    return Rounded(values.reshape(numbers.shape), sides.reshape(numbers.shape))

@@ -20,18 +20,18 @@ CPU_CHUNK = 1 << 18  # needles: a fraction of a second's work, so that Ctrl-C is
 CPU_BYTES_PER_NEEDLE = 128  # the most that cpu.search's temporaries take
 GPU_CHUNK = 1 << 24  # needles: larger chunks would leave the bus idle for longer at either end
 FEW_TO_STREAM = 1 << 16  # needles: up to here one plain copy is quicker than setting up the pinned buffers
-SLACK = 4 * POOL_ROUNDING  # the guide, two chunks of needles and one of answers
+POOL_ROUNDING_BYTES = 4 * POOL_ROUNDING  # the guide, two chunks of needles and one of answers
 
 
-class Found(NamedTuple):
+class Answered(NamedTuple):
     result: Any  # for the caller
     needles: Array
     answers: Array
-    launcher: Launcher | None  # if that alone gave the answers
+    launcher: Launcher | None  # if the search was nothing but these launches
 
 
-class Search(NamedTuple):
-    """One call's settings, and the ways that its needles can take."""
+class NeedleSearch(NamedTuple):
+    """One call's settings. Its needles are searched on the card, streamed through it, or searched on the host."""
 
     call: Call
     haystack: Haystack
@@ -39,15 +39,15 @@ class Search(NamedTuple):
     max_memory: int | None
     progress: bool
 
-    def answer(self, needles: ArrayLike, out: ArrayLike | None) -> Found:
+    def answer(self, needles: ArrayLike, out: ArrayLike | None) -> Answered:
         return self._of_array(*self._read(needles), out)
 
-    def _of_array(self, needles: Array, needle_type: str, out: ArrayLike | None) -> Found:
+    def _of_array(self, needles: Array, needle_type: str, out: ArrayLike | None) -> Answered:
         call, haystack, launcher = self.call, self.haystack, None
         budget = NO_LIMIT if self.max_memory is None else whole_number(self.max_memory, "max_memory", at_least=1)
-        restates = self._must_restate(needles)
+        converts = self._needs_conversion(needles)
         streams = needles.size > FEW_TO_STREAM or self.max_memory is not None or self.progress
-        if not restates and (is_cupy(needles) or not streams):
+        if not converts and (is_cupy(needles) or not streams):
             needles = place(call, needles)
         inputs = [x for x in (needles, haystack.keys, haystack.sorter) if x is not None]
         dtype = self._answer_type(out)
@@ -58,13 +58,13 @@ class Search(NamedTuple):
             answers[...] = 0
         elif is_cupy(needles):
             launcher = self._launch(haystack, needles, needle_type, answers, budget)
-        elif call.card is None or restates:
+        elif call.card is None or converts:
             self._on_host(*self._as_rows(needles, answers))
         else:
             self._stream(*self._as_rows(needles, answers), needle_type, budget)
         result = call.result(answers, out)
         is_scalar = out is None and isinstance(result, np.ndarray) and not result.ndim
-        return Found(result[()] if is_scalar else result, needles, answers, launcher)
+        return Answered(result[()] if is_scalar else result, needles, answers, launcher)
 
     def _read(self, given: ArrayLike) -> tuple[Array, str]:
         keys, key_kind, (keys_name, name) = self.haystack.keys, self.haystack.kind, self.haystack.names
@@ -97,7 +97,7 @@ class Search(NamedTuple):
 
     def _stream(self, needles: Values, answers: Values, needle_type: str, budget: int) -> None:
         haystack = self.haystack.prepared(needles.size, budget // 2)
-        fixed_bytes = SLACK + haystack.guide_bytes - self.haystack.guide_bytes
+        fixed_bytes = POOL_ROUNDING_BYTES + haystack.guide_bytes - self.haystack.guide_bytes
         rows = self._chunk_rows(needles, GPU_CHUNK, 2 * needles.itemsize + answers.itemsize, fixed_bytes)
         are_times = needles.dtype.kind in "mM"
         source = needles.view(np.int64) if are_times else needles
@@ -109,17 +109,17 @@ class Search(NamedTuple):
         rows = self._chunk_rows(needles, CPU_CHUNK, CPU_BYTES_PER_NEEDLE)
         for chunk, part, _ in stream_rows(None, needles, rows, progress=self.progress):
             haystack = self.haystack.for_rows(chunk)
-            if self._must_restate(part):
-                answers[chunk] = self._replace(haystack=haystack, progress=False)._restated(part)
+            if self._needs_conversion(part):
+                answers[chunk] = self._replace(haystack=haystack, progress=False)._search_converted(part)
             else:
                 answers[chunk] = cpu.search(haystack.keys, haystack.sorter, haystack.descending, part, self.question)
 
-    def _must_restate(self, needles: Array) -> bool:
+    def _needs_conversion(self, needles: Array) -> bool:
         """Neither device can compare Python numbers, or times in another unit, with the keys."""
         return bool(needles.dtype.kind in "OmM" and needles.dtype != self.haystack.dtype)
 
-    def _restated(self, needles: Values) -> Values:
-        """Each needle lies beside some value of the key type, whose bounds settle it."""
+    def _search_converted(self, needles: Values) -> Values:
+        """Rounds each needle to the key type. The side on which it lay says which bound of that value is its own."""
         haystack, upper = self.haystack, self.question is Question.UPPER_BOUND
         if needles.dtype == object:
             values, sides = python_numbers.in_type(needles, haystack.dtype)

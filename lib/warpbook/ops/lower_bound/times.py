@@ -1,7 +1,7 @@
 """Times and durations: reading them from any library, and changing their unit without rounding.
 
-NumPy casts both sides of a search to the finer unit, which copies the haystack and can overflow. We restate each
-needle in the keys' unit instead, and remember on which side of that value it lies.
+NumPy casts both sides of a search to the finer unit, which copies the haystack and can overflow. We convert each
+needle to the keys' unit instead, and remember on which side of that value it lies.
 """
 
 import datetime
@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warpbook.ops.lower_bound import tables
-from warpbook.ops.lower_bound.cpu import Beside, Values
+from warpbook.ops.lower_bound.cpu import Rounded, Values
 from warpbook.runtime.arrays import ArrayLike
 
 NAT = np.iinfo(np.int64).min  # how NumPy stores "not a time"
-MOST_TICKS = np.iinfo(np.int64).max
+MAX_TICKS = np.iinfo(np.int64).max
 
 # Each unit's length. Years and months have none in seconds, so they are counted apart.
 MONTHS = {"Y": 12, "M": 1}
@@ -147,7 +147,7 @@ def _of_scalar(scalar: Any, name: str) -> tuple[Any, str | None]:
     if isinstance(scalar, datetime.timedelta | np.timedelta64):
         if exact is None and isinstance(scalar, datetime.timedelta):
             ticks = scalar // datetime.timedelta(microseconds=1)
-            if abs(ticks) > MOST_TICKS:
+            if abs(ticks) > MAX_TICKS:
                 raise ValueError(f"{name} holds {scalar}, which timedelta64[us] cannot hold; use a coarser unit")
         return np.timedelta64(scalar) if exact is None else exact, DURATIONS
     if isinstance(scalar, datetime.datetime) and (offset := scalar.utcoffset()) is not None:
@@ -155,12 +155,12 @@ def _of_scalar(scalar: Any, name: str) -> tuple[Any, str | None]:
     return np.datetime64(scalar) if exact is None else exact, NAIVE
 
 
-def in_unit(times: Values, dtype: np.dtype[Any], *, round_up: bool) -> Beside:
+def in_unit(times: Values, dtype: np.dtype[Any], *, round_up: bool) -> Rounded:
     """Each time as a neighbouring one of `dtype`: the earlier or the later, unless that is out of range."""
     (unit, count), (new_unit, new_count) = np.datetime_data(times.dtype), np.datetime_data(dtype)
     ticks = times.astype(np.int64)
     if (unit, count) == (new_unit, new_count) or "generic" in (unit, new_unit):
-        return Beside(ticks.view(dtype), np.zeros(ticks.shape, np.int8))
+        return Rounded(ticks.view(dtype), np.zeros(ticks.shape, np.int8))
     missing = ticks == NAT
     ticks[missing] = 0
     inexact = np.zeros(ticks.shape, bool)
@@ -179,10 +179,10 @@ def in_unit(times: Values, dtype: np.dtype[Any], *, round_up: bool) -> Beside:
     sides = (inexact | rounded).astype(np.int8)
     if round_up:
         ticks, sides = ticks + sides, -sides
-    sides[ticks > MOST_TICKS], sides[ticks < -MOST_TICKS] = 1, -1
-    ticks = ticks.clip(-MOST_TICKS, MOST_TICKS).astype(np.int64, copy=False)
+    sides[ticks > MAX_TICKS], sides[ticks < -MAX_TICKS] = 1, -1
+    ticks = ticks.clip(-MAX_TICKS, MAX_TICKS).astype(np.int64, copy=False)
     ticks[missing] = NAT
-    return Beside(ticks.view(dtype), sides)
+    return Rounded(ticks.view(dtype), sides)
 
 
 def _scaled(ticks: Values, ratio: Fraction) -> tuple[Values, Values]:
@@ -190,7 +190,7 @@ def _scaled(ticks: Values, ratio: Fraction) -> tuple[Values, Values]:
     ticks = _product(ticks, ratio.numerator)
     if ratio.denominator == 1:
         return ticks, np.zeros(ticks.shape, bool)
-    if ratio.denominator > MOST_TICKS:
+    if ratio.denominator > MAX_TICKS:
         ticks = ticks.astype(object)
     return ticks // ratio.denominator, ticks % ratio.denominator != 0
 
@@ -199,7 +199,7 @@ def _product(ticks: Values, factor: int) -> Values:
     """In int64 while that holds it with room to spare, and otherwise in Python's integers."""
     if factor == 1:
         return ticks
-    fits = int(abs(ticks).max(initial=1)) * factor <= MOST_TICKS // 2
+    fits = int(abs(ticks).max(initial=1)) * factor <= MAX_TICKS // 2
     return (ticks if fits else ticks.astype(object)) * factor
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from warpbook.runtime.arrays import Array, ArrayLike
+from warpbook.runtime.arrays import Array, ArrayLike, gpu_of
 from warpbook.runtime.devices import OnGpu
 from warpbook.runtime.flags import host_flag
 from warpbook.runtime.lazy import cp
@@ -29,9 +29,9 @@ def take_shortcut(shortcuts: Shortcuts, options: object, operands: Sequence[Arra
     """`shortcuts.take`. If a checked call meets a bad row, it gives None too, and the full call will explain."""
     if not check:
         return shortcuts.take(options, operands)
-    if (owner := owner_of(operands[0])) is None:
+    if (owner := owner_of(operands[0])) is None or (gpu := gpu_of(operands[0])) is None:
         return None
-    runtime, gpu = cp.cuda.runtime, owner.gpu_of(operands[0])
+    runtime = cp.cuda.runtime
     with OnGpu(gpu):
         if (stream := owner.stream(gpu)) and runtime.streamIsCapturing(stream):
             return None

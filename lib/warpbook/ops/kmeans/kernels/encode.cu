@@ -6,13 +6,11 @@ constexpr int THREADS = 128, MAX_WORDS = 256;
 constexpr int GROUP = 8;  // The scan remembers groups of codewords: one compare per group, not per word.
 
 template <int WIDTH>
-struct alignas(WIDTH % 4 == 0 ? 16 : WIDTH % 2 == 0 ? 8 : 4) Piece {
-  float values[WIDTH];
-
+struct Piece : AlignedVector<float, WIDTH> {
   __device__ float distance(const Piece other) const {
     float sum = 0;
 #pragma unroll
-    for (int j = 0; j < WIDTH; ++j) sum = fmaf(values[j] - other.values[j], values[j] - other.values[j], sum);
+    for (int j = 0; j < WIDTH; ++j) sum = fmaf((*this)[j] - other[j], (*this)[j] - other[j], sum);
     return sum;
   }
 
@@ -50,12 +48,12 @@ struct Encoding {
 
 // Blocks that share rows are neighbours in the grid, so x is read from memory once.
 template <int WIDTH, int ROWS>
-__global__ void __launch_bounds__(THREADS) encode(const Encoding job) {
+__global__ void __launch_bounds__(THREADS) encode(const Encoding args) {
   __shared__ Piece<WIDTH> book[MAX_WORDS];
   __shared__ Piece<GROUP> half_norms[MAX_WORDS / GROUP];
   const auto pieces_of = [](const float* values) { return reinterpret_cast<const Piece<WIDTH>*>(values); };
-  const i64 rows = job.rows, parts = job.parts;
-  const int words = job.words;
+  const i64 rows = args.rows, parts = args.parts;
+  const int words = args.words;
   const i64 part = blockIdx.x % u32(parts);
   const i64 first_row = i64(blockIdx.x / u32(parts)) * ROWS * THREADS + threadIdx.x;
 
@@ -63,15 +61,15 @@ __global__ void __launch_bounds__(THREADS) encode(const Encoding job) {
 #pragma unroll
   for (int r = 0; r < ROWS; ++r) {
     const i64 row = min(first_row + r * THREADS, rows - 1);
-    pieces[r] = pieces_of(job.x)[row * parts + part];
-    const Piece<WIDTH> centre = job.centres ? pieces_of(job.centres)[job.labels[row] * parts + part] : Piece<WIDTH>{};
+    pieces[r] = pieces_of(args.x)[row * parts + part];
+    const auto centre = args.centres ? pieces_of(args.centres)[args.labels[row] * parts + part] : Piece<WIDTH>{};
 #pragma unroll
-    for (int j = 0; j < WIDTH; ++j) pieces[r].values[j] -= centre.values[j];
+    for (int j = 0; j < WIDTH; ++j) pieces[r][j] -= centre[j];
   }
   for (int word = threadIdx.x; word < words; word += THREADS) {
-    const Piece<WIDTH> codeword = pieces_of(job.codebooks)[part * words + word];
+    const Piece<WIDTH> codeword = pieces_of(args.codebooks)[part * words + word];
     book[word] = codeword;
-    half_norms[word / GROUP].values[word % GROUP] = 0.5f * codeword.squared_norm();
+    half_norms[word / GROUP][word % GROUP] = 0.5f * codeword.squared_norm();
   }
   __syncthreads();
 
@@ -89,9 +87,9 @@ __global__ void __launch_bounds__(THREADS) encode(const Encoding job) {
       const Piece<WIDTH> codeword = book[group * GROUP + i];
 #pragma unroll
       for (int r = 0; r < ROWS; ++r) {
-        float score = biases.values[i];
+        float score = biases[i];
 #pragma unroll
-        for (int j = 0; j < WIDTH; ++j) score = fmaf(-pieces[r].values[j], codeword.values[j], score);
+        for (int j = 0; j < WIDTH; ++j) score = fmaf(-pieces[r][j], codeword[j], score);
         lowest[r] = i ? fminf(lowest[r], score) : score;
       }
     }
@@ -111,7 +109,7 @@ __global__ void __launch_bounds__(THREADS) encode(const Encoding job) {
     const float window = (WIDTH + 2) * 0x1p-20f * (pieces[r].squared_norm() + match.distance);
     if (!(second[r] - best[r] > window)) match = nearest_word(pieces[r], book, 0, words);
     const i64 row = first_row + r * THREADS;
-    if (row < rows) job.codes[row * parts + part] = match.word;
+    if (row < rows) args.codes[row * parts + part] = match.word;
   }
 }
 
@@ -124,8 +122,8 @@ struct BitPacking {
 
 // Codes of 4 to 7 bits, one to a byte, become each row's little-endian bit stream.
 template <class = void>
-__global__ void __launch_bounds__(THREADS) pack_bits(const BitPacking job) {
-  const auto [codes, packed, rows, parts, nbits, code_size] = job;
+__global__ void __launch_bounds__(THREADS) pack_bits(const BitPacking args) {
+  const auto [codes, packed, rows, parts, nbits, code_size] = args;
   const i64 byte = grid_thread(), row = byte / code_size;
   if (row >= rows) return;
   const int first_bit = byte % code_size * 8, first_part = first_bit / nbits;

@@ -5,7 +5,7 @@
 constexpr int THREADS = 256;
 constexpr u32 INFINITY_BITS = 0x7f800000, LAST_KEY = 0xffffffff;
 
-// Float16 loses least near the origin. A warp finds one column of a new one: the median of 32 rows,
+// Float16 loses least near the origin. A warp finds one column of a better origin: the median of 32 rows,
 // which no outlier can move.
 template <class = void>
 __global__ void __launch_bounds__(THREADS) find_origin(Matrix<float> x, float* origin) {
@@ -104,7 +104,7 @@ __device__ void raise_to(Bits* most, Bits bits) {
   if (threadIdx.x == 0) atomicMax(most, bits);
 }
 
-// Finds what packing a centre must know of the others. The grid covers whole tiles.
+// Finds the centres' sort keys and their largest magnitude, which packing needs. The grid covers whole tiles.
 template <Layout LAYOUT>
 __global__ void __launch_bounds__(THREADS) survey_centres(const PackedCentres centres) {
   const i64 id = grid_thread() / OCTET;
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(THREADS) survey_centres(const PackedCentres ce
 
 struct Rank {
   int slot;
-  int twin;  // the last earlier centre with the same key, or -1
+  int same_key;  // the last earlier centre with the same key, or -1
 };
 
 // Sorts by counting. That compares all pairs, but training scans at least as many, and it needs no further launch.
@@ -133,20 +133,20 @@ __device__ Rank rank_of(int id, const u32* keys, int count) {
     const Quad<u32> others = *reinterpret_cast<const Quad<u32>*>(keys + first);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const bool twin = others.value[j] == own && first + j < id;
-      rank.slot += others.value[j] < own || twin;
-      if (twin) rank.twin = first + j;
+      const bool same_key = others.value[j] == own && first + j < id;
+      rank.slot += others.value[j] < own || same_key;
+      if (same_key) rank.same_key = first + j;
     }
   }
-  return {warp_reduce<OCTET>(rank.slot, Sum{}), warp_reduce<OCTET>(rank.twin, Max{})};
+  return {warp_reduce<OCTET>(rank.slot, Sum{}), warp_reduce<OCTET>(rank.same_key, Max{})};
 }
 
 // Of equal centres only the first can win, so the others are left out: they would tie with it for every row.
-__device__ bool repeats(const Matrix<float>& centres, int id, int twin) {
-  int differs = twin < 0;
+__device__ bool repeats(const Matrix<float>& centres, int id, int same_key) {
+  int differs = same_key < 0;
   if (!differs)
     for (int column = lane() % OCTET; column < centres.dim; column += OCTET)
-      differs |= centres.at(centres.row(id), column) != centres.at(centres.row(twin), column);
+      differs |= centres.at(centres.row(id), column) != centres.at(centres.row(same_key), column);
   return !warp_reduce<OCTET>(differs, Max{});
 }
 
@@ -154,8 +154,8 @@ template <Layout LAYOUT>
 __global__ void __launch_bounds__(THREADS) pack_centres(const PackedCentres centres) {
   const int id = grid_thread() / OCTET;
   const bool listed = centres.keys[id] != LAST_KEY;
-  const auto [slot, twin] = rank_of(id, centres.keys, centres.tile_count * TILE_ROWS);
-  const bool usable = !repeats(centres.values, id, listed ? twin : -1) && listed;
+  const auto [slot, same_key] = rank_of(id, centres.keys, centres.tile_count * TILE_ROWS);
+  const bool usable = !repeats(centres.values, id, listed ? same_key : -1) && listed;
   const Vector<LAYOUT> centre(centres.values, id, centres.origin);
   const auto rounding = centre.store(centres.tiles, slot, TILE_ROWS, shift_for(centres.sizes->peak), usable);
   float bias = rounding.square / 2, lift = 0;

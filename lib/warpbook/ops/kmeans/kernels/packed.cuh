@@ -10,10 +10,10 @@
 struct alignas(16) RowSizes {
   Sizes scaled;
   int shift;    // the scale is 2^shift
-  int settled;  // its label is 0 without a search: it is not finite, or all its inner products are zero
+  int needs_no_search;  // its label is 0: it is not finite, or all its inner products are zero
 };
 
-// The bits of positive numbers, gathered by atomicMax from zero. The shortest length is inverted to that end.
+// The bits of positive numbers, gathered by atomicMax from zero. The shortest length is stored inverted.
 struct CentreSizes {
   u32 peak, longest, inverted_shortest, largest_error;
   u64 longest_square;  // a double, of the centres as given; only for inner products
@@ -36,7 +36,7 @@ struct PackedCentres {
   u32* keys;      // by id: what the centres are sorted by
   int* ids;       // by slot: -1 for padding, and for a centre that repeats another or is not finite
   float* biases;  // by slot: a score is this less the product, so it is infinite where the id is -1
-  float* lifts;   // by slot: see RowCosts in nominees.cuh; infinite likewise
+  float* lifts;   // by slot: see RowCosts in candidates.cuh; infinite likewise
   int tile_count;
   bool inner_product;
 };

@@ -1,9 +1,9 @@
-// Nominates each row's nearest centres, by a float16 product whose result never leaves registers.
+// Finds each row's candidates, by a float16 product whose result never leaves registers.
 //
 // Tracking an index would cost more than the multiply leaves time for. A thread sees 32 columns of each tile: 8 places
 // in each of 4 runs. It takes the lowest score of each run and of each place, which is two instructions a score. A
 // centre can only have scored near the best if both its run and its place did.
-#include "nominees.cuh"
+#include "candidates.cuh"
 #include "pipeline.cuh"
 
 constexpr int BIAS_BYTES = TILE_ROWS * sizeof(float), ALIGNMENT = 1024;
@@ -17,18 +17,18 @@ constexpr int MAX_HELD_TILES =
     ARCH == 75 ? 0 : (MAX_SHARED - 3 * (TILE_BYTES + ALIGNMENT) - 2 * ALIGNMENT) / BAND_TILE_BYTES;
 
 // The lowest scores that a thread has seen for one row.
-struct Lowest {
+struct LowestScores {
   float scale;   // from the row's units to the centres'
-  float window;  // how far above the best score the true winner's can lie
+  float window;  // how far above the best score the nearest centre's can lie
   float best, of_place[PLACES];
   u32 tiles_of_run[TILE_RUNS];
 
-  __device__ void start(const Assignment& job, i64 number) {
-    const RowSizes own = job.rows.sizes[number];
-    const CentreSizes& centres = *job.centres.sizes;
-    const bool inner_product = job.centres.inner_product;
-    const int dim = job.rows.values.dim, shift = inner_product ? 0 : shift_for(centres.peak) - own.shift;
-    scale = ldexpf(1, min(shift, 60));  // Beyond this scores overflow, and every centre is nominated.
+  __device__ void start(const Assignment& args, i64 number) {
+    const RowSizes own = args.rows.sizes[number];
+    const CentreSizes& centres = *args.centres.sizes;
+    const bool inner_product = args.centres.inner_product;
+    const int dim = args.rows.values.dim, shift = inner_product ? 0 : shift_for(centres.peak) - own.shift;
+    scale = ldexpf(1, min(shift, 60));  // Beyond this scores overflow, and every centre is a candidate.
     const Sizes row = {own.scaled.length * scale, own.scaled.error * scale};
     // A centre beyond `reach` is farther than the shortest one, so an outlier widens no window.
     float reach = __uint_as_float(centres.longest);
@@ -36,9 +36,9 @@ struct Lowest {
     const float worst_error = 0x1.01p-11f * reach + 0x1p-25f * sqrtf(dim);  // of normal and of subnormal halves
     const Sizes centre = {reach, fminf(__uint_as_float(centres.largest_error), worst_error)};
     const float bias_slack = inner_product ? 0 : summing_error(dim / OCTET) * reach * reach / 2;
-    window = 2.02f * job.window_share * (product_slack<__half>(row, centre, dim) + bias_slack) + 0x1p-40f;
+    window = 2.02f * args.window_share * (product_slack<__half>(row, centre, dim) + bias_slack) + 0x1p-40f;
     if (shift > 60) window = infinity();
-    if (own.settled) window = -infinity();
+    if (own.needs_no_search) window = -infinity();
     best = infinity();
 #pragma unroll
     for (u32& tiles : tiles_of_run) tiles = 0;
@@ -55,7 +55,7 @@ struct Lowest {
       tiles_of_run[run] = tiles_of_run[run] & kept | (of_run[run] <= best + window ? 1u << tile : 0);
   }
 
-  __device__ Nomination nominate() const {
+  __device__ Candidates candidates() const {
     const float limit = warp_reduce<QUAD>(best, Min{}) + window;
     u32 places = 0;
 #pragma unroll
@@ -64,7 +64,8 @@ struct Lowest {
   }
 };
 
-__device__ __forceinline__ void score_tile(Lowest (&rows)[2], const Fragment& products, const float* biases, int tile) {
+__device__ __forceinline__ void score_tile(LowestScores (&rows)[2], const Fragment& products, const float* biases,
+                                           int tile) {
   float of_run[2][TILE_RUNS];
 #pragma unroll
   for (int i = 0; i < Fragment::SIZE; ++i) {
@@ -81,7 +82,7 @@ __device__ __forceinline__ void score_tile(Lowest (&rows)[2], const Fragment& pr
 // A block takes many jobs. If HELD_TILES is not 0 it is the depth of a band, which then stays in shared memory for
 // the whole job. Otherwise each stage brings its tile of the band along.
 template <int HELD_TILES>
-__global__ void __launch_bounds__(CONSUMERS + WARPGROUP, 1) scan(const Assignment all) {
+__global__ void __launch_bounds__(CONSUMERS + WARPGROUP, 1) scan(const Assignment args) {
   constexpr int HELD_BYTES = HELD_TILES * BAND_TILE_BYTES, BROUGHT_BYTES = HELD_TILES ? 0 : BAND_TILE_BYTES;
   constexpr int STAGE_BYTES = TILE_BYTES + BROUGHT_BYTES + ALIGNMENT;  // the biases come last
   // Where there is room, the next job's band loads during this one.
@@ -93,14 +94,14 @@ __global__ void __launch_bounds__(CONSUMERS + WARPGROUP, 1) scan(const Assignmen
 
   Pipeline<HELD_BYTES, HELD_BANDS, CONSUMERS, 1> held(dynamic_shared());
   Ring ring(dynamic_shared() + RING_START);
-  const int k_tiles = HELD_TILES ? HELD_TILES : ceil_div<int>(all.rows.values.dim, TILE_K);
-  const int tiles = all.centres.tile_count, slices = all.slices, slice_tiles = all.slice_tiles;
-  const int jobs = all.bands * slices;
+  const int k_tiles = HELD_TILES ? HELD_TILES : ceil_div<int>(args.rows.values.dim, TILE_K);
+  const int tiles = args.centres.tile_count, slices = args.slices, slice_tiles = args.slice_tiles;
+  const int jobs = args.bands * slices;
 
   if (threadIdx.x >= CONSUMERS) {
     if (!ring.is_loader()) return;
     for (int job = blockIdx.x; job < jobs; job += gridDim.x) {
-      const char* band = all.rows.tiles + i64(job / slices) * k_tiles * BAND_TILE_BYTES;
+      const char* band = args.rows.tiles + i64(job / slices) * k_tiles * BAND_TILE_BYTES;
       if constexpr (HELD_TILES > 0) {
         held.copy(held.begin_fill(HELD_BYTES), band, HELD_BYTES);
         held.end_fill();
@@ -110,9 +111,9 @@ __global__ void __launch_bounds__(CONSUMERS + WARPGROUP, 1) scan(const Assignmen
         for (int k = 0; k < k_tiles; ++k) {
           const bool last = k == k_tiles - 1;
           const u32 stage = ring.begin_fill(TILE_BYTES + BROUGHT_BYTES + last * BIAS_BYTES);
-          ring.copy(stage, all.centres.tiles + (tile * k_tiles + k) * TILE_BYTES, TILE_BYTES);
+          ring.copy(stage, args.centres.tiles + (tile * k_tiles + k) * TILE_BYTES, TILE_BYTES);
           if constexpr (!HELD_TILES) ring.copy(stage + TILE_BYTES, band + i64(k) * BAND_TILE_BYTES, BAND_TILE_BYTES);
-          if (last) ring.copy(stage + TILE_BYTES + BROUGHT_BYTES, all.centres.biases + tile * TILE_ROWS, BIAS_BYTES);
+          if (last) ring.copy(stage + TILE_BYTES + BROUGHT_BYTES, args.centres.biases + tile * TILE_ROWS, BIAS_BYTES);
           ring.end_fill();
         }
     }
@@ -124,9 +125,9 @@ __global__ void __launch_bounds__(CONSUMERS + WARPGROUP, 1) scan(const Assignmen
   for (int job = blockIdx.x; job < jobs; job += gridDim.x) {
     const int slice = job % slices, tile_count = min(slice_tiles, tiles - slice * slice_tiles);
     const i64 first_row = i64(job / slices) * BAND_ROWS + group * WARPGROUP_ROWS;
-    Lowest rows[2];
+    LowestScores rows[2];
 #pragma unroll
-    for (int r = 0; r < 2; ++r) rows[r].start(all, first_row + Fragment::row(2 * r));
+    for (int r = 0; r < 2; ++r) rows[r].start(args, first_row + Fragment::row(2 * r));
 
     const u32 band = HELD_TILES ? held.acquire() : 0;
     for (int tile = 0; tile < tile_count; ++tile) {
@@ -151,7 +152,7 @@ __global__ void __launch_bounds__(CONSUMERS + WARPGROUP, 1) scan(const Assignmen
     if (HELD_TILES) held.release();
 #pragma unroll
     for (int r = 0; r < 2; ++r)
-      all.nomination(first_row + Fragment::row(2 * r), slice, lane() % QUAD) = rows[r].nominate();
+      args.candidates_of(first_row + Fragment::row(2 * r), slice, lane() % QUAD) = rows[r].candidates();
   }
   turns.finish();
 }

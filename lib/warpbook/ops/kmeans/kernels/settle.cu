@@ -1,10 +1,10 @@
 // Labels the rows that `choose` left, which for most data are very few.
 //
-// Where centres are close together and far from the origin, float16 leaves each row a crowd of nominees. Reading those
-// for one row at a time would cost far more than the scan. So a block sorts its rows by where their crowds lie, and a
-// warp takes 32 rows through one run of centres at a time, in float32. Only what that leaves is measured in float64.
+// Where centres are close together and far from the origin, float16 leaves each row many candidates. Reading those
+// for one row at a time would cost far more than the scan. So a block sorts its rows by where their candidates lie,
+// and a warp takes 32 rows through one run of centres at a time, in float32. Only near ties are measured in float64.
 #include "exact.cuh"
-#include "nominees.cuh"
+#include "candidates.cuh"
 
 constexpr int THREADS = 256, WARPS = THREADS / WARP;
 constexpr int MAX_BLOCK_ROWS = 2048;
@@ -29,18 +29,18 @@ __device__ int quad_row(int r) { return r * WARP_QUADS + lane() % 2 * 4 + lane()
 
 // Each lane's costs for its quad's rows, at its places of the run that starts at `first_slot`.
 template <Layout LAYOUT>
-__device__ __forceinline__ void cost_run(float (&sums)[QUAD_ROWS][PLACES], const Assignment& job,
+__device__ __forceinline__ void cost_run(float (&sums)[QUAD_ROWS][PLACES], const Assignment& args,
                                          const int (&rows)[QUAD_ROWS], const RowCosts (&costs)[QUAD_ROWS],
                                          int first_slot, Stage& stage) {
-  const Matrix<float> &x = job.rows.values, &centres = job.centres.values;
+  const Matrix<float> &x = args.rows.values, &centres = args.centres.values;
   const int quad_lane = narrowing_lane();
   int ids[QUAD_ROWS];
 #pragma unroll
   for (int r = 0; r < QUAD_ROWS; ++r) {
-    ids[r] = max(0, job.centres.ids[first_slot + quad_row(r)]);
+    ids[r] = max(0, args.centres.ids[first_slot + quad_row(r)]);
 #pragma unroll
     for (int place = 0; place < PLACES; ++place)
-      sums[r][place] = job.centres.lifts[first_slot + slot_in_run(place, quad_lane)];
+      sums[r][place] = args.centres.lifts[first_slot + slot_in_run(place, quad_lane)];
   }
   for (int column = 0; column < x.dim; column += Stage::WIDTH) {
     __syncwarp();  // the previous columns have been read
@@ -69,8 +69,8 @@ __device__ __forceinline__ void cost_run(float (&sums)[QUAD_ROWS][PLACES], const
   }
 }
 
-// Adds one run's costs to a nomination. A clearly better cost wipes the earlier marks.
-__device__ __forceinline__ void mark(Nomination& own, const float (&sums)[PLACES], const RowCosts& costs, int dim,
+// Adds one run's costs to a lane's candidates. A clearly better cost wipes the earlier marks.
+__device__ __forceinline__ void mark(Candidates& own, const float (&sums)[PLACES], const RowCosts& costs, int dim,
                                      int tile, int run) {
   float lowest = infinity();
 #pragma unroll
@@ -84,34 +84,34 @@ __device__ __forceinline__ void mark(Nomination& own, const float (&sums)[PLACES
   for (int i = 0; i < TILE_RUNS; ++i) own.tiles_of_run[i] |= u32(i == run && lowest <= limit) << tile;
 }
 
-// Replaces the nominations of `count` rows, at most 32, by those that float32 leaves of them.
+// Narrows down the candidates of `count` rows, at most 32, in float32.
 template <Metric METRIC, Layout LAYOUT>
-__device__ void narrow(const Assignment& job, int first_row, const u16* order, int count, Stage& stage) {
-  const int quad_lane = narrowing_lane(), dim = job.rows.values.dim;
+__device__ void narrow(const Assignment& args, int first_row, const u16* order, int count, Stage& stage) {
+  const int quad_lane = narrowing_lane(), dim = args.rows.values.dim;
   int rows[QUAD_ROWS];
   float limits[QUAD_ROWS];
   RowCosts costs[QUAD_ROWS];
 #pragma unroll
   for (int r = 0; r < QUAD_ROWS; ++r) {
     rows[r] = first_row + order[min(quad_row(r), count - 1)];
-    limits[r] = job.limit(rows[r]);
-    if constexpr (METRIC != L2) costs[r] = RowCosts(job, rows[r]);
+    limits[r] = args.limit(rows[r]);
+    if constexpr (METRIC != L2) costs[r] = RowCosts(args, rows[r]);
   }
-  for (int slice = 0; slice < job.slices; ++slice) {
-    Nomination narrowed[QUAD_ROWS] = {};
+  for (int slice = 0; slice < args.slices; ++slice) {
+    Candidates narrowed[QUAD_ROWS] = {};
 #pragma unroll
-    for (Nomination& own : narrowed) own.best = infinity();
+    for (Candidates& own : narrowed) own.best = infinity();
 #pragma unroll 1
     for (int run = 0; run < TILE_RUNS; ++run) {
       u32 tiles = 0;
 #pragma unroll
       for (int r = 0; r < QUAD_ROWS; ++r)
-        if (const Nomination& old = job.nomination(rows[r], slice, quad_lane); old.best <= limits[r])
+        if (const Candidates& old = args.candidates_of(rows[r], slice, quad_lane); old.best <= limits[r])
           tiles |= old.tiles_of_run[run];
       for (tiles = warp_reduce(tiles, Or{}); tiles; tiles &= tiles - 1) {
         const int tile = __ffs(tiles) - 1;
         float sums[QUAD_ROWS][PLACES];
-        cost_run<LAYOUT>(sums, job, rows, costs, job.first_slot(slice, tile * TILE_RUNS + run), stage);
+        cost_run<LAYOUT>(sums, args, rows, costs, args.first_slot(slice, tile * TILE_RUNS + run), stage);
 #pragma unroll
         for (int r = 0; r < QUAD_ROWS; ++r) mark(narrowed[r], sums[r], costs[r], dim, tile, run);
       }
@@ -119,24 +119,24 @@ __device__ void narrow(const Assignment& job, int first_row, const u16* order, i
 #pragma unroll
     for (int r = 0; r < QUAD_ROWS; ++r) {
       narrowed[r].limit = costs[r].limit(narrowing_min(narrowed[r].best), dim);
-      if (quad_row(r) < count) job.nomination(rows[r], slice, quad_lane) = narrowed[r];
+      if (quad_row(r) < count) args.candidates_of(rows[r], slice, quad_lane) = narrowed[r];
     }
   }
 }
 
-// The whole warp measures one row's nominees. Each octet takes one quad lane's runs, and each of its lanes a place.
+// The whole warp measures one row's candidates. Each octet takes one quad lane's runs, and each of its lanes a place.
 template <Metric METRIC, Layout LAYOUT>
-__device__ int measure(const Assignment& job, i64 row, float limit, Slab<float, 1>& slab) {
+__device__ int measure(const Assignment& args, i64 row, float limit, Slab<float, 1>& slab) {
   const int octet = lane() / OCTET, place = lane() % OCTET;
   double best = infinity();
   int winner = 0;
-  for (int slice = 0; slice < job.slices; ++slice) {
-    Nomination own = job.standing(row, slice, octet, limit);
+  for (int slice = 0; slice < args.slices; ++slice) {
+    Candidates own = args.unbeaten(row, slice, octet, limit);
     for (int run = own.take_run(); __any_sync(ALL_LANES, run >= 0); run = own.take_run()) {
       const bool marked = run >= 0 && own.places >> place & 1;
-      const int id = marked ? job.centres.ids[job.first_slot(slice, run) + slot_in_run(place, octet)] : -1;
+      const int id = marked ? args.centres.ids[args.first_slot(slice, run) + slot_in_run(place, octet)] : -1;
       double distance[1];
-      exact_distances<METRIC, LAYOUT>(distance, job.rows.values, row, job.centres.values, max(0, id), slab);
+      exact_distances<METRIC, LAYOUT>(distance, args.rows.values, row, args.centres.values, max(0, id), slab);
       const double cost = nearest_first(distance[0], METRIC != L2);
       if (id >= 0 && (cost < best || (cost == best && id < winner))) best = cost, winner = id;
     }
@@ -169,31 +169,31 @@ __device__ void sort_rows(const int* labels, int count, int (&ends)[BUCKETS], u1
 }
 
 template <Metric METRIC, Layout LAYOUT>
-__global__ void __launch_bounds__(THREADS, 2) settle(const Assignment job) {
+__global__ void __launch_bounds__(THREADS, 2) settle(const Assignment args) {
   __shared__ int ends[BUCKETS];
   __shared__ u16 order[MAX_BLOCK_ROWS];
-  __shared__ union { Stage stage; Slab<float, 1> slab; } rooms[WARPS];
-  const int warp = threadIdx.x / WARP, first_row = blockIdx.x * job.block_rows;
-  sort_rows(job.labels + first_row, min(job.block_rows, int(job.rows.values.rows) - first_row), ends, order);
+  __shared__ union { Stage stage; Slab<float, 1> slab; } workspaces[WARPS];
+  const int warp = threadIdx.x / WARP, first_row = blockIdx.x * args.block_rows;
+  sort_rows(args.labels + first_row, min(args.block_rows, int(args.rows.values.rows) - first_row), ends, order);
 
-  const int crowded = ends[NEAR_TIES - 1], left = ends[NEAR_TIES];
-  const int share = ceil_div(crowded, WARPS), end = min(crowded, (warp + 1) * share);
+  const int with_many = ends[NEAR_TIES - 1], left = ends[NEAR_TIES];
+  const int share = ceil_div(with_many, WARPS), end = min(with_many, (warp + 1) * share);
   for (int first = warp * share; first < end; first += WARP)
-    narrow<METRIC, LAYOUT>(job, first_row, order + first, min(WARP, end - first), rooms[warp].stage);
+    narrow<METRIC, LAYOUT>(args, first_row, order + first, min(WARP, end - first), workspaces[warp].stage);
   __syncthreads();
 
   // Neighbours in the order go to different warps, since a warp measures its rows one after another.
   for (int first = warp; first < left; first += WARPS * WARP_QUADS) {
     const int position = first + lane() / QUAD * WARPS, row = first_row + order[min(position, left - 1)];
     const bool writes = position < left && lane() % QUAD == 0;
-    const Tally tally(job, row);
-    int label = tally.label(job);
-    for (u32 tied = __ballot_sync(ALL_LANES, writes && tally.nominees > 1); tied; tied &= tied - 1) {
+    const CandidateCount count(args, row);
+    int label = count.label(args);
+    for (u32 tied = __ballot_sync(ALL_LANES, writes && count.candidates > 1); tied; tied &= tied - 1) {
       const int owner = __ffs(tied) - 1;
-      const int winner = measure<METRIC, LAYOUT>(job, __shfl_sync(ALL_LANES, row, owner),
-                                                 __shfl_sync(ALL_LANES, tally.limit, owner), rooms[warp].slab);
+      const int winner = measure<METRIC, LAYOUT>(args, __shfl_sync(ALL_LANES, row, owner),
+                                                 __shfl_sync(ALL_LANES, count.limit, owner), workspaces[warp].slab);
       if (lane() == owner) label = winner;
     }
-    if (writes) job.labels[row] = label;
+    if (writes) args.labels[row] = label;
   }
 }

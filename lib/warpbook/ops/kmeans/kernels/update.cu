@@ -12,16 +12,16 @@ constexpr i64 PROBE_STRIDE = 2654435761;
 // Biased, as stored. Subnormals count as 1, whose unit they share; infinity and NaN are 255.
 __device__ int exponent_of(float value) { return max(1, __float_as_int(value) >> 23 & 255); }
 
-// Raises spread[0] to the largest exponent, and spread[1] to 255 less the smallest. Zeros have none.
+// Raises range[0] to the largest exponent, and range[1] to 255 less the smallest. Zeros have none.
 template <class = void>
-__global__ void __launch_bounds__(THREADS) measure_exponents(const float* x, i64 size, int* spread) {
-  int top = 0, depth = 0;
+__global__ void __launch_bounds__(THREADS) measure_exponents(const float* x, i64 size, int* range) {
+  int top = 0, inverted_lowest = 0;
 #pragma unroll 8
   for (i64 i = grid_thread(); i < size; i += grid_threads())
-    if (x[i] != 0) top = max(top, exponent_of(x[i])), depth = max(depth, 255 - exponent_of(x[i]));
+    if (x[i] != 0) top = max(top, exponent_of(x[i])), inverted_lowest = max(inverted_lowest, 255 - exponent_of(x[i]));
   top = block_reduce<THREADS>(top, Max{});
-  depth = block_reduce<THREADS>(depth, Max{});
-  if (threadIdx.x == 0) atomicMax(spread, top), atomicMax(spread + 1, depth);
+  inverted_lowest = block_reduce<THREADS>(inverted_lowest, Max{});
+  if (threadIdx.x == 0) atomicMax(range, top), atomicMax(range + 1, inverted_lowest);
 }
 
 // Bin b takes the b-th `span` exponents down from `top`. Few clusters would queue on few addresses,
@@ -98,7 +98,7 @@ __device__ double total(const u64* sums, const SumLayout& layout, i64 cluster, i
 
 // Each lane probes one row. Returns the piece that is farthest from its own centre.
 template <class Label>
-__device__ i64 worst_served(const Update<Label>& step, i64 cluster) {
+__device__ i64 farthest_probe(const Update<Label>& step, i64 cluster) {
   const SumLayout& layout = step.layout;
   const i64 part = cluster / layout.k, probe = cluster % layout.k * WARP + lane();
   const i64 piece = (step.probe_start + probe * PROBE_STRIDE) % layout.rows * layout.parts + part;
@@ -111,8 +111,8 @@ __device__ i64 worst_served(const Update<Label>& step, i64 cluster) {
   return __shfl_sync(ALL_LANES, piece, __ffs(__ballot_sync(ALL_LANES, cost == warp_reduce(cost, Max{}))) - 1);
 }
 
-// A warp moves one centre to its cluster's mean. If the cluster is empty it goes to a badly served
-// row instead, or before the first iteration to its row in `first_rows`.
+// A warp moves one centre to its cluster's mean. If the cluster is empty it goes to the farthest
+// probed row instead, or before the first iteration to its row in `first_rows`.
 template <class Label>
 __global__ void __launch_bounds__(THREADS) move_centres(const Update<Label> step) {
   const SumLayout& layout = step.layout;
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(THREADS) move_centres(const Update<Label> step
   for (int copy = lane(); copy < layout.copies; copy += WARP) count += step.counts[layout.count_at(copy, cluster)];
   count = warp_reduce(count, Sum{});
   if (step.first_rows) seed = step.first_rows[cluster % layout.k] * layout.parts + cluster / layout.k;
-  else if (!count) seed = worst_served(step, cluster);
+  else if (!count) seed = farthest_probe(step, cluster);
 
   float* centre = step.centres + cluster * layout.width;
   double squares = 0;

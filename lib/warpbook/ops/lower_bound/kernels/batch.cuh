@@ -33,7 +33,7 @@ struct Haystack {
   }
 };
 
-struct Steps {
+struct Strides {
   i64 row, column;
 };
 
@@ -47,12 +47,12 @@ struct Batch {
   const Needle* needles;
   void* answers;
   i64 size, needles_each, columns;
-  Steps needle_steps, answer_steps;
+  Strides needle_steps, answer_steps;
   i32 answer_bytes;  // 8 or 4 for a position, and 1 for whether the needle is there
   bool upper;        // whether keys that equal the needle count
   bool descending;   // whether a position counts from the other end
 
-  __device__ i64 offset(i64 i, Steps steps) const {
+  __device__ i64 offset(i64 i, Strides steps) const {
     if (columns == size) return i * steps.column;
     return u64(i) / columns * steps.row + u64(i) % columns * steps.column;
   }

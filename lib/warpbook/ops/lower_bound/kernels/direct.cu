@@ -2,7 +2,7 @@
 #include "batch.cuh"
 
 constexpr int THREADS = 256;
-constexpr int EACH = 4;  // needles that a thread looks up at once: one narrow load each would leave the memory idle
+constexpr int PER_THREAD = 4;  // needles at once: with one narrow load each, threads would leave the memory idle
 
 // How many keys precede the cut. Each step is one trip to memory, in which LANES threads test a key each
 // and keep one of LANES + 1 pieces. LANES is a whole warp, or 1 for a plain binary search.
@@ -49,18 +49,18 @@ template <class Keys, class Needle>
 __global__ void __launch_bounds__(THREADS) search_table(Batch<Keys, Needle> batch) {
   using Key = typename Keys::Key;
   const i64* table = static_cast<const i64*>(batch.haystack.guide.memory);
-  i64 start = i64(blockIdx.x) * THREADS * EACH + threadIdx.x;
-  Needle needles[EACH];
-  i64 positions[EACH];
+  i64 start = i64(blockIdx.x) * THREADS * PER_THREAD + threadIdx.x;
+  Needle needles[PER_THREAD];
+  i64 positions[PER_THREAD];
 #pragma unroll
-  for (int j = 0; j < EACH; ++j) needles[j] = batch[min(start + j * THREADS, batch.size - 1)];
+  for (int j = 0; j < PER_THREAD; ++j) needles[j] = batch[min(start + j * THREADS, batch.size - 1)];
 #pragma unroll
-  for (int j = 0; j < EACH; ++j) {
+  for (int j = 0; j < PER_THREAD; ++j) {
     Cut<Key> cut = batch.cut(needles[j]);
     positions[j] = cut.after_all ? batch.haystack.size : __ldg(table + bit_cast<Bits<Key>>(cut.limit));
   }
 #pragma unroll
-  for (int j = 0; j < EACH; ++j) {
+  for (int j = 0; j < PER_THREAD; ++j) {
     if (i64 i = start + j * THREADS; i < batch.size) batch.answer(i, needles[j], batch.haystack, positions[j]);
   }
 }

@@ -8,7 +8,8 @@ __device__ inline int node_of(int rank, int levels) { return ((rank + 1) | (1 <<
 
 // Takes several cuts down at once. Each ends at leaf 2^levels + r, where r of the tree's keys precede it.
 template <class Key, int COUNT>
-__device__ __forceinline__ void descend(const Key* nodes, int levels, const Cut<Key> (&cuts)[COUNT], u32 (&leaves)[COUNT]) {
+__device__ __forceinline__ void descend(const Key* nodes, int levels, const Cut<Key> (&cuts)[COUNT],
+                                        u32 (&leaves)[COUNT]) {
 #pragma unroll
   for (u32& offset : leaves) offset = sizeof(Key);  // in bytes, which saves an instruction per level
   for (int level = 0; level < levels; ++level) {

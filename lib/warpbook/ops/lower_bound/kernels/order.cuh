@@ -4,7 +4,7 @@
 
 template <class T>
 struct alignas(2 * sizeof(T)) Pair {
-  T first, second;
+  T real, imag;
 };
 
 // The top half of a float32. Searching needs no more of it than the two conversions.
@@ -42,20 +42,20 @@ __device__ To bit_cast(From from) {
 }
 
 // 16-bit floats are compared as float32, which holds them exactly.
-template <class T> __device__ T number(T x) { return x; }
-__device__ inline float number(__half x) { return __half2float(x); }
-__device__ inline float number(BFloat16 x) { return __uint_as_float(u32(x.bits) << 16); }
+template <class T> __device__ T widened(T x) { return x; }
+__device__ inline float widened(__half x) { return __half2float(x); }
+__device__ inline float widened(BFloat16 x) { return __uint_as_float(u32(x.bits) << 16); }
 
 // A real number among pairs is (x, 0).
-template <class T> __device__ auto first(T x) { return number(x); }
-template <class T> __device__ T first(Pair<T> x) { return x.first; }
-template <class T> __device__ float second(T) { return 0; }
-template <class T> __device__ T second(Pair<T> x) { return x.second; }
+template <class T> __device__ auto real_part(T x) { return widened(x); }
+template <class T> __device__ T real_part(Pair<T> x) { return x.real; }
+template <class T> __device__ float imag_part(T) { return 0; }
+template <class T> __device__ T imag_part(Pair<T> x) { return x.imag; }
 
 template <class T> __device__ bool is_nan(T x) { return x != x; }
 
 // Sorted keys come in four groups: no NaN, then (x, NaN), (NaN, y) and (NaN, NaN).
-template <class T> __device__ int nan_group(T x) { return 2 * is_nan(first(x)) + is_nan(second(x)); }
+template <class T> __device__ int nan_group(T x) { return 2 * is_nan(real_part(x)) + is_nan(imag_part(x)); }
 
 // The sign of a - b, without rounding either of them; 0 if one is NaN.
 template <class A, class B>
@@ -78,26 +78,26 @@ __device__ int sign(A a, B b) {
 template <class A, class B>
 __device__ int compare(A a, B b) {
   if (int by_group = nan_group(a) - nan_group(b)) return by_group;
-  if (int by_first = sign(first(a), first(b))) return by_first;
-  return sign(second(a), second(b));
+  if (int by_real = sign(real_part(a), real_part(b))) return by_real;
+  return sign(imag_part(a), imag_part(b));
 }
 
 // A value of the key type with no other between it and x.
 template <class Key, class T>
 __device__ Key nearest(T x) {
   if constexpr (is_pair<Key>) {
-    Key key{decltype(Key::first)(first(x)), decltype(Key::first)(second(x))};
-    // Once the first field is rounded, x lies beyond every pair that shares it.
-    int rounded = sign(first(x), key.first);
-    if (rounded && !is_nan(key.second)) key.second = rounded * infinity();
+    Key key{decltype(Key::real)(real_part(x)), decltype(Key::real)(imag_part(x))};
+    // Once the real part is rounded, x lies beyond every pair that shares it.
+    int rounded = sign(real_part(x), key.real);
+    if (rounded && !is_nan(key.imag)) key.imag = rounded * infinity();
     return key;
   } else if constexpr (is_pair<T>) {
-    return nearest<Key>(is_nan(x.second) ? x.second : x.first);
+    return nearest<Key>(is_nan(x.imag) ? x.imag : x.real);
   } else if constexpr (is_integer<Key>) {
     if (compare(x, largest<Key>) >= 0) return largest<Key>;
-    return compare(x, smallest<Key>) <= 0 ? smallest<Key> : Key(number(x));
+    return compare(x, smallest<Key>) <= 0 ? smallest<Key> : Key(widened(x));
   } else {
-    return Key(decltype(number(Key()))(number(x)));
+    return Key(decltype(widened(Key()))(widened(x)));
   }
 }
 
@@ -110,7 +110,7 @@ struct Cut {
 
   __device__ bool follows(Key key) const {
     if constexpr (is_integer<Key>) return key < limit;
-    else return number(key) <= number(limit);
+    else return widened(key) <= widened(limit);
   }
 
   // Just below `value`, or just above it.
@@ -118,11 +118,11 @@ struct Cut {
     if constexpr (is_integer<Key>) {
       return {Key(Bits<Key>(value) + above), above && value == largest<Key>};
     } else {
-      if (is_nan(number(value))) return {Key(infinity()), above};
+      if (is_nan(widened(value))) return {Key(infinity()), above};
       if (above) return {value, false};
       // The next float down. Below -inf that is a NaN, which no key precedes.
       Bits<Key> bits = bit_cast<Bits<Key>>(value), minus = Bits<Key>(1) << (8 * sizeof(Key) - 1);
-      return {bit_cast<Key, Bits<Key>>(number(value) > 0 ? bits - 1 : (bits | minus) + 1), false};
+      return {bit_cast<Key, Bits<Key>>(widened(value) > 0 ? bits - 1 : (bits | minus) + 1), false};
     }
   }
 };
@@ -134,9 +134,9 @@ struct Cut<Pair<T>> {
   static constexpr bool after_all = false;
 
   __device__ bool follows(Pair<T> key) const {
-    // Written so that two NaNs in the same field tie.
-    bool by_second = !(key.second > limit.second) & (above | (key.second < limit.second));
-    bool by_fields = (key.first < limit.first) | (!(key.first > limit.first) & by_second);
+    // Written so that two NaNs in the same part tie.
+    bool by_imag = !(key.imag > limit.imag) & (above | (key.imag < limit.imag));
+    bool by_fields = (key.real < limit.real) | (!(key.real > limit.real) & by_imag);
     return nan_group(key) < nan_group(limit) + by_fields;
   }
 
@@ -157,19 +157,19 @@ __device__ Cut<Key> cut_at(Needle needle, bool upper) {
 // How far x lies on the way from low to high, from 0 to 1. It is rough, and 0 throughout where an end is not finite,
 // but it never falls as x grows. Integers may be moved `back` by less than one.
 template <class T>
-__device__ float share_of(T low, T high, T x, float back = 0) {
+__device__ float fraction_of(T low, T high, T x, float back = 0) {
   if constexpr (is_pair<T>) {
     if (nan_group(high)) return 0;
-    return low.first == high.first ? share_of(low.second, high.second, x.second)
-                                   : share_of(low.first, high.first, x.first);
+    return low.real == high.real ? fraction_of(low.imag, high.imag, x.imag)
+                                   : fraction_of(low.real, high.real, x.real);
   } else if constexpr (is_integer<T>) {
     using U = Bits<T>;
     return __saturatef(__fdividef(float(U(U(x) - U(low))) - back, U(U(high) - U(low))));
   } else {
-    return __saturatef(__fdividef(number(x) - number(low), number(high) - number(low)));  // NaN becomes 0
+    return __saturatef(__fdividef(widened(x) - widened(low), widened(high) - widened(low)));  // NaN becomes 0
   }
 }
 
 // A cut through integers lies half a step below its limit.
 template <class T>
-__device__ float share_of(T low, T high, Cut<T> cut) { return share_of(low, high, cut.limit, 0.5f); }
+__device__ float fraction_of(T low, T high, Cut<T> cut) { return fraction_of(low, high, cut.limit, 0.5f); }

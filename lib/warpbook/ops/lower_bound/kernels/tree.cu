@@ -16,10 +16,10 @@ constexpr int BLOCKS_PER_SM = ARCH == 75 ? 2 : 3;  // Turing has 1,024 threads, 
 constexpr int BUILD_THREADS = 256;                 // so that a large card builds all spans at once
 constexpr int LEVELS = 10;                         // a deeper top takes more instructions than it saves
 constexpr int NODES = 1 << LEVELS, SPANS = NODES - 2;
-constexpr int MOST_FANOUT = 4096;
+constexpr int MAX_FANOUT = 4096;
 constexpr int BURST_BYTES = 64;  // what one trip to memory brings into L2
-constexpr int STRAY = 2;         // how many places an even span's keys may be off its line: as far as rounding moves them
-constexpr int SMOOTH_LANES = 27;  // of 32 samples, keys drawn at random put about 30 near their line, and bursts about half
+constexpr int MAX_DEVIATION = 2;  // places by which rounding can move evenly spaced keys off their line
+constexpr int SMOOTH_LANES = 27;  // of 32 samples, about 30 lie near their line for random keys, and 16 for bursts
 // A scattered needle holds several lines of L1 while it is searched, and with more at once they evict each other's.
 constexpr int THREADS_IF_SCATTERED = 320;
 
@@ -41,10 +41,12 @@ struct Tree {
         samples(reinterpret_cast<Key*>(top + 1)),
         cells(reinterpret_cast<u16*>(samples + SPANS * (guide.fanout + 1))) {}
 
-  __device__ static constexpr i64 bytes(int fanout) { return sizeof(Top<Key>) + SPANS * (fanout + 1) * (sizeof(Key) + sizeof(u16)); }
+  __device__ static constexpr i64 bytes(int fanout) {
+    return sizeof(Top<Key>) + SPANS * (fanout + 1) * (sizeof(Key) + sizeof(u16));
+  }
 };
 
-__device__ inline int cell_at(float share, int fanout) { return min(int(share * fanout), fanout - 1); }
+__device__ inline int cell_at(float fraction, int fanout) { return min(int(fraction * fanout), fanout - 1); }
 __device__ inline int kept_of(int fanout, int stride) { return stride == 1 ? fanout : (fanout + 1) / 2; }
 
 // Whether the samples in between could be guessed from their neighbours, to within twice the spread of random keys.
@@ -52,7 +54,7 @@ template <class Keys>
 __device__ bool is_smooth(const Keys& haystack, i64 base, int length) {
   const int spacing = haystack.guide.spacing, first = haystack.guide.fanout / 2 * lane() / WARP * 2;
   const auto sample = [&](int j) { return haystack[base + min(i64(first + j) * spacing, i64(length))]; };
-  const float error = abs(share_of(sample(0), sample(2), sample(1)) - 0.5f);
+  const float error = abs(fraction_of(sample(0), sample(2), sample(1)) - 0.5f);
   return __popc(__ballot_sync(ALL_LANES, error <= rsqrtf(2.f * spacing))) >= SMOOTH_LANES;
 }
 
@@ -60,17 +62,17 @@ __device__ bool is_smooth(const Keys& haystack, i64 base, int length) {
 template <class Keys>
 __global__ void __launch_bounds__(BUILD_THREADS) build_tree(Keys haystack) {
   using Key = typename Keys::Key;
-  __shared__ u16 cell_of[MOST_FANOUT];
+  __shared__ u16 cell_of[MAX_FANOUT];
   const Tree<Key> tree(haystack.guide);
   const int span = blockIdx.x, fanout = haystack.guide.fanout, spacing = haystack.guide.spacing;
   const i64 last = haystack.size - 1, base = min(i64(span) * fanout * spacing, last);
   const int length = min(i64(fanout) * spacing, last - base);
 
-  // Each lane holds one key against the line. Their distances vary, so that no pattern in the keys keeps step.
+  // Each lane compares one key with the line. They are unevenly spaced, so that a periodic pattern cannot pass.
   const int place = length * (lane() + float(lane() * lane() % 31) / 31) / WARP;
   const Key below = haystack[base], above = haystack[base + length], tried = haystack[base + min(place, length)];
-  const bool is_even = __all_sync(ALL_LANES, abs(share_of(below, above, tried) * length - place) <= STRAY);
-  const int stride = is_even || compare(below, above) == 0 ? 0 : 1 + is_smooth(haystack, base, length);  // no cut parts equal keys
+  const bool is_even = __all_sync(ALL_LANES, abs(fraction_of(below, above, tried) * length - place) <= MAX_DEVIATION);
+  const int stride = is_even || compare(below, above) == 0 ? 0 : 1 + is_smooth(haystack, base, length);
   if (threadIdx.x == 0) {
     tree.top->nodes[node_of(span, LEVELS)] = below;
     tree.top->strides[span] = stride;
@@ -86,7 +88,7 @@ __global__ void __launch_bounds__(BUILD_THREADS) build_tree(Keys haystack) {
 #pragma unroll 4
   for (int j = threadIdx.x; j <= kept; j += BUILD_THREADS) {
     Key key = samples[j] = haystack[base + min(j * stride * spacing, length)];
-    if (j < kept) cell_of[j] = cell_at(share_of(below, above, key), kept);
+    if (j < kept) cell_of[j] = cell_at(fraction_of(below, above, key), kept);
   }
   __syncthreads();
   for (int cell = threadIdx.x; cell <= kept; cell += BUILD_THREADS) {
@@ -114,7 +116,7 @@ struct Bracket {
   }
 };
 
-// How many of a span's samples precede the cut. `share_of` keeps the order, so only the cut's own cell is in doubt.
+// How many of a span's samples precede the cut. `fraction_of` keeps the order, so only the cut's own cell is in doubt.
 template <class Key>
 __device__ int count_samples(const Key* samples, const u16* cell, Cut<Key> cut) {
   Bracket bracket{cell[0], cell[1]};
@@ -125,17 +127,17 @@ __device__ int count_samples(const Key* samples, const u16* cell, Cut<Key> cut) 
   return bracket.low;
 }
 
-// The cut lies between the keys at `base` and `base + length`, at about this share of the way. How many keys precede it?
-// The search spreads from that guess: to its neighbour, to the end of the burst that memory has already sent, and on
-// by doubling numbers of bursts, until the strides come to halve the bracket.
+// The cut lies between the keys at `base` and `base + length`, at about `fraction` of the way. Counts the keys before
+// it. The search tries that guess, its neighbour, the end of the burst that memory has already sent, and then doubling
+// numbers of bursts, until that becomes a binary search.
 template <class Keys, class Key>
-__device__ i64 close_in(const Keys& haystack, i64 base, int length, float share, Cut<Key> cut) {
+__device__ i64 gallop(const Keys& haystack, i64 base, int length, float fraction, Cut<Key> cut) {
   constexpr int BURST = BURST_BYTES / sizeof(Key);
   Bracket bracket{1, length};
   if (!bracket.is_open()) return base + length;
   auto test = [&](int at) { return bracket.narrow(at, cut.follows(haystack[base + at])); };
 
-  const int guess = min(max(int(share * length + 0.5f), 1), length - 1);
+  const int guess = min(max(int(fraction * length + 0.5f), 1), length - 1);
   const bool upwards = test(guess);
   auto step = [&](int skip) { test(upwards ? bracket.low + skip : bracket.high - 1 - skip); };
   if (bracket.is_open()) step(0);
@@ -156,18 +158,19 @@ __device__ i64 count_preceding(const Keys& haystack, const Top<Key>& top, Cut<Ke
   if (span < 0) return 0;
 
   // The span's ends are where the path last turned right, and where it last turned left.
-  float share = share_of(top.nodes[leaf >> __ffs(leaf)], top.nodes[leaf >> __ffs(~leaf)], cut);
+  float fraction = fraction_of(top.nodes[leaf >> __ffs(leaf)], top.nodes[leaf >> __ffs(~leaf)], cut);
   const int fanout = haystack.guide.fanout, spacing = haystack.guide.spacing;
   int sample = span * fanout, length = fanout * spacing;
   if (const int stride = top.strides[span]) {
     const Tree<Key> tree(haystack.guide);
     const Key* samples = tree.samples + span * (fanout + 1);
-    const int count = count_samples(samples, tree.cells + span * (fanout + 1) + cell_at(share, kept_of(fanout, stride)), cut);
-    share = share_of(samples[count - 1], samples[count], cut);
+    const u16* cell = tree.cells + span * (fanout + 1) + cell_at(fraction, kept_of(fanout, stride));
+    const int count = count_samples(samples, cell, cut);
+    fraction = fraction_of(samples[count - 1], samples[count], cut);
     sample += (count - 1) * stride, length = spacing * stride;
   }
   const i64 last = haystack.size - 1, base = min(i64(sample) * spacing, last);
-  return close_in(haystack, base, min(i64(length), last - base), share, cut);
+  return gallop(haystack, base, min(i64(length), last - base), fraction, cut);
 }
 
 // Judged by a pair of neighbours for each lane, and so alike in every warp.
