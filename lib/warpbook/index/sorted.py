@@ -1,17 +1,13 @@
 """A sorted array, prepared once for many searches."""
 
+import sys
 from typing import Any
 
-from warpbook.ops.lower_bound.cpu import Question
-from warpbook.ops.lower_bound.haystack import Haystack
-from warpbook.ops.lower_bound.plan import NO_LIMIT
-from warpbook.ops.lower_bound.search import NeedleSearch
+from warpbook.ops.lower_bound import Haystack, NeedleSearch, Question
 from warpbook.runtime.arrays import ArrayLike, address
 from warpbook.runtime.call import Call
 from warpbook.runtime.memory import refuse_capture
 from warpbook.runtime.shortcuts import Launcher, Shortcuts
-
-__all__ = ["SortedIndex"]
 
 
 class SortedIndex:
@@ -41,7 +37,7 @@ class SortedIndex:
             if call.card is not None:
                 refuse_capture("making a SortedIndex")
             placed = Haystack.place(call, haystack, sorter, descending)
-            self._haystack = placed.prepared(needles=NO_LIMIT, budget=placed.keys.nbytes // 10)
+            self._haystack = placed.prepared(needles=sys.maxsize, budget=placed.keys.nbytes // 10)
             self._haystack.require_sorted()  # last, because it waits: the index is then ready for any stream
 
     def __getstate__(self) -> dict[str, Any]:

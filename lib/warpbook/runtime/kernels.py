@@ -30,9 +30,7 @@ class _Arguments(threading.local):
 
     @cached_property
     def parts(self) -> tuple[int, Any, memoryview]:
-        from cupy.cuda import runtime
-
-        runtime.setDevice(runtime.getDevice())  # the driver does not give a new thread a context
+        cp.cuda.runtime.setDevice(cp.cuda.runtime.getDevice())  # the driver does not give a new thread a context
         words = array("Q", bytes(48 + MAX_ARGUMENT_BYTES))
         at = words.buffer_info()[0]
         words[:5] = array("Q", (1, at + 48, 2, at + 40, 0))  # the `extra` list: the buffer, its size, and the end

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Hashable, Sequence
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 from warpbook.runtime import tensors
 from warpbook.runtime.arrays import ArrayLike, is_cupy, is_torch
@@ -14,23 +14,9 @@ from warpbook.runtime.memory import require_scratch
 ALIGNMENT = 32  # bytes: no kernel asks more of an operand's address
 
 
-class Owner(Protocol):
-    def describe(self, operands: Sequence[ArrayLike]) -> tuple[tuple[Hashable, ...], list[int]]:
-        """Each operand's layout, which is all that checks and plans may look at, and its address (0 for None)."""
-
-    def stream(self, gpu: int) -> int: ...
-
-    def empty(self, gpu: int, shape: tuple[int, ...], dtype: Any) -> tuple[ArrayLike, int]:
-        """A new array on the current GPU, and its address. `dtype` is this library's own."""
-
-    def scratch(self, gpu: int, nbytes: int) -> tuple[object, int]:
-        """Memory and its address. Once dropped, it is reused only by later work on the current stream."""
-
-    def mark_changed(self, array: ArrayLike) -> None: ...
-
-
 class _CuPy:
     def describe(self, operands: Sequence[ArrayLike]) -> tuple[tuple[Hashable, ...], list[int]]:
+        """Each operand's layout, which is all that checks and plans may look at, and its address (0 for None)."""
         layouts: list[Hashable] = []
         addresses = []
         for x in operands:
@@ -47,10 +33,12 @@ class _CuPy:
         return cp.cuda.get_current_stream().ptr  # type: ignore[no-any-return]
 
     def empty(self, gpu: int, shape: tuple[int, ...], dtype: Any) -> tuple[ArrayLike, int]:
+        """A new array on the current GPU, and its address. `dtype` is this library's own."""
         array = cp.ndarray(shape, dtype)
         return array, array.data.ptr
 
     def scratch(self, gpu: int, nbytes: int) -> tuple[object, int]:
+        """Memory and its address. Once dropped, it is reused only by later work on the current stream."""
         require_scratch("this call")
         memory = cp.cuda.alloc(nbytes)
         return memory, memory.ptr
@@ -62,7 +50,7 @@ class _CuPy:
 class _Torch:
     def __init__(self) -> None:
         torch = sys.modules["torch"]
-        self._uint8, self._mark_changed = torch.uint8, torch.autograd.graph.increment_version
+        self._uint8, self.mark_changed = torch.uint8, torch.autograd.graph.increment_version
         self._is_tracing, self.stream = torch._C._is_tracing, tensors.raw_stream
 
     def describe(self, operands: Sequence[ArrayLike]) -> tuple[tuple[Hashable, ...], list[int]]:
@@ -85,11 +73,9 @@ class _Torch:
     def scratch(self, gpu: int, nbytes: int) -> tuple[object, int]:
         return self.empty(gpu, (nbytes,), self._uint8)
 
-    def mark_changed(self, array: ArrayLike) -> None:
-        self._mark_changed(array)
 
-
-CUPY: Owner = _CuPy()
+Owner: TypeAlias = _CuPy | _Torch
+CUPY = _CuPy()
 _torch = cache(_Torch)
 
 

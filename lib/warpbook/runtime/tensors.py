@@ -5,13 +5,13 @@
 
 import sys
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 from warpbook.runtime.arrays import Array, is_cupy
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.leftovers import LARGE_BYTES, Leftovers
 
-leftovers = Leftovers(idle_bytes=lambda: idle_bytes(), release=lambda: sys.modules["torch"].cuda.empty_cache())
 _requests: set[tuple[int, int]] = set()  # the stream and size of recent large ones
 MAX_REQUESTS = 4096
 
@@ -20,6 +20,9 @@ def idle_bytes() -> int:
     """What PyTorch has cached on CuPy's current GPU, which need not be its own."""
     cuda, gpu = sys.modules["torch"].cuda, cp.cuda.runtime.getDevice()
     return int(cuda.memory_reserved(gpu) - cuda.memory_allocated(gpu))
+
+
+leftovers = Leftovers(idle_bytes, release=lambda: sys.modules["torch"].cuda.empty_cache())
 
 
 def current_stream(gpu: int) -> Any:
@@ -90,14 +93,5 @@ def _out_of_memory() -> type[MemoryError]:
 
 @cache  # PyTorch has a fixed set of streams, and never destroys one
 def _as_cupy_stream(handle: int) -> Any:
-    return cp.cuda.Stream.from_external(_Handle(handle)) if handle else cp.cuda.Stream.null
-
-
-class _Handle:
-    """A stream in the CUDA stream protocol, which older PyTorch does not speak."""
-
-    def __init__(self, handle: int) -> None:
-        self.handle = handle
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.handle
+    stream = SimpleNamespace(__cuda_stream__=lambda: (0, handle))  # the CUDA stream protocol, which older PyTorch lacks
+    return cp.cuda.Stream.from_external(stream) if handle else cp.cuda.Stream.null

@@ -7,10 +7,11 @@ import numpy as np
 from warpbook.ops.kmeans import cpu, gpu
 from warpbook.ops.kmeans.seeding import spread_centres
 from warpbook.ops.kmeans.steps import Steps
-from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, is_cupy
+from warpbook.runtime.arrays import Array, ArrayLike, array_module, is_cupy
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
 from warpbook.runtime.memory import refuse_capture, require_host_memory
+from warpbook.search.vectors import as_vectors
 
 INITS = ("random", "k-means++")
 
@@ -37,12 +38,10 @@ def kmeans(
     [[1.0], [1.0], [11.0], [11.0]]
     """
     k, iterations = whole_number(k, "k", at_least=1), whole_number(iterations, "iterations")
-    seed, init = whole_number(seed, "seed"), _as_init(init)
+    seed, init = whole_number(seed, "seed"), one_of(init if isinstance(init, str) else type(init), "init", INITS)
     with Call(device, vectors) as call:
-        x = as_array(vectors, "vectors")
-        if x.dtype.kind == "c":
-            raise TypeError(f"vectors holds {x.dtype}; it must hold real numbers")
-        if x.ndim != 2 or not x.shape[1]:
+        x = as_vectors(vectors, "vectors")
+        if not x.shape[1]:
             raise ValueError(f"vectors has shape {x.shape}; it must be rows × dim, with dim at least 1")
         if k > len(x):
             raise ValueError(f"k is {k}, but vectors has only {len(x)} rows; each centroid needs one")
@@ -63,12 +62,4 @@ def kmeans(
 
 def steps_for(array: Array) -> Steps:
     """Those of the device where `array` lies."""
-    if is_cupy(array):
-        return gpu
-    return cpu
-
-
-def _as_init(init: object) -> str:
-    if not isinstance(init, str):
-        raise TypeError(f"init is a {type(init).__name__}; it must be one of {', '.join(map(repr, INITS))}")
-    return one_of(init, "init", INITS)
+    return gpu if is_cupy(array) else cpu

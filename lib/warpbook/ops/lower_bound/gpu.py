@@ -98,7 +98,7 @@ class Keys(NamedTuple):
         self, route: plan.Route | None, row_strides: tuple[int, int], keys: int = 0, sorter: int = 0, memory: int = 0
     ) -> Haystack:
         """The haystack at these addresses, in ascending order: a descending one is read from its far end."""
-        step, sorter_step = _last_step(self.keys), 0 if self.sorter is None else _last_step(self.sorter)
+        step, sorter_step = (0 if x is None else x.strides[-1] // x.itemsize for x in (self.keys, self.sorter))
         if self.descending and self.sorter is None:
             keys, step = keys + (self.size - 1) * self.keys.strides[-1], -step
         elif self.descending and self.sorter is not None:
@@ -253,7 +253,3 @@ def _builder(keys: Keys, guide: plan.Guide) -> tuple[Kernel, int]:
     lanes = plan.plan_direct(keys.card, guide.entries).lanes
     builder = kernel(keys.card, DIRECT, f"build_table<{keys.c_type}, {lanes}>")
     return builder, guide.entries * lanes // builder.threads
-
-
-def _last_step(array: Array) -> int:
-    return int(array.strides[-1] // array.itemsize)

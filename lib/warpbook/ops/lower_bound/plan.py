@@ -8,7 +8,7 @@ from warpbook.runtime.cards import MAX_THREADS_PER_SM
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import WARP, ceil_div, round_up
 
-NO_LIMIT = 1 << 62  # as a budget or a count of needles
+NO_LIMIT = 1 << 62  # as a budget
 
 WARPS_PER_SM = MAX_THREADS_PER_SM // WARP
 NEEDLES_PER_THREAD = 4  # in the table's and the resident kernel

@@ -50,7 +50,8 @@ def as_times(value: ArrayLike, name: str) -> Times | None:
         while isinstance(first, list | tuple) and first:
             first = first[0]
         if _is_time(first):
-            return _of_scalars(np.array(value, object) if code == "O" else _nested(value), name)
+            # Inside a list, since NumPy would turn a lone datetime64 into a `datetime` or an int.
+            return _of_scalars(np.array(value, object) if code == "O" else np.array([value], object)[0, ...], name)
     return None
 
 
@@ -94,11 +95,6 @@ def _of_table(columns: list[Any], name: str) -> Times | None:
         raise TypeError(f"{name} has columns of times beside other columns; it must hold one kind")
     values, kind = _joined(parts, name)
     return Times(values.reshape(len(parts), len(columns[0])).T, kind)
-
-
-def _nested(value: Any) -> Values:
-    """An object array of the scalars themselves: NumPy would turn a lone datetime64 into a `datetime` or an int."""
-    return np.array([value], object)[0, ...]
 
 
 def _of_scalars(scalars: Values, name: str) -> Times:
