@@ -71,7 +71,7 @@ def test_bad_arguments(device, trained, vectors):
         (TypeError, "ids holds bool", lambda: index.remove([True])),
         (IndexError, "ids holds 7", lambda: index.reconstruct([0, 7])),
         (IndexError, "ids holds -1", lambda: index.reconstruct([-1])),
-        (ValueError, "max_memory is 9", lambda: index.add(x, max_memory=9)),
+        (MemoryError, "max_memory is 9", lambda: index.add(x, max_memory=9)),
         (ValueError, "k is -1", lambda: index.search(x, -1)),
         (ValueError, "nprobe is 0", lambda: index.search(x, 1, nprobe=0)),
         (ValueError, "nprobe is 0", lambda: setattr(index, "nprobe", 0)),

@@ -257,7 +257,7 @@ def test_streaming_keeps_to_its_budget(pool, tmp_path, rng):
     x = np.load(tmp_path / "table.npy", mmap_mode="r")
     assert_equal(wb.quantize_rowwise(x, device="cuda", max_memory=1e6), wb.quantize_rowwise(x, device="cpu"))
     assert 0 < pool.total_bytes() <= 1e6
-    with pytest.raises(ValueError, match="max_memory is 100 bytes; this call needs at least"):
+    with pytest.raises(MemoryError, match="max_memory is 100 bytes; this call needs at least"):
         wb.quantize_rowwise(x, device="cuda", max_memory=100)
 
 
