@@ -26,7 +26,6 @@ dependencies:
   - pyarrow>=16
   - pydantic>=2.7
   - pyyaml>=6
-  - safetensors>=0.4
   - tqdm>=4.66
   - typer>=0.16
   - pip

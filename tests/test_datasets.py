@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 from warpbook import iter_vectors, read_vectors
-from warpbook.datasets import Source, blobs, parquet, stored, stored_metric, text
+from warpbook.datasets import Source, blobs, parquet, stored, text
 
 VALUES = np.random.default_rng(0).integers(3, 100, (23, 5))
 
@@ -174,7 +174,7 @@ def test_an_ann_benchmarks_file_lists_its_matrices_and_metric(tmp_path):
         read_vectors(path)
     with pytest.raises(ValueError, match="no 'tran'"):
         read_vectors(path, name="tran")
-    assert (Source(path).matrix_names(), stored_metric(path)) == (["test", "train"], "cosine")
+    assert (Source(path).matrix_names(), Source(path).metric()) == (["test", "train"], "cosine")
     np.testing.assert_array_equal(read_vectors(path, name="test"), VALUES[:2])
 
 

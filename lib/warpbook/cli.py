@@ -176,13 +176,12 @@ def report(
     link_plots: Annotated[
         bool, Option("--link-plots", help="Make a smaller report.html, which needs the runs' plots beside it.")
     ] = False,
-    overwrite: Overwrite = False,
 ) -> None:
     """Write one report from one or more runs, side by side."""
     with _errors_in_one_line():
         from warpbook.bench.report.page import Report
 
-        typer.echo(Report(runs).write(out, link_plots=link_plots, overwrite=overwrite))
+        typer.echo(Report(runs).write(out, link_plots=link_plots))
 
 
 @app.command()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from warpbook.datasets import Source, embeddings, stored_metric
+from warpbook.datasets import Source, embeddings
 from warpbook.index import FlatIndex, IVFIndex, load_index
 from warpbook.index.building import build_and_measure
 from warpbook.runtime.arrays import Array
@@ -37,7 +37,7 @@ def build(
         source, ids = source.without(ids_name), source.column(ids_name)
     if ids is not None and ids.dtype.kind not in "iu":
         raise ValueError(f"--ids {ids_name} holds {ids.dtype} values; ids must be whole numbers")
-    metric = metric or stored_metric(source.path) or "l2"
+    metric = metric or source.metric() or "l2"
     index, measured = build_and_measure(source.read(), ids, metric, recall, k, max_bytes, device, progress=True)
     _require_writable(out, overwrite)
     index.save(out)

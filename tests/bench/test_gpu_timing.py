@@ -68,7 +68,7 @@ def test_the_timer_knows_whether_the_hosts_work_was_counted(start):
 
     def counted(call):
         run.timer.cold_us(call, 1, 1000)
-        return run.timer.host_counted
+        return run.timer.waited_for_host
 
     assert counted(run.timer.drain)
     assert not all(counted(lambda: run.timer.hold(1)) for _ in range(20))

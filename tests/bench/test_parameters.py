@@ -117,8 +117,8 @@ def test_a_params_file_means_what_it_says(text, meant):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("k: 12,500", r"p\.yaml: line 1: 12,500 may be one number or a list; write 12_500 or \[12, 500\]"),
-        ("sweeps:\n  k: 1,250,500", "line 2: 1,250,500 may be"),
+        ("k: 12,500", r"12,500 may be one number or a list; write 12_500 or \[12,500\]"),
+        ("sweeps:\n  k: 1,250,500", "1,250,500 may be"),
         ("k: [1,024]", "024 looks like part of a number"),
         ("k: 1,000, 2,500", "000 looks like part of a number"),
         ("rows: 1:30", "integer"),
@@ -131,11 +131,12 @@ def test_an_ambiguous_params_file_is_refused(text, message):
         from_file(text)
 
 
-def test_on_the_command_line_commas_make_a_list_unless_they_may_count_rows():
-    declared = {"rows": list[int], "dim": list[int]}
-    assert parameters.validate({"dim": "384,768", "rows": "[0100]"}, declared) == {"dim": [384, 768], "rows": [100]}
+@pytest.mark.parametrize("name", ["rows", "dim"])
+def test_commas_are_read_by_the_type_whatever_the_name(name):
+    assert parameters.validate({name: "384,768"}, {name: list[int]}) == {name: [384, 768]}
+    assert parameters.validate({name: "12,500"}, {name: int}) == {name: 12_500}
     with pytest.raises(ValueError, match="write 12_500"):
-        parameters.validate({"rows": "12,500"}, declared)
+        parameters.validate({name: "12,500"}, {name: list[int]})
 
 
 def test_a_kernel_finds_the_parameters_cell_however_the_cells_were_run():

@@ -96,8 +96,7 @@ def test_the_report_says_how_we_stand_and_where_we_lose(saved):
 def test_a_report_can_link_its_pictures(saved):
     saved("run", {"warpbook": [10], "cupy": [20]})
     assert CliRunner().invoke(app, ["report", "run"]).exit_code == 0
-    assert "pass --overwrite" in CliRunner().invoke(app, ["report", "run", "--link-plots"]).output
-    assert CliRunner().invoke(app, ["report", "run", "--link-plots", "--overwrite"]).exit_code == 0
+    assert CliRunner().invoke(app, ["report", "run", "--link-plots"]).exit_code == 0
     assert re.findall(r'src="([^"]*)', Path("run/report.html").read_text("utf-8")) == ["headline.png"]
 
 

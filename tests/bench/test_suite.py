@@ -259,7 +259,7 @@ def test_sampling_stops_when_quiet_and_goes_on_when_noisy(times, count, monkeypa
 def test_a_row_that_mostly_includes_the_host_is_sampled_for_half_a_second(peer, every, count, monkeypatch):
     class Scripted(timing.HostTimer):
         def cold_us(self, *_):
-            self.host_counted = len(series.times) % every == 0
+            self.waited_for_host = len(series.times) % every == 0
             return 100.0
 
     monkeypatch.setattr(timing, "perf_counter", lambda: len(series.times) / 1024)

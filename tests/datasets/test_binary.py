@@ -101,7 +101,7 @@ def test_a_damaged_part_is_named():
     part = write_parts("part.{}.parquet")[2]
     for content in (part.read_bytes()[:-20], b"", b"version https://git-lfs.github.com/spec/v1"):
         part.write_bytes(content)
-        with pytest.raises(ValueError, match=f"{part} is (cut off|a Git LFS pointer)"):
+        with pytest.raises(ValueError, match=f"{part} is (cut off|empty|a Git LFS pointer)"):
             read_vectors(".")
     part.unlink()
     part.symlink_to("gone")

@@ -57,9 +57,8 @@ def lay_out(path: Path, options: Options) -> Table:
         raise ValueError("it is empty but for a header")
     sample = list(zip(*(row[: len(names)] + [""] * (len(names) - len(row)) for row in rows), strict=True))
     grouping_mark = "." if (options.decimal or _decimal_mark(sample)) == "," else ","
-    sample = (
-        [tuple(ungrouped(cell, grouping_mark) for cell in cells) for cells in sample] if options.decimal else sample
-    )
+    if options.decimal:
+        sample = [tuple(ungrouped(cell, grouping_mark) for cell in cells) for cells in sample]
     first = next((place for place, cells in enumerate(sample) if any(cells)), 0)
     columns = [describe(name, sample[place], first=place <= first) for place, name in enumerate(names)]
     if not names[first] and any(names):  # how pandas and R write the rows' labels

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from warpbook.datasets.columns import ENCODED, IDS, LISTS, TEXT, Column, describe, table_arrays
 from warpbook.datasets.layout import SAMPLE_LINES
-from warpbook.datasets.stored import BLOCK_VALUES, Options, Stored, listed, quoted
+from warpbook.datasets.stored import BLOCK_VALUES, Options, Stored, listed, quoted, refuse_placeholder
 from warpbook.runtime.arrays import Array
 
 BLOCK_ROWS = 8192  # a list's length is unknown before it is read; at 1,536 float32 values this is 50 MB
@@ -23,21 +25,17 @@ SPARK_FIELDS = ["type", "size", "indices", "values"]
 
 def open_parquet(path: Path, options: Options) -> dict[str, Stored]:
     """A folder's parts follow in the order of the numbers in their names."""
-    import pyarrow.parquet as pq
-
     parts = _parts(path, options) if path.is_dir() else [path]
-    footers = []
+    footers = {}
     for part in parts:
         with _opened(part) as stream:
-            footers.append(pq.read_metadata(stream))
-    filled = [(part, footer) for part, footer in zip(parts, footers, strict=True) if footer.num_rows]
+            footers[part] = pq.read_metadata(stream)
+    filled = [part for part in parts if footers[part].num_rows]
     if not filled:
         raise ValueError("it is empty")
-    parts, schema = [part for part, _ in filled], filled[0][1].schema.to_arrow_schema()
-    for part, footer in filled:
-        if footer.schema.to_arrow_schema() != schema:
-            raise ValueError(f"{part.name} and {parts[0].name} have different columns or types")
-    rows = sum(footer.num_rows for footer in footers)
+    parts, schema = filled, footers[filled[0]].schema.to_arrow_schema()
+    if odd := [part for part in parts if footers[part].schema.to_arrow_schema() != schema]:
+        raise ValueError(f"{odd[0].name} and {parts[0].name} have different columns or types")
     with _opened(parts[0]) as stream:
         sample = next(_file(stream, len(schema)).iter_batches(SAMPLE_LINES))
     # pandas lists the columns that hold the rows' labels.
@@ -51,16 +49,13 @@ def open_parquet(path: Path, options: Options) -> dict[str, Stored]:
         options,
         lambda place: _column(parts, schema.names[place]),
         lambda places: _side_by_side(parts, [schema.names[place] for place in places]),
-        rows,
+        rows=sum(footer.num_rows for footer in footers.values()),
     )
 
 
 def _parts(folder: Path, options: Options) -> list[Path]:
-    parts = []
-    for part in folder.rglob("*"):
-        hidden = any(name.startswith((".", "_")) for name in part.relative_to(folder).parts)
-        if part.suffix.lower() == ".parquet" and not part.is_dir() and not hidden:
-            parts.append(part)
+    found = (part for part in folder.rglob("*") if part.suffix.lower() == ".parquet" and not part.is_dir())
+    parts = [part for part in found if not any(name[0] in "._" for name in part.relative_to(folder).parts)]
     if not parts:
         raise ValueError("it is a folder without .parquet files")
     _require_every_part(parts, options)
@@ -92,33 +87,24 @@ def _natural_order(path: Path) -> list[int | str]:
 @contextmanager
 def _opened(part: Path) -> Iterator[Any]:
     """Arrow's errors do not say which of a folder's files they are about."""
-    import pyarrow as pa
-
     with part.open("rb") as stream:
         try:
             yield stream
         except (pa.ArrowInvalid, OSError) as error:
             stream.seek(0)
-            if stream.read(64).startswith(b"version https://git-lfs"):
-                raise ValueError(f"{part.name} is a Git LFS pointer, not the data; run `git lfs pull`") from None
+            refuse_placeholder(stream.read(64), part.name)
             raise ValueError(f"{part.name} is cut off, damaged or in another format ({error})") from None
 
 
 def _is_list(kind: Any) -> bool:
-    import pyarrow as pa
-
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def _is_spark_vector(kind: Any) -> bool:
-    import pyarrow as pa
-
     return pa.types.is_struct(kind) and [field.name for field in kind] == SPARK_FIELDS
 
 
 def _is_number(kind: Any) -> bool:
-    import pyarrow as pa
-
     return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind))
 
 
@@ -130,8 +116,6 @@ def _holds_vectors(kind: Any) -> bool:
 
 
 def _describe(name: str, sample: Any, *, first: bool) -> Column:
-    import pyarrow as pa
-
     kind = sample.type
     if _holds_vectors(kind):
         row = (sample.field("values") if _is_spark_vector(kind) else sample)[0].as_py()
@@ -145,8 +129,6 @@ def _describe(name: str, sample: Any, *, first: bool) -> Column:
 
 
 def _file(stream: Any, columns: int) -> Any:
-    import pyarrow.parquet as pq
-
     return pq.ParquetFile(stream, buffer_size=BUFFER_BYTES // columns + 4096, pre_buffer=False)
 
 
@@ -178,8 +160,6 @@ def _side_by_side(parts: list[Path], names: list[str]) -> Iterator[Array]:
 
 
 def _rows(column: Any, name: str, start: int) -> Array:
-    import pyarrow as pa
-
     if column.null_count:
         raise ValueError(f"row {start + column.is_null().index(True).as_py()} is null in column {quoted(name)}")
     if isinstance(column, pa.ExtensionArray):

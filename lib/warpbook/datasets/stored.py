@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from warpbook.runtime.arrays import Array
+from warpbook.runtime.checks import one_of
 from warpbook.runtime.streaming import chunk_slices
 
 BLOCK_VALUES = 1 << 22  # tens of megabytes: enough to hide the cost of a call to any of the parsers
@@ -28,10 +29,8 @@ class Options:
     ids: str | None = None  # a column that the caller reads apart, and that is no dimension
 
     def __post_init__(self) -> None:
-        if self.header not in (None, True, False):
-            raise ValueError(f"header is {self.header!r}; it must be True, False or None")
-        if self.decimal not in (None, ".", ","):
-            raise ValueError(f"decimal is {self.decimal!r}; it must be '.', ',' or None")
+        one_of(self.header, "header", (True, False, None))
+        one_of(self.decimal, "decimal", (".", ",", None))
 
     def refuse_if_strict(self, problem: str) -> None:
         if self.strict:
@@ -81,6 +80,13 @@ class Stored:
     is_matrix: bool  # anything else, such as a column of ids, is read only when it is named or alone
     rows: int | None = None  # if known without reading
 
+    def arrays(self, *, whole: bool) -> Iterator[Array]:
+        for block in self.blocks():
+            if isinstance(block, Region):
+                yield from [block.whole()] if whole else block.blocks()
+            else:
+                yield block
+
 
 def row_blocks(shape: tuple[int, ...]) -> Iterator[slice]:
     return chunk_slices(shape[0], max(1, BLOCK_VALUES // max(1, prod(shape[1:]))))
@@ -96,6 +102,13 @@ def region(path: Path, dtype: DTypeLike, shape: tuple[int, ...], offset: int, *,
     if min(shape, default=1) <= 0:
         raise ValueError(f"it is empty: its shape is {shape}")
     return Region(path, np.dtype(dtype), shape, offset, fortran)
+
+
+def refuse_placeholder(first_bytes: bytes, name: str) -> None:
+    if first_bytes.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{name} is a Git LFS pointer, not the data; run `git lfs pull`")
+    if not first_bytes:
+        raise ValueError(f"{name} is empty")
 
 
 def quoted(cell: str) -> str:

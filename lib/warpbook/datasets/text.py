@@ -21,10 +21,8 @@ TOTAL = re.compile(r"\s*((grand )?totals?:?|sum|average|mean)\s*", re.IGNORECASE
 
 def open_table(path: Path, options: Options) -> dict[str, Stored]:
     table = lay_out(path, options)
-    if len(table.columns) == 1 and table.columns[0].kind == TEXT:
-        raise ValueError(
-            f"line {table.skipped_rows + 1} holds {quoted(table.sample[0][0])}, which is no row of numbers"
-        )
+    if [column.kind for column in table.columns] == [TEXT]:
+        raise ValueError(f"line {table.skipped_rows + 1} holds {quoted(table.sample[0][0])}, not a row of numbers")
     return table_arrays(table.columns, options, partial(_column, table), partial(_matrix, table))
 
 
@@ -58,7 +56,7 @@ def _frames(table: Table, as_text: Sequence[int] = ()) -> Iterator[Any]:
             frame = frame.copy()  # joins the columns of each type, without which a wide table is slow
             frame.index += table.skipped_rows + 1
             empty = (frame.isna() | frame.eq("")).to_numpy()  # beside integers beyond int64, blanks stay text
-            if len(too_long := frame.index[~empty[:, width:].all(axis=1)]):
+            if len(too_long := frame.index[np.flatnonzero(~empty[:, width:].all(axis=1))]):
                 raise ValueError(f"it is ragged: line {too_long[0]} has more than {width} values")
             if not empty.all():
                 yield frame[~empty.all(axis=1)]

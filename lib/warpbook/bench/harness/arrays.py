@@ -1,22 +1,16 @@
 """Hands arrays to implementations in their own library, and keeps stale answers from them."""
 
-from __future__ import annotations
-
 import contextlib
-import importlib
 from collections.abc import Iterator, Mapping
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from warpbook.bench.harness.cases import Wrong
-
-
-def library_of(value: Any) -> str | None:
-    if isinstance(value, np.ndarray):
-        return "numpy"
-    library = type(value).__module__.partition(".")[0]
-    return library if library in ("cupy", "torch") and hasattr(value, "shape") else None
+from warpbook.runtime.arrays import as_array, is_cupy, is_torch
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.tensors import as_tensor
 
 
 def convert(value: Any, library: str) -> Any:
@@ -25,22 +19,20 @@ def convert(value: Any, library: str) -> Any:
         return [convert(item, library) for item in value]
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)(convert(item, library) for item in value)
-    source = library_of(value)
-    if source in (None, library):
+    if is_torch(value):
+        return value if library == "torch" else convert(as_array(value, "a tensor"), library)
+    if not _is_array(value):
         return value
-    if source == "torch":
-        value = value.detach()
-        if not value.is_cuda:
-            return convert(value.numpy(), library)
-        return convert(importlib.import_module("cupy").from_dlpack(value), library)
-    if library == "numpy":
-        return value.get(order="A")
-    target = importlib.import_module(library)
-    if library == "cupy":
-        return target.asarray(value)
-    if source == "numpy":
-        return target.from_numpy(value if value.flags.writeable else value.copy())
-    return target.from_dlpack(value)
+    if library == "torch":
+        import_module("torch")
+        return as_tensor(value if is_cupy(value) or value.flags.writeable else value.copy())
+    if is_cupy(value):
+        return value if library == "cupy" else value.get(order="A")
+    return cp.asarray(value) if library == "cupy" else value
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or is_cupy(value)
 
 
 def to_numpy(value: Any) -> Any:
@@ -60,9 +52,9 @@ def poison(value: Any) -> None:
 
 
 @contextlib.contextmanager
-def kept_whole(inputs: Mapping[str, Any]) -> Iterator[None]:
+def inputs_unchanged(inputs: Mapping[str, Any]) -> Iterator[None]:
     """Puts back any of these arrays that the block changes, which would spoil later rows, and then objects to it."""
-    copies = {name: value.copy() for name, value in inputs.items() if library_of(value) in ("numpy", "cupy")}
+    copies = {name: value.copy() for name, value in inputs.items() if _is_array(value)}
     try:
         yield
     finally:

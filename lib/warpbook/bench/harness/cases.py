@@ -1,7 +1,5 @@
 """Cases: the dicts of parameters that a suite runs, their labels and the work in them."""
 
-from __future__ import annotations
-
 import inspect
 import itertools
 from collections.abc import Callable, Mapping

@@ -1,18 +1,14 @@
 """The user's own data, as `--data` names it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 from pydantic import AfterValidator
 
-from warpbook import datasets
 from warpbook.datasets import Source
-from warpbook.datasets.stored import row_blocks
 from warpbook.runtime.arrays import Array
+from warpbook.search.vectors import require_finite
 
 
 @dataclass(frozen=True)
@@ -24,12 +20,6 @@ class Vectors:
     queries: Array
     neighbours: Array | None
     metric: str | None
-
-
-def locate(data: str) -> tuple[Path, str | None]:
-    """The file and the name in FILE[:NAME][:OPTION=VALUE]."""
-    source = Source.parse(data)
-    return source.path, source.name
 
 
 def read_data(data: str) -> Array:
@@ -62,33 +52,25 @@ def load_vectors(data: str, queries: int = 1000, rows: int | None = None) -> Vec
     label = f"{source.path.name}:{source.name}" if source.name else source.path.name
     database, source = _read(source)
     own_queries, neighbours = _published(source)
-    queries_label, first_query = f"the queries of {label}", 0
     if own_queries is None:
         if len(database) < 2:
             raise ValueError(f"{label} has {len(database)} row; holding out a query needs two")
         # The last rows, so that a memory-mapped database stays mapped.
         held_out = max(1, min(queries, len(database) // 10))
+        require_finite(database, label, np.arange(len(database) - held_out, len(database))[:queries])
         database, own_queries = database[:-held_out], database[-held_out:]
-        queries_label, first_query = label, len(database)
     if own_queries.shape[1] != database.shape[1]:
         raise ValueError(f"{label} has rows of {database.shape[1]} values but queries of {own_queries.shape[1]}")
-    _require_finite(database[:rows], label, 0)
-    _require_finite(own_queries[:queries], queries_label, first_query)
+    require_finite(database[:rows], label)
+    require_finite(own_queries[:queries], f"the queries of {label}")
     whole = rows is None or rows >= len(database)  # published neighbours hold for all rows only
     return Vectors(
         name=label,
         database=database[:rows],
         queries=own_queries[:queries],
         neighbours=np.asarray(neighbours[:queries]) if whole and neighbours is not None else None,
-        metric=datasets.stored_metric(source.path),
+        metric=source.metric(),
     )
-
-
-def _require_finite(rows: Array, label: str, first_row: int) -> None:
-    for block in row_blocks(rows.shape) if rows.dtype.kind == "f" else ():
-        if not (finite := np.isfinite(rows[block]).all(axis=1)).all():
-            row = first_row + block.start + int(finite.argmin())
-            raise ValueError(f"row {row} of {label} holds NaN or infinity; every value must be finite")
 
 
 def _read(source: Source) -> tuple[Array, Source]:
@@ -119,7 +101,7 @@ def _published(source: Source) -> tuple[Array | None, Array | None]:
     if queries.name not in queries.matrix_names():
         queries = replace(queries, name=None)
     truth = path.with_name(f"{prefix}_groundtruth.ivecs")
-    return queries.read(), datasets.read_vectors(truth) if truth.exists() else None
+    return queries.read(), Source(truth).read() if truth.exists() else None
 
 
 def _readable(data: str) -> str:

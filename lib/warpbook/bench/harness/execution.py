@@ -1,7 +1,5 @@
 """Runs one notebook through papermill, in a kernel that can be stopped at any moment."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import logging
@@ -69,6 +67,7 @@ def execute(
     on_progress: Callable[[str], None],
 ) -> str | None:
     """Saves the executed notebook, however far it got. Returns why it failed, in one line, or None."""
+    parameters = json.loads(json.dumps(parameters, default=str))  # papermill would write a tuple as a string
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory(prefix="warpbook-", ignore_cleanup_errors=True) as name:
         scratch = Path(name)
@@ -100,15 +99,8 @@ def execute(
 
 def _papermill(notebook: Any, executed: Path, parameters: Mapping[str, Any], kernel: _Kernel) -> str | None:
     try:
-        done = papermill.execute_notebook(
-            notebook,
-            executed,
-            json.loads(json.dumps(parameters, default=str)),  # papermill would write a tuple as a string
-            kernel_name="python3",
-            language="python",
-            progress_bar=False,
-            km=kernel,
-        )
+        options = {"kernel_name": "python3", "language": "python", "progress_bar": False}
+        done = papermill.execute_notebook(notebook, executed, parameters, km=kernel, **options)
     except papermill.PapermillExecutionError as error:
         return f"{error.ename}: {one_line(error.evalue)}"
     except DeadKernelError:
@@ -133,6 +125,6 @@ def _save(executed: Path, target: Path, parameters: Mapping[str, Any]) -> None:
     for cell in notebook.cells:
         cell.metadata.pop("execution", None)
         if "injected-parameters" in cell.metadata.get("tags", []):
-            cell.source = PythonTranslator.codify(json.loads(json.dumps(shown, default=str)))
+            cell.source = PythonTranslator.codify(shown)
     notebook = nbformat.from_dict(privacy.without_paths(notebook))
     records.write_text(target, nbformat.writes(notebook) + "\n")

@@ -1,6 +1,4 @@
-"""One contender in a suite, and its trial on one case: set up, checked, then timed."""
-
-from __future__ import annotations
+"""One implementation in a suite, and its trial on one case: set up, checked, then timed."""
 
 import ast
 import contextlib
@@ -45,7 +43,7 @@ class Implementation:
 
 
 class Trial:
-    """One row in the making."""
+    """One implementation on one case, and the row that it gets."""
 
     def __init__(self, impl: Implementation, row: dict[str, Any]) -> None:
         self.impl, self.row = impl, row

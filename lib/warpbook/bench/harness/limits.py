@@ -1,7 +1,5 @@
 """The hardware's limits, measured in the run that is held against them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """What a run was measured on, and whether the card was disturbed meanwhile."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os
@@ -16,6 +14,8 @@ from typing import Any
 import numpy as np
 import psutil
 import pynvml
+
+from warpbook.runtime.memory import free_gpu_bytes
 
 PACKAGE = Path(__file__).parents[2]
 _RECORDED = (
@@ -82,9 +82,7 @@ def _commit() -> str | None:
 
 
 def free_bytes(xp: Any) -> int:
-    if xp is np:
-        return int(psutil.virtual_memory().available)
-    return int(xp.cuda.runtime.memGetInfo()[0] + xp.get_default_memory_pool().free_bytes())
+    return int(psutil.virtual_memory().available) if xp is np else free_gpu_bytes()
 
 
 def release_cached_memory(xp: Any) -> None:

@@ -1,7 +1,5 @@
 """A notebook's parameters: declared by its `parameters` cell, and read as people type them."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import difflib
@@ -20,9 +18,7 @@ from warpbook.bench.harness.data import VectorFile
 
 COMMON: dict[str, Any] = {"device": str | None, "out": str | None, "trials": pydantic.PositiveInt | None}
 INJECTED = "# Parameters\n"  # how papermill starts the cell that it adds
-_THOUSANDS = re.compile(r"\d{1,3}(,\d{3})*,0\d\d(,\d{3})*")  # no list has an item such as 000
-_PERHAPS_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
-_COUNTS_ROWS = re.compile(r"n|.*(rows|queries|needles|keys)")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 
 
 class _TypeNames(dict[str, Any]):
@@ -110,26 +106,16 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         lines: dict[str, int] = {}
-        for key, value in node.value:
+        for key, _ in node.value:
             name, line = str(key.value), key.start_mark.line + 1
             if name in lines:
                 raise ValueError(f"{name!r:.60} is given twice, on lines {lines[name]} and {line}")
-            if isinstance(value, yaml.ScalarNode):
-                _refuse_number_or_list(value.value, f"line {line}: ")
             lines[name] = line
         return super().construct_mapping(node, deep)
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
-
-
-def _refuse_number_or_list(text: str, place: str = "") -> None:
-    """12,500 may be either. Powers of two or ten, such as 64,128 and 10,100, are plainly a list."""
-    if _PERHAPS_THOUSANDS.fullmatch(text) and not _THOUSANDS.fullmatch(text):
-        items = [int(item) for item in text.split(",")]
-        if not all(item.bit_count() == 1 or item in (10, 100) for item in items):
-            raise ValueError(f"{place}{text} may be one number or a list; write {text.replace(',', '_')} or {items}")
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -160,8 +146,6 @@ def validate(values: Mapping[str, Any], declared: Mapping[str, Any]) -> dict[str
     checked = {}
     for name, value in values.items():
         try:
-            if isinstance(value, str) and _COUNTS_ROWS.fullmatch(name):
-                _refuse_number_or_list(value.strip())
             checked[name] = _convert(value, declared[name])
         except ValueError as error:
             raise ValueError(f"parameter {name} = {value!r:.80}: {error}") from None
@@ -170,18 +154,18 @@ def validate(values: Mapping[str, Any], declared: Mapping[str, Any]) -> dict[str
 
 def _convert(value: Any, kind: Any) -> Any:
     try:
-        return pydantic.TypeAdapter(kind).validate_python(_as_meant(value, kind))
+        return pydantic.TypeAdapter(kind).validate_python(_respelled(value, kind))
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         message = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
         raise ValueError(f"{problem['input']!r:.60} {message}" if problem["loc"] else message) from None
 
 
-def _as_meant(value: Any, kind: Any) -> Any:
+def _respelled(value: Any, kind: Any) -> Any:
     """Respells a value for pydantic: 1e6 as an int, FLOAT32 in lower case, `1,10` as a list."""
     origin, arguments = get_origin(kind) or kind, get_args(kind)
     if origin is Annotated:
-        return _as_meant(value, arguments[0])
+        return _respelled(value, arguments[0])
     if origin in (typing.Union, types.UnionType):
         return _first_that_fits(value, arguments)
     if origin is Literal:
@@ -195,12 +179,12 @@ def _as_meant(value: Any, kind: Any) -> Any:
             items = [items]  # one shape, where a list of them was expected
         positional = origin is tuple and len(arguments) == len(items) and ... not in arguments
         kinds = arguments if positional else (arguments[:1] or (Any,)) * len(items)
-        return [_as_meant(item, item_kind) for item, item_kind in zip(items, kinds, strict=True)]
+        return [_respelled(item, item_kind) for item, item_kind in zip(items, kinds, strict=True)]
     if origin is dict:
         mapping = _parse(value) if isinstance(value, str) else value
         if isinstance(mapping, dict):
             key_kind, item_kind = arguments or (Any, Any)
-            return {_as_meant(k, key_kind): _as_meant(v, item_kind) for k, v in mapping.items()}
+            return {_respelled(k, key_kind): _respelled(v, item_kind) for k, v in mapping.items()}
     if origin in (int, float) and isinstance(value, bool):
         raise ValueError("should be a number")
     if origin is str and isinstance(value, int | float | Path):
@@ -225,13 +209,18 @@ def _items(value: Any) -> list[Any]:
         raise ValueError("needs a value; [] is an empty list")
     if isinstance(value, str):
         text = value.strip()
-        if _THOUSANDS.fullmatch(text):
-            raise ValueError(f"commas separate a list's items; write {text.replace(',', '_')}")
+        if _THOUSANDS.fullmatch(text) and not all(map(_is_usual_size, text.split(","))):
+            raise ValueError(f"{text} may be one number or a list; write {text.replace(',', '_')} or [{text}]")
         if not text.startswith(("[", "(", "{")):
             return [item for item in re.split(r"\s*,\s*|(?<=\d) +(?=\d)", text) if item]
         text = text.translate(str.maketrans("()", "[]"))
         value = _parse(text if text.startswith("[") else f"[{text}]")
     return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def _is_usual_size(item: str) -> bool:
+    """Nobody means one number by 64,128 or 384,768 or 10,100."""
+    return item[0] != "0" and (int(item) % 32 == 0 or int(item) in (1, 2, 4, 8, 10, 16, 100))
 
 
 def _is_flat(items: list[Any]) -> bool:

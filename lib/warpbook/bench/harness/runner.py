@@ -19,9 +19,10 @@ import psutil
 from tqdm import tqdm
 
 from warpbook.bench.harness import implementation, machine, parameters, privacy, records
-from warpbook.bench.harness.data import VectorFile, load_vectors, locate
+from warpbook.bench.harness.data import VectorFile, load_vectors
 from warpbook.bench.harness.execution import execute
 from warpbook.bench.harness.session import Settings
+from warpbook.datasets import Source
 from warpbook.runtime.devices import choose_card
 
 REPORT = "report"
@@ -31,9 +32,11 @@ PACKAGED = machine.PACKAGE if (machine.PACKAGE / "notebooks").is_dir() else mach
 
 
 @dataclass
-class Job:
+class PlannedNotebook:
+    """A notebook with the types of its parameters, and the values that it will run with."""
+
     path: Path
-    notebook: Any
+    document: Any
     declared: dict[str, Any]
     values: dict[str, Any]
 
@@ -42,7 +45,7 @@ class Job:
         return self.path.stem
 
     @classmethod
-    def load(cls, path: Path, preset: str) -> Job:
+    def load(cls, path: Path, preset: str) -> PlannedNotebook:
         try:
             notebook = nbformat.reads(path.read_text("utf-8-sig"), 4)
         except Exception as error:
@@ -63,7 +66,7 @@ class Job:
 
     def check_data(self) -> None:
         """Refuses now the vectors that the notebook would refuse once it had started."""
-        if (data := self.values.get("data")) and any("load_vectors" in cell.source for cell in self.notebook.cells):
+        if (data := self.values.get("data")) and any("load_vectors" in cell.source for cell in self.document.cells):
             rows = self.values.get("rows")
             load_vectors(data, rows=max(rows, default=None) if isinstance(rows, list) else rows)
 
@@ -103,28 +106,32 @@ def _find(names: Sequence[str], preset: str) -> list[Path]:
     return [path for name, path in chosen.items() if name != REPORT]
 
 
-def plan(names: Sequence[str], preset: str, overrides: dict[str, str]) -> list[Job]:
+def plan(names: Sequence[str], preset: str, overrides: dict[str, str]) -> list[PlannedNotebook]:
     """The notebooks to run, each with its validated parameters. An override goes to those that declare it."""
-    jobs = [Job.load(path, preset) for path in _find(names, preset)]
+    notebooks = [PlannedNotebook.load(path, preset) for path in _find(names, preset)]
     if "data" in overrides:
-        locate(overrides["data"])
+        Source.parse(overrides["data"])
     if "data" in overrides and not names:  # no file suits every notebook; unless told, it holds vectors
-        jobs = [job for job in jobs if job.declared.get("data") in (VectorFile, VectorFile | None)] or jobs
-    declared = {name for job in jobs for name in job.declared}
+        notebooks = [
+            notebook for notebook in notebooks if notebook.declared.get("data") in (VectorFile, VectorFile | None)
+        ] or notebooks
+    declared = {name for notebook in notebooks for name in notebook.declared}
     for name in overrides.keys() - declared:
         raise parameters.unknown("parameter", name, declared | set(parameters.COMMON))
-    for job in jobs:
+    for notebook in notebooks:
         try:
-            own = {name: value for name, value in overrides.items() if name in job.declared}
-            job.values |= parameters.validate(own, job.declared)
-            job.check_data()
+            own = {name: value for name, value in overrides.items() if name in notebook.declared}
+            notebook.values |= parameters.validate(own, notebook.declared)
+            notebook.check_data()
         except ValueError as error:
-            raise ValueError(f"{job.name}: {error}") from None
-    return jobs
+            raise ValueError(f"{notebook.name}: {error}") from None
+    return notebooks
 
 
 @contextlib.contextmanager
-def _claimed(out: str | None, default_name: str, jobs: list[Job], overwrite: bool) -> Iterator[Path]:
+def _claimed_folder(
+    out: str | None, default_name: str, notebooks: list[PlannedNotebook], overwrite: bool
+) -> Iterator[Path]:
     """A folder that no other run writes into meanwhile, and that holds no earlier results."""
     if out is None:
         for folder in records.numbered(Path("results", default_name)):
@@ -149,13 +156,13 @@ def _claimed(out: str | None, default_name: str, jobs: list[Job], overwrite: boo
         if any(path != lock for path in folder.iterdir()):
             if not overwrite:
                 raise ValueError(f"{folder} is not empty; choose another --out, or pass --overwrite")
-            _clear(folder, jobs)
+            _clear(folder, notebooks)
         yield folder
     finally:
         lock.unlink(missing_ok=True)
 
 
-def _clear(folder: Path, jobs: list[Job]) -> None:
+def _clear(folder: Path, notebooks: list[PlannedNotebook]) -> None:
     """Deletes an earlier run's files, and nothing else."""
 
     def files_of(names: list[str]) -> set[Path]:
@@ -167,7 +174,7 @@ def _clear(folder: Path, jobs: list[Job]) -> None:
         entries = records.read_info(folder)["notebooks"]
         plots = {folder / plot["file"] for entry in entries.values() for plot in entry.get("plots", [])}
         earlier = files_of(list(entries)) | plots | {folder / "run.json"}
-    for path in sorted(files_of([job.name for job in jobs]) - earlier):
+    for path in sorted(files_of([notebook.name for notebook in notebooks]) - earlier):
         if path.exists():
             raise ValueError(f"{path} is not from an earlier run, so --overwrite leaves it; choose another --out")
     for path in earlier:
@@ -187,20 +194,20 @@ def run(
     """Whether every notebook ran to its end, with no wrong or failed row of ours or the user's."""
     card = choose_card(settings.device)
     preset = preset or ("standard" if card else "smoke")
-    jobs = plan(names, preset, overrides)
-    _check(settings, jobs)
-    report = Job.load((_notebooks(PACKAGED) | _notebooks(Path()))[REPORT], preset)
+    notebooks = plan(names, preset, overrides)
+    _check_settings(settings, notebooks)
+    report = PlannedNotebook.load((_notebooks(PACKAGED) | _notebooks(Path()))[REPORT], preset)
     default_name = f"{datetime.now():%Y%m%d-%H%M%S}-{records.slug(card.name) if card else 'cpu'}-{preset}"
-    with _claimed(settings.out, default_name, jobs, overwrite) as folder:
+    with _claimed_folder(settings.out, default_name, notebooks, overwrite) as folder:
         print(f"Preset {preset} on {card.name if card else 'the CPU'}, into {folder}", flush=True)
         options = settings.model_dump(include={"trials", "filter", "profile"}, exclude_defaults=True)
         records.update_info(folder, preset=preset, options=options)
         passed = True
         with tqdm(
-            total=len(jobs) + 1, disable=None, leave=False, bar_format="{bar:12} {n}/{total} {elapsed} {desc}"
+            total=len(notebooks) + 1, disable=None, leave=False, bar_format="{bar:12} {n}/{total} {elapsed} {desc}"
         ) as bar:
-            for job in jobs:
-                passed &= _run_job(job, folder, settings, timeout, bar)
+            for notebook in notebooks:
+                passed &= _run_notebook(notebook, folder, settings, timeout, bar)
             if failure := _execute(report, folder, settings, None, bar):
                 bar.write(f"report: FAILED: {failure} ({folder / 'report.ipynb'})")
         if passed and settings.filter and records.Results.read(folder).rows.empty:
@@ -212,7 +219,7 @@ def run(
         return passed and not failure
 
 
-def _check(settings: Settings, jobs: list[Job]) -> None:
+def _check_settings(settings: Settings, notebooks: list[PlannedNotebook]) -> None:
     try:
         re.compile(settings.filter)
     except re.error as error:
@@ -220,42 +227,53 @@ def _check(settings: Settings, jobs: list[Job]) -> None:
     functions = [implementation.locate(spec)[1] for spec in settings.impl]
     if len(set(functions)) < len(functions):
         raise ValueError("--impl functions name their rows, so each needs a name of its own")
-    if functions and len(jobs) > 1:
-        raise ValueError(f"--impl needs one notebook to join, as in `warpbook run {jobs[0].name} --impl …`")
+    if functions and len(notebooks) > 1:
+        raise ValueError(f"--impl needs one notebook to join, as in `warpbook run {notebooks[0].name} --impl …`")
 
 
-def _execute(job: Job, folder: Path, settings: Settings, timeout: float | None, bar: tqdm[Any]) -> str | None:
-    own = settings.model_copy(update={"notebook": job.name, "out": str(folder.resolve())})
-    target = folder / f"{job.name}.ipynb"
+def _execute(
+    notebook: PlannedNotebook, folder: Path, settings: Settings, timeout: float | None, bar: tqdm[Any]
+) -> str | None:
+    own = settings.model_copy(update={"notebook": notebook.name, "out": str(folder.resolve())})
+    target = folder / f"{notebook.name}.ipynb"
     failure = execute(
-        job.notebook, target, job.values, own, timeout, lambda case: bar.set_description_str(f"{job.name} {case}")
+        notebook.document,
+        target,
+        notebook.values,
+        own,
+        timeout,
+        lambda case: bar.set_description_str(f"{notebook.name} {case}"),
     )
     bar.update()
     return failure
 
 
-def _run_job(job: Job, folder: Path, settings: Settings, timeout: float | None, bar: tqdm[Any]) -> bool:
-    if settings.trials and "trials" in job.declared:
-        job.values["trials"] = settings.trials
-    given = {"parameters": privacy.published(job.values), "data_sha256": privacy.data_hash(job.values)}
-    records.update_info(folder, job.name, **given, failure="did not reach its end")
+def _run_notebook(
+    notebook: PlannedNotebook, folder: Path, settings: Settings, timeout: float | None, bar: tqdm[Any]
+) -> bool:
+    if settings.trials and "trials" in notebook.declared:
+        notebook.values["trials"] = settings.trials
+    given = {"parameters": privacy.published(notebook.values), "data_sha256": privacy.data_hash(notebook.values)}
+    records.update_info(folder, notebook.name, **given, failure="did not reach its end")
     started = monotonic()
     try:
-        failure = _execute(job, folder, settings, timeout, bar)
+        failure = _execute(notebook, folder, settings, timeout, bar)
     except KeyboardInterrupt:
-        records.update_info(folder, job.name, failure="was interrupted")
-        bar.write(f"Interrupted in {job.name}. For a report of what finished: warpbook report {folder}", sys.stderr)
+        records.update_info(folder, notebook.name, failure="was interrupted")
+        bar.write(
+            f"Interrupted in {notebook.name}. For a report of what finished: warpbook report {folder}", sys.stderr
+        )
         raise
     seconds = round(monotonic() - started, 1)
-    records.update_info(folder, job.name, failure=failure, seconds=seconds)
+    records.update_info(folder, notebook.name, failure=failure, seconds=seconds)
     if failure:
-        bar.write(f"{job.name}: FAILED: {failure} ({folder / job.path.name})")
+        bar.write(f"{notebook.name}: FAILED: {failure} ({folder / notebook.path.name})")
         return False
-    csv = folder / f"{job.name}.csv"
+    csv = folder / f"{notebook.name}.csv"
     table = records.read_csv(csv) if csv.exists() else records.table_of([])
     broken = table[records.is_broken(table)]
     counts = ", ".join(f"{count} {status}" for status, count in table["status"].value_counts().items())
-    bar.write(f"{job.name}: {'FAILED: ' if len(broken) else ''}{counts or 'no rows'} in {seconds:g} s")
+    bar.write(f"{notebook.name}: {'FAILED: ' if len(broken) else ''}{counts or 'no rows'} in {seconds:g} s")
     for row in broken.drop_duplicates("impl").itertuples():
         bar.write(f"  {row.impl} {'is wrong' if row.status == 'wrong' else 'failed'} on {row.case}: {row.reason}")
     sys.stdout.flush()

@@ -1,7 +1,5 @@
 """One notebook's part in a run: its parameters, device and folder."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys
@@ -68,8 +66,7 @@ class Run:
             info = records.update_info(self.folder, date=date, hardware=hardware, **machine.software())
         elif info["hardware"]["name"] != hardware["name"]:
             raise ValueError(f"{self.folder} holds a run on {info['hardware']['name']}; choose another `out`")
-        self.label = records.device_label(info)
-        self._info = info
+        self.label, self._info = records.device_label(info), info
 
     def _claim_folder(self, hardware: dict[str, Any]) -> Path:
         """By hand, notebooks share the first folder that has no results of their name yet."""

@@ -1,7 +1,5 @@
 """A suite: cases × implementations, each checked and then timed, into one table."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -132,8 +130,8 @@ class Suite:
         for impl in map(implementation.load, self._from_command_line):
             if self._implementations.setdefault(impl.name, impl) is not impl:
                 raise ValueError(f"--impl: the name {impl.name!r} is taken; rename the function")
-        everyone = list(self._implementations.values())
-        entrants = [impl for impl in everyone if impl.name not in self._measured] or everyone
+        added = list(self._implementations.values())
+        implementations = [impl for impl in added if impl.name not in self._measured] or added
         chosen = [name for name in self._cases if re.search(self._run.settings.filter, name)]
         saved_at = monotonic()
         try:
@@ -141,7 +139,7 @@ class Suite:
                 self._run.limits  # noqa: B018 - measured before any inputs take the memory
                 self._run.show_progress(f"{number + 1}/{len(chosen)} {name}")
                 rows = self._rows.setdefault(name, {})
-                rows.update({row["impl"]: row for row in self._run_case(name, entrants)})
+                rows.update({row["impl"]: row for row in self._run_case(name, implementations)})
                 records.add_speedups(rows.values())
                 if monotonic() - saved_at > SAVE_EVERY_S:
                     self._save()
@@ -149,7 +147,7 @@ class Suite:
         finally:
             self._run.show_progress("")
             self._save()
-        self._measured.update(impl.name for impl in entrants)
+        self._measured.update(impl.name for impl in implementations)
         self._redraw()
         return self.table
 
@@ -201,12 +199,12 @@ class Suite:
     def _all_rows(self) -> list[Row]:
         return [row for rows in self._rows.values() for row in rows.values()]
 
-    def _run_case(self, name: str, entrants: list[Implementation]) -> list[Row]:
+    def _run_case(self, name: str, implementations: list[Implementation]) -> list[Row]:
         case = self._cases[name]
         values = {"case": case, **case}
         trials = [
             Trial(impl, self._blank_row(name, impl))
-            for impl in entrants
+            for impl in implementations
             if impl.when is None or call_by_name(impl.when, values)
         ]
         if not trials:
@@ -252,7 +250,7 @@ class Suite:
         read_only = {name: value for name, value in inputs.items() if name != "out" and name not in originals}
         for trial in trials:
             # Only a newcomer's function is watched, since a copy of the largest inputs would not fit.
-            with trial.guarded(), arrays.kept_whole(read_only if trial.impl.role == "user" else {}):
+            with trial.guarded(), arrays.inputs_unchanged(read_only if trial.impl.role == "user" else {}):
                 for name, original in originals.items():
                     inputs[name][...] = original
                 if "out" in inputs and "out" not in originals:

@@ -1,7 +1,5 @@
 """Times calls: cold between events on a GPU, else on the host's clock, until the noise is low."""
 
-from __future__ import annotations
-
 import contextlib
 import statistics
 from collections.abc import Callable, Iterator
@@ -15,7 +13,7 @@ import numpy as np
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import kernel
 
-QUIET = 0.01  # noise at which more samples would not move a median by anything that matters
+LOW_NOISE = 0.01  # noise at which more samples would not move a median by anything that matters
 SAMPLES_PER_TURN = 5  # implementations take turns, so that a drifting clock treats them alike
 SLOW_US = 200_000  # a peer this slow is sampled once: it is far from the lead, and never judged
 LONGEST_HOLD_US = 2000
@@ -25,7 +23,7 @@ HOST_WINDOW_S = 0.5  # a host's speed wanders, so that samples taken close toget
 class HostTimer:
     """The host's clock, with nothing left running before or after."""
 
-    host_counted = False  # whether the GPU could have been waiting for the host during the last cold sample
+    waited_for_host = False  # whether the GPU could have been waiting for the host during the last cold sample
 
     def drain(self) -> None:
         """Waits for all queued work."""
@@ -72,7 +70,7 @@ class DeviceTimer(HostTimer):
         for _ in range(count):
             call()
         self._stop.record(stream)
-        self.host_counted = self._start.done
+        self.waited_for_host = self._start.done
         self.drain()
         return float(self._cuda.get_elapsed_time(self._start, self._stop)) * 1000 / count
 
@@ -115,23 +113,23 @@ class Series:
     disturbances: set[str] = field(default_factory=set)
     enqueue_us: float = 0.0
     spent_s: float = 0.0
-    _host_counted: int = 0  # samples
-    _burst_us: float = 0.0
+    _waited_for_host: int = 0  # samples
+    _back_to_back_us: float = 0.0
 
     def warm_up(self, calls: int) -> None:
         for _ in range(calls - 1):
             self.prepare()()
         wall, self.enqueue_us = self.timer.wall_us(self.prepare())
-        self._burst_us = wall
+        self._back_to_back_us = wall
         if self.peer and wall > SLOW_US and self.fixed is None:
             self.times, self.fixed = [wall], 1
         elif self.on_device and self.repeatable and wall < 1000:
             count = min(20, int(2000 / max(wall, 1)))
             bursts = [self.timer.wall_us(self.prepare(), count) for _ in range(3)]
-            self._burst_us = statistics.median(done for done, _ in bursts)
+            self._back_to_back_us = statistics.median(done for done, _ in bursts)
             self.enqueue_us = statistics.median(queued for _, queued in bursts)
         elif self.on_device and wall < 20_000:  # a first warm call may still be growing the pool
-            self._burst_us, self.enqueue_us = self.timer.wall_us(self.prepare())
+            self._back_to_back_us, self.enqueue_us = self.timer.wall_us(self.prepare())
 
     @property
     def done(self) -> bool:
@@ -139,14 +137,14 @@ class Series:
         if self.fixed is not None:
             return count >= self.fixed
         least = 3 if self.peer else 5
-        if self._host_counted > count / 2:
+        if self._waited_for_host > count / 2:
             return count >= least and self.spent_s > HOST_WINDOW_S
         if count < 10:
             return count >= least and self.spent_s > (0.03 if self.peer else 0.15)
         noise = noise_of(self.times)
         # `compare` judges all but peers, so a noisy median of theirs is worth more time.
-        budget_s = 0.1 if noise > 3 * QUIET and not self.peer else 0.03
-        return count >= 200 or self.spent_s > budget_s or noise < QUIET
+        budget_s = 0.1 if noise > 3 * LOW_NOISE and not self.peer else 0.03
+        return count >= 200 or self.spent_s > budget_s or noise < LOW_NOISE
 
     def take_turn(self) -> None:
         start = perf_counter()
@@ -155,7 +153,7 @@ class Series:
                 break
             if self.on_device:
                 self.times.append(self.timer.cold_us(self.prepare(), self.batch, self.enqueue_us))
-                self._host_counted += self.timer.host_counted
+                self._waited_for_host += self.timer.waited_for_host
                 if self.paired:
                     self.host_times.append(self.timer.wall_us(self.prepare(), self.batch)[0])
             else:
@@ -166,7 +164,7 @@ class Series:
 
     def columns(self) -> dict[str, float]:
         median = statistics.median(self.times)
-        host = {"host_time_us": self._burst_us, "enqueue_us": self.enqueue_us}
+        host = {"host_time_us": self._back_to_back_us, "enqueue_us": self.enqueue_us}
         return {
             "time_us": median,
             "noise": noise_of(self.times),

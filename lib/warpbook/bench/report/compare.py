@@ -1,7 +1,5 @@
 """`warpbook compare`: each row's change from one run to another, and whether it is a regression."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

@@ -30,7 +30,7 @@ class Standing:
 
     rows: pd.DataFrame  # those that the chart counts
     compared: pd.DataFrame  # of those, the ones on which the strongest peer ran too
-    contested: pd.DataFrame  # the rows with a peer in any suite
+    with_peer: pd.DataFrame  # the rows with a peer in any suite
     broken: bool
 
     @classmethod
@@ -50,14 +50,14 @@ class Standing:
             inexact=peers["reason"].to_numpy() != "",
             as_good=list(map(is_as_good, peers.to_dict("records"), rows.to_dict("records"))),
         )
-        contested = rows.dropna(subset="speedup")
-        if contested["same_device"].any():  # beating a CPU counts only where no GPU peer ran
-            contested = contested[contested["same_device"]]
+        with_peer = rows.dropna(subset="speedup")
+        if with_peer["same_device"].any():  # beating a CPU counts only where no GPU peer ran
+            with_peer = with_peer[with_peer["same_device"]]
         shown = [name for name, suite in suites.items() if suite["headline"] or origin == "hard"]
         broken = bool(is_broken(table).any()) or notebook in run.failures
-        fair = contested[contested["suite"].isin(shown) & contested["as_good"].astype(bool)]
+        fair = with_peer[with_peer["suite"].isin(shown) & with_peer["as_good"].astype(bool)]
         counted = _with_strongest_peer(fair, table)
-        return cls(rows[rows["suite"].isin(shown)], fair[fair["case"].isin(counted)], contested, broken)
+        return cls(rows[rows["suite"].isin(shown)], fair[fair["case"].isin(counted)], with_peer, broken)
 
     @property
     def peers(self) -> str:
@@ -78,7 +78,7 @@ class Standing:
 
     @property
     def losses(self) -> pd.DataFrame:
-        return self.contested[self.contested["speedup"] < TIE]
+        return self.with_peer[self.with_peer["speedup"] < TIE]
 
 
 def _with_strongest_peer(ours: pd.DataFrame, table: pd.DataFrame) -> list[str]:
@@ -97,20 +97,20 @@ def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str, str], S
     lines: dict[tuple[str, str], dict[str, Standing]] = {}
     for (origin, notebook, run), standing in standings.items():
         lines.setdefault((origin, notebook), {})[run] = standing
-    abreast = max(map(len, lines.values()))
-    colours = {name: _RUN_COLOURS[number % len(_RUN_COLOURS) * (abreast > 1)] for number, name in enumerate(runs)}
+    runs_per_line = max(map(len, lines.values()))
+    colours = {name: _RUN_COLOURS[number % len(_RUN_COLOURS) * (runs_per_line > 1)] for number, name in enumerate(runs)}
     origins = list(dict.fromkeys(origin for origin, _ in lines))
     places = {line: number + HEADING_ROOM * origins.index(line[0]) for number, line in enumerate(lines)}
     top, bottom = -0.55 - HEADING_ROOM, max(places.values()) + 0.55
     with rc_context(STYLE):
-        height = 1.15 + 0.2 * abreast + (bottom - top) * (0.16 + 0.42 * abreast)
+        height = 1.15 + 0.2 * runs_per_line + (bottom - top) * (0.16 + 0.42 * runs_per_line)
         figure, (left, right) = plots.subplots(
             1, 2, height=height, sharey=True, width_ratios=(3, 2), gridspec_kw={"wspace": 0.07}
         )
         for line, own in lines.items():
             for place, (run, standing) in enumerate(own.items()):
-                y = places[line] + 0.12 + (place - (len(own) - 1) / 2) * 0.85 / abreast
-                _draw_standing(left, right, standing, y, colours[run], 1 / abreast)
+                y = places[line] + 0.12 + (place - (len(own) - 1) / 2) * 0.85 / runs_per_line
+                _draw_standing(left, right, standing, y, colours[run], 1 / runs_per_line)
             _label_line(left, places[line], own.values())
         for origin in origins:
             y = min(place for line, place in places.items() if line[0] == origin) - 0.5 - HEADING_ROOM
@@ -126,7 +126,7 @@ def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str, str], S
             )
         left.set_yticks(list(places.values()), [notebook for _, notebook in lines], weight="bold", size=11, va="bottom")
         left.set(xscale="log", ylim=(bottom, top), xlabel="speed-up over the best peer")
-        speedups = pd.concat([pd.Series([1.0]), *(standing.contested["speedup"] for standing in standings.values())])
+        speedups = pd.concat([pd.Series([1.0]), *(standing.with_peer["speedup"] for standing in standings.values())])
         left.set_xlim(min(0.6, speedups.min() / 1.4), max(3, speedups.max() * 1.5))
         left.axvspan(left.get_xlim()[0], 1, color=LOSS, alpha=0.06, linewidth=0)
         left.axvline(1, color=INK, linewidth=1, zorder=1)
@@ -143,14 +143,14 @@ def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str, str], S
         keys = {
             f"{name}: {device_label(run.info)}": Line2D([], [], **dot, color=colours[name])
             for name, run in runs.items()
-            if abreast > 1
+            if runs_per_line > 1
         } or {
             "one case": Line2D([], [], **dot, color=OURS, alpha=0.4, markersize=4),
             "side study, not in the mean": Line2D([], [], **dot, color=MUTED, alpha=0.4, markersize=4),
             "a case that we lose": Line2D([], [], **dot, color=LOSS, markersize=4),
             "geometric mean (left), by total time (right)": Line2D([], [], linestyle="none", marker="D", color=OURS),
         }
-        figure.legend(keys.values(), keys, loc="outside lower center", ncols=2 if abreast == 1 else 1)
+        figure.legend(keys.values(), keys, loc="outside lower center", ncols=2 if runs_per_line == 1 else 1)
         devices = " and ".join(dict.fromkeys(device_label(run.info) for run in runs.values()))
         if "CPU run" in devices:
             devices += ": on a CPU, this is the plain NumPy path and not the kernels"
@@ -159,7 +159,7 @@ def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str, str], S
 
 
 def _draw_standing(left: Axes, right: Axes, standing: Standing, y: float, colour: str, room: float) -> None:
-    others = standing.contested.drop(standing.compared.index)["speedup"]
+    others = standing.with_peer.drop(standing.compared.index)["speedup"]
     _strip(left, y + 0.22 * room, others, np.nan, "×", MUTED, 0.04 * room)
     _strip(left, y, standing.compared["speedup"], standing.speedup, "×", colour, 0.09 * room)
     _strip(right, y, standing.rows["percent_of_limit"], standing.share, "%", colour, 0.09 * room)

@@ -71,7 +71,7 @@ class Report:
             if notebook in run.tables and (standing := headline.Standing.of(run, notebook, origin))
         }
         # Runs on different kinds of data are parts of one report, and have nothing to set side by side.
-        self.abreast = len({key[:2] for key in self.standings}) < len(self.standings)
+        self.side_by_side = len({key[:2] for key in self.standings}) < len(self.standings)
         self.chart = headline.draw(self.runs, self.standings) if self.standings else None
 
     @classmethod
@@ -150,18 +150,16 @@ class Report:
             facts[name] = {key.replace("_", " "): str(value) for key, value in described.items() if value is not None}
         return pd.DataFrame(facts).reset_index(names="")
 
-    def write(self, out: str | Path | None = None, *, link_plots: bool = False, overwrite: bool = True) -> Path:
+    def write(self, out: str | Path | None = None, *, link_plots: bool = False) -> Path:
         """Writes into `out`; by default into the run's folder or, for several runs, a new one under results/."""
         if out is None and len(self.runs) == 1:
             (out,) = (run.folder for run in self.runs.values())
         elif out is None:
             out = next(path for path in records.numbered(records.results_folder() / "report") if not path.exists())
         folder = Path(out).expanduser()
-        if (folder / "README.md").exists() and not (folder / "report.html").exists():
-            raise ValueError(f"{folder / 'README.md'} is not a report's, so it is left alone; choose another folder")
-        for path in (folder / name for name in ("report.html", "headline.png")):
-            if path.exists() and not overwrite:
-                raise ValueError(f"{path} exists already; choose another --out, or pass --overwrite")
+        for path in (folder / "README.md", folder / "report.html"):
+            if path.exists() and not re.search(rb"(\A# |<title>)warpbook: ", path.read_bytes()):
+                raise ValueError(f"{path} is not a report's, so it is left alone; choose another folder")
         folder.mkdir(parents=True, exist_ok=True)
         if self.chart:
             (folder / "headline.png").write_bytes(self.chart)
@@ -172,7 +170,7 @@ class Report:
             "chart": self.chart and folder / "headline.png",
             "timed": int((rows["status"] == "ok").sum()),
             "disturbed": int((rows["disturbed"] != "").sum()),
-            "contested": sum(len(standing.contested) for standing in self.standings.values()),
+            "contested": sum(len(standing.with_peer) for standing in self.standings.values()),
             "broken": int(records.is_broken(rows).sum()),
             "stopped": sum(len(run.failures) for run in self.runs.values()),
             "sections": [(name, self._figures(name, folder), self._suites(name)) for name in self.notebooks],
@@ -185,7 +183,7 @@ class Report:
         return folder / "report.html"
 
     def _table(self, frame: pd.DataFrame) -> Table:
-        return Table.of(frame.drop(columns="run") if not self.abreast and "primitive" in frame else frame)
+        return Table.of(frame.drop(columns="run") if not self.side_by_side and "primitive" in frame else frame)
 
     def _figures(self, notebook: str, folder: Path) -> list[dict[str, Any]]:
         """Plots of one title, from each run, go together.
@@ -213,7 +211,7 @@ class Report:
                     axes[suite] = list(dict.fromkeys([*axes.get(suite, []), *described["axes"]]))
         tables = {}
         for suite, by_run in parts.items():
-            if self.abreast:
+            if self.side_by_side:
                 frames = {suite: _side_by_side(by_run, axes[suite])}
             else:
                 frames = {

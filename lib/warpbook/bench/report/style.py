@@ -1,7 +1,5 @@
 """How everything looks: one colour per implementation, axis labels with units, readable numbers."""
 
-from __future__ import annotations
-
 import io
 import math
 import re
