@@ -22,7 +22,7 @@ def test_plans_fit_every_card(itemsize, card):
 
 
 @pytest.mark.parametrize("itemsize", [1, 4])
-def test_every_span_of_a_split_row_has_room_for_its_note(itemsize, card):
+def test_every_span_of_a_split_row_has_room_for_its_partial_result(itemsize, card):
     for format in FORMATS:
         for columns in WIDTHS:
             way, tile = plan.quantizing(card, 3, columns, itemsize, format, search=True)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from warpbook.ops.bags import cpu, gpu
-from warpbook.ops.bags.arguments import Bags, Table, as_bags, as_table, require_formats, require_sound
+from warpbook.ops.bags.arguments import Bags, Table, as_bags, as_table, require_formats, require_valid
 from warpbook.ops.quantize.cpu import gather
 from warpbook.ops.quantize.flags import Flag, take_shortcut
 from warpbook.ops.quantize.format import result_type
@@ -89,30 +89,30 @@ def output(call: Call, out: ArrayLike | None, tables: Sequence[Table], bags: Bag
 
 
 def pool(
-    call: Call, tables: Sequence[Table], catalogue: gpu.Catalogue | None, bags: Bags, out: Array, check: bool
+    call: Call, tables: Sequence[Table], listed: gpu.TableList | None, bags: Bags, out: Array, check: bool
 ) -> Launcher | None:
     """Fills `out` from tables and bags that lie on the call's device. Returns the launcher, if it took one."""
     if not out.size:
         return None
     if call.card is None:
         if check:
-            require_sound(tables, bags)
+            require_valid(tables, bags)
         if cpu.pool(tables, bags, out) and check:
             require_formats(tables, bags)
         return None
-    launcher, refused = gpu.launcher(call.card, catalogue or gpu.Catalogue(tables), bags, out), Flag(check)
-    launcher.launch(tables[0].packed, bags.ids, bags.offsets, bags.weights, out, scalars=[refused.address])
-    if refused:
-        require_sound(tables, bags)
+    launcher, failed = gpu.launcher(call.card, listed or gpu.TableList(tables), bags, out), Flag(check)
+    launcher.launch(tables[0].packed, bags.ids, bags.offsets, bags.weights, out, scalars=[failed.address])
+    if failed:
+        require_valid(tables, bags)
         require_formats(tables, bags)
     return launcher
 
 
 def _only_named_rows(table: Table, bags: Bags, check: bool) -> tuple[Table, Bags]:
-    """Of a table on the host, only the rows that the ids name need cross the bus."""
+    """Gathers the rows that the ids name from a table on the host, so that only those are uploaded."""
     refuse_capture("a table on the host")
     if check:
-        require_sound([table], bags)
+        require_valid([table], bags)
         require_formats([table], bags)
     ids = to_host(bags.ids)
     places = np.arange(ids.size).reshape(ids.shape)

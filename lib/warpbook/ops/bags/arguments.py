@@ -1,4 +1,4 @@
-"""The tables and the bags of a call, checked as far as their shapes go; and what is wrong with their values."""
+"""The tables and the bags of a call, and the checks of their shapes and values."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from warpbook.ops.quantize.errors import require_format
 from warpbook.ops.quantize.format import Format, choose_format, packed_columns
-from warpbook.ops.quantize.refusals import require_format
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, is_cupy, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
@@ -92,8 +92,8 @@ def as_bags(
     return Bags(ids, offsets, weights, count, mode, padding_id)
 
 
-def require_sound(tables: Sequence[Table], bags: Bags) -> None:
-    """Raises for the first bad offset or id. Slow on a GPU, where it waits until the kernel has reported one."""
+def require_valid(tables: Sequence[Table], bags: Bags) -> None:
+    """Raises for the first bad offset or id. It is slow, so a GPU calls it only after the kernel has met one."""
     bounds, ids = bags.bounds(), to_host(bags.ids).ravel()
     if bags.total and bounds[0] != 0:
         raise ValueError(f"offsets[0] is {bounds[0]}; it must be 0, where the first bag begins")

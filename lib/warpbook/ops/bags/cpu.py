@@ -1,4 +1,4 @@
-"""Pooled lookups in NumPy. Bags of one length are pooled together, a cacheful at a time."""
+"""Pooled lookups in NumPy. Bags of one length are pooled together, in chunks that fit the cache."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,7 +13,7 @@ from warpbook.runtime.streaming import chunk_slices
 
 CHUNK_VALUES = 1 << 18  # a megabyte once decoded
 MOST_IDS = 1024  # of one bag at a time, which also keeps the rounding of a long sum small
-VALUES_PER_THREAD = 1 << 21  # fewer are done before a thread would have started
+VALUES_PER_THREAD = 1 << 21  # fewer take less time than starting a thread
 
 
 def pool(tables: Sequence[Table], bags: Bags, out: Array) -> bool:
@@ -25,10 +25,10 @@ def pool(tables: Sequence[Table], bags: Bags, out: Array) -> bool:
 
     def pool_chunk(chunk: tuple[int, Array]) -> bool:
         number, chosen = chunk
-        totals, refused = _pool_even(tables[number], flat, begins[number, chosen], lengths[number, chosen[0]])
+        totals, failed = _pool_even(tables[number], flat, begins[number, chosen], lengths[number, chosen[0]])
         narrow(totals, rounded := np.empty(totals.shape, out.dtype))
         outs[number][chosen] = rounded
-        return refused
+        return failed
 
     chunks = (
         (number, chosen)
@@ -52,7 +52,7 @@ def _even_chunks(lengths: Array, columns: int) -> Iterator[Array]:
 def _pool_even(table: Table, bags: Bags, begins: Array, length: int) -> tuple[Array, bool]:
     join, nothing = (np.maximum, -np.inf) if bags.mode == "max" else (np.add, 0)
     totals = np.full((len(begins), table.columns), nothing, np.float32)
-    counts, refused = np.full((len(begins), 1), length), False
+    counts, failed = np.full((len(begins), 1), length), False
     for part in chunk_slices(length, max(1, min(MOST_IDS, CHUNK_VALUES // max(1, table.columns)))):
         positions = np.arange(part.start, part.stop)[:, None] + begins  # a row for each place in the bags
         ids = bags.ids[positions]
@@ -65,7 +65,7 @@ def _pool_even(table: Table, bags: Bags, begins: Array, length: int) -> tuple[Ar
             padding = ids == bags.padding_id
             scale[padding], bias[padding], plausible[padding] = 0, nothing, True
             counts[:, 0] -= padding.sum(axis=0)
-        refused |= not plausible.all()
+        failed |= not plausible.all()
 
         values = unpack(rows[..., : -table.format.trailer_bytes], table.format.bits)[..., : table.columns].astype("f4")
         values *= scale
@@ -74,4 +74,4 @@ def _pool_even(table: Table, bags: Bags, begins: Array, length: int) -> tuple[Ar
     if bags.mode == "mean":
         totals /= counts.astype(np.float32)
     totals[counts[:, 0] == 0] = 0
-    return totals, refused
+    return totals, failed

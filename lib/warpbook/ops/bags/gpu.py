@@ -7,24 +7,25 @@ from pathlib import Path
 import numpy as np
 
 from warpbook.ops.bags import arguments, plan
+from warpbook.ops.quantize.gpu import result_c_type
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import c_type, kernel
+from warpbook.runtime.kernels import kernel
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.shortcuts import Launcher, capacity
 from warpbook.runtime.structs import Bool, Pointer, Struct, i32, i64, u32
 
 KERNELS = Path(__file__).parent / "kernels"
-POOL, JOB = KERNELS / "pool.cu", KERNELS / "job.cuh"
+POOL, ARGUMENTS = KERNELS / "pool.cu", KERNELS / "arguments.cuh"
 
 
-class Table(Struct, source=JOB):
+class Table(Struct, source=ARGUMENTS):
     data: Pointer
     rows: i64
     row_stride: i64
     columns: i64
-    first_column: i64
     code_bytes: i64
+    first_column: i64
     bits: i32
     scale_bytes: i32
     log_lanes: i32
@@ -32,7 +33,7 @@ class Table(Struct, source=JOB):
     earlier_lanes: u32
 
 
-class Bags(Struct, source=JOB):
+class Bags(Struct, source=ARGUMENTS):
     ids: Pointer
     offsets: Pointer
     weights: Pointer
@@ -48,7 +49,7 @@ class Bags(Struct, source=JOB):
     mean: Bool
 
 
-class Pieces(Struct, source=JOB):
+class Pieces(Struct, source=ARGUMENTS):
     arrivals: Pointer
     partials: Pointer
     slots: u32
@@ -57,7 +58,7 @@ class Pieces(Struct, source=JOB):
     log_size: i32
 
 
-class Job(Struct, source=JOB, name="Job<float>"):
+class Pooling(Struct, source=ARGUMENTS, name="Pooling<float>"):
     table: Table
     tables: Pointer
     bags: Bags
@@ -65,37 +66,37 @@ class Job(Struct, source=JOB, name="Job<float>"):
     out: Pointer
     out_row_stride: i64
     out_column_stride: i64
-    refused: Pointer
+    failed: Pointer
     table_count: u32
     bag_warps: u32
     log_ids_per_warp: i32
     log_teams: i32
 
 
-class Catalogue:
-    """What the kernel is told of a call's tables. For several it lies on the card, so that no call need send it."""
+class TableList:
+    """Describes a call's tables to the kernel. A list of several is kept on the card, so no call uploads it."""
 
     def __init__(self, tables: Sequence[arguments.Table]) -> None:
-        self.cuts = [plan.cut(table.columns) for table in tables]
+        self.splits = [plan.split_row(table.columns) for table in tables]
         first_columns = accumulate((table.columns for table in tables), initial=0)
-        earlier_lanes = accumulate((cut.lanes for cut in self.cuts), initial=0)
-        self.entries = list(map(_entry, tables, self.cuts, first_columns, earlier_lanes))
+        earlier_lanes = accumulate((split.lanes for split in self.splits), initial=0)
+        self.entries = list(map(_entry, tables, self.splits, first_columns, earlier_lanes))
         self.alignment = min(map(_alignment, self.entries))
         self.bits, self.on_card = self.entries[0].bits, None
         if len(tables) > 1:
             self.bits, self.on_card = 0, cp.asarray(np.frombuffer(b"".join(map(bytes, self.entries)), np.uint8))
 
 
-def launcher(card: Card, catalogue: Catalogue, bags: arguments.Bags, out: Array) -> Launcher:
+def launcher(card: Card, listed: TableList, bags: arguments.Bags, out: Array) -> Launcher:
     """Its operands are the first table, ids, offsets, weights and out. Its scalar, if any, is a `Flag`'s address."""
     bag_length = bags.ids.shape[1] if bags.offsets is None else None
     id_count = bags.ids.size
     chosen = plan.plan(
-        card, catalogue.cuts, len(out), id_count if bags.offsets is None else capacity(id_count), bag_length
+        card, listed.splits, len(out), id_count if bags.offsets is None else capacity(id_count), bag_length
     )
-    job = Job(
-        table=catalogue.entries[0],
-        tables=catalogue.on_card,
+    call = Pooling(
+        table=listed.entries[0],
+        tables=listed.on_card,
         bags=Bags(
             ids=None,
             offsets=None,
@@ -122,17 +123,16 @@ def launcher(card: Card, catalogue: Catalogue, bags: arguments.Bags, out: Array)
         out=None,
         out_row_stride=out.strides[0] // out.itemsize,
         out_column_stride=out.strides[1] // out.itemsize,
-        refused=None,
+        failed=None,
         bag_warps=chosen.bag_warps,
-        table_count=len(catalogue.entries),
+        table_count=len(listed.entries),
         log_ids_per_warp=chosen.log_ids_per_warp,
         log_teams=chosen.log_teams,
     )
     operands = "table.data", "bags.ids", "bags.offsets", "bags.weights", "out"
-    fill = job.filler(*operands, "pieces.arrivals", "pieces.partials", "refused", "bags.id_count")
-    out_type = "__nv_bfloat16" if out.dtype == np.uint16 else c_type(out.dtype)
-    pool = "Greatest" if bags.mode == "max" else "Add"
-    enqueue = kernel(card, POOL, f"pool<{catalogue.bits}, {catalogue.alignment}, {pool}, {out_type}>").enqueue
+    fill = call.filler(*operands, "pieces.arrivals", "pieces.partials", "failed", "bags.id_count")
+    pool = "Maximum" if bags.mode == "max" else "Add"
+    enqueue = kernel(card, POOL, f"pool<{listed.bits}, {listed.alignment}, {pool}, {result_c_type(out)}>").enqueue
     blocks, arrivals_bytes, clear = chosen.blocks, chosen.arrivals_bytes, cp.cuda.runtime.memsetAsync
 
     def run(
@@ -143,24 +143,19 @@ def launcher(card: Card, catalogue: Catalogue, bags: arguments.Bags, out: Array)
         weights: int,
         out: int,
         scratch: int,
-        refused: int = 0,
+        failed: int = 0,
         length: int = id_count,
     ) -> None:
         if arrivals_bytes:
             clear(scratch, 0, arrivals_bytes, stream)
         enqueue(
-            stream, blocks, fill(table, ids, offsets, weights, out, scratch, scratch + arrivals_bytes, refused, length)
+            stream, blocks, fill(table, ids, offsets, weights, out, scratch, scratch + arrivals_bytes, failed, length)
         )
 
     return Launcher(run, chosen.scratch_bytes)
 
 
-def finish_uploads() -> None:
-    """So that calls on any other stream find the tables and their catalogue."""
-    cp.cuda.get_current_stream().synchronize()
-
-
-def _entry(table: arguments.Table, cut: plan.Cut, first_column: int, earlier_lanes: int) -> Table:
+def _entry(table: arguments.Table, split: plan.RowSplit, first_column: int, earlier_lanes: int) -> Table:
     return Table(
         data=table.packed.data.ptr,
         rows=len(table.packed),
@@ -170,13 +165,13 @@ def _entry(table: arguments.Table, cut: plan.Cut, first_column: int, earlier_lan
         code_bytes=table.format.code_bytes(table.columns),
         bits=table.format.bits,
         scale_bytes=table.format.scale_dtype.itemsize,
-        log_lanes=cut.log_lanes,
-        spans=cut.spans,
+        log_lanes=split.log_lanes,
+        spans=split.spans,
         earlier_lanes=earlier_lanes,
     )
 
 
 def _alignment(table: Table) -> int:
-    """The most that the kernel may assume. It loads eight bytes at once only from 8-bit rows, so others need just 4."""
+    """What the kernel may assume. Only 8-bit rows are loaded eight bytes at a time, so the others need just 4."""
     places = table.data | table.row_stride | table.code_bytes
     return 1 if places % 4 else 4 if places % 8 and table.bits == 8 else 8

@@ -7,10 +7,10 @@ from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import WARP, ceil_div, round_up
 
 THREADS, VALUES, LOG_WARP = 64, 16, 5  # as in the kernels
-# A bag gets more teams until a warp has about this many ids. Joining teams costs time, but so does a warp that runs
-# long, or waits for the longest of its bags. Among several tables the spare warps cost too, so there are fewer.
+# A bag gets more teams until a warp has about this many ids. Joining teams costs time, but so does waiting for a slow
+# warp. With several tables some warps stay idle, so fewer are launched.
 LOG_IDS, LOG_IDS_OF_EVEN_BAGS, LOG_IDS_OF_SEVERAL = 5, 6, 8  # a call too small to fill the card takes the first
-FEW_IDS = 1024  # even in one bag, these take the card less time than making room for pieces takes the host
+FEW_IDS = 1024  # one warp pools these sooner than the host can allocate scratch for pieces
 # A piece of under 64 ids is mostly overhead, and a warp with over 256 keeps the card waiting at the end.
 LEAST_LOG_PIECE, MOST_LOG_PIECE = 6, 8
 WARPS_PER_SM = 64  # twice those that are resident
@@ -18,7 +18,7 @@ MOST_SCRATCH_BYTES = 64 << 20
 NO_PIECES = 30  # the logarithm of a size that no bag reaches
 
 
-class Cut(NamedTuple):
+class RowSplit(NamedTuple):
     """How a table's rows are shared out: in `spans` spans, each read by a team of lanes."""
 
     log_lanes: int
@@ -51,23 +51,23 @@ class Plan(NamedTuple):
         return sum(ceil_div(warps, THREADS // WARP) for warps in (self.slots * self.most_spans, self.bag_warps))
 
 
-def cut(columns: int) -> Cut:
+def split_row(columns: int) -> RowSplit:
     log_lanes = min(_log_above(ceil_div(columns, VALUES)), LOG_WARP)
-    return Cut(log_lanes, ceil_div(columns, VALUES << log_lanes))
+    return RowSplit(log_lanes, ceil_div(columns, VALUES << log_lanes))
 
 
-def plan(card: Card, cuts: Sequence[Cut], bags: int, id_count: int, length: int | None) -> Plan:
+def plan(card: Card, splits: Sequence[RowSplit], bags: int, id_count: int, length: int | None) -> Plan:
     """For `bags` bags in each table. `length` is that of every bag, or None if they are ragged."""
-    most_log_ids = LOG_IDS_OF_SEVERAL if len(cuts) > 1 else LOG_IDS if length is None else LOG_IDS_OF_EVEN_BAGS
+    most_log_ids = LOG_IDS_OF_SEVERAL if len(splits) > 1 else LOG_IDS if length is None else LOG_IDS_OF_EVEN_BAGS
     log_ids = max(LOG_IDS, min(_log_above(id_count // (2 * WARPS_PER_SM * card.sm_count)), most_log_ids))
-    if len(cuts) == 1:
-        least = ceil_div(bags * cuts[0].lanes, WARP)
-        log_teams = min((1 + (id_count >> log_ids) // least).bit_length() - 1, LOG_WARP - cuts[0].log_lanes)
-        warps = log_teams, log_ids, ceil_div(bags * cuts[0].lanes << log_teams, WARP)
+    if len(splits) == 1:
+        least = ceil_div(bags * splits[0].lanes, WARP)
+        log_teams = min((1 + (id_count >> log_ids) // least).bit_length() - 1, LOG_WARP - splits[0].log_lanes)
+        warps = log_teams, log_ids, ceil_div(bags * splits[0].lanes << log_teams, WARP)
     else:
-        warps = 0, log_ids, ceil_div(bags, WARP) * sum(one.lanes for one in cuts) + (id_count >> log_ids)
+        warps = 0, log_ids, ceil_div(bags, WARP) * sum(one.lanes for one in splits) + (id_count >> log_ids)
 
-    most_spans, partial_size = max(one.spans for one in cuts), (VALUES + 2) << max(one.log_lanes for one in cuts)
+    most_spans, partial_size = max(one.spans for one in splits), (VALUES + 2) << max(one.log_lanes for one in splits)
     fills_card = _log_above(id_count * most_spans // (WARPS_PER_SM * card.sm_count))
     fits_scratch = _log_above(ceil_div(id_count * most_spans * 4 * (partial_size + 1), MOST_SCRATCH_BYTES))
     log_piece = max(min(fills_card, MOST_LOG_PIECE), LEAST_LOG_PIECE, fits_scratch)

@@ -11,6 +11,7 @@ from warpbook.ops.quantize.flags import take_shortcut
 from warpbook.ops.quantize.format import result_type
 from warpbook.runtime.arrays import ArrayLike, to_host
 from warpbook.runtime.call import Call
+from warpbook.runtime.lazy import cp
 from warpbook.runtime.shortcuts import Launcher, Shortcuts
 
 
@@ -38,9 +39,9 @@ class EmbeddingTables:
         with Call(device, *(entry[0] for entry in tables)) as call:
             self._card = call.card
             self._tables = [as_table(f"table {number}", *entry).placed(call) for number, entry in enumerate(tables)]
-            self._catalogue = gpu.Catalogue(self._tables) if call.card else None
+            self._listed = gpu.TableList(self._tables) if call.card else None
             if call.card:
-                gpu.finish_uploads()
+                cp.cuda.get_current_stream().synchronize()  # so that calls on other streams find the tables
         self._shortcuts = Shortcuts(ragged=(0, 2))  # ids and weights
 
     def __call__(
@@ -80,7 +81,7 @@ class EmbeddingTables:
                 held = "is None" if bags.offsets is None else f"has {len(bags.offsets)} entries"
                 raise ValueError(f"offsets {held}; B bags in each of {len(self)} tables take {len(self)} × B + 1")
             pooled, bags = api.output(call, out, self._tables, bags, dtype), bags.placed(call)
-            launcher = api.pool(call, self._tables, self._catalogue, bags, pooled, check)
+            launcher = api.pool(call, self._tables, self._listed, bags, pooled, check)
             result = call.result(pooled, out, bfloat16=dtype == "bfloat16")
             if launcher:
                 arrays = bags.ids, bags.offsets, bags.weights, pooled

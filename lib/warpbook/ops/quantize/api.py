@@ -1,11 +1,12 @@
-"""The two public calls: they validate, pick the device, and explain what the kernels refused."""
+"""The two public calls: they validate, pick the device, and explain bad rows."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from warpbook.ops.quantize import cpu, gpu, refusals
+from warpbook.ops.quantize import cpu, errors, gpu
 from warpbook.ops.quantize.chunks import gpu_chunks, on_cpu
 from warpbook.ops.quantize.flags import Flag, take_shortcut
 from warpbook.ops.quantize.format import Format, choose_format, packed_columns, result_type
@@ -64,18 +65,20 @@ def quantize_rowwise(
             raise ValueError(f"x has shape {x.shape}; a row must have at least one column")
         packed = _output(call, out, (*x.shape[:-1], format.row_bytes(x.shape[-1])), np.uint8, x=x)
 
-        whole = None  # a launcher that did all of the call
-        refused: bool | Flag
+        whole = None  # the launcher, if one did the whole call
+        failed: bool | Flag
         if call.card is None:
-            refused = on_cpu(*cpu.quantizer(format, bfloat16, search), x, packed, max_memory, progress)
+            convert = partial(cpu.quantize, format=format, bfloat16=bfloat16, search=search)
+            scratch = cpu.SEARCH_SCRATCH if search else cpu.QUANTIZE_SCRATCH
+            failed = on_cpu(convert, scratch, x, packed, max_memory, progress)
         else:
-            refused = Flag(check)
+            failed = Flag(check)
             for _, source, target in gpu_chunks(call.card, x, packed, max_memory, progress):
                 launcher = gpu.quantizer(call.card, source, target, format, bfloat16, search)
-                launcher.launch(source, target, scalars=[refused.address])
+                launcher.launch(source, target, scalars=[failed.address])
                 whole = launcher if target.size == packed.size else None
-        if check and refused:
-            refusals.explain_unfit_row(x, bfloat16, packed, format)
+        if check and failed:
+            errors.explain_bad_row(x, bfloat16, packed, format)
         result = call.result(packed, out)
         if whole:
             _quantize_shortcuts.learn(options, operands, whole, (x, packed), result)
@@ -130,21 +133,23 @@ def dequantize_rowwise(
         # What is read row by row: packed rows, or the numbers of rows in `table`.
         table, source = (None, packed) if rows is None else (packed, rows[..., None])
         whole = None
-        refused: bool | Flag
+        failed: bool | Flag
         if call.card is None:
-            refused = on_cpu(*cpu.dequantizer(format, table), source, values, max_memory, progress)
+            convert = partial(cpu.dequantize, format=format, table=table)
+            scratch = cpu.DEQUANTIZE_SCRATCH[format.scale_dtype.name]
+            failed = on_cpu(convert, scratch, source, values, max_memory, progress)
         else:
-            if rows is not None and not is_cupy(packed):  # only the chosen rows need cross the bus
+            if rows is not None and not is_cupy(packed):  # upload only the chosen rows
                 table, source = None, cpu.gather(packed, rows, format)
             # A graph cannot wait for the check, which a whole table does not depend on.
-            refused = Flag(check and not (rows is None and is_capturing()))
+            failed = Flag(check and not (rows is None and is_capturing()))
             for _, chunk, target in gpu_chunks(call.card, source, values, max_memory, progress):
                 held, numbers = (chunk, None) if table is None else (table, chunk)
                 launcher = gpu.dequantizer(call.card, held, numbers, target, format)
-                launcher.launch(held, numbers, target, scalars=[refused.address])
+                launcher.launch(held, numbers, target, scalars=[failed.address])
                 whole = launcher if target.size == values.size else None
-        if check and (refused or not is_cupy(packed)):
-            _explain(packed, rows, format, bool(refused))
+        if check and (failed or not is_cupy(packed)):
+            _explain(packed, rows, format, bool(failed))
         result = call.result(values, out, bfloat16=dtype == "bfloat16")
         if whole:
             _dequantize_shortcuts.learn(options, operands, whole, (packed, rows, values), result)
@@ -170,9 +175,9 @@ def _row_numbers(call: Call, rows: ArrayLike, table: Array) -> Array:
     return rows if rows.size else rows.astype(np.int64)  # NumPy takes [] for floats
 
 
-def _explain(packed: Array, rows: Array | None, format: Format, refused: bool) -> None:
+def _explain(packed: Array, rows: Array | None, format: Format, failed: bool) -> None:
     for row in (int(rows.min()), int(rows.max())) if rows is not None and rows.size else ():
         if not 0 <= row < len(packed):
             raise IndexError(f"rows holds {row}; the table has {len(packed)} rows, numbered from 0")
-    if refused:
-        refusals.require_format(packed, rows, format, "packed")
+    if failed:
+        errors.require_format(packed, rows, format, "packed")

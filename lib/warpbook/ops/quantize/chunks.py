@@ -10,7 +10,7 @@ from warpbook.runtime.memory import POOL_ROUNDING, rows_that_fit, scratch_budget
 from warpbook.runtime.streaming import Chunk, stream_rows
 
 STREAMED_BYTES = 256 << 20  # larger chunks are no faster, and would make the progress bar and Ctrl-C sluggish
-SLACK = 4 * POOL_ROUNDING  # three buffers and a flag
+FIXED_BYTES = 4 * POOL_ROUNDING  # lost to rounding up three buffers and a flag
 CACHED_BYTES = 4 << 20  # of a thread's temporaries: they stay in the cache, yet each NumPy call has enough to do
 
 
@@ -24,7 +24,7 @@ def gpu_chunks(card: Card, source: Array, out: Array, max_memory: int | None, pr
             continue
         dtype = matrix.dtype if matrix.itemsize <= 4 else "float32"  # rounded on the way, which halves the traffic
         row_bytes = 2 * matrix.shape[1] * min(matrix.itemsize, 4) + out.shape[-1] * out.itemsize
-        chunk_rows = min(rows_that_fit(card, max_memory, row_bytes, SLACK), max(1, STREAMED_BYTES // row_bytes))
+        chunk_rows = min(rows_that_fit(card, max_memory, row_bytes, FIXED_BYTES), max(1, STREAMED_BYTES // row_bytes))
         yield from stream_rows(card, matrix, chunk_rows, out=out_matrix, dtype=dtype, progress=progress)
 
 
@@ -37,14 +37,14 @@ def on_cpu(
     progress: bool,
 ) -> bool:
     """Calls `convert` on matching rows of `source` and `out`. Returns whether it ever reported a bad row."""
-    budget, refused = scratch_budget(None, max_memory), False
+    budget, failed = scratch_budget(None, max_memory), False
     for matrix, out_matrix in _matrices(source, out):
         columns = max(matrix.shape[1], out_matrix.shape[1])
         chunk_rows = max(1, min(budget, CACHED_BYTES) // (scratch_per_value * columns))
         chunks = stream_rows(None, matrix, chunk_rows, out=out_matrix, progress=progress)
         threads = min(budget, len(matrix) * columns) // CACHED_BYTES  # with at most a byte of scratch for each value
-        refused |= sum(on_cores(lambda chunk: convert(chunk.source, chunk.out), chunks, threads)) > 0
-    return refused
+        failed |= sum(on_cores(lambda chunk: convert(chunk.source, chunk.out), chunks, threads)) > 0
+    return failed
 
 
 def _matrices(source: Array, out: Array) -> Iterator[tuple[Array, Array]]:

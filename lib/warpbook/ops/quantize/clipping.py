@@ -1,9 +1,9 @@
-"""`clip="best"`: searches for the scale and bias with the least squared error. kernels/clipping.cuh is its twin.
+"""`clip="best"`: searches for the scale and bias with the least squared error. kernels/clipping.cuh repeats it.
 
 A round rounds the row to codes, then fits scale and bias to those codes by least squares. That finds only the nearest
 minimum, so it starts from several ranges, and goes on with the best. Every pair is judged as it would be stored.
 
-The sums are over whole numbers: the codes, and the values as points on a fine ruler from the row's least to its
+The sums are over whole numbers: the codes, and the values as points on a fine grid from the row's least to its
 greatest. They are exact in any order, so every device and every way to share out a row picks the same pair.
 """
 
@@ -16,14 +16,14 @@ from warpbook.ops.quantize.encoding import SPAN, Encoding, as_stored, is_plausib
 from warpbook.ops.quantize.format import FLOAT32, Format
 from warpbook.runtime.arrays import Array
 
-# The half steps that each start trims from the low and the high end. Rows of a few hundred values need the grid of
+# The half steps that each start trims from the low and the high end. Rows of a few hundred values need the first
 # nine, and rows of thousands, with their longer tails, the last two.
 TRIMS = (*((low, high) for low in range(3) for high in range(3)), (4, 4), (6, 6))
 MOST_TRIMMED = 0.4  # of the range at each end, so that some is left at 2 bits
 # On normal rows of 128, four times as many rounds and starts lower the error by another 0.3%.
 ROUNDS_PER_START, LAST_ROUNDS = 2, 4
-RULER_POINTS = 1 << 20  # 4,096 to a step at 8 bits
-MARGIN = 2.0**-16  # a gain must be larger than the rounding of anyone's sum of errors
+GRID_POINTS = 1 << 20  # 4,096 to a step at 8 bits
+MARGIN = 2.0**-16  # a gain must be larger than the rounding of any sum of errors
 
 
 @np.errstate(all="ignore")  # a row that the format cannot hold gives NaN throughout, and so keeps `default`
@@ -34,7 +34,7 @@ def best_encoding(x: Array, bfloat16: bool, low: Array, high: Array, default: En
     def improve(encoding: Encoding, rounds: int) -> None:
         nonlocal best, least_error
         for _ in range(rounds):
-            error, fitted = rows.judge_and_fit(encoding)
+            error, fitted = rows.error_and_refit(encoding)
             best, least_error = encoding.where(error < least_error, best), np.fmin(error, least_error)
             encoding = fitted
 
@@ -47,11 +47,11 @@ def best_encoding(x: Array, bfloat16: bool, low: Array, high: Array, default: En
 
 
 class _Rows:
-    """A chunk of rows, each with its ruler."""
+    """A chunk of rows, each with its grid."""
 
     def __init__(self, x: Array, bfloat16: bool, low: Array, high: Array, format: Format) -> None:
         self.count, self.format, self.low = x.shape[1], format, low.astype(np.float64)
-        density = np.float32(RULER_POINTS) / (high - low)
+        density = np.float32(GRID_POINTS) / (high - low)
         density[~np.isfinite(density)] = 0
         self.density = density.astype(np.float64)  # points to one unit of the values
 
@@ -72,8 +72,8 @@ class _Rows:
         works = (scale > 0) & np.isfinite(inverse) & is_plausible(scale, bias, self.format)
         return Encoding(scale, bias, inverse).where(works, otherwise)
 
-    def judge_and_fit(self, encoding: Encoding) -> tuple[Array, Encoding]:
-        """The squared error on the ruler, less a constant, and the pair that best fits this one's codes."""
+    def error_and_refit(self, encoding: Encoding) -> tuple[Array, Encoding]:
+        """The squared error on the grid, less a constant, and the pair that best fits this one's codes."""
         sums = np.zeros((3, len(self.low)))
         for values, points in self._spans():
             codes = encoding.codes(values, self.format).astype(np.float64)
@@ -91,7 +91,7 @@ class _Rows:
         return error, self.usable((step / self.density).astype(np.float32), bias, encoding)
 
     def squared_error(self, encoding: Encoding) -> Array:
-        """Of the values themselves against what they decode to."""
+        """Between the values and what they decode to."""
         wide = np.float64 if self.format.scale_dtype == FLOAT32 else np.float32  # holds the product exactly
         total = np.zeros(self.low.shape)
         for values, _ in self._spans():

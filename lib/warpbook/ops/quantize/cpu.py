@@ -1,7 +1,4 @@
-"""Row-wise quantization in NumPy, which defines the result. encoding.py has the arithmetic, and this the bytes."""
-
-from collections.abc import Callable
-from typing import NamedTuple
+"""Row-wise quantization in NumPy, which defines the result. The arithmetic is in encoding.py."""
 
 import numpy as np
 
@@ -10,36 +7,20 @@ from warpbook.ops.quantize.encoding import SPAN, full_range_encoding, is_plausib
 from warpbook.ops.quantize.format import FLOAT32, Format
 from warpbook.runtime.arrays import Array
 
-BUFFERED_VALUES = 2048  # NumPy spreads a column over its rows through a buffer, which at this size stays in L1
-
-
-class Converter(NamedTuple):
-    convert: Callable[[Array, Array], bool]  # fills a chunk of the output, and says whether it met a bad row
-    scratch_per_value: int  # bytes, at most, in all of its temporaries
-
-
-def quantizer(format: Format, bfloat16: bool, search: bool) -> Converter:
-    return Converter(lambda x, out: quantize(x, out, format, bfloat16, search), 32 if search else 12)
-
-
-def dequantizer(format: Format, table: Array | None) -> Converter:
-    """Of packed rows, or of a column of row numbers in `table`."""
-
-    def convert(source: Array, out: Array) -> bool:
-        return dequantize(source if table is None else gather(table, source[:, 0], format), out, format)
-
-    return Converter(convert, 64 if format.scale_dtype == FLOAT32 else 16)
+BUFFERED_VALUES = 2048  # NumPy broadcasts through a buffer, which at this size stays in the L1 cache
+QUANTIZE_SCRATCH, SEARCH_SCRATCH = 12, 32  # bytes of temporaries for each value, at most
+DEQUANTIZE_SCRATCH = {"float16": 16, "float32": 64}  # by the type of the scale
 
 
 @np.errstate(all="ignore")  # NaN and overflow are found in the scale
 def quantize(x: Array, out: Array, format: Format, bfloat16: bool, search: bool) -> bool:
     """Packs rows into `out`, and says whether it met one that the format cannot hold."""
     np.setbufsize(BUFFERED_VALUES)  # until `errstate` ends
-    if x.shape[1] <= SPAN:  # then once serves every pass
+    if x.shape[1] <= SPAN:  # widen once, and not in every pass
         x, bfloat16 = widen(x, bfloat16), False
     low, high = row_ranges(x, bfloat16)
     encoding = full_range_encoding(low, high, format)
-    unfit = ~np.isfinite(encoding.scale[:, 0])
+    bad_rows = ~np.isfinite(encoding.scale[:, 0])
     if search:
         encoding = best_encoding(x, bfloat16, low, high, encoding, format)
 
@@ -51,15 +32,16 @@ def quantize(x: Array, out: Array, format: Format, bfloat16: bool, search: bool)
         _copy_rows(_pack(codes.astype(np.uint8), format.bits), out[:, _bytes_of(span, format)])
     trailers = np.concatenate([encoding.scale, encoding.bias], axis=1).astype(format.scale_dtype, copy=False)
     _copy_rows(trailers.view(np.uint8), out[:, -format.trailer_bytes :])
-    if refused := bool(unfit.any()):
-        out[unfit] = 0
-        out[unfit, -format.trailer_bytes :] = nan_trailer(format)
-    return refused
+    if failed := bool(bad_rows.any()):
+        out[bad_rows] = 0
+        out[bad_rows, -format.trailer_bytes :] = nan_trailer(format)
+    return failed
 
 
 @np.errstate(all="ignore")  # any bytes may be decoded
-def dequantize(packed: Array, out: Array, format: Format) -> bool:
-    """Decodes rows into `out`, and says whether it met one of another format."""
+def dequantize(source: Array, out: Array, format: Format, table: Array | None) -> bool:
+    """Decodes packed rows, or a column of row numbers in `table`. Says whether it met a row of another format."""
+    packed = source if table is None else gather(table, source[:, 0], format)
     scale, bias = read_trailers(packed, format)
     for span in spans(out):
         codes = unpack(packed[:, _bytes_of(span, format)], format.bits)[:, : span.stop - span.start]

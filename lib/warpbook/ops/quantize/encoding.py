@@ -1,6 +1,6 @@
-"""How a row's values turn into codes: FBGEMM's float32 arithmetic, step by step. kernels/encoding.cuh is its twin.
+"""How a row's values turn into codes: FBGEMM's float32 arithmetic, step by step. kernels/encoding.cuh repeats it.
 
-Every function takes a chunk of rows, and whatever a row has one of is a column.
+Every function takes a chunk of rows. A value for each row, such as the scale, is a column vector.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from warpbook.runtime.arrays import Array
 from warpbook.runtime.streaming import chunk_slices
 
 SPAN = 1 << 16  # columns at a time, to keep a wide row's temporaries in cache; a multiple of 4, so codes fill bytes
-NARROW = 32  # up to so many columns, NumPy takes longer to start on each row than to transpose the rows
+NARROW = 32  # NumPy reduces rows of up to so many columns faster if they are transposed
 
 
 class Encoding(NamedTuple):

@@ -17,17 +17,17 @@ KERNELS = Path(__file__).parent / "kernels"
 QUANTIZE, SPLIT, DEQUANTIZE = KERNELS / "quantize.cu", KERNELS / "split.cu", KERNELS / "dequantize.cu"
 
 
-class Job(Struct, source=KERNELS / "tile.cuh", name="Job<float>"):
+class Conversion(Struct, source=KERNELS / "tile.cuh", name="Conversion<float>"):
     values: Matrix
     packed: Matrix
     log_lanes: i64
     span: i64
     spans: i64
-    refused: Pointer
+    failed: Pointer
 
 
 class Lookup(Struct, source=DEQUANTIZE, name="Lookup<float, i64>"):
-    job: Job
+    task: Conversion
     rows: Pointer
     rows_stride: i64
 
@@ -37,7 +37,7 @@ def quantizer(card: Card, x: Array, out: Array, format: Format, bfloat16: bool, 
     rows, columns = x.shape
     way, tile = plan.quantizing(card, rows, columns, x.itemsize, format, search)
     value_type = "__nv_bfloat16" if bfloat16 else c_type(x.dtype)
-    types, aligned = f"{value_type}, {_format_arguments(format)}", _is_aligned(x, out, format)
+    types, aligned = f"{value_type}, {_format(format)}", _is_aligned(x, out, format)
     if way == "tiles":
         name = f"quantize<{types}, {aligned}, {str(search).lower()}>"
         steps = [(kernel(card, QUANTIZE, name), ceil_div(rows, tile.rows), tile.shared)]
@@ -49,12 +49,12 @@ def quantizer(card: Card, x: Array, out: Array, format: Format, bfloat16: bool, 
             (kernel(card, SPLIT, f"choose_encodings<{types}, {str(search).lower()}>"), rows, 0),
             (kernel(card, SPLIT, f"encode_spans<{types}, {aligned}>"), rows * tile.spans, tile.shared),
         ]
-    fill = _job(tile, x, out).filler("values.data", "packed.data", "refused")
+    fill = _task(tile, x, out).filler("values.data", "packed.data", "failed")
 
-    def run(stream: int, x: int, out: int, scratch: int, refused: int = 0) -> None:
-        job = fill(x, out, refused)
+    def run(stream: int, x: int, out: int, scratch: int, failed: int = 0) -> None:
+        task = fill(x, out, failed)
         for function, blocks, shared in steps:
-            function.enqueue(stream, blocks, job, shared)
+            function.enqueue(stream, blocks, task, shared)
 
     return Launcher(run)
 
@@ -62,20 +62,23 @@ def quantizer(card: Card, x: Array, out: Array, format: Format, bfloat16: bool, 
 def dequantizer(card: Card, table: Array, rows: Array | None, out: Array, format: Format) -> Launcher:
     """Decodes a table, or the rows of it that the column `rows` names. Its scalar is as for `quantizer`."""
     tile = plan.tiles(card, len(out), out.shape[1], out.itemsize, format)
-    value_type = "__nv_bfloat16" if out.dtype == np.uint16 else c_type(out.dtype)
     index_type, stride = ("i64", 0) if rows is None else (c_type(rows.dtype), rows.strides[0] // rows.itemsize)
-    name = f"dequantize<{value_type}, {_format_arguments(format)}, {_is_aligned(out, table, format)}, {index_type}>"
+    name = f"dequantize<{result_c_type(out)}, {_format(format)}, {_is_aligned(out, table, format)}, {index_type}>"
     enqueue, blocks = kernel(card, DEQUANTIZE, name).enqueue, ceil_div(len(out), tile.rows) * tile.spans
-    lookup = Lookup(job=_job(tile, out, table), rows=None, rows_stride=stride)
-    fill = lookup.filler("job.packed.data", "rows", "job.values.data", "job.refused")
+    lookup = Lookup(task=_task(tile, out, table), rows=None, rows_stride=stride)
+    fill = lookup.filler("task.packed.data", "rows", "task.values.data", "task.failed")
 
-    def run(stream: int, table: int, rows: int, out: int, scratch: int, refused: int = 0) -> None:
-        enqueue(stream, blocks, fill(table, rows, out, refused), tile.shared)
+    def run(stream: int, table: int, rows: int, out: int, scratch: int, failed: int = 0) -> None:
+        enqueue(stream, blocks, fill(table, rows, out, failed), tile.shared)
 
     return Launcher(run)
 
 
-def _format_arguments(format: Format) -> str:
+def result_c_type(out: Array) -> str:
+    return "__nv_bfloat16" if out.dtype == np.uint16 else c_type(out.dtype)
+
+
+def _format(format: Format) -> str:
     return f"{format.bits}, {c_type(format.scale_dtype)}"
 
 
@@ -89,12 +92,12 @@ def _is_aligned(values: Array, packed: Array, format: Format) -> str:
     return "false" if misaligned else "true"
 
 
-def _job(tile: plan.Plan, values: Array, packed: Array) -> Job:
-    return Job(
+def _task(tile: plan.Plan, values: Array, packed: Array) -> Conversion:
+    return Conversion(
         values=matrix(values),
         packed=matrix(packed),
         log_lanes=tile.log_lanes,
         span=tile.span,
         spans=tile.spans,
-        refused=None,
+        failed=None,
     )

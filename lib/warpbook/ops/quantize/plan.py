@@ -13,8 +13,8 @@ TILE_BYTES = 44 << 10  # values and codes together: a fifth of an H100's shared 
 BLOCKS_PER_SM = 3  # a small table gets smaller tiles, until there are this many
 PIECE_BYTES = 12 << 10  # the codes that a wide row's block gathers before it stores them; more would crowd out values
 STATIC_SHARED = 128  # what `quantize_wide` declares itself
-SHORTEST_SPAN = 128  # columns whose codes, even at 2 bits, have room for the note that split.cu leaves in them
-MOST_WIDE_SPANS = 2  # of a longer row, one block would read most twice, and then more blocks do better
+SHORTEST_SPAN = 128  # columns whose codes, even at 2 bits, have room for split.cu's partial results
+MOST_WIDE_SPANS = 2  # one block would read most of a longer row twice, so that is split
 
 
 class Plan(NamedTuple):

@@ -5,7 +5,7 @@
 // piece of it. The pieces are joined in a fixed tree, so the sum has the same order on every run.
 #include "rows.cuh"
 
-constexpr int THREADS = 64;  // A block keeps its registers until its last warp is done, so ragged bags want small ones.
+constexpr int THREADS = 64;  // A block holds its registers until its last warp ends, so it is small.
 // Warps mostly wait for memory, so a few spilt registers cost less than fewer warps. Several tables would spill more,
 // and unaligned rows too many.
 template <int BITS, int ALIGNMENT> constexpr int BLOCKS_PER_SM = ALIGNMENT == 1 ? 1 : BITS ? 16 : 12;
@@ -23,11 +23,11 @@ struct Task {
 // A bag's ids, kept inside the array whatever the offsets say.
 struct Extent {
   i64 begin, length;
-  bool is_sound;
+  bool is_valid;
 
   __device__ Extent(const Bags& bags, i64 bag) {
     const i64 first = bags.offset(bag), end = bags.offset(bag + 1);
-    is_sound = 0 <= first && first <= end && end <= bags.id_count && (bag > 0 || first == 0);
+    is_valid = 0 <= first && first <= end && end <= bags.id_count && (bag > 0 || first == 0);
     begin = min(max(first, 0ll), bags.id_count);
     length = min(max(end, begin), bags.id_count) - begin;
   }
@@ -35,7 +35,7 @@ struct Extent {
   __device__ bool is_long(const Pieces& pieces) const { return length > 1ll << pieces.log_size; }
 };
 
-// The last of `count` things that starts at or before `position`. Each step tries 32 of them at once.
+// The last of `count` sorted items that starts at or before `position`. Each step tries 32 of them at once.
 template <class Count, class Start>
 __device__ Count last_before(i64 position, Count count, Start start_of) {
   Count first = 0;
@@ -88,14 +88,14 @@ __device__ bool join_pieces(const Pieces& pieces, const Task& task, Group group,
   return true;
 }
 
-// A lane holds runs of RUN columns.
+// A lane holds its columns in runs of RUN neighbours.
 template <int RUN, class Pool, class Out>
-__device__ void write_bag(const Job<Out>& job, const Table& table, const Task& task, Group group, Totals<Pool>& totals) {
+__device__ void write_bag(const Pooling<Out>& call, const Table& table, const Task& task, Group group, Totals<Pool>& totals) {
   struct alignas(4 * sizeof(Out)) Four { Out at[4]; };
-  const i64 stride = job.out_column_stride, span_start = i64(task.span) * (VALUES * WARP);
+  const i64 stride = call.out_column_stride, span_start = i64(task.span) * (VALUES * WARP);
   const int width = min(table.columns - span_start, i64(VALUES * WARP));
-  Out* out = job.out + task.bag * job.out_row_stride + (table.first_column + span_start) * stride;
-  const float factor = job.bags.mean ? __frcp_rn(max(totals.count, 1.0f)) : 1;
+  Out* out = call.out + task.bag * call.out_row_stride + (table.first_column + span_start) * stride;
+  const float factor = call.bags.mean ? __frcp_rn(max(totals.count, 1.0f)) : 1;
   const auto column = [&](int i) { return (i / RUN * group.lanes + group.lane) * RUN + i % RUN; };
   const auto result = [&](int i) {
     return Out(Pool::IS_LINEAR ? (totals.value[i] + totals.common) * factor : totals.count > 0 ? totals.value[i] : 0);
@@ -112,36 +112,36 @@ __device__ void write_bag(const Job<Out>& job, const Table& table, const Task& t
 }
 
 template <int BITS, int ALIGNMENT, class Pool, class Out>
-__device__ void run_task(const Job<Out>& job, const Table& table, const Task& task) {
+__device__ void run_task(const Pooling<Out>& call, const Table& table, const Task& task) {
   const Group group(table.log_lanes, task.log_teams);
-  auto totals = pool_rows<BITS, ALIGNMENT, Pool>(job.bags, table, group, task.span, task.begin, task.length, job.refused);
-  if (join_pieces(job.pieces, task, group, totals) && task.writes && group.team == 0)
-    write_bag<Load<BITS, ALIGNMENT>::CODES>(job, table, task, group, totals);
+  auto totals = pool_rows<BITS, ALIGNMENT, Pool>(call.bags, table, group, task.span, task.begin, task.length, call.failed);
+  if (join_pieces(call.pieces, task, group, totals) && task.writes && group.team == 0)
+    write_bag<Load<BITS, ALIGNMENT>::CODES>(call, table, task, group, totals);
 }
 
 template <bool SEVERAL, class Out>
-__device__ const Table& table_of(const Job<Out>& job, u32 number) {
-  if constexpr (SEVERAL) return job.tables[number];
-  else return job.table;
+__device__ const Table& table_of(const Pooling<Out>& call, u32 number) {
+  if constexpr (SEVERAL) return call.tables[number];
+  else return call.table;
 }
 
 // Finds the piece, if there is one, that belongs in a slot.
 template <bool SEVERAL, class Out>
-__device__ bool find_piece(const Job<Out>& job, u32 warp, Task& task) {
-  const Bags& bags = job.bags;
-  const int log_size = job.pieces.log_size;
-  const u32 slot = warp / job.pieces.most_spans;
+__device__ bool find_piece(const Pooling<Out>& call, u32 warp, Task& task) {
+  const Bags& bags = call.bags;
+  const int log_size = call.pieces.log_size;
+  const u32 slot = warp / call.pieces.most_spans;
   if (i64(slot) << log_size >= bags.id_count) return false;
-  task.span = warp % job.pieces.most_spans;
+  task.span = warp % call.pieces.most_spans;
   task.bag = last_before(i64(slot) << log_size, bags.count, [&](i64 bag) { return bags.offset(bag); });
   const Extent extent(bags, task.bag);
   task.first_slot = (extent.begin + (1ll << log_size) - 1) >> log_size;
   task.piece = slot - task.first_slot;
   task.pieces = extent.length >> log_size;  // The last takes the remainder too.
-  if (!extent.is_long(job.pieces) || task.piece >= task.pieces) return false;
+  if (!extent.is_long(call.pieces) || task.piece >= task.pieces) return false;
 
   if (SEVERAL) task.table = task.bag / bags.per_table, task.bag %= bags.per_table;
-  const Table& table = table_of<SEVERAL>(job, task.table);
+  const Table& table = table_of<SEVERAL>(call, task.table);
   const i64 skipped = i64(task.piece) << log_size;
   task.begin = extent.begin + skipped;
   task.length = task.piece + 1 < task.pieces ? 1 << log_size : extent.length - skipped;
@@ -153,23 +153,23 @@ __device__ bool find_piece(const Job<Out>& job, u32 warp, Task& task) {
 // Only the card knows how long each table's bags are. So a table gets the warps that give every bag one team, and one
 // more for every so many of its ids, and then has as many teams as those allow. Numbers `warp` within its table.
 template <class Out>
-__device__ bool find_table(const Job<Out>& job, u32& warp, Task& task) {
-  const Bags& bags = job.bags;
+__device__ bool find_table(const Pooling<Out>& call, u32& warp, Task& task) {
+  const Bags& bags = call.bags;
   const u32 warps_per_lane = ceil_div<i64>(bags.per_table, WARP);
   const auto first_id = [&](u32 table) { return min(max(bags.offset(table * bags.per_table), 0ll), bags.id_count); };
   const auto first_warp = [&](u32 table) {
-    return job.tables[table].earlier_lanes * warps_per_lane + u32(first_id(table) >> job.log_ids_per_warp);
+    return call.tables[table].earlier_lanes * warps_per_lane + u32(first_id(table) >> call.log_ids_per_warp);
   };
-  if (job.refused && warp == 0)  // Offsets that fall between tables may leave their bags without a warp to notice it.
-    for (u32 table = lane(); table < job.table_count; table += WARP)
+  if (call.failed && warp == 0)  // Offsets that fall between tables may leave bags without a warp to check them.
+    for (u32 table = lane(); table < call.table_count; table += WARP)
       if (bags.offset(table * bags.per_table) > bags.offset((table + 1) * bags.per_table) ||
           bags.offset(table * bags.per_table) != (table ? first_id(table) : 0))
-        *job.refused = true;
+        *call.failed = true;
 
-  task.table = last_before(warp, job.table_count, first_warp);
-  const Table& table = job.tables[task.table];
+  task.table = last_before(warp, call.table_count, first_warp);
+  const Table& table = call.tables[task.table];
   const u32 least = (table.spans << table.log_lanes) * warps_per_lane;
-  const u32 extra = (first_id(task.table + 1) >> job.log_ids_per_warp) - (first_id(task.table) >> job.log_ids_per_warp);
+  const u32 extra = (first_id(task.table + 1) >> call.log_ids_per_warp) - (first_id(task.table) >> call.log_ids_per_warp);
   warp -= first_warp(task.table);
   while (table.log_lanes + task.log_teams < LOG_WARP && u64(least) << task.log_teams + 1 <= u64(least) + extra)
     task.log_teams++;
@@ -178,16 +178,16 @@ __device__ bool find_table(const Job<Out>& job, u32& warp, Task& task) {
 
 // Gives each group of a warp its bag, unless that is long.
 template <bool SEVERAL, class Out>
-__device__ bool find_bags(const Job<Out>& job, u32 warp, Task& task) {
-  if (warp >= job.bag_warps || (SEVERAL && !find_table(job, warp, task))) return false;
-  if (!SEVERAL) task.log_teams = job.log_teams;
-  const Table& table = table_of<SEVERAL>(job, task.table);
+__device__ bool find_bags(const Pooling<Out>& call, u32 warp, Task& task) {
+  if (warp >= call.bag_warps || (SEVERAL && !find_table(call, warp, task))) return false;
+  if (!SEVERAL) task.log_teams = call.log_teams;
+  const Table& table = table_of<SEVERAL>(call, task.table);
   task.bag = (i64(warp) * WARP + lane()) >> (table.log_lanes + task.log_teams);
   if (table.spans > 1) task.bag = warp / table.spans, task.span = warp % table.spans;  // Then a team is a warp.
-  if (task.bag < job.bags.per_table) {
-    const Extent extent(job.bags, task.table * job.bags.per_table + task.bag);
-    if (job.refused && !extent.is_sound) *job.refused = true;
-    task.writes = !extent.is_long(job.pieces);
+  if (task.bag < call.bags.per_table) {
+    const Extent extent(call.bags, task.table * call.bags.per_table + task.bag);
+    if (call.failed && !extent.is_valid) *call.failed = true;
+    task.writes = !extent.is_long(call.pieces);
     task.begin = extent.begin;
     task.length = task.writes ? extent.length : 0;
   }
@@ -196,22 +196,22 @@ __device__ bool find_bags(const Job<Out>& job, u32 warp, Task& task) {
 
 // BITS is that of the only table, or 0 for several. Every row and trailer starts on a multiple of ALIGNMENT.
 template <int BITS, int ALIGNMENT, class Pool, class Out>
-__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM<BITS, ALIGNMENT>) pool(const __grid_constant__ Job<Out> job) {
+__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM<BITS, ALIGNMENT>) pool(const __grid_constant__ Pooling<Out> call) {
   constexpr bool SEVERAL = BITS == 0;
-  // The two kinds of block take turns, so that the memory has rows to fetch while most slots are found to be empty.
-  const u32 piece_warps = job.pieces.slots * job.pieces.most_spans, block = blockIdx.x;
+  // The two kinds of block alternate, so that rows are being fetched while most slots are found to be empty.
+  const u32 piece_warps = call.pieces.slots * call.pieces.most_spans, block = blockIdx.x;
   const u32 piece_blocks = ceil_div<u32>(piece_warps, THREADS / WARP), mixed = min(piece_blocks, gridDim.x - piece_blocks);
   const bool seeks_piece = block < 2 * mixed ? block % 2 == 0 : mixed < piece_blocks;
   // The shuffle shows the compiler that a warp's lanes branch alike.
   const u32 in_block = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
   const u32 warp = (block < 2 * mixed ? block / 2 : block - mixed) * (THREADS / WARP) + in_block;
   Task task = {};
-  if (!(seeks_piece ? find_piece<SEVERAL>(job, warp, task) : find_bags<SEVERAL>(job, warp, task))) return;
+  if (!(seeks_piece ? find_piece<SEVERAL>(call, warp, task) : find_bags<SEVERAL>(call, warp, task))) return;
 
-  const Table& table = table_of<SEVERAL>(job, task.table);
+  const Table& table = table_of<SEVERAL>(call, task.table);
   const int bits = SEVERAL ? table.bits : BITS;
   constexpr int OF_WORDS = ALIGNMENT < 4 ? ALIGNMENT : 4;
-  if (bits == 8) run_task<8, ALIGNMENT, Pool>(job, table, task);
-  else if (bits == 4) run_task<4, OF_WORDS, Pool>(job, table, task);
-  else run_task<2, OF_WORDS, Pool>(job, table, task);
+  if (bits == 8) run_task<8, ALIGNMENT, Pool>(call, table, task);
+  else if (bits == 4) run_task<4, OF_WORDS, Pool>(call, table, task);
+  else run_task<2, OF_WORDS, Pool>(call, table, task);
 }

@@ -4,11 +4,11 @@
 //   a team    of lanes reads one row, or one span of a wide row, with neighbouring lanes on neighbouring words
 //   a group   of teams shares a bag's ids; a warp holds one group or several
 //
-// All that is done once for an id (range, padding, weight, scale and bias) falls to a single lane, which passes the
-// outcome to the team. An id that must not count gets NO_ROW, with a scale and bias that change nothing.
+// One lane does the work that an id needs once (range check, padding, weight, scale and bias) and shares the result
+// with the team. An id that must not count gets NO_ROW, with a scale and bias that change nothing.
 #pragma once
 #include "../../quantize/kernels/format.cuh"
-#include "job.cuh"
+#include "arguments.cuh"
 
 constexpr int VALUES = 16;           // one word of codes at 2 bits
 constexpr int WORDS_IN_FLIGHT = 16;  // that a lane loads before it uses the first; more would cost it resident warps
@@ -21,40 +21,32 @@ struct Add {
   static __device__ float join(float a, float b) { return a + b; }
 };
 
-// Unlike fmaxf it keeps a NaN, which marks a bad id or row.
-struct Greatest {
+struct Maximum {
   static constexpr bool IS_LINEAR = false;
   static __device__ float nothing() { return -infinity(); }
-  static __device__ float join(float a, float b) {
-#if ARCH >= 80
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    return a;
-#else
-    return b > a || isnan(b) ? b : a;
-#endif
-  }
+  static __device__ float join(float a, float b) { return max_or_nan(a, b); }
 };
 
 struct Group {
-  int log_lanes, log_teams, lanes, teams, size;
+  int log_teams, lanes, teams, size;
   int member, team, lane;  // this thread's place in the group, its team's, and its own in the team
 
   __device__ Group(int log_lanes, int log_teams)
-    : log_lanes(log_lanes), log_teams(log_teams), lanes(1 << log_lanes), teams(1 << log_teams), size(lanes * teams),
+    : log_teams(log_teams), lanes(1 << log_lanes), teams(1 << log_teams), size(lanes * teams),
       member(::lane() & (size - 1)), team(member >> log_lanes), lane(member & (lanes - 1)) {}
 };
 
 template <class Pool>
 struct Totals {
   float value[VALUES];
-  float common = 0;  // what a sum has yet to add to every column
-  float count = 0;   // of the ids that are not padding; it only ever divides a float
+  float common = 0;  // the part of a sum that is the same in every column
+  float count = 0;   // of the ids that are not padding
 
   __device__ Totals() {
     for (float& total : value) total = Pool::nothing();
   }
 
-  // Gives every team the totals of its whole group. Each lane has seen to different ids.
+  // Gives every team the totals of its whole group. Each lane has counted different ids.
   __device__ void join_teams(Group group) {
 #pragma unroll 1
     for (int distance = 1; distance < group.size; distance *= 2) {
@@ -84,8 +76,8 @@ struct Load {
     }
   }
 
-  // Code i, less `origin`. Converting would run at an eighth of the speed of arithmetic, so the code stays where it
-  // is, under an exponent that gives its lowest bit the value 1.
+  // Code i, less `origin`. Integer conversion is eight times slower than arithmetic, so the code's bits become the
+  // mantissa of a float whose exponent gives their lowest bit the value 1.
   __device__ float code(int i, u32 skew, float origin) const {
     const u32 word = ALIGNMENT == 1 ? __funnelshift_r(low, high, 8 * skew) : i * BITS < 32 ? low : high;
     const int shift = i * BITS % 16;
@@ -100,13 +92,13 @@ struct Load {
 };
 
 template <class Scale, bool ALIGNED>
-__device__ Trailer<float> read_trailer(const u8* from, int bits, bool* refused) {
+__device__ Trailer<float> read_trailer(const u8* from, int bits, bool* failed) {
   u32 words[sizeof(Scale) / 2];
   for (int i = 0; i < sizeof(Scale) / 2; i++)
     words[i] = ALIGNED ? __ldg(reinterpret_cast<const u32*>(from) + i) : read_bytes<u32>(from + 4 * i, 1);
   Trailer<Scale> trailer;
   memcpy(&trailer, words, sizeof trailer);
-  if (refused && !trailer.is_plausible(bits)) *refused = true;
+  if (failed && !trailer.is_plausible(bits)) *failed = true;
   return {float(trailer.scale), float(trailer.bias)};
 }
 
@@ -116,7 +108,7 @@ __device__ Trailer<float> read_trailer(const u8* from, int bits, bool* refused) 
 // column, so it is added up only once. A row's origin is the code nearest to zero, so that the parts never cancel.
 template <int BITS, int ALIGNMENT, class Pool>
 __device__ Totals<Pool> pool_rows(const Bags& bags, const Table& table, Group group, u32 span, i64 begin, int length,
-                                  bool* refused) {
+                                  bool* failed) {
   using Codes = Load<BITS, ALIGNMENT>;
   constexpr int SPAN_BYTES = VALUES * WARP * BITS / 8;
   constexpr int STEPS = BITS == 8 ? WORDS_IN_FLIGHT / 4 : WORDS_IN_FLIGHT / 2;
@@ -128,8 +120,8 @@ __device__ Totals<Pool> pool_rows(const Bags& bags, const Table& table, Group gr
 
   Totals<Pool> totals;
   int place = group.member < batch ? group.member : longest;  // of this lane's id in the bag
-  Number next_id = {};
-  if (place < length) next_id = Number::load(bags.ids, bags.wide_ids, begin + place);
+  RawIndex next_id = {};
+  if (place < length) next_id = RawIndex::load(bags.ids, bags.wide_ids, begin + place);
   for (int left = longest; left > 0; left -= batch, place += batch) {
     const int steps = min(batch, left + group.teams - 1) >> group.log_teams;
     const i64 id = next_id.value(bags.wide_ids);
@@ -148,17 +140,17 @@ __device__ Totals<Pool> pool_rows(const Bags& bags, const Table& table, Group gr
         codes[step][i].start_from(row, number * Codes::BYTES, last_byte);
       }
     }
-    if (place + batch < length) next_id = Number::load(bags.ids, bags.wide_ids, begin + place + batch);
+    if (place + batch < length) next_id = RawIndex::load(bags.ids, bags.wide_ids, begin + place + batch);
 
     Trailer<float> own = {0, Pool::nothing()};
     if (exists) {
       const float weight = bags.weights ? __ldg(bags.weights + begin + place) : 1;
-      own = table.scale_bytes == 4 ? read_trailer<float, (ALIGNMENT > 1)>(own_row + trailer_start, BITS, refused)
-                                   : read_trailer<__half, (ALIGNMENT > 1)>(own_row + trailer_start, BITS, refused);
+      own = table.scale_bytes == 4 ? read_trailer<float, (ALIGNMENT > 1)>(own_row + trailer_start, BITS, failed)
+                                   : read_trailer<__half, (ALIGNMENT > 1)>(own_row + trailer_start, BITS, failed);
       own = {own.scale * weight, own.bias * weight};
     } else if (counts) {
       own = own.not_a_number();
-      if (refused) *refused = true;
+      if (failed) *failed = true;
     }
     totals.count += counts;
     const float own_origin = rintf(__saturatef(__fdividef(-own.bias, own.scale * ((1 << BITS) - 1))) * ((1 << BITS) - 1));

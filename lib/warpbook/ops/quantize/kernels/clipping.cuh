@@ -3,7 +3,7 @@
 #pragma once
 #include "encoding.cuh"
 
-constexpr int STARTS = 11, ROUNDS_PER_START = 2, LAST_ROUNDS = 4, RULER_POINTS = 1 << 20;
+constexpr int STARTS = 11, ROUNDS_PER_START = 2, LAST_ROUNDS = 4, GRID_POINTS = 1 << 20;
 constexpr double MOST_TRIMMED = 0.4, MARGIN = 0x1p-16;
 
 // The half steps that a start trims from the low end (0) or the high end (1).
@@ -36,11 +36,11 @@ __device__ Encoding<BITS, Scale> usable(float scale, Scale bias, Encoding<BITS, 
   return works ? Encoding<BITS, Scale>{trailer, float(bias), inverse} : otherwise;
 }
 
-// A row's values as whole numbers, from 0 at its least to RULER_POINTS at its greatest.
-struct Ruler {
+// A row's values as whole numbers, from 0 at its least to GRID_POINTS at its greatest.
+struct Grid {
   float low, density;
 
-  __device__ explicit Ruler(Range range) : low(range.low), density(RULER_POINTS / (range.high - range.low)) {
+  __device__ explicit Grid(Range range) : low(range.low), density(GRID_POINTS / (range.high - range.low)) {
     if (!isfinite(density)) density = 0;
   }
 
@@ -48,18 +48,18 @@ struct Ruler {
   __device__ double exact_point(float value) const { return times(double(value) - low, density); }
 };
 
-// Returns the squared error on the ruler, less a constant, and replaces `encoding` by the best fit to its codes.
+// Returns the squared error on the grid, less a constant, and replaces `encoding` by the best fit to its codes.
 template <int BITS, class Scale>
-__device__ double judge_and_fit(Encoding<BITS, Scale>& encoding, Sums sums, double count, Ruler ruler) {
+__device__ double error_and_refit(Encoding<BITS, Scale>& encoding, Sums sums, double count, Grid grid) {
   const double codes = sums.codes, squares = sums.squares, products = sums.products, points = sums.points;
-  double step = times(float(encoding.trailer.scale), ruler.density), start = ruler.exact_point(encoding.bias);
+  double step = times(float(encoding.trailer.scale), grid.density), start = grid.exact_point(encoding.bias);
   const double error = times(step, times(step, squares) + 2 * (times(start, codes) - products)) +
                        times(start, times(count, start) - 2 * points);
 
   start = (times(points, squares) - times(codes, products)) / (times(count, squares) - times(codes, codes));
-  const Scale bias = Scale(float(ruler.low + start / ruler.density));
-  step = (products - times(ruler.exact_point(float(bias)), codes)) / squares;
-  encoding = usable(float(step / ruler.density), bias, encoding);
+  const Scale bias = Scale(float(grid.low + start / grid.density));
+  step = (products - times(grid.exact_point(float(bias)), codes)) / squares;
+  encoding = usable(float(step / grid.density), bias, encoding);
   return error;
 }
 
@@ -67,7 +67,7 @@ __device__ double judge_and_fit(Encoding<BITS, Scale>& encoding, Sums sums, doub
 template <int BITS, class Scale, class AnyRow>
 __device__ auto best_encoding(AnyRow row, Range range, Encoding<BITS, Scale> full) {
   constexpr u32 TOP_CODE = (1 << BITS) - 1;
-  const Ruler ruler(range);
+  const Grid grid(range);
   const auto from_start = [&](int start) {
     const auto trimmed = [&](int end) {
       return __fmul_rn(float(min(trim_of(start, end) / (2.0 * TOP_CODE), MOST_TRIMMED)), range.high - range.low);
@@ -85,11 +85,11 @@ __device__ auto best_encoding(AnyRow row, Range range, Encoding<BITS, Scale> ful
     for (int round = 0; round < (start < STARTS ? ROUNDS_PER_START : LAST_ROUNDS); round++) {
       Sums sums = {};
       row.for_each([&](float value) {
-        const u32 code = encoding(value), point = ruler.point(value);
+        const u32 code = encoding(value), point = grid.point(value);
         sums.include({code, u64(code) * code, u64(code) * point, point});
       });
       const auto judged = encoding;
-      const double error = judge_and_fit(encoding, across_team(sums, row.team), row.width, ruler);
+      const double error = error_and_refit(encoding, across_team(sums, row.team), row.width, grid);
       if (error < least_error) best = judged, least_error = error;
     }
   }

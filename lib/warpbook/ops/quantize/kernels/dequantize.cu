@@ -20,7 +20,7 @@ __device__ void decode_row(Team team, const u8* packed, float scale, float bias,
 // Row i of the values is row rows[i] of the packed table, or row i if `rows` is null.
 template <class T, class Index>
 struct Lookup {
-  Job<T> job;
+  Conversion<T> task;
   const Index* rows;
   i64 rows_stride;
 };
@@ -29,16 +29,16 @@ struct Lookup {
 template <class T, int BITS, class Scale, bool ALIGNED, class Index>
 __global__ void __launch_bounds__(THREADS) dequantize(Lookup<T, Index> lookup) {
   extern __shared__ uint4 buffer[];
-  const Job<T>& job = lookup.job;
-  const Matrix<u8>& table = job.packed;
-  const Team team(job.log_lanes);
-  const u32 tile_rows = THREADS >> team.log_lanes, spans = job.spans;
-  const i64 first_row = i64(blockIdx.x / spans) * tile_rows, column = blockIdx.x % spans * job.span;
-  const int height = min(job.values.rows - first_row, i64(tile_rows)), width = min(job.values.dim - column, job.span);
+  const Conversion<T>& task = lookup.task;
+  const Matrix<u8>& table = task.packed;
+  const Team team(task.log_lanes);
+  const u32 tile_rows = THREADS >> team.log_lanes, spans = task.spans;
+  const i64 first_row = i64(blockIdx.x / spans) * tile_rows, column = blockIdx.x % spans * task.span;
+  const int height = min(task.values.rows - first_row, i64(tile_rows)), width = min(task.values.dim - column, task.span);
 
   // Whole packed rows are one run of bytes only with their trailers, so those come along.
   const int bytes = code_bytes<BITS>(width) + (spans == 1) * sizeof(Trailer<Scale>);
-  const Tile<T> values(buffer, job.values, first_row, column, height, width);
+  const Tile<T> values(buffer, task.values, first_row, column, height, width);
   const Tile<u8> packed(values.end(), table, lookup.rows ? 0 : first_row, column * BITS / 8, height, bytes);
 
   i64 row = first_row + team.row;
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(THREADS) dequantize(Lookup<T, Index> lookup) {
 
   if (team.row < height) {
     decode_row<BITS, ALIGNED>(team, packed.row(team), trailer.scale, trailer.bias, values.row(team), width);
-    if (job.refused && !(exists && trailer.is_plausible(BITS))) *job.refused = true;
+    if (task.failed && !(exists && trailer.is_plausible(BITS))) *task.failed = true;
   }
   values.store(team);
 }

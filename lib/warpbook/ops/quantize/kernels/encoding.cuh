@@ -3,7 +3,7 @@
 #include "format.cuh"
 #include "tile.cuh"
 
-// The least and greatest of some values. A NaN among them, which fmaxf would drop, stays in `high`.
+// The least and greatest of some values. A NaN among them stays in `high`.
 struct Range {
   float low, high;
 
@@ -11,14 +11,7 @@ struct Range {
 
   __device__ void include(float value) { include({value, value}); }
 
-  __device__ void include(Range other) {
-    low = fminf(low, other.low);
-#if ARCH >= 80
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(high) : "f"(other.high));
-#else
-    high = other.high > high || isnan(other.high) ? other.high : high;
-#endif
-  }
+  __device__ void include(Range other) { low = fminf(low, other.low), high = max_or_nan(high, other.high); }
 };
 
 template <int BITS, class Scale>
@@ -40,13 +33,13 @@ struct Encoding {
   // The conversion rounds to even, and takes negative numbers and NaN to 0.
   __device__ u32 operator()(float value) const { return min(__float2uint_rn((value - bias) * inverse), TOP_CODE); }
 
-  __device__ void end_row(u8* after_codes, bool* refused) const {
+  __device__ void end_row(u8* after_codes, bool* failed) const {
     memcpy(after_codes, &trailer, sizeof trailer);
-    if (refused && isnan(float(trailer.scale))) *refused = true;
+    if (failed && isnan(float(trailer.scale))) *failed = true;
   }
 };
 
-// Of this thread's share.
+// The range of this thread's columns.
 template <class T, bool ALIGNED>
 __device__ Range range_of(Row<T, ALIGNED> row) {
   Range range = Range::empty();

@@ -9,6 +9,13 @@ __device__ u32 code_bytes(u32 columns) {
   return (columns * BITS + 7) / 8;
 }
 
+// Unlike fmaxf it keeps a NaN, which marks a bad id or row.
+__device__ inline float max_or_nan(float a, float b) {
+  if constexpr (ARCH < 80) return b > a || isnan(b) ? b : a;
+  else asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // The scale and bias that end a row.
 template <class Scale>
 struct Trailer {

@@ -4,20 +4,20 @@
 //   choose_encodings   a block for each row joins those ranges, and tells every span the row's encoding
 //   encode_spans       a block for each span reads it again, and writes its codes
 //
-// They need no scratch. Each leaves its note for the next among the bytes that the span's codes will fill.
+// They need no scratch. Each leaves its result for the next in the bytes that the span's codes will fill.
 #include "clipping.cuh"
 
 constexpr int SHORTEST_SPAN = 128;
 
-// A note lies on a 16-byte boundary where the bytes are contiguous, so that one instruction moves it.
-struct Note {
+// It lies on a 16-byte boundary where the bytes are contiguous, so that one instruction moves it.
+struct Partial {
   u8* place;
   i64 stride;
 
   template <class T>
-  __device__ Note(const Job<T>& job, int bits, i64 row, i64 span)
-    : place(element(job.packed, row, span * job.span * bits / 8)), stride(job.packed.column_stride) {
-    static_assert(15 + sizeof(uint4) <= SHORTEST_SPAN * 2 / 8, "a span's codes must have room for a note");
+  __device__ Partial(const Conversion<T>& task, int bits, i64 row, i64 span)
+    : place(element(task.packed, row, span * task.span * bits / 8)), stride(task.packed.column_stride) {
+    static_assert(15 + sizeof(uint4) <= SHORTEST_SPAN * 2 / 8, "a span's codes must have room for it");
     if (stride == 1) place += -u64(place) % 16;
   }
 
@@ -46,9 +46,9 @@ struct Span {
   int width;
 
   template <class T>
-  __device__ Span(const Job<T>& job, u32 index)
-    : row(index / u32(job.spans)), number(index % u32(job.spans)), column(number * job.span),
-      ends_row(number == job.spans - 1), width(ends_row ? job.values.dim - column : job.span) {}
+  __device__ Span(const Conversion<T>& task, u32 index)
+    : row(index / u32(task.spans)), number(index % u32(task.spans)), column(number * task.span),
+      ends_row(number == task.spans - 1), width(ends_row ? task.values.dim - column : task.span) {}
 };
 
 // Like a `Row`, but read where it lies.
@@ -66,47 +66,47 @@ struct GlobalRow {
 };
 
 template <class T, int BITS, class Scale, bool ALIGNED>
-__global__ void __launch_bounds__(THREADS) measure_spans(Job<T> job) {
+__global__ void __launch_bounds__(THREADS) measure_spans(Conversion<T> task) {
   extern __shared__ uint4 buffer[];
-  const Team team(job.log_lanes);
-  const Span span(job, blockIdx.x);
-  const Tile<T> values(buffer, job.values, span.row, span.column, 1, span.width);
+  const Team team(task.log_lanes);
+  const Span span(task, blockIdx.x);
+  const Tile<T> values(buffer, task.values, span.row, span.column, 1, span.width);
   values.load(team);
   const Range range = across_team(range_of(Row<T, ALIGNED>{team, values.shared, span.width}), team);
-  if (team.lane == 0) Note(job, BITS, span.row, span.number).write(range);
+  if (team.lane == 0) Partial(task, BITS, span.row, span.number).write(range);
 }
 
 template <class T, int BITS, class Scale, bool SEARCH>
-__global__ void __launch_bounds__(WIDE_THREADS) choose_encodings(Job<T> job) {
+__global__ void __launch_bounds__(WIDE_THREADS) choose_encodings(Conversion<T> task) {
   const Team team(__ffs(WIDE_THREADS) - 1);
   const i64 row = blockIdx.x;
   Range range = Range::empty();
 #pragma unroll 4
-  for (i64 span = team.lane; span < job.spans; span += WIDE_THREADS)
-    range.include(Note(job, BITS, row, span).read<Range>());
+  for (i64 span = team.lane; span < task.spans; span += WIDE_THREADS)
+    range.include(Partial(task, BITS, row, span).read<Range>());
   range = across_team(range, team);
 
   auto encoding = Encoding<BITS, Scale>::of_full_range(range);
   if constexpr (SEARCH) {
-    const GlobalRow<T> whole = {team, job.values.row(row), job.values.dim, job.values.column_stride};
+    const GlobalRow<T> whole = {team, task.values.row(row), task.values.dim, task.values.column_stride};
     encoding = best_encoding(whole, range, encoding);
   }
-  for (i64 span = team.lane; span < job.spans; span += WIDE_THREADS)
-    Note(job, BITS, row, span).write(encoding);
+  for (i64 span = team.lane; span < task.spans; span += WIDE_THREADS)
+    Partial(task, BITS, row, span).write(encoding);
 }
 
 template <class T, int BITS, class Scale, bool ALIGNED>
-__global__ void __launch_bounds__(THREADS) encode_spans(Job<T> job) {
+__global__ void __launch_bounds__(THREADS) encode_spans(Conversion<T> task) {
   extern __shared__ uint4 buffer[];
-  const Team team(job.log_lanes);
-  const Span span(job, gridDim.x - 1 - blockIdx.x);  // backwards, since the cache still holds what was measured last
+  const Team team(task.log_lanes);
+  const Span span(task, gridDim.x - 1 - blockIdx.x);  // backwards, since the cache still holds what was measured last
   const int bytes = code_bytes<BITS>(span.width);
-  const Tile<T> values(buffer, job.values, span.row, span.column, 1, span.width);
-  const Tile<u8> packed(values.end(), job.packed, span.row, span.column * BITS / 8, 1,
+  const Tile<T> values(buffer, task.values, span.row, span.column, 1, span.width);
+  const Tile<u8> packed(values.end(), task.packed, span.row, span.column * BITS / 8, 1,
                         bytes + span.ends_row * sizeof(Trailer<Scale>));
-  const auto encoding = Note(job, BITS, span.row, span.number).read<Encoding<BITS, Scale>>();
+  const auto encoding = Partial(task, BITS, span.row, span.number).read<Encoding<BITS, Scale>>();
   values.load(team);
   encode_row(Row<T, ALIGNED>{team, values.shared, span.width}, encoding, packed.shared);
-  if (span.ends_row && team.lane == 0) encoding.end_row(packed.shared + bytes, job.refused);
+  if (span.ends_row && team.lane == 0) encoding.end_row(packed.shared + bytes, task.failed);
   packed.store(team);
 }

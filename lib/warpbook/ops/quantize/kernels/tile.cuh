@@ -60,8 +60,8 @@ template <class Visit>
 __device__ void for_each_quad(Team team, int width, Visit visit) {
   const u32 quads = u32(width) / 4;
   const int count = (quads + team.lanes - 1 - team.lane) >> team.log_lanes;
-  // Rows of 64 or 128 columns all start in the same bank. So each team sets off from the bank where the team
-  // before it stops, and wraps round. The mask keeps that head start under both 16 quads and one lap.
+  // Rows of 64 or 128 columns all start in the same bank. So each team starts at the bank where the team
+  // before it stops, and wraps round. The mask keeps that offset under 16 quads and under the row's length.
   const u32 mask = 15 & 0x7fffffffu >> __clz(quads | 1);
   u32 quad = team.lane + (team.row * (team.lanes - quads) & mask);
 #pragma unroll 4
@@ -92,11 +92,11 @@ struct Row {
 
 // What gpu.py tells a kernel: both sides of the conversion, and how they are cut into tiles.
 template <class T>
-struct Job {
+struct Conversion {
   Matrix<T> values;
   Matrix<u8> packed;
   i64 log_lanes, span, spans;  // A tile is THREADS >> log_lanes rows by `span` columns; `spans` lie side by side.
-  bool* refused;               // If not null, it is set on meeting a bad row.
+  bool* failed;                // If not null, it is set on meeting a bad row.
 };
 
 // A matrix view is for reading. A kernel's output is the one that it may write.

@@ -5,19 +5,19 @@
 struct Table {
   const u8* data;
   i64 rows, row_stride;
-  i64 columns, first_column;  // The second says where they go in the output.
-  i64 code_bytes;
+  i64 columns, code_bytes;
+  i64 first_column;  // in the output
   i32 bits, scale_bytes;
   i32 log_lanes;  // A team of this many lanes takes one span of a row,
   u32 spans;      // and this many spans cover it.
-  u32 earlier_lanes;  // that a row of each earlier table takes, in all
+  u32 earlier_lanes;  // for one row of every earlier table
 };
 
-// An int32 or int64 as it was loaded. Widening it only when it is used lets other loads set off meanwhile.
-struct Number {
+// An int32 or int64 as it was loaded. Widening it only when it is used lets other loads start meanwhile.
+struct RawIndex {
   i32 low, high;
 
-  static __device__ Number load(const void* array, bool wide, i64 index) {
+  static __device__ RawIndex load(const void* array, bool wide, i64 index) {
     const i32* words = static_cast<const i32*>(array) + (index << wide);
     return {__ldg(words), __ldg(words + wide)};
   }
@@ -37,7 +37,7 @@ struct Bags {
   // Where a bag begins, as the caller gave it. It ends where the next would begin.
   __device__ i64 offset(i64 bag) const {
     if (!offsets) return bag * length;
-    return bag < offset_count ? Number::load(offsets, wide_offsets, bag).value(wide_offsets) : id_count;
+    return bag < offset_count ? RawIndex::load(offsets, wide_offsets, bag).value(wide_offsets) : id_count;
   }
 };
 
@@ -50,14 +50,14 @@ struct Pieces {
 };
 
 template <class Out>
-struct Job {
+struct Pooling {
   Table table;          // the only one, or else
   const Table* tables;  // several
   Bags bags;
   Pieces pieces;
   Out* out;
   i64 out_row_stride, out_column_stride;
-  bool* refused;  // If not null, it is set on meeting a bad id, offset or row.
+  bool* failed;  // If not null, it is set on meeting a bad id, offset or row.
   u32 table_count, bag_warps;
   i32 log_ids_per_warp;
   i32 log_teams;  // for each bag of the only table

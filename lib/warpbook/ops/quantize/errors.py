@@ -1,4 +1,4 @@
-"""A kernel only raises a flag. These find the row that it meant, and say what is wrong with it."""
+"""Finds the row for which a kernel set its flag, and says what is wrong with it."""
 
 from typing import NoReturn
 
@@ -10,11 +10,11 @@ from warpbook.ops.quantize.format import FORMATS, Format
 from warpbook.runtime.arrays import Array, array_module, to_host
 
 
-def explain_unfit_row(x: Array, bfloat16: bool, packed: Array, format: Format) -> NoReturn:
+def explain_bad_row(x: Array, bfloat16: bool, packed: Array, format: Format) -> NoReturn:
     marker = array_module(packed).asarray(cpu.nan_trailer(format))
     index = _first((packed[..., -format.trailer_bytes :] == marker).all(axis=-1))
     low, high = row_ranges(to_host(x[index])[None], bfloat16)
-    name = f"row {_spelt(index)} of x"
+    name = f"row {_row_number(index)} of x"
     if not np.isfinite([low, high]).all():
         held = "NaN" if np.isnan([low, high]).any() else "infinity, or a value beyond float32"
         raise ValueError(f"{name} holds {held}; no format can store that")
@@ -32,7 +32,7 @@ def require_format(packed: Array, rows: Array | None, format: Format, name: str)
     scale, bias = cpu.read_trailers(to_host(trailers if rows is None else trailers[rows]), format)
     if not (plausible := is_plausible(scale, bias, format)[..., 0]).all():
         index = _first(~plausible)
-        row = _spelt(index) if rows is None else int(rows[index])
+        row = _row_number(index) if rows is None else int(rows[index])
         raise ValueError(
             f"row {row} of {name} ends in the scale {scale[index].item():g} and the bias {bias[index].item():g}, "
             f"which {format} never stores; give the bits and scale_dtype that it was packed with"
@@ -43,5 +43,5 @@ def _first(marked: Array) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(int(marked.argmax()), marked.shape)))
 
 
-def _spelt(index: tuple[int, ...]) -> object:
+def _row_number(index: tuple[int, ...]) -> object:
     return index if len(index) > 1 else sum(index)
