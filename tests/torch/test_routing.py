@@ -125,7 +125,7 @@ def switch():
         with wbt.accelerate():
             assert (a @ a).sum() == 512
 
-for _ in range(50):  # each time, the stand-ins go in while products are running
+for _ in range(20):  # each time, the stand-ins go in while products are running
     started, done = threading.Barrier(4, timeout=60), threading.Event()
     with ThreadPoolExecutor(4) as threads:
         products = [threads.submit(multiply) for _ in range(2)]

@@ -5,10 +5,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from warpbook.ops.bags import embedding_bag
-from warpbook.ops.bags.arguments import MODES
-from warpbook.ops.quantize import quantize_rowwise
-from warpbook.ops.quantize.format import choose_format
+from warpbook.ops.bags import MODES, embedding_bag
+from warpbook.ops.quantize import choose_format, quantize_rowwise
 from warpbook.runtime.autograd import needs_gradient
 from warpbook.runtime.checks import one_of, whole_number
 
@@ -95,19 +93,9 @@ class QuantizedEmbeddingBag(nn.Module):
         # The registered operator's dispatch would double the time of a small call, so it is used only where needed.
         recorded = torch.compiler.is_compiling() or torch.jit.is_tracing() or needs_gradient(per_sample_weights)
         pool = _operator if recorded else _pool
-        return pool(
-            self.packed,
-            self.bits,
-            input,
-            offsets,
-            per_sample_weights,
-            self.mode,
-            self.padding_idx,
-            self.include_last_offset,
-            self.scale_dtype,
-            self.embedding_dim,
-            self._like_result.dtype,
-        )
+        table = self.scale_dtype, self.embedding_dim, self._like_result.dtype
+        options = self.mode, self.padding_idx, self.include_last_offset
+        return pool(self.packed, self.bits, input, offsets, per_sample_weights, *options, *table)
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"

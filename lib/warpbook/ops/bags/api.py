@@ -8,9 +8,7 @@ from numpy.typing import DTypeLike
 
 from warpbook.ops.bags import cpu, gpu
 from warpbook.ops.bags.arguments import Bags, Table, as_bags, as_table, require_formats, require_valid
-from warpbook.ops.quantize.cpu import gather
-from warpbook.ops.quantize.flags import Flag, take_shortcut
-from warpbook.ops.quantize.format import result_type
+from warpbook.ops.quantize import Flag, gather, result_type, take_shortcut
 from warpbook.runtime.arrays import Array, ArrayLike, is_cupy, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.devices import held_arch
@@ -117,5 +115,5 @@ def _only_named_rows(table: Table, bags: Bags, check: bool) -> tuple[Table, Bags
     ids = to_host(bags.ids)
     places = np.arange(ids.size).reshape(ids.shape)
     places[ids == bags.padding_id] = -1
-    named = gather(table.packed, ids.ravel(), table.format)
+    named = gather(table.packed, ids.ravel())
     return table._replace(packed=named), bags._replace(ids=places, padding_id=-1)

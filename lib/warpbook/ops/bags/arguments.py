@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from warpbook.ops.quantize.errors import require_format
-from warpbook.ops.quantize.format import Format, choose_format, packed_columns
+from warpbook.ops.quantize import Format, as_whole_numbers, choose_format, packed_columns, require_format
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, is_cupy, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
@@ -70,12 +69,12 @@ def as_bags(
     padding_id: int | None,
     include_last_offset: bool,
 ) -> Bags:
-    ids, mode = _whole_numbers(ids, "ids"), one_of(mode, "mode", MODES)
+    ids, mode = as_whole_numbers(ids, "ids"), one_of(mode, "mode", MODES)
     if ids.ndim != (2 if offsets is None else 1):
         raise ValueError(f"ids has shape {ids.shape}; it must be 2-D with a bag in each row, or 1-D with offsets")
     count = len(ids)
     if offsets is not None:
-        offsets = _whole_numbers(offsets, "offsets")
+        offsets = as_whole_numbers(offsets, "offsets")
         if offsets.ndim != 1 or (count := len(offsets) - bool(include_last_offset)) < 0:
             ending = ", and end with the end of the last bag" if include_last_offset else ""
             raise ValueError(f"offsets has shape {offsets.shape}; it must be 1-D{ending}")
@@ -124,15 +123,6 @@ def require_formats(tables: Sequence[Table], bags: Bags) -> None:
 def _ids_of_tables(bags: Bags, table_count: int) -> list[slice]:
     bounds, each = bags.bounds(), bags.total // table_count
     return [slice(int(bounds[number * each]), int(bounds[(number + 1) * each])) for number in range(table_count)]
-
-
-def _whole_numbers(value: ArrayLike, name: str) -> Array:
-    array = as_array(value, name)
-    if array.dtype.kind in "iu":
-        return array
-    if array.size:
-        raise TypeError(f"{name} holds {array.dtype}; it must hold whole numbers")
-    return array.astype(np.int64)  # NumPy takes [] for floats
 
 
 def _placed(call: Call, array: Array, dtype: DTypeLike, in_place: bool = False) -> Array:

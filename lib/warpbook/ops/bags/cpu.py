@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from warpbook.ops.bags.arguments import Bags, Table
-from warpbook.ops.quantize.cpu import gather, narrow, read_trailers, unpack
-from warpbook.ops.quantize.encoding import is_plausible
+from warpbook.ops.quantize import gather, is_plausible, narrow, read_trailers, unpack
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.cores import on_cores
 from warpbook.runtime.streaming import chunk_slices
@@ -56,7 +55,7 @@ def _pool_even(table: Table, bags: Bags, begins: Array, length: int) -> tuple[Ar
     for part in chunk_slices(length, max(1, min(MOST_IDS, CHUNK_VALUES // max(1, table.columns)))):
         positions = np.arange(part.start, part.stop)[:, None] + begins  # a row for each place in the bags
         ids = bags.ids[positions]
-        rows = gather(table.packed, ids, table.format)
+        rows = gather(table.packed, ids)
         scale, bias = read_trailers(rows, table.format)
         plausible = is_plausible(scale, bias, table.format)
         if bags.weights is not None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from warpbook.ops.bags import arguments, plan
-from warpbook.ops.quantize.gpu import result_c_type
+from warpbook.ops.quantize import result_c_type
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import kernel

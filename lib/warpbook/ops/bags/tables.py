@@ -7,8 +7,7 @@ from numpy.typing import DTypeLike
 
 from warpbook.ops.bags import api, gpu
 from warpbook.ops.bags.arguments import as_bags, as_table
-from warpbook.ops.quantize.flags import take_shortcut
-from warpbook.ops.quantize.format import result_type
+from warpbook.ops.quantize import result_type, take_shortcut
 from warpbook.runtime.arrays import ArrayLike, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.lazy import cp

@@ -140,7 +140,7 @@ def dequantize_rowwise(
             failed = on_cpu(convert, scratch, source, values, max_memory, progress)
         else:
             if rows is not None and not is_cupy(packed):  # upload only the chosen rows
-                table, source = None, cpu.gather(packed, rows, format)
+                table, source = None, cpu.gather(packed, rows)
             # A graph cannot wait for the check, which a whole table does not depend on.
             failed = Flag(check and not (rows is None and is_capturing()))
             for _, chunk, target in gpu_chunks(call.card, source, values, max_memory, progress):
@@ -162,17 +162,23 @@ def _output(call: Call, out: ArrayLike | None, shape: tuple[int, ...], dtype: DT
     return call.output(out, shape, dtype, apart_from=inputs, host=host, strided=True)
 
 
+def as_whole_numbers(value: ArrayLike, name: str) -> Array:
+    array = as_array(value, name)
+    if array.dtype.kind in "iu":
+        return array
+    if array.size:
+        raise TypeError(f"{name} holds {array.dtype}; it must hold whole numbers")
+    return array.astype(np.int64)  # NumPy takes [] for floats
+
+
 def _row_numbers(call: Call, rows: ArrayLike, table: Array) -> Array:
     """`rows` as whole numbers, beside the table."""
-    rows = as_array(rows, "rows")
+    rows = as_whole_numbers(rows, "rows")
     if table.ndim != 2:
         raise ValueError(f"packed has shape {table.shape}; with rows= it must be 2-D")
-    if rows.dtype.kind not in "iu" and rows.size:
-        raise TypeError(f"rows holds {rows.dtype}; it must hold whole numbers")
     if is_cupy(table) and not is_cupy(rows):
         refuse_capture("rows on the host")
-    rows = call.place(rows) if is_cupy(table) else to_host(rows)
-    return rows if rows.size else rows.astype(np.int64)  # NumPy takes [] for floats
+    return call.place(rows) if is_cupy(table) else to_host(rows)
 
 
 def _explain(packed: Array, rows: Array | None, format: Format, failed: bool) -> None:

@@ -41,7 +41,7 @@ def quantize(x: Array, out: Array, format: Format, bfloat16: bool, search: bool)
 @np.errstate(all="ignore")  # any bytes may be decoded
 def dequantize(source: Array, out: Array, format: Format, table: Array | None) -> bool:
     """Decodes packed rows, or a column of row numbers in `table`. Says whether it met a row of another format."""
-    packed = source if table is None else gather(table, source[:, 0], format)
+    packed = source if table is None else gather(table, source[:, 0])
     scale, bias = read_trailers(packed, format)
     for span in spans(out):
         codes = unpack(packed[:, _bytes_of(span, format)], format.bits)[:, : span.stop - span.start]
@@ -66,14 +66,13 @@ def narrow(values: Array, out: Array) -> None:
     out[...] = values
 
 
-def gather(table: Array, rows: Array, format: Format) -> Array:
+def gather(table: Array, rows: Array) -> Array:
     """The chosen packed rows. Where the table has no such row, one that decodes to NaN."""
     missing = (rows < 0) | (rows >= len(table))
     if not missing.any():
         return table[rows]
-    chosen = np.zeros((*rows.shape, table.shape[1]), np.uint8)
+    chosen = np.full((*rows.shape, table.shape[1]), 0xFF, np.uint8)  # any float with all its bits set is NaN
     chosen[~missing] = table[rows[~missing]]
-    chosen[missing, -format.trailer_bytes :] = nan_trailer(format)
     return chosen
 
 

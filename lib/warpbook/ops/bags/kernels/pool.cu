@@ -91,7 +91,6 @@ __device__ bool join_pieces(const Pieces& pieces, const Task& task, Group group,
 // A lane holds its columns in runs of RUN neighbours.
 template <int RUN, class Pool, class Out>
 __device__ void write_bag(const Pooling<Out>& call, const Table& table, const Task& task, Group group, Totals<Pool>& totals) {
-  struct alignas(4 * sizeof(Out)) Four { Out at[4]; };
   const i64 stride = call.out_column_stride, span_start = i64(task.span) * (VALUES * WARP);
   const int width = min(table.columns - span_start, i64(VALUES * WARP));
   Out* out = call.out + task.bag * call.out_row_stride + (table.first_column + span_start) * stride;
@@ -100,10 +99,11 @@ __device__ void write_bag(const Pooling<Out>& call, const Table& table, const Ta
   const auto result = [&](int i) {
     return Out(Pool::IS_LINEAR ? (totals.value[i] + totals.common) * factor : totals.count > 0 ? totals.value[i] : 0);
   };
-  if (stride == 1 && width % 4 == 0 && u64(out) % sizeof(Four) == 0) {
+  if (stride == 1 && width % 4 == 0 && u64(out) % sizeof(Quad<Out>) == 0) {
 #pragma unroll
     for (int i = 0; i < VALUES; i += 4)
-      if (column(i) < width) *reinterpret_cast<Four*>(out + column(i)) = {result(i), result(i + 1), result(i + 2), result(i + 3)};
+      if (column(i) < width)
+        *reinterpret_cast<Quad<Out>*>(out + column(i)) = {result(i), result(i + 1), result(i + 2), result(i + 3)};
   } else {
 #pragma unroll
     for (int i = 0; i < VALUES; i++)

@@ -9,7 +9,7 @@ __device__ void decode_row(Team team, const u8* packed, float scale, float bias,
   for_each_quad(team, width, [&](int quad) {
     const u32 codes = read_codes<BITS, ALIGNED>(packed + quad * (BITS / 2));
     Four<T, ALIGNED> four;
-    for (int i = 0; i < 4; i++) four.at[i] = decode(codes, i);
+    for (int i = 0; i < 4; i++) four[i] = decode(codes, i);
     reinterpret_cast<Four<T, ALIGNED>*>(values)[quad] = four;
   });
   if (!ALIGNED && team.lane == 0)

@@ -49,18 +49,16 @@ __device__ Range range_of(Row<T, ALIGNED> row) {
 
 template <bool ALIGNED, class T, int BITS, class Scale>
 __device__ void encode_row(Row<T, ALIGNED> row, Encoding<BITS, Scale> encode, u8* packed) {
-  const Team team = row.team;
-  const T* values = row.values;
-  const int width = row.width;
-  for_each_quad(team, width, [&](int quad) {
-    const auto four = reinterpret_cast<const Four<T, ALIGNED>*>(values)[quad];
+  for_each_quad(row.team, row.width, [&](int quad) {
+    const auto four = reinterpret_cast<const Four<T, ALIGNED>*>(row.values)[quad];
     u32 codes = 0;
-    for (int i = 0; i < 4; i++) codes += encode(float(four.at[i])) << i * BITS;
+    for (int i = 0; i < 4; i++) codes += encode(float(four[i])) << i * BITS;
     write_codes<BITS, ALIGNED>(packed + quad * (BITS / 2), codes);
   });
-  if (!ALIGNED && width % 4 && team.lane == 0) {
+  const int width = row.width;
+  if (!ALIGNED && width % 4 && row.team.lane == 0) {
     u32 codes = 0;
-    for (int i = 0; i < width % 4; i++) codes += encode(float(values[width / 4 * 4 + i])) << i * BITS;
+    for (int i = 0; i < width % 4; i++) codes += encode(float(row.values[width / 4 * 4 + i])) << i * BITS;
     write_codes<BITS, false>(packed + width / 4 * (BITS / 2), codes);  // The trailer overwrites any excess.
   }
 }

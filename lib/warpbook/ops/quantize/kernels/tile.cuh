@@ -49,11 +49,8 @@ __device__ Part across_team(Part part, Team team) {
 }
 
 // Four neighbouring columns, the fewest whose codes fill whole bytes at every bit rate.
-// Its alignment tells the compiler whether one instruction may move all four.
 template <class T, bool ALIGNED>
-struct alignas(!ALIGNED ? sizeof(T) : sizeof(T) < 4 ? 4 * sizeof(T) : 16) Four {
-  T at[4];
-};
+using Four = AlignedVector<T, 4, widest_access((ALIGNED ? 4 : 1) * sizeof(T))>;
 
 // Calls visit(quad) for this thread's share of the whole quads in a row of `width` columns.
 template <class Visit>
@@ -83,7 +80,7 @@ struct Row {
   __device__ void for_each(Visit visit) const {
     for_each_quad(team, width, [&](int quad) {
       const auto four = reinterpret_cast<const Four<T, ALIGNED>*>(values)[quad];
-      for (T value : four.at) visit(float(value));
+      for (T value : four.value) visit(float(value));
     });
     if (!ALIGNED && team.lane == 0)
       for (int column = width / 4 * 4; column < width; column++) visit(float(values[column]));
