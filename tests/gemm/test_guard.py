@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 import warpbook as wb
 from warpbook.datasets.operands import OperandKind, operand
-from warpbook.ops.gemm import costs, gpu
+from warpbook.ops.gemm import gpu
 from warpbook.ops.gemm.plan import with_splits
 from warpbook.ops.gemm.tilings import Tiled
+from warpbook.runtime.devices import Card
 
 pytestmark = pytest.mark.gpu
 
@@ -160,7 +161,7 @@ def test_the_values_that_split_worst(check, k):
 
 @pytest.fixture
 def slow_float64(monkeypatch):
-    monkeypatch.setattr(costs, "rates", lambda card: costs.H100._replace(float64=1))
+    monkeypatch.setattr(Card, "has_fast_float64", property(lambda card: False))
 
 
 @pytest.mark.sanitize

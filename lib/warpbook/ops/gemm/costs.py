@@ -5,59 +5,15 @@ scales each price by the rate of the unit that does that work.
 """
 
 import math
-import re
 from functools import cache
 from typing import NamedTuple
 
 from warpbook.ops.gemm import tilings
 from warpbook.ops.gemm.geometry import Product
 from warpbook.ops.gemm.tilings import SLAB_K, Thin, Tiled, Tiling, count_tiles, in_runs, layout
+from warpbook.runtime.cards import H100
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import TILE_K, TILE_ROWS, ceil_div
-
-
-class Rates(NamedTuple):
-    """A card's peak rates: TFLOP/s, by the instructions that we use, and GB/s."""
-
-    float32: float
-    float16: float  # summed in float32
-    float64: float
-    memory: float
-    sm_count: int
-
-    @property
-    def has_fast_float64(self) -> bool:
-        return self.float64 >= self.float32 / 4
-
-
-# From NVIDIA's data sheets. A card takes the first row with its capability and, if the row has one, its name.
-# Blackwell's data-centre chips reach about a quarter of their float16 peak by mma.sync.
-H100 = Rates(67, 989, 67, 3350, 132)
-KNOWN_CARDS = [
-    (75, r"T4G?", Rates(8.1, 65, 0.25, 320, 40)),
-    (75, r"T[0-9]{3,4}|GTX", Rates(2.5, 5, 0.08, 160, 14)),  # no tensor cores
-    (75, "", Rates(13.4, 54, 0.42, 616, 68)),
-    (80, "", Rates(19.5, 312, 19.5, 1935, 108)),
-    (86, r"A10|A40|A[0-9]{4}", Rates(31, 125, 0.5, 600, 72)),
-    (86, "", Rates(35.6, 71, 0.56, 936, 82)),
-    (89, r"L4", Rates(30, 121, 0.47, 300, 58)),
-    (89, r"L40S|Ada", Rates(91, 362, 1.4, 864, 142)),
-    (89, "", Rates(83, 165, 1.3, 1008, 128)),
-    (90, r"H20", Rates(44, 148, 1, 4000, 78)),
-    (90, r"H800", H100._replace(float64=1)),
-    (90, r"G?H200", H100._replace(memory=4800)),
-    (90, r"PCIe", Rates(51, 756, 51, 2000, 114)),
-    (90, "", H100),
-    (100, "", Rates(75, 560, 37, 8000, 148)),
-    (103, "", Rates(75, 560, 1.2, 8000, 148)),
-]
-OTHER_CARD = Rates(105, 210, 1.6, 1792, 170)  # an RTX 5090
-
-
-@cache
-def rates(card: Card) -> Rates:
-    named = (x for kind, name, x in KNOWN_CARDS if kind == card.capability and re.search(rf"\b({name})\b", card.name))
-    return next(named, OTHER_CARD)
 
 
 class Slowness(NamedTuple):
@@ -71,7 +27,7 @@ class Slowness(NamedTuple):
 
 @cache
 def _slowness(card: Card) -> Slowness:
-    own = rates(card)
+    own = card.rates
     float32, float16, float64 = (H100[i] / H100.sm_count / (own[i] / own.sm_count) for i in range(3))
     if card.arch != 90:
         float16 *= 1.5  # mma.sync waits for its operands, where wgmma runs beside the other work
@@ -148,7 +104,7 @@ def cublas_at_best(card: Card, product: Product, price: Prices = PRICES) -> floa
 def native(card: Card, product: Product, plan: Tiled | Thin, price: Prices = PRICES) -> float:
     seen = tilings.as_seen(plan, product)
     time = tiled(card, seen, plan, price) if isinstance(plan, Tiled) else thin(card, seen, plan, price)
-    return time if rates(card).float16 == H100.float16 and card.arch == 90 else MARGIN * time
+    return time if card.rates.float16 == H100.float16 and card.arch == 90 else MARGIN * time
 
 
 def tiled(card: Card, product: Product, plan: Tiled, price: Prices) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import accumulate
 
-from warpbook.ops.gemm import costs, cublas, tilings
+from warpbook.ops.gemm import cublas, tilings
 from warpbook.ops.gemm.arguments import KERNELS, Packed, arguments, into_partials, shape
 from warpbook.ops.gemm.batches import Offsets, pieces
 from warpbook.ops.gemm.geometry import Product
@@ -122,7 +122,7 @@ def _direct(card: Card, product: Product, plan: Thin | Staged) -> Run:
 
 
 def _tiled(card: Card, product: Product, plan: Tiled) -> Run:
-    fast_float64 = str(costs.rates(card).has_fast_float64).lower()
+    fast_float64 = str(card.has_fast_float64).lower()
     name = f"multiply_tiles<{plan.columns}, {tilings.a_layout(plan, product)}, {fast_float64}>"
     compile_ahead(card, (TILED, name))
     pack, multiply = kernel(card, PACK, "pack"), kernel(card, TILED, name)
