@@ -43,4 +43,3 @@ __all__ = [
 ]
 
 released.publish(globals())
-released.keep_old_paths(globals())

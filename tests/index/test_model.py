@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import warpbook as wb
+from warpbook.index import layers
 
 # Few, so that they repeat, and from all over the range.
 IDS = np.array([0, 1, 2, 3, 4, 5, 50, 2**31, 2**40, 2**62, -2, -(2**33), -(2**63)])
@@ -123,7 +124,7 @@ def test_an_index_answers_as_its_list_of_vectors_would(make, device, vectors, sa
             case "save":
                 index = wb.load_index(saved(index), device=device)
             case "pickle":
-                index = pickle.loads(pickle.dumps(index))._copy_to(device)
+                index = layers.copy_to(pickle.loads(pickle.dumps(index)), device)
             case "copy":
                 earlier, index = index, copy.deepcopy(index)
                 earlier.add(x[:5])

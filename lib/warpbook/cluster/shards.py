@@ -14,7 +14,7 @@ from dask.sizeof import sizeof
 
 from warpbook.cluster import tasks
 from warpbook.cluster.manifest import IndexFile, not_its_file
-from warpbook.index import load_index
+from warpbook.index import layers, load_index
 from warpbook.index.base import Index
 from warpbook.runtime.arrays import Array, array_module, to_host
 from warpbook.runtime.streaming import chunk_slices
@@ -43,9 +43,7 @@ class Held:
 
 
 def _unpickled(kind: Any, state: dict[str, Any], checksum: int, device: str | None) -> Held:
-    index = kind.__new__(kind)
-    index.__setstate__(state, device)
-    return Held(index, checksum, device)
+    return Held(layers.from_state(kind, state, device), checksum, device)
 
 
 # Dask spills and pauses a worker by these sizes, which are about host memory. A worker that runs one of the tasks
@@ -70,7 +68,7 @@ def train(new: Callable[..., Any], samples: list[Array], seed: int, device: str 
 
 
 def fill(trained: Held, checksum: int, block: Array, rows: range, first_id: int) -> Held:
-    shard = trained.checked(checksum, "the index's training")._copy_to(trained.device)
+    shard = layers.copy_to(trained.checked(checksum, "the index's training"), trained.device)
     tasks.require_shape(block, rows, (shard.dim,), "x")
     shard.reserve(len(rows))
     with tasks.counting_rows_from(rows.start):
@@ -108,8 +106,8 @@ def centres_checksum(held: Held, path: Path, first_id: int) -> int:
     index = held.index
     if not np.array_equal(np.sort(index.ids), np.arange(first_id, first_id + len(index))):
         raise not_its_file(path, f"its ids do not run on from {first_id:,}, so a shard is missing or out of place")
-    with index._call("load"):
-        return _checksum(index._contents(index._store).centres, 0)
+    with layers.contents_of(index) as contents:
+        return _checksum(contents.centres, 0)
 
 
 def save(held: Held, checksum: int, name: str, folder: Path) -> IndexFile:

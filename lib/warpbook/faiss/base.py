@@ -18,6 +18,7 @@ from warpbook.faiss.conventions import (
     set_once,
 )
 from warpbook.faiss.selectors import IDSelector, IDSelectorArray, SearchParameters
+from warpbook.index import layers
 from warpbook.runtime.arrays import Array, ArrayLike
 from warpbook.runtime.forks import released_at_fork
 
@@ -246,7 +247,7 @@ class NativeBacked(Index):
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
         native = self._flushed()
-        memo[id(native)] = native._copy_to(memo.get("device", native.device))
+        memo[id(native)] = layers.copy_to(native, memo.get("device", native.device))
         memo[id(self._lock)] = released_at_fork(threading.RLock())
         return super().__deepcopy__(memo)
 

@@ -22,6 +22,7 @@ from warpbook.index.files import reading, tree
 from warpbook.index.files.contents import IVFContents, ProductCoding
 from warpbook.index.files.fields import SCALAR_TYPES, TAGS, Header, OtherKindError, Reader, Writer
 from warpbook.index.files.flat import Flat
+from warpbook.index.layers import contents_of
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.files import replacing
 
@@ -95,7 +96,7 @@ def _as_node(index: Index, calls: ExitStack) -> Any:
         raise TypeError(f"index is a {type(index).__name__}; it must be one of warpbook.faiss's")
     header = Header(index.d, index.ntotal, index.is_trained, metric_name(index.metric_type))
     if isinstance(index, IndexFlat | IndexIVF):
-        contents = calls.enter_context(index._flushed()._saved("write_index"))
+        contents = calls.enter_context(contents_of(index._flushed()))
         if isinstance(index, IndexFlat):
             return Flat(header, contents.runs())
         return replace(contents, nprobe=index.nprobe, direct_map=index.direct_map.type)

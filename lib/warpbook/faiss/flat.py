@@ -7,7 +7,7 @@ import numpy as np
 from warpbook.faiss.base import Found, NativeBacked, Ranges, in_order_of_id, padded
 from warpbook.faiss.conventions import METRIC_INNER_PRODUCT, METRIC_L2, Vector, metric_name, runtime_errors
 from warpbook.faiss.selectors import IDSelector, SearchParameters
-from warpbook.index import FlatIndex
+from warpbook.index import FlatIndex, layers
 from warpbook.ops.knn import rerank
 from warpbook.runtime.arrays import Array
 from warpbook.search.merging import merge
@@ -59,11 +59,7 @@ class IndexFlat(NativeBacked):
         with self._lock:
             kept, before = np.flatnonzero(~selector._selects(self._ids())), self._count
             if len(kept) < before:
-                old = self._flushed()
-                new = FlatIndex(self.d, metric=old.metric, device=old.device)
-                with old._call("remove_ids") as call:  # given ids on its GPU, it leaves the rows there
-                    new.add(old.reconstruct(call.place(kept)))
-                self._set_native(new)
+                self._set_native(layers.with_rows(self._flushed(), kept))
             return before - self._count
 
     def _merge_key(self) -> tuple[Any, ...]:
@@ -78,7 +74,7 @@ class IndexFlat(NativeBacked):
     def _rerank(self, x: Array, candidates: Array, k: int) -> Found:
         """The nearest k of each query's candidate rows, which may lie in several arrays."""
         native, found, start = self._flushed(), [], 0
-        for rows in native._store.rows.chunks or [np.empty((0, self.d), np.float32)]:
+        for rows in layers.stored_rows(native) or [np.empty((0, self.d), np.float32)]:
             here = np.where((start <= candidates) & (candidates < start + len(rows)), candidates - start, -1)
             distances, numbers = rerank(x, rows, here, k, metric=native.metric, device=native.device)
             found.append((distances, np.where(numbers < 0, -1, numbers + start)))

@@ -25,7 +25,7 @@ from warpbook.faiss.conventions import (
 )
 from warpbook.faiss.flat import IndexFlat
 from warpbook.faiss.selectors import IDSelector, IDSelectorArray, SearchParameters, SearchParametersIVF
-from warpbook.index import IVFIndex, IVFPQIndex
+from warpbook.index import layers
 from warpbook.index.files.contents import IVFContents, ProductCoding, Run, ScalarCoding
 from warpbook.runtime.arrays import Array, ArrayLike
 
@@ -203,7 +203,7 @@ class IndexIVF(NativeBacked):
             metric = "inner_product" if self.cp.spherical else "l2"
             centres = cluster(x, self.nlist, self.cp, metric, start=x[:0])[0]
         native = self._native_with(centres=None, coding=self._coding, runs=[])
-        native._train(x, seed=seed, centres=centres)
+        layers.train_with(native, x, seed, centres)
         if not filled:
             self.quantizer.reset()
             self.quantizer.add(_contents_of(native).centres)
@@ -234,7 +234,7 @@ class IndexIVF(NativeBacked):
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
         clone = super().__deepcopy__(memo)
-        clone._native._act_like_faiss()
+        layers.act_like_faiss(clone._native)
         return clone
 
     def _require_trained(self) -> None:
@@ -301,27 +301,25 @@ class IndexIVF(NativeBacked):
             return
         moved = [run._replace(ids=run.ids + add_id) for run in _runs_of(other._flushed())]
         with self._lock:
-            self._flushed()._add_contents(replace(_contents_of(other._native), runs=lambda: moved), -1)
+            layers.add_contents(self._flushed(), replace(_contents_of(other._native), runs=lambda: moved))
             self._set_native(self._native)
         other.reset()
 
 
 def native_index(contents: IVFContents, device: str | None) -> Any:
-    kind: Any = IVFPQIndex if isinstance(contents.coding, ProductCoding) else IVFIndex
-    native = kind._from_contents(contents, "int64", device)
-    native._act_like_faiss()
+    layers.act_like_faiss(native := layers.from_contents(contents, device))
     return native
 
 
 def _contents_of(native: Any) -> IVFContents:
-    """All but the rows, which can be read only inside a call."""
-    with native._call("contents"):
-        return replace(native._contents(native._store), runs=list)  # type: ignore[no-any-return]
+    """All but the rows."""
+    with layers.contents_of(native) as contents:
+        return replace(contents, runs=list)  # type: ignore[no-any-return]
 
 
 def _runs_of(native: Any) -> list[Run]:
-    with native._call("contents"):
-        return list(native._contents(native._store).runs())
+    with layers.contents_of(native) as contents:
+        return list(contents.runs())
 
 
 def _joined(runs: list[Run]) -> list[Run]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from warpbook.faiss.conventions import DefaultOnly, Strict, Vector, as_rows, runtime_errors, set_once
 from warpbook.faiss.functions import normalize_L2
-from warpbook.index import IVFPQIndex
+from warpbook.index import IVFPQIndex, layers
 from warpbook.ops.gemm import gemm
 from warpbook.ops.kmeans.sampling import sample
 from warpbook.runtime.arrays import Array, ArrayLike
@@ -123,7 +123,7 @@ class OPQMatrix(LinearTransform):
                 basis = np.linalg.eigh(np.cov(rows, rowvar=False))[1].T[-self.d_out :].astype(np.float32)
             learner = IVFPQIndex(self.d_out, 1, self.M, rotate=True)
             learner.train(_product(rows, basis.T))
-            with learner._call("train"):
-                rotation: Array = learner._contents(learner._store).rotation
+            with layers.contents_of(learner) as contents:
+                rotation: Array = contents.rotation
         self.A._replace(rotation @ basis)
         self.is_trained = self.is_orthonormal = True

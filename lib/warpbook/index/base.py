@@ -16,6 +16,7 @@ from typing import Any, BinaryIO, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
+from warpbook import released
 from warpbook.index.files import reading, writing
 from warpbook.index.files.contents import Contents
 from warpbook.index.ids import as_given, as_ids, automatic_ids, given_ids, require_ids_fit, superseded
@@ -347,10 +348,14 @@ class Index(ABC, Generic[S]):
             writing.write(file := io.BytesIO(), contents)
         return {"file": file.getvalue()}
 
-    def __setstate__(self, state: dict[str, Any], device: str | None = None) -> None:
-        contents = self._contents_in(state)
-        vars(self).update(vars(self._opened(contents, "the pickled index", state.get("id_storage"), device)))
-        self._next_id = state.get("next_id", self._next_id)  # earlier releases kept these two beside the file
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(self._from_state(released.index_state(state), None)))
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any], device: str | None) -> Self:
+        contents = cls._contents_in(state)
+        contents = replace(contents, settings=state.get("settings", contents.settings))
+        return cls._opened(contents, "the pickled index", None, device)
 
     @staticmethod
     def _contents_in(state: dict[str, Any]) -> Contents:
@@ -359,20 +364,14 @@ class Index(ABC, Generic[S]):
 
     @classmethod
     def _unpickle(cls, data: bytes, metric: str, id_storage: str, next_id: int) -> Self:
-        """The first release's pickles name this."""
-        index = cls.__new__(cls)
-        index.__setstate__({"file": data, "metric": metric, "id_storage": id_storage, "next_id": next_id})
-        return index
+        """The first release's pickles of an IVFPQIndex call this."""
+        settings = {"id_storage": id_storage, "next_id": next_id}
+        return cls._from_state({"file": data, "metric": metric, "settings": settings}, None)
 
     def __deepcopy__(self, memo: object = None) -> Self:
-        return self._copy_to(self.device)
+        return self._from_state(self.__getstate__(), self.device)
 
     __copy__ = __deepcopy__
-
-    def _copy_to(self, device: str | None) -> Self:
-        index = type(self).__new__(type(self))
-        index.__setstate__(self.__getstate__(), device)
-        return index
 
     def _call(self, what: str, *operands: ArrayLike) -> IndexCall:
         return IndexCall(what, self._card or "cpu", *operands)

@@ -299,19 +299,12 @@ class FlatIndex(Index[FlatStore]):
             sections = {name: list(arrays) for name, arrays in contents.sections.items()}
             return {**state, "settings": contents.settings, "sections": sections}
 
-    def __setstate__(self, state: dict[str, Any], device: str | None = None) -> None:
-        if "_segments" in state:  # the first release pickled its attributes, and stayed on its device
-            chunks = [rows for rows, _ in state["_segments"]]
-            count, device = sum(map(len, chunks)), "cpu" if state["_card"] is None else f"cuda:{state['_card'].index}"
-            state = {"dim": state["_dim"], "metric": state["_metric"], "chunks": chunks, "ids": np.arange(count)}
-        super().__setstate__(state, device)
-
     @staticmethod
     def _contents_in(state: dict[str, Any]) -> FlatContents:
         chunks = [chunk for chunk in state["chunks"] if len(chunk)]
         types = _joined_counts((chunk.dtype.name, len(chunk)) for chunk in chunks)
-        trailer = {name: state.get(name, {}) for name in ("settings", "sections")}
-        return FlatContents(state["dim"], state["metric"], state["ids"], types, lambda: chunks, **trailer)
+        sections = state.get("sections", {})
+        return FlatContents(state["dim"], state["metric"], state["ids"], types, lambda: chunks, sections=sections)
 
 
 def _joined_counts(counts: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:

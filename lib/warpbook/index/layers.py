@@ -1,0 +1,59 @@
+"""What `warpbook.faiss` and `warpbook.cluster` need of an index beyond its public calls."""
+
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+from warpbook.index.base import Index
+from warpbook.index.files.contents import Contents, IVFContents
+from warpbook.index.flat import FlatIndex
+from warpbook.index.ivf.inverted import InvertedIndex
+from warpbook.index.loading import CLASSES
+from warpbook.runtime.arrays import Array
+
+AnyIndex = TypeVar("AnyIndex", bound=Index[Any])
+
+
+def contents_of(index: Index[Any]) -> AbstractContextManager[Any]:
+    """Its `Contents`, whose rows can be read until the block ends."""
+    return index._saved("reading the index")
+
+
+def from_contents(contents: Contents, device: str | None, id_storage: str | None = None) -> Any:
+    return CLASSES[contents.index_class]._opened(contents, "the index", id_storage, device)
+
+
+def add_contents(index: InvertedIndex, contents: IVFContents, highest_id: int = -1) -> None:
+    """Appends the rows of an index that has learnt the same. Automatic ids go on from above `highest_id`."""
+    index._add_contents(contents, highest_id)
+
+
+def from_state(kind: type[AnyIndex], state: dict[str, Any], device: str | None) -> AnyIndex:
+    """The index whose `__getstate__` gave `state`."""
+    return kind._from_state(state, device)
+
+
+def copy_to(index: AnyIndex, device: str | None) -> AnyIndex:
+    return from_state(type(index), index.__getstate__(), device)
+
+
+def train_with(index: InvertedIndex, x: Array, seed: int, centres: Array | None) -> None:
+    """With `centres`, only the codec is learnt."""
+    index._train(x, seed, centres)
+
+
+def act_like_faiss(index: InvertedIndex) -> None:
+    """From now on it probes exactly `nprobe` lists under a filter too, and clips int8 rows to their trained range."""
+    index._act_like_faiss()
+
+
+def stored_rows(index: FlatIndex) -> list[Array]:
+    """All rows of an index from which none was removed, in order and on its device. They must not be changed."""
+    return index._store.rows.chunks
+
+
+def with_rows(index: FlatIndex, ids: Array) -> FlatIndex:
+    """A new index of these vectors, numbered from 0. On a GPU they never leave it."""
+    new = FlatIndex(index.dim, index.metric, device=index.device)
+    with index._call("copying rows") as call:
+        new.add(index.reconstruct(call.place(ids)))
+    return new
