@@ -70,7 +70,7 @@ def knn(card):
             spills = capacity * gpu_select.ENTRY_BYTES > card.max_shared
             return dtype, min(queries, knn_plan.QUERY_GROUP), threads, spills, parts > 1
         threads, _, spills = knn_plan.plan_collecting(card, queries, k, itemsize, 2 * itemsize)
-        sample = knn_plan.plan_sample(rows, 24, k, knn_plan.nominee_capacity(queries, rows, k), 2)
+        sample = knn_plan.plan_sample(rows, 24, k, knn_plan.candidate_capacity(queries, rows, k), 2)
         return dtype, threads, spills, knn_plan.scores_per_lane(sample.rank)
 
     grid = POWERS[:13], [n + 1 for n in POWERS[6:19]], POWERS[:16], ("float32", "float64")

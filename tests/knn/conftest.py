@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import warpbook as wb
-from warpbook.ops.knn import plan
+from warpbook.ops.knn import plan, recorded
 
 
 def all_distances(queries, database, metric):
@@ -69,7 +69,8 @@ def check(same):
 @pytest.fixture
 def scanning(monkeypatch):
     monkeypatch.setattr(plan, "MIN_SCANNED_PRODUCTS", 0)
-    monkeypatch.setattr(plan, "NOMINEE_COST", 20)  # so that even a small database is only sampled
+    monkeypatch.setattr(recorded, "_of_unpacked_rows", {})
+    monkeypatch.setattr(plan, "CANDIDATE_COST", 20)  # so that even a small database is only sampled
     for name in ("plan_tiles", "plan_sample", "is_small"):
         monkeypatch.setattr(plan, name, getattr(plan, name).__wrapped__)
 
@@ -84,8 +85,8 @@ def int8(monkeypatch, scanning):
 
 @pytest.fixture
 def crowding(monkeypatch, scanning):
-    """Leaves so little room for nominees that a small cluster overflows it."""
-    monkeypatch.setattr(plan, "nominee_capacity", lambda queries, rows, k, value_bytes=2: max(256, 4 * k))
+    """Leaves so little room for candidates that a small cluster overflows it."""
+    monkeypatch.setattr(plan, "candidate_capacity", lambda queries, rows, k, value_bytes=2: max(256, 4 * k))
 
 
 @pytest.fixture

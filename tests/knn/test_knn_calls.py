@@ -260,3 +260,19 @@ def test_the_metric_may_follow_the_other_arguments_by_position():
     x = np.float32([[1, 0], [9, 1], [0, 1]])
     assert wb.knn(x[:1], x[1:], 1, "cosine")[1].tolist() == [[0]]
     assert wb.rerank(x[:1], x, [[1, 2]], 1, "cosine")[1].tolist() == [[1]]
+
+
+@pytest.mark.gpu
+def test_a_recorded_search_follows_its_arrays(same, oracle, rng):
+    """The first call has one array for both operands, and the last has them at other alignments."""
+    import cupy as cp
+
+    host = rng.standard_normal(3 * 64 + 1, np.float32)
+    values = cp.asarray(host)
+    for first, second in [(0, 0), (64, 128), (128, 0), (1, 65)]:
+        queries, rows = slice(first, first + 64), slice(second, second + 64)
+        found = wb.knn(values[queries].reshape(8, 8), values[rows].reshape(8, 8), 3)
+        same(found, oracle(host[queries].reshape(8, 8), host[rows].reshape(8, 8), 3))
+    values[70] = np.nan
+    with pytest.raises(ValueError, match="row 0 of database"):
+        wb.knn(values[:64].reshape(8, 8), values[64:128].reshape(8, 8), 3)

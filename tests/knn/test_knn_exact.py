@@ -167,7 +167,7 @@ def test_the_fallback_is_reached(scanning, monkeypatch, rng, kind):
     from warpbook.ops.knn import gpu
     from warpbook.runtime.devices import choose_card
 
-    monkeypatch.setattr(plan, "nominee_capacity", lambda *_: 4096)  # so few queries would have room for every row
+    monkeypatch.setattr(plan, "candidate_capacity", lambda *_: 4096)  # so few queries would have room for every row
     assert gpu.fallback_share(choose_card("cuda"), *map(cp.asarray, hard_data(kind, rng)), 20, "l2") > 0
 
 

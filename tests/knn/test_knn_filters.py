@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import warpbook as wb
 from warpbook.datasets import blobs
-from warpbook.ops.knn import gpu, gpu_filters
+from warpbook.ops.knn import chunks, gpu_filters
 from warpbook.search import ranges
 
 METRICS = ["l2", "inner_product", "cosine"]
@@ -88,7 +88,7 @@ def test_filters(device, scanning, place, same, distance_matrix, monkeypatch, rn
 @pytest.mark.sanitize
 @pytest.mark.parametrize("repacks", [False, True])
 def test_an_index_under_filters_on_its_own_ids(device, crowding, same, distance_matrix, monkeypatch, rng, repacks):
-    monkeypatch.setattr(gpu, "_repacks", lambda *_: repacks)
+    monkeypatch.setattr(chunks, "_repacks", lambda *_: repacks)
     rows, ids = np.where(rng.random((1500, 1)) < 0.5, QUERIES[0], DATABASE), rng.permutation(1500) * -(2**50) - 2
     queries, index = QUERIES[0] + QUERIES / 10, wb.FlatIndex(16, device=device)
     index.add(rows, ids)
@@ -208,7 +208,7 @@ def test_a_mask_of_integers_is_refused(device, name, convert):
     calls = [flat.search, flat.range_search, ivf.search, ivf.range_search]
     calls += [lambda q, k, f=f, **given: f(q, x, k, device=device, **given) for f in (wb.knn, wb.range_search)]
     for call in calls:
-        for mask in (np.arange(40) % 3 == 0, np.zeros(40, bool), np.ones(40, bool)):
+        for mask in (np.arange(40) % 3 == 0, np.zeros(40, bool), np.ones(16, bool)):
             with pytest.raises(ValueError, match=f"{name} holds a 0 or 1 for each row"):
                 call(x[:1], 3, **{name: convert(mask)})
 

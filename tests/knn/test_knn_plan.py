@@ -19,7 +19,7 @@ def test_tiles_fit_the_budget(card, queries, rows, dim, k, log_budget):
     assert tiles.rows * per_row + tiles.queries * (4 * dim + 60 * k) + tiles.pair_bytes + tiles.spare_bytes <= budget
     assert math.prod(plan.plan_direct(tiles.queries, tiles.rows, k, 8, tiles.pair_bytes)) * 8 <= tiles.pair_bytes
     if tiles.scans:
-        assert tiles.queries * 8 * plan.nominee_capacity(queries, rows, k) <= tiles.pair_bytes
+        assert tiles.queries * 8 * plan.candidate_capacity(queries, rows, k) <= tiles.pair_bytes
 
 
 @given(st.integers(1, 10**6), st.integers(5000, 10**7), st.integers(1, 1024), st.integers(1, 1000), st.integers(22, 33))
@@ -48,8 +48,8 @@ def test_only_large_searches_are_scanned(card):
 
 @pytest.mark.parametrize("rows", [1024, 4097, 10**6, 2**24])
 @pytest.mark.parametrize("k", [1, 10, 256])
-def test_a_sample_leaves_room_for_its_nominees(rows, k):
-    capacity = plan.nominee_capacity(10**4, 2**24, k)
+def test_a_sample_leaves_room_for_its_candidates(rows, k):
+    capacity = plan.candidate_capacity(10**4, 2**24, k)
     halvings, rank, _ = plan.plan_sample(rows, 128, k, capacity, 2)
     tiles = plan.sample_tiles(rows, halvings)
     assert 0 < tiles * plan.TILE_ROWS < rows + plan.TILE_ROWS and rank <= plan.MAX_RANK
@@ -86,17 +86,17 @@ def test_a_collector_has_room_for_k_and_a_round_more(card, queries, k, sizes):
 
 
 @pytest.mark.parametrize("k", [1, 10, 512, 513, 12_000])
-def test_a_careful_sample_is_safer_than_the_first(k):
-    bold, careful = plan.plan_sample(10**6, 128, k, 8 * k + 2048, 2), plan.careful_sample(10**6, k, 64 * k + 2048)
-    assert careful.doubt == 1 and careful.rank <= plan.MAX_RANK
+def test_a_safe_sample_is_safer_than_the_first(k):
+    bold, careful = plan.plan_sample(10**6, 128, k, 8 * k + 2048, 2), plan.safe_sample(10**6, k, 64 * k + 2048)
+    assert careful.slack_share == 1 and careful.rank <= plan.MAX_RANK
     assert careful.rank == k or careful.rank * 2**careful.halvings >= 2 * bold.rank * 2**bold.halvings
 
 
 @pytest.mark.parametrize("capacity", [256, 640, 2048, 16384])
 @pytest.mark.parametrize("rows", [256, 6000, 10**7])
-def test_a_samples_scores_fit_the_memory_of_the_nominees(card, rows, capacity):
+def test_a_samples_scores_fit_the_memory_of_the_candidates(card, rows, capacity):
     for k in (1, 5, 60):
-        for sample in (plan.careful_sample(rows, k, capacity), plan.plan_sample(rows, 16, k, capacity, 2)):
+        for sample in (plan.safe_sample(rows, k, capacity), plan.plan_sample(rows, 16, k, capacity, 2)):
             spans = plan.sample_spans(card, 1, rows, sample, capacity)
             assert sample.rank <= 32 * spans <= 2 * capacity
 

@@ -8,7 +8,7 @@ import pytest
 import warpbook as wb
 from warpbook.datasets import blobs
 from warpbook.datasets.synthetic import hard_vectors
-from warpbook.ops.knn import collectors, gpu_filters, packing, plan
+from warpbook.ops.knn import collectors, gpu, packing, plan
 
 pytestmark = pytest.mark.gpu
 METRICS = ["l2", "inner_product", "cosine"]
@@ -107,7 +107,7 @@ def test_hard_kinds_are_never_measured_in_full(crowding, steps, check, monkeypat
 @pytest.mark.sanitize
 @pytest.mark.parametrize("metric", METRICS)
 def test_copies_and_zeros_cost_no_full_measuring(crowding, steps, check, monkeypatch, rng, metric):
-    monkeypatch.setattr(plan, "too_many_nominees", lambda *_: True)
+    monkeypatch.setattr(plan, "too_many_candidates", lambda *_: True)
     monkeypatch.setattr(plan, "WIDENING", 1)
     rows, copied = blobs(2000, 16), 3 * blobs(1, 16, seed=1)[0]
     rows[rng.random(2000) < 0.3], rows[rng.random(2000) < 0.3] = 0, copied
@@ -159,8 +159,8 @@ def test_the_first_release_s_tiles_unpickle():
 @pytest.mark.parametrize("metric", ["l2", "cosine"])
 def test_a_planned_search_follows_its_queries(metric, monkeypatch):
     """Later searches reuse the first one's plan, and one that needs more than a single scan goes the ordinary way."""
-    ordinary, search = [], gpu_filters.nearest
-    monkeypatch.setattr(gpu_filters, "nearest", lambda *given: ordinary.append(1) or search(*given))
+    ordinary, search = [], gpu._nearest
+    monkeypatch.setattr(gpu, "_nearest", lambda *given: ordinary.append(1) or search(*given))
     rng = np.random.default_rng(0)
     rows = rng.standard_normal((40_000, 64), "float32")
     rows[:20_000] = rows[0] + 1e-5 * rows[20_000:]

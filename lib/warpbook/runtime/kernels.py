@@ -56,12 +56,8 @@ class Kernel:
         driver.funcSetAttribute(handle, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, self.max_shared)
 
     def __call__(self, grid: int | tuple[int, int], *arguments: object, shared: int = 0, threads: int = 0) -> None:
-        laid_out = b""
-        for argument in arguments:
-            own, alignment = _as_bytes(argument)
-            laid_out += bytes(-len(laid_out) % alignment) + own
         across, down = grid if isinstance(grid, tuple) else (grid, 1)
-        self.enqueue(cp.cuda.get_current_stream().ptr, across, laid_out, shared, threads, down)
+        self.enqueue(cp.cuda.get_current_stream().ptr, across, lay_out(arguments), shared, threads, down)
 
     def enqueue(
         self, stream: int, blocks: int, arguments: bytes, shared: int = 0, threads: int = 0, grid_rows: int = 1
@@ -71,6 +67,15 @@ class Kernel:
         words[5] = count = len(arguments)
         buffer[:count] = arguments
         self._launch(self._handle, blocks, grid_rows, 1, threads or self.threads, 1, 1, shared, stream, 0, at)
+
+
+def lay_out(arguments: tuple[object, ...]) -> bytes:
+    """A launch's arguments as the kernel reads them."""
+    laid_out = b""
+    for argument in arguments:
+        own, alignment = _as_bytes(argument)
+        laid_out += bytes(-len(laid_out) % alignment) + own
+    return laid_out
 
 
 def _as_bytes(argument: Any) -> tuple[bytes, int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,6 +13,8 @@ from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import ceil_div
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.memory import refuse_capture
+
+INLINE_BYTES = 64 << 10  # the driver copies this much pageable memory at once, which is quicker than pinning some
 
 
 class Chunk(NamedTuple):
@@ -98,7 +100,19 @@ def upload_chunks(
 
 
 def upload(host: Array) -> Array:
-    """A copy of a whole host array on the current GPU. A column-major matrix stays column-major."""
+    """A copy of a whole host array on the current GPU. A column-major matrix stays column-major.
+
+    An array of structs arrives as its bytes.
+    """
+    host = host.view(np.uint8) if host.dtype.names else host
+    if 0 < host.nbytes <= INLINE_BYTES:
+        refuse_capture("a call with an array on the host")
+        order: Literal["C", "F"] = "F" if np.isfortran(host) else "C"
+        pageable = np.array(host, host.dtype.newbyteorder("="), order=order)
+        device, runtime = cp.empty(host.shape, pageable.dtype, order), cp.cuda.runtime
+        stream = cp.cuda.get_current_stream().ptr
+        runtime.memcpyAsync(device.data.ptr, pageable.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, stream)
+        return device
     if host.nbytes < 2 * BYTES_PER_THREAD:
         return cp.asarray(host, order="F" if np.isfortran(host) else "C")
     if np.isfortran(host):
@@ -112,11 +126,3 @@ def download(chunk: Array, host: Array) -> None:
     with Copier(upward=False) as copier:
         copier.start(host, chunk)
         copier.finish()
-
-
-def upload_table(table: Array) -> Array:
-    """The driver has taken a copy of pageable memory when it returns, which is quicker than pinning some."""
-    host, device = np.ascontiguousarray(table), cp.empty(table.nbytes, np.uint8)
-    runtime, stream = cp.cuda.runtime, cp.cuda.get_current_stream().ptr
-    runtime.memcpyAsync(device.data.ptr, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, stream)
-    return device

@@ -13,7 +13,7 @@ import struct
 from collections.abc import Callable
 from operator import itemgetter
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeAlias, dataclass_transform
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeAlias, dataclass_transform
 
 from warpbook.runtime.arrays import Array
 
@@ -85,6 +85,9 @@ class Struct:
 
     def __bytes__(self) -> bytes:
         return type(self)._pack(*self._values)
+
+    def replaced(self, **fields: Any) -> Self:
+        return type(self)(**{name: getattr(self, name) for name in self._codes} | fields)
 
     def filler(self, *paths: str) -> Callable[..., bytes]:
         """A quick function from new values for these fields, with pointers as addresses, to the struct's bytes."""

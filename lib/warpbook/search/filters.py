@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,9 +10,14 @@ import numpy as np
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, gpu_of, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.compiler import SHARED_HEADERS
+from warpbook.runtime.devices import Card
+from warpbook.runtime.kernels import launch
 from warpbook.runtime.lazy import cp
-from warpbook.runtime.streaming import upload_table
+from warpbook.runtime.streaming import upload
 from warpbook.runtime.structs import Pointer, Struct, i64
+
+SHORTEST_MASK = 16  # a mask that was made before the last add is shorter than the rows
+DENY = Path(__file__).parent / "kernels" / "deny.cu"
 
 
 def as_ids(value: ArrayLike, name: str) -> Array:
@@ -120,6 +126,15 @@ class DeviceFilter(Struct, source=SHARED_HEADERS / "filter.cuh", name="Filter"):
     deny_step: i64
 
 
+class Denial(Struct, source=DENY):
+    filter: DeviceFilter
+    ids: Pointer
+    queries: Pointer
+    rows: Pointer
+    count: i64
+    width: i64
+
+
 @dataclass(frozen=True)
 class Filter:
     """A query may have the ids that are in `allow`, if there is one, and not in `deny`. False if it has neither."""
@@ -175,7 +190,7 @@ def _table(sets: Sets, gpu: int) -> Array | None:
         return None
     listed = sets if isinstance(sets, tuple) else (sets,)
     _upload(listed, gpu)
-    return upload_table(np.array([(id_set._copies[gpu].data.ptr, len(id_set)) for id_set in listed], np.int64))
+    return upload(np.array([(id_set._copies[gpu].data.ptr, len(id_set)) for id_set in listed], np.int64))
 
 
 def as_filter(allow: Any, deny: Any, queries: int, rows: int) -> Filter:
@@ -203,13 +218,13 @@ def _as_sets(value: Any, name: str, queries: int, rows: int) -> Sets:
 
 
 def _may_be_mask(value: Any, id_set: IdSet, rows: int) -> bool:
-    """Whether integers are all 0 or 1, and enough to cover the rows. [0] and [0, 1] are ids, unless they are bytes."""
+    """Whether integers are all 0 or 1, and many or enough to cover the rows. [0, 1] are ids, unless they are bytes."""
     if not (rows and len(id_set) in (1, 2) and set(id_set.ids.tolist()) <= {0, 1}) or isinstance(
         value, set | frozenset
     ):
         return False
     given = as_array(value, "ids")
-    return len(given) >= rows and (len(given) > 2 or given.itemsize == 1)
+    return len(given) >= min(rows, SHORTEST_MASK) and (len(given) > 2 or given.itemsize == 1)
 
 
 @dataclass(frozen=True)
@@ -229,6 +244,13 @@ class RowFilter:
             return self.live
         mask = self.filter.mask(xp.arange(rows) if self.ids is None else self.ids)
         return mask if self.live is None else mask & self.live
+
+    def drop_denied(self, card: Card, rows: Array, queries: Array | None = None) -> None:
+        """Writes -1 over the `rows` that a query may not have. They lie in a row for each, or flat beside `queries`."""
+        if rows.size:
+            sets, width = self.filter.on_card(card.index), rows.shape[-1]
+            denial = Denial(filter=sets, ids=self.ids, queries=queries, rows=rows, count=rows.size, width=width)
+            launch(card, DENY, "drop_denied", rows.size, denial)
 
 
 def as_row_filter(call: Call, allow: Any, deny: Any, queries: int, rows: int) -> RowFilter:

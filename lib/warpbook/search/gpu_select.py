@@ -7,8 +7,8 @@ import numpy as np
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import WARP, c_type, kernel
-from warpbook.runtime.lazy import cp
 from warpbook.runtime.structs import Bool, Pointer, Struct, f64, i64
+from warpbook.runtime.workspace import Workspace
 from warpbook.search.vectors import Found, padding
 
 SOURCE = Path(__file__).parent / "kernels" / "select.cu"
@@ -39,15 +39,15 @@ def plan_select(card: Card, queries: int, width: int, k: int) -> tuple[int, int,
     return threads, min(2 * k + 5 * threads, width + 4 * threads), parts
 
 
-def select(card: Card, distances: Array, ids: Array | None, k: int, metric: str) -> Found:
+def select(card: Card, workspace: Workspace, distances: Array, ids: Array | None, k: int, metric: str) -> Found:
     """The nearest k in each row of a C-contiguous matrix, or all of a shorter row. Without `ids`, columns are ids."""
     queries, width = distances.shape
     k, dtype = min(k, width), distances.dtype
     threads, capacity, parts = plan_select(card, queries, width, k)
     entry_bytes = capacity * ENTRY_BYTES
     spills = entry_bytes + 1024 > card.max_shared
-    found = cp.empty((queries, parts * k), dtype), cp.empty((queries, parts * k), np.int64)
-    job = Selection(
+    found = workspace.empty((queries, parts * k), dtype), workspace.empty((queries, parts * k), np.int64)
+    selection = Selection(
         distances=distances,
         ids=ids,
         width=width,
@@ -56,10 +56,10 @@ def select(card: Card, distances: Array, ids: Array | None, k: int, metric: str)
         descending=metric != "l2",
         padding=padding(metric, dtype),
         capacity=capacity,
-        spill=cp.empty(queries * parts * entry_bytes, np.uint8) if spills else None,
+        spill=workspace.empty((queries * parts * entry_bytes,), np.uint8) if spills else None,
         out_distances=found[0],
         out_ids=found[1],
     )
     function = kernel(card, SOURCE, f"select<{c_type(dtype)}, {threads}, {str(spills).lower()}>")
-    function(queries * parts, job, shared=0 if spills else entry_bytes)
-    return found if parts == 1 else select(card, *found, k, metric)
+    workspace.launch(function, queries * parts, selection, shared=0 if spills else entry_bytes)
+    return found if parts == 1 else select(card, workspace, *found, k, metric)

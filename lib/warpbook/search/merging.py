@@ -6,6 +6,7 @@ import numpy as np
 
 from warpbook.runtime.arrays import Array, array_module, gpu_of
 from warpbook.runtime.devices import choose_card
+from warpbook.runtime.workspace import Workspace
 from warpbook.search import gpu_select
 from warpbook.search.vectors import Found, padding
 
@@ -22,5 +23,13 @@ def merge(found: Sequence[Found], k: int, metric: str) -> Found:
     """The nearest k of several results, all on the host or all on the current GPU. Their ids are kept as they are."""
     xp, gpu = array_module(found[0][1]), gpu_of(found[0][1])
     distances, ids = (xp.ascontiguousarray(xp.concatenate(arrays, axis=1)) for arrays in zip(*found, strict=True))
-    card = None if gpu is None else choose_card(None, gpu)
-    return select(distances, ids, k, metric) if card is None else gpu_select.select(card, distances, ids, k, metric)
+    if card := gpu is not None and choose_card(None, gpu):
+        return gpu_select.select(card, Workspace(), distances, ids, k, metric)
+    return select(distances, ids, k, metric)
+
+
+def extend(best: Found | None, found: Found, start: int, k: int, metric: str) -> Found:
+    """`best`, merged with what was `found` among rows that are numbered from `start` on."""
+    if start:
+        found = found[0], array_module(found[1]).where(found[1] < 0, -1, found[1] + start)
+    return found if best is None else merge([best, found], k, metric)

@@ -17,7 +17,6 @@ from warpbook.search.vectors import (
     METRICS,
     Found,
     NotFiniteError,
-    Segment,
     as_vectors,
     distance_type,
     naming_bad_rows,
@@ -68,7 +67,7 @@ def knn(
             return results.collect([])
         with naming_bad_rows(queries=queries, database=database):
             return results.collect(
-                _in_place(call, database, metric).nearest(queries, k, permitted, max_memory, progress)
+                StoredRows.in_place(call.card, database, metric).nearest(queries, k, permitted, max_memory, progress)
             )
 
 
@@ -105,7 +104,7 @@ def range_search(
         if not len(queries):
             require_finite(database, "database")
         with naming_bad_rows(queries=queries, database=database):
-            rows = _in_place(call, database, metric)
+            rows = StoredRows.in_place(call.card, database, metric)
             return rows.within(queries, radius, permitted, max_results, max_memory, progress).result(call)
 
 
@@ -136,13 +135,10 @@ def knn_graph(
             require_finite(x, "x")
             return results.collect([])
         with naming_bad_rows(x=x):
-            blocks = _in_place(call, x, metric).nearest(x, k + 1, max_memory=max_memory, progress=progress)
+            blocks = StoredRows.in_place(call.card, x, metric).nearest(
+                x, k + 1, max_memory=max_memory, progress=progress
+            )
             return results.collect((rows, _without_self(found, rows.start or 0)) for rows, found in blocks)
-
-
-def _in_place(call: Call, database: Array, metric: str) -> StoredRows:
-    """For one search, with nothing copied or packed ahead."""
-    return StoredRows(call.card, database.shape[1], metric, (Segment(database),))
 
 
 def _without_self(found: Found, first_row: int) -> Found:

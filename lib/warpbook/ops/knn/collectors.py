@@ -1,28 +1,39 @@
-"""What becomes of the rows that a search of one chunk turns up: the best k are kept, or those within a radius."""
+"""What becomes of the rows that a search of one chunk turns up: the best k are kept, or those within a radius.
+
+Both collectors have a `k`, which is 0 for no limit, and a `limit` beyond which no row is wanted. Each row reaches a
+query by one of three methods, in which queries and rows are given by number and None stands for all of them:
+
+- `take_candidates` measures a scan's candidates, and returns the slots left in doubt, of which it keeps nothing.
+- `take_all` measures every pair.
+- `take_zeros` takes pairs whose score is known to be 0.
+"""
 
 import math
-from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from warpbook.ops.knn import exact, plan
-from warpbook.ops.knn.nominating import Job, Launch, Nominees, enqueue_all
+from warpbook.ops.knn.nominating import Candidates
+from warpbook.ops.knn.request import QueryBlock
 from warpbook.ops.knn.structs import KERNELS
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.kernels import ceil_div, kernel
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import chunk_slices
 from warpbook.runtime.structs import Pointer, Struct, f64, i64
+from warpbook.search.filters import RowFilter
 from warpbook.search.merging import merge
-from warpbook.search.ranges import are_within
-from warpbook.search.vectors import Found, NotFiniteError
+from warpbook.search.ranges import RangeCollector, are_within
+from warpbook.search.vectors import Found
 
 SOURCE = KERNELS / "collect.cu"
 SCORE_RANGE = {1: 2**28, 2: 2**60}  # by the bytes of a packed value
-NOMINEES_PER_BLOCK, MOST_SHARES = 1024, 32  # of a range search: short blocks even out the queries, but empty ones cost
-
-Hits: TypeAlias = Callable[[Array, Array, Array], None]  # takes flat query numbers, distances and row numbers
+CANDIDATES_PER_BLOCK, MOST_SHARES = (
+    1024,
+    32,
+)  # of a range search: short blocks even out the queries, but empty ones cost
 
 
 class Nearest(Struct, source=SOURCE):
@@ -41,55 +52,38 @@ class Within(Struct, source=SOURCE):
     shares: i64
 
 
-class Collector(Protocol):
-    """Each row reaches a query's collector once, by one of these methods. Queries and rows are given by number."""
-
-    k: int  # 0 for no limit
-    limit: float  # no farther row is wanted; a similarity is negated
-
-    def take_nominees(self, nominees: Nominees) -> Array:
-        """Measures them, and gives the slots that are left in doubt. None of their nominees is kept."""
-
-    def take_all(self, rows: Array, numbers: Array | None, queries: Array | None) -> None:
-        """Measures every pair. None stands for all rows, or for all queries."""
-
-    def take_zeros(self, numbers: Array, queries: Array) -> None:
-        """Takes pairs whose score is known to be 0."""
-
-
 class BestK:
-    def __init__(self, job: Job, k: int, dtype: np.dtype[Any]) -> None:
-        self._job, self._dtype, self.k, self.limit = job, dtype, k, math.inf
+    def __init__(self, block: QueryBlock, k: int, dtype: np.dtype[Any]) -> None:
+        self._block, self._dtype, self.k, self.limit = block, dtype, k, math.inf
         self.found: Any = None  # with k columns, or fewer if there are no more rows
 
-    def take_nominees(self, nominees: Nominees) -> Array:
-        launch, out = self.launch_for(nominees)
-        enqueue_all([launch], bytes(nominees.search) + bytes(out))
-        return nominees.doubts()
+    def take_candidates(self, candidates: Candidates) -> Array:
+        self.launch(candidates)
+        return candidates.doubts()
 
-    def launch_for(self, nominees: Nominees) -> tuple[Launch, Nearest]:
-        """It takes their `search`, and then this struct."""
-        (card, queries, metric), rows = self._job[:3], nominees.packed.rows
+    def launch(self, candidates: Candidates) -> Found:
+        """`take_candidates`, without waiting."""
+        (card, queries, metric, workspace), rows = self._block[:4], candidates.packed.rows
         if self.found is None:
-            self.found = cp.empty((len(queries), self.k), self._dtype), cp.empty((len(queries), self.k), np.int64)
-        count, entry_bytes = nominees.search.slot_count, 2 * self._dtype.itemsize
+            self.found = tuple(workspace.empty((len(queries), self.k), dtype) for dtype in (self._dtype, np.int64))
+        count, entry_bytes = candidates.state.slot_count, 2 * self._dtype.itemsize
         threads, capacity, spills = plan.plan_collecting(card, count, self.k, rows.itemsize, entry_bytes)
         out = Nearest(
             distances=self.found[0],
             ids=self.found[1],
             k=self.k,
-            score_range=SCORE_RANGE[nominees.packed.value_bytes],
+            score_range=SCORE_RANGE[candidates.packed.value_bytes],
             capacity=capacity,
-            spill=cp.empty(count * capacity * entry_bytes, np.uint8) if spills else None,
+            spill=workspace.empty((count * capacity * entry_bytes,), np.uint8) if spills else None,
         )
         name = f"collect_nearest<{exact.template(queries, rows, metric)}, {threads}, {str(spills).lower()}>"
-        return Launch(kernel(card, SOURCE, name), count, 0 if spills else capacity * entry_bytes), out
+        shared = 0 if spills else capacity * entry_bytes
+        workspace.launch(kernel(card, SOURCE, name), count, candidates.state, out, shared=shared)
+        return out.distances, out.ids
 
     def take_all(self, rows: Array, numbers: Array | None, queries: Array | None) -> None:
-        job = self._job
-        for some, vectors in _copies(job, queries):
-            found = exact.search(job.card, vectors, rows, self.k, job.metric, job.pair_bytes, job.scratch, numbers)
-            self._merge(some, found)
+        for some, block in _copies(self._block, queries):
+            self._merge(some, exact.nearest(block, rows, numbers, self.k))
 
     def take_zeros(self, numbers: Array, queries: Array) -> None:
         ids = cp.broadcast_to(numbers[: self.k], (len(queries), min(self.k, len(numbers))))
@@ -100,52 +94,69 @@ class BestK:
             self.found = found
             return
         distances, ids = self.found
-        merged = merge([(distances[queries], ids[queries]), found], self.k, self._job.metric)
+        merged = merge([(distances[queries], ids[queries]), found], self.k, self._block.metric)
         distances[queries], ids[queries] = merged
 
 
-class InRange:
-    def __init__(self, job: Job, limit: float, dtype: np.dtype[Any], hits: Hits) -> None:
-        """`limit` is the last distance or score that is wanted."""
-        self._job, self._dtype, self._hits, self._farthest = job, dtype, hits, limit
-        self.k, self.limit = 0, limit if job.metric == "l2" else -limit
+class Hits(NamedTuple):
+    """Where the hits in one chunk go, and how their queries and rows are numbered there."""
 
-    def take_nominees(self, nominees: Nominees) -> Array:
-        (card, queries, metric), counts = self._job[:3], nominees.counts()
-        counts = np.where(counts > nominees.search.capacity, 0, counts)
-        room, shares = int(counts.sum()), min(MOST_SHARES, ceil_div(int(counts.max()) + 1, NOMINEES_PER_BLOCK))
+    ranges: RangeCollector
+    members: Array | None = None  # the numbers of a batch's queries
+    own: RowFilter | None = None  # what those queries deny
+    first_query: int = 0
+    first_row: int = 0
+
+
+class InRange:
+    def __init__(self, block: QueryBlock, limit: float, dtype: np.dtype[Any], hits: Hits) -> None:
+        """`limit` is the last distance or score that is wanted."""
+        self._block, self._dtype, self._hits, self._farthest = block, dtype, hits, limit
+        self.k, self.limit = 0, limit if block.metric == "l2" else -limit
+
+    def take_candidates(self, candidates: Candidates) -> Array:
+        (card, queries, metric), counts = self._block[:3], candidates.counts()
+        counts = np.where(counts > candidates.state.capacity, 0, counts)
+        room, shares = int(counts.sum()), min(MOST_SHARES, ceil_div(int(counts.max()) + 1, CANDIDATES_PER_BLOCK))
         found = cp.empty(room, np.int32), cp.empty(room, self._dtype), cp.empty(room, np.int64)
         out = Within(queries=found[0], distances=found[1], ids=found[2], shares=shares)
-        function = kernel(card, SOURCE, f"collect_within<{exact.template(queries, nominees.packed.rows, metric)}>")
-        function((len(counts), shares), nominees.search, out)
-        doubts, hits = nominees.doubts(), int(nominees.status()["hits"])
-        self._hits(found[0][:hits].astype(np.int64), found[1][:hits].copy(), found[2][:hits].copy())
+        function = kernel(card, SOURCE, f"collect_within<{exact.template(queries, candidates.packed.rows, metric)}>")
+        function((len(counts), shares), candidates.state, out)
+        doubts, hits = candidates.doubts(), int(candidates.status()["hits"])
+        self._add(found[0][:hits].astype(np.int64), found[1][:hits].copy(), found[2][:hits])
         return doubts
 
     def take_all(self, rows: Array, numbers: Array | None, queries: Array | None) -> None:
-        job = self._job
-        for some, vectors in _copies(job, queries):
-            budget = job.pair_bytes // 4  # the rest is for finding the hits
-            for first, start, tile in exact.all_distances(
-                job.card, vectors, rows, 0, job.metric, budget, job.scratch, numbers
-            ):
-                if not cp.isfinite(tile).all():
-                    raise NotFiniteError
-                query, row = cp.nonzero(are_within(tile, self._farthest, job.metric))
+        for some, block in _copies(self._block, queries):
+            block = block._replace(pair_bytes=block.pair_bytes // 4)  # the rest is for finding the hits
+            for first, start, tile in exact.distance_tiles(block, rows, numbers, 0):
+                query, row = cp.nonzero(are_within(tile, self._farthest, block.metric))
                 distances, query, row = tile[query, row], query + first, row + start
-                self._hits(query if some is None else some[query], distances, row if numbers is None else numbers[row])
+                self._add(query if some is None else some[query], distances, row if numbers is None else numbers[row])
 
     def take_zeros(self, numbers: Array, queries: Array) -> None:
         if self.limit >= 0:
             for query in queries.tolist():
-                self._hits(cp.full(len(numbers), query, np.int64), cp.zeros(len(numbers), self._dtype), numbers)
+                self._add(cp.full(len(numbers), query, np.int64), cp.zeros(len(numbers), self._dtype), numbers)
+
+    def _add(self, queries: Array, distances: Array, rows: Array) -> None:
+        ranges, members, own, first_query, first_row = self._hits
+        queries, rows = queries + first_query, rows + first_row
+        if own:
+            own.drop_denied(self._block.card, rows, queries)
+            kept = cp.flatnonzero(rows >= 0)
+            queries, distances, rows = queries[kept], distances[kept], rows[kept]
+        ranges.add(queries if members is None else members[queries], distances, rows)
 
 
-def _copies(job: Job, queries: Array | None) -> Any:
-    """The numbers and vectors of these queries, as many at a time as there is memory for."""
+Collector: TypeAlias = BestK | InRange
+
+
+def _copies(block: QueryBlock, queries: Array | None) -> Iterator[tuple[Array | None, QueryBlock]]:
+    """The numbers of these queries, and a block of them, as many at a time as there is memory for."""
     if queries is None:
-        yield None, job.queries
+        yield None, block
         return
-    for span in chunk_slices(len(queries), max(1, job.spare_bytes // 4 // job.queries[0].nbytes)):
+    for span in chunk_slices(len(queries), max(1, block.spare_bytes // 4 // block.queries[0].nbytes)):
         some = cp.asarray(queries[span], np.int64)
-        yield some, job.queries[some]
+        yield some, block._replace(queries=block.queries[some])

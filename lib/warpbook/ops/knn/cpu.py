@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from warpbook.ops.knn.cpu_scan import Terms, Tile, find_terms, nominate
+from warpbook.ops.knn.cpu_scan import RowTerms, Tile, find_terms, nominate
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.memory import scratch_budget
 from warpbook.runtime.streaming import chunk_slices
@@ -63,7 +63,7 @@ def _measure(queries: Array, rows: Array, query: Array, row: Array, metric: str)
     return values
 
 
-def pack(rows: Array, metric: str) -> Terms | None:
+def pack(rows: Array, metric: str) -> RowTerms | None:
     """What `StoredRows` keeps beside a segment's rows, to search them sooner: 8 bytes for each."""
     return find_terms(rows, metric) if distance_type(rows.dtype) == np.float32 else None
 

@@ -15,12 +15,12 @@ from warpbook.search.vectors import NotFiniteError, distance_type, prepare
 
 ORIGIN_ROWS = 32  # their median is near enough to that of all, and no outlier can move it
 WIDENED_VALUES = 1 << 16  # at a time, so that they stay in cache
-MEASURE_COST = 64  # measuring a nominee takes as long as this many scores of a float64 product
+MEASURE_COST = 64  # measuring a candidate takes as long as this many scores of a float64 product
 GATHER_SHARE = 0.25  # copying a row takes about three times as long as multiplying it by one query
 SAFE_LENGTH = 2.0**60  # no float32 product of vectors this long overflows
 
 
-class Terms(NamedTuple):
+class RowTerms(NamedTuple):
     """What the float32 product needs to know of its rows.
 
     The product cancels where vectors share a large part. So that part, the origin, is taken from each query, and its
@@ -31,8 +31,8 @@ class Terms(NamedTuple):
     biases: Array
     lengths: Array  # for cosines, 1 in place of 0
 
-    def of(self, rows: slice | Array) -> "Terms":
-        return Terms(self.origin, self.biases[rows], self.lengths[rows])
+    def of(self, rows: slice | Array) -> "RowTerms":
+        return RowTerms(self.origin, self.biases[rows], self.lengths[rows])
 
 
 class Tile(NamedTuple):
@@ -40,12 +40,12 @@ class Tile(NamedTuple):
 
     start: int
     rows: Array
-    terms: Terms | None
+    terms: RowTerms | None
     permitted: Array | None  # positions in `rows`, or None for all
 
 
 @np.errstate(all="ignore")  # rows that are not finite get lengths that send them to float64
-def find_terms(rows: Array, metric: str) -> Terms:
+def find_terms(rows: Array, metric: str) -> RowTerms:
     sample = np.sort(_unit_if_cosine(rows[:: ceil_div(len(rows), ORIGIN_ROWS)], metric), axis=0)
     origin = sample[len(sample) // 2].copy()
     squares, along = np.empty(len(rows)), np.empty(len(rows))
@@ -57,7 +57,7 @@ def find_terms(rows: Array, metric: str) -> Terms:
         lengths[lengths == 0] = 1
         along /= lengths
     biases = origin @ origin + (squares - 2 * along if metric == "l2" else -along)
-    return Terms(origin, biases.astype(np.float32), lengths.astype(np.float32))
+    return RowTerms(origin, biases.astype(np.float32), lengths.astype(np.float32))
 
 
 def _unit_if_cosine(vectors: Array, metric: str) -> Array:
@@ -91,7 +91,7 @@ def nominate(queries: Array, tile: Tile, metric: str, ceilings: Array, k: int | 
 
 
 def _crowded(marks: Array, k: int) -> bool:
-    """Whether measuring the nominees beyond k a query would take longer than another product."""
+    """Whether measuring the candidates beyond k a query would take longer than another product."""
     return bool((np.count_nonzero(marks) - k * len(marks)) * MEASURE_COST > marks.size)
 
 
@@ -171,12 +171,12 @@ def _drop_ties(marks: Array, queries: Array, rows: Array, positions: Array, metr
     if metric != "l2":
         marks[~queries.any(axis=1), k:] = False
     wanted = np.flatnonzero(marks.any(axis=0))
-    nominees = rows[positions[wanted]]
-    keys = np.einsum("ij,j->i", nominees, np.cos(np.arange(rows.shape[1])))  # any direction brings copies together
+    candidates = rows[positions[wanted]]
+    keys = np.einsum("ij,j->i", candidates, np.cos(np.arange(rows.shape[1])))  # any direction brings copies together
     order = np.argsort(keys, kind="stable")
     pairs = np.flatnonzero(keys[order[1:]] == keys[order[:-1]])
     repeats = np.zeros(len(order), bool)
-    repeats[pairs + 1] = (nominees[order[pairs]] == nominees[order[pairs + 1]]).all(axis=1)
+    repeats[pairs + 1] = (candidates[order[pairs]] == candidates[order[pairs + 1]]).all(axis=1)
     each = np.arange(len(order))
     earlier_copies = each - np.maximum.accumulate(np.where(repeats, 0, each))
     kept = np.ones(marks.shape[1], bool)

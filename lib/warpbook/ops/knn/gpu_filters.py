@@ -1,4 +1,4 @@
-"""Searches on the GPU under `allow=` and `deny=`.
+"""How a search on the GPU applies `allow=` and `deny=`.
 
 What all queries share is a mask, which the scan applies. Sets for single queries are taken in one of three ways: a set
 that is large or common gets a masked search of its own, a small `allow` is measured row by row, and a small `deny` is
@@ -7,22 +7,20 @@ struck from a search for that many more rows.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from warpbook.ops.knn import exact, gpu, plan, reranking
-from warpbook.ops.knn.gpu import Request
+from warpbook.ops.knn import plan, reranking
+from warpbook.ops.knn.request import Request
 from warpbook.runtime.arrays import Array, array_module
 from warpbook.runtime.call import Call
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.memory import scratch_budget
 from warpbook.runtime.streaming import chunk_slices
 from warpbook.search.filters import Filter, IdSet, RowFilter, ids_on
-from warpbook.search.gpu_select import select
-from warpbook.search.ranges import RangeCollector, are_within
-from warpbook.search.vectors import Blocks, Found, padding, require_finite
+from warpbook.search.merging import extend
+from warpbook.search.vectors import Blocks, Found, require_finite
 
 OWN_SEARCH_PAIRS = 1 << 19  # measuring this many takes about as long as a masked search of its own does
 
@@ -36,70 +34,18 @@ class Batch(NamedTuple):
     longest: int  # of its `allow` sets if it has any, or else of its `deny` sets
 
 
-def nearest(request: Request, k: int, permitted: RowFilter) -> Blocks:
-    if not permitted.filter.per_query:
-        return gpu.nearest(_masked(request, permitted), k)
-    shape = len(request.queries), k
-    distances, ids = cp.full(shape, padding(request.metric, request.dtype), request.dtype), cp.full(shape, -1, np.int64)
-    for batch in _batches(request, permitted, k):
-        for block, found in _nearest(batch, k):
-            some, width = batch.members[block], found[1].shape[1]
-            distances[some, :width], ids[some, :width] = found
-    return [(slice(0, shape[0]), (distances, ids))]
-
-
-def within(request: Request, limit: float, permitted: RowFilter, hits: RangeCollector) -> None:
-    if not permitted.filter.per_query:
-        gpu.within(_masked(request, permitted), limit, hits.add)
-        return
-    for batch in _batches(request, permitted, 0):
-        _within(batch, limit, hits)
-
-
-def _nearest(batch: Batch, k: int) -> Blocks:
-    _, request, own, longest = batch
-    if own.filter.allow is not None:
-        yield from _measure_allowed(batch, k)
-        return
-    for block, (distances, rows) in gpu.nearest(request, min(k + longest, _rows(request))):
-        if own:
-            exact.drop_denied(request.card, replace(own, filter=own.filter.of(block)), rows)
-            distances, rows = select(request.card, distances, rows, k, request.metric)
-        yield block, (distances, rows)
-
-
-def _within(batch: Batch, limit: float, hits: RangeCollector) -> None:
-    members, request, own, longest = batch
-
-    def take(queries: Array, distances: Array, rows: Array) -> None:
-        if own:
-            exact.drop_denied(request.card, own, rows, queries)
-        kept = cp.flatnonzero(rows >= 0)
-        hits.add(members[queries[kept]], distances[kept], rows[kept])
-
-    if own.filter.allow is None:
-        gpu.within(request, limit, take)
-        return
-    for block, (distances, rows) in _measure_allowed(batch, longest):
-        inside = (rows >= 0) & are_within(distances, limit, request.metric)
-        hits.add(members[block][cp.nonzero(inside)[0]], distances[inside], rows[inside])
-
-
-def _rows(request: Request) -> int:
-    return sum(len(segment.rows) for segment in request.segments)
-
-
-def _masked(request: Request, permitted: RowFilter) -> Request:
+def with_mask(request: Request, permitted: RowFilter) -> Request:
     if not permitted:
         return request
     require_finite(request.queries, "queries")  # there may be no row to measure them against
-    return request._replace(mask=permitted.mask(_rows(request), cp))
+    return request._replace(mask=permitted.mask(request.rows, cp))
 
 
-def _batches(request: Request, permitted: RowFilter, k: int) -> Iterator[Batch]:
-    request, own, xp = _masked(request, permitted), permitted.filter.per_query, array_module(request.queries)
+def batches(request: Request, permitted: RowFilter, k: int) -> Iterator[Batch]:
+    """`request` has the mask of what all queries share."""
+    own, xp = permitted.filter.per_query, array_module(request.queries)
 
-    def of(members: list[int], mask: Array | None, left: Filter, longest: int) -> Batch:
+    def batch(members: list[int], mask: Array | None, left: Filter, longest: int) -> Batch:
         part = request._replace(queries=request.queries[xp.asarray(members)], mask=mask, progress=False)
         return Batch(cp.asarray(members), part, RowFilter(left, permitted.ids), longest)
 
@@ -109,17 +55,17 @@ def _batches(request: Request, permitted: RowFilter, k: int) -> Iterator[Batch]:
     for members, sets in own.groups(len(request.queries)):
         deciding: Any = sets.deny if sets.allow is None else sets.allow
         if len(deciding) * len(members) >= OWN_SEARCH_PAIRS or len(deciding) > largest_set:
-            yield of(members, RowFilter(sets, permitted.ids, request.mask).mask(_rows(request), cp), Filter(), 0)
+            yield batch(members, RowFilter(sets, permitted.ids, request.mask).mask(request.rows, cp), Filter(), 0)
         else:
             by_size[max(len(deciding), 32).bit_length()] += members  # within a factor of two, so that padding is slight
     for members in by_size.values():
         sets = own.of(members)
         longest = max(map(len, sets.deny if sets.allow is None else sets.allow))  # type: ignore[arg-type]
         for span in chunk_slices(len(members), max(1, fit // max(1, longest))):
-            yield of(members[span], request.mask, sets.of(span), longest)
+            yield batch(members[span], request.mask, sets.of(span), longest)
 
 
-def _measure_allowed(batch: Batch, k: int) -> Blocks:
+def measure_allowed(batch: Batch, k: int) -> Blocks:
     _, request, own, longest = batch
     if not longest:
         return
@@ -128,17 +74,16 @@ def _measure_allowed(batch: Batch, k: int) -> Blocks:
     ids = np.full((len(allowed), longest), -1, np.int64)
     for row, id_set in zip(ids, allowed, strict=True):
         row[: len(id_set)] = ids_on(id_set, None)
-    candidates = _rows_with(cp.asarray(ids), own.ids, request.mask, _rows(request))
+    candidates = _rows_with(cp.asarray(ids), own.ids, request.mask, request.rows)
     if own.filter.deny is not None:
-        exact.drop_denied(card, replace(own, filter=Filter(deny=own.filter.deny)), candidates)
+        RowFilter(Filter(deny=own.filter.deny), own.ids).drop_denied(card, candidates)
 
     best: Found | None = None
     start = 0
     for rows, _ in segments:
         here = cp.where((candidates >= start) & (candidates < start + len(rows)), candidates - start, -1)
-        blocks = reranking.search(Call(card), queries, rows, here, k, metric, request.max_memory, False)
-        distances, found = map(cp.concatenate, zip(*(found for _, found in blocks), strict=True))
-        best = exact.extend(card, best, (distances, found), start, k, metric)
+        found = reranking.nearest_among(Call(card), queries, rows, here, k, metric, request.max_memory)
+        best = extend(best, found, start, k, metric)
         start += len(rows)
     assert best is not None
     yield slice(0, len(queries)), best

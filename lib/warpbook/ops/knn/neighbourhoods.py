@@ -10,14 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from warpbook.ops.knn import packing, plan
-from warpbook.ops.knn.nominating import Job, nominate
+from warpbook.ops.knn.nominating import nominate
 from warpbook.ops.knn.packing import Packed
+from warpbook.ops.knn.request import QueryBlock
 from warpbook.ops.knn.structs import KERNELS, PackedRows
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.kernels import TILE_ROWS, c_type, ceil_div, kernel
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.matrix import layout
-from warpbook.runtime.streaming import upload_table
+from warpbook.runtime.streaming import upload
 from warpbook.runtime.structs import Pointer, Struct, i64
 
 SOURCE = KERNELS / "neighbourhoods.cu"
@@ -49,33 +50,33 @@ class Neighbourhoods(NamedTuple):
     span: slice  # of the rows that were first packed; for these slots, no other row in it matters
 
 
-def find(job: Job, packed: Packed, slots: Array, k: int) -> Iterator[Neighbourhoods] | None:
+def find(block: QueryBlock, packed: Packed, slots: Array, k: int) -> Iterator[Neighbourhoods] | None:
     """Neighbourhoods for these crowded slots, in as many spans as memory demands, or None if they would not help."""
     (rows,), dim = packed.part_rows, packed.rows.shape[1]
     words, row_bytes = ceil_div(rows, WORD), plan.packed_bytes(dim) + 8
     each = 8 * words + 3 * TILE_ROWS * row_bytes  # two bitmaps, the padding of rows and queries, and a word of rows
-    most = min(MOST_NEIGHBOURHOODS, job.spare_bytes // 2 // each)
+    most = min(MOST_NEIGHBOURHOODS, block.spare_bytes // 2 // each)
     if most < 1:
         return None
     slots, anchors = _group(slots, most)
-    marks = _mark(job, packed, slots, anchors, k)
-    counts = _count(job, marks, slice(0, words), k)
+    marks = _mark(block, packed, slots, anchors, k)
+    counts = _count(block, marks, slice(0, words), k)
     if counts.sum() > MOST_OVERLAP * rows:
         return None
-    room = (job.spare_bytes - len(anchors) * each) // row_bytes
+    room = (block.spare_bytes - len(anchors) * each) // row_bytes
 
     def within(span: slice, counts: Array) -> Iterator[Neighbourhoods]:
         if counts.sum() > room and span.stop - span.start > 1:
             middle = (span.start + span.stop) // 2
             for half in (slice(span.start, middle), slice(middle, span.stop)):
-                yield from within(half, _count(job, marks, half, k))
+                yield from within(half, _count(block, marks, half, k))
         elif counts.any():
             here = slots.compress(counts[slots["anchor"]] > 0)
             here["part"] = ((counts > 0).cumsum() - 1)[here["anchor"]]
             numbers = cp.empty(int(counts.sum()), np.int64)
-            _list(job, marks, span, k, starts=upload_table(counts.cumsum() - counts), numbers=numbers)
+            _list(block, marks, span, k, starts=upload(counts.cumsum() - counts), numbers=numbers)
             parts = packing.pack_parts(
-                job.card, packed.rows, numbers, counts[counts > 0], job.queries, here, job.metric
+                block.card, packed.rows, numbers, counts[counts > 0], block.queries, here, block.metric
             )
             yield Neighbourhoods(parts, here, slice(span.start * WORD, min(span.stop * WORD, rows)))
 
@@ -96,28 +97,34 @@ def _group(slots: Array, most: int) -> tuple[Array, Array]:
     return slots, anchors[by_size[:most]]
 
 
-def _mark(job: Job, packed: Packed, slots: Array, anchors: Array, k: int) -> Marks:
+def _mark(block: QueryBlock, packed: Packed, slots: Array, anchors: Array, k: int) -> Marks:
     words = ceil_div(packed.part_rows[0], WORD)
     marked = cp.zeros((len(anchors), words), np.uint32)
-    nominate(job, packed, plan.NO_SAMPLE, 0, slots, marks=marked)
+    nominate(block, packed, plan.NO_SAMPLE, 0, slots, marks=marked)
     copies = cp.empty_like(marked) if k else None  # a radius wants every copy
-    marks = Marks(packed=packed.struct, marked=marked, copies=copies, anchors=upload_table(anchors), words=words)
+    marks = Marks(packed=packed.struct, marked=marked, copies=copies, anchors=upload(anchors), words=words)
     if k:
-        function = kernel(job.card, SOURCE, f"find_copies<{c_type(packed.rows.dtype)}, {layout(packed.rows)}>")
+        function = kernel(block.card, SOURCE, f"find_copies<{c_type(packed.rows.dtype)}, {layout(packed.rows)}>")
         function((ceil_div(words, function.threads), len(anchors)), marks)
     return marks
 
 
-def _count(job: Job, marks: Marks, words: slice, k: int) -> Array:
+def _count(block: QueryBlock, marks: Marks, words: slice, k: int) -> Array:
     counts = cp.empty(len(marks.marked), np.int64)
-    _list(job, marks, words, k, counts=counts)
+    _list(block, marks, words, k, counts=counts)
     return counts.get()
 
 
 def _list(
-    job: Job, marks: Marks, words: slice, k: int, counts: Array = None, starts: Array = None, numbers: Array = None
+    block: QueryBlock,
+    marks: Marks,
+    words: slice,
+    k: int,
+    counts: Array = None,
+    starts: Array = None,
+    numbers: Array = None,
 ) -> None:
     listing = Listing(
         first_word=words.start, last_word=words.stop, kept_copies=k, counts=counts, starts=starts, numbers=numbers
     )
-    kernel(job.card, SOURCE, "list_rows")(len(marks.marked), marks, listing)
+    kernel(block.card, SOURCE, "list_rows")(len(marks.marked), marks, listing)

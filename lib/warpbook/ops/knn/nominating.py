@@ -7,81 +7,64 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warpbook.ops.knn import packing, plan
-from warpbook.ops.knn.exact import Scratch
 from warpbook.ops.knn.packing import PACKED_PER_BLOCK, STORED, Packed
-from warpbook.ops.knn.structs import KERNELS, QUERY_TILE, SLOT, STATUS, Search, download_table
+from warpbook.ops.knn.request import QueryBlock
+from warpbook.ops.knn.structs import KERNELS, QUERY_TILE, SLOT, STATUS, ScanState
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.flags import host_flag
 from warpbook.runtime.kernels import TILE_ROWS, WARP, Kernel, c_type, ceil_div, compile_ahead, kernel
-from warpbook.runtime.lazy import cp
 from warpbook.runtime.matrix import layout, matrix
-from warpbook.runtime.streaming import upload_table
+from warpbook.runtime.streaming import upload
+from warpbook.runtime.workspace import alarm_raised
 from warpbook.search.vectors import NotFiniteError, distance_type, padding
 
 SCAN, BOUNDS = KERNELS / "scan.cu", KERNELS / "bounds.cu"
 NO_DOUBTS = np.empty(0, SLOT)
 
 
-class Job(NamedTuple):
-    """A block of queries on the GPU, and the memory that searching a chunk of rows for them may take."""
+class Candidates(NamedTuple):
+    """What a scan has been launched to find. It lies in the block's workspace, until the next."""
 
-    card: Card
-    queries: Array
-    metric: str
-    pair_bytes: int
-    spare_bytes: int
-    scratch: Scratch
-
-
-class Launch(NamedTuple):
-    kernel: Kernel
-    blocks: int
-    shared: int = 0
-
-
-class Nominees(NamedTuple):
-    """What a scan has been launched to find. It lies in the job's scratch, until the next."""
-
-    search: Search
+    state: ScanState
     packed: Packed
     memory: Array
-    workspace: plan.Workspace
-    launches: list[Launch]  # each takes `search`
+    offsets: plan.Offsets
 
     def counts(self) -> Array:
         """Waits for the count of each slot. One above the capacity says only that there were more."""
-        return download_table(self.memory, self.workspace.counts, self.search.slot_count, np.dtype(np.int32))
+        return self._download(self.offsets.counts, self.state.slot_count, np.dtype(np.int32))
 
     def status(self) -> Any:
         """Waits for a collector, and gives its `Status`."""
-        return download_table(self.memory, self.workspace.status, 1, STATUS)[0]
+        return self._download(self.offsets.status, 1, STATUS)[0]
 
     def doubts(self) -> Array:
         """Waits for a collector, and gives the slots that it left in doubt, in order."""
-        cp.cuda.get_current_stream().synchronize()
-        if not host_flag.byte[0][0]:
+        if not alarm_raised():
             return NO_DOUBTS
         if (status := self.status())["not_finite"]:
             raise NotFiniteError
-        slots = download_table(self.memory, self.workspace.doubts, int(status["doubts"]), SLOT)
+        slots = self._download(self.offsets.doubts, int(status["doubts"]), SLOT)
         return slots.take(np.lexsort((slots["query"], slots["part"])))  # indexing copies structs field by field
+
+    def _download(self, offset: int, count: int, dtype: np.dtype[Any]) -> Array:
+        return self.memory[offset : offset + count * dtype.itemsize].get().view(dtype)
 
 
 def nominate(
-    job: Job,
+    block: QueryBlock,
     packed: Packed,
     sample: plan.Sample,
     capacity: int,
     slots: Array | None = None,
     limit: float = math.inf,
     marks: Array | None = None,
-) -> Nominees:
+) -> Candidates:
     """Scans for these `slots`, sorted by part, or else for every query within the one `limit`.
 
-    With `marks` it sets bits there, a row of them for each slot's `anchor`, in place of listing nominees.
+    With `marks` it sets bits there, a row of them for each slot's `anchor`, in place of listing candidates.
     """
-    card, queries = job.card, job.queries
+    card, queries = block.card, block.queries
     count, rows = len(queries if slots is None else slots), max(packed.part_rows)
     tiles_along = plan.k_tiles(queries.shape[1], packed.value_bytes)
     query_tiles = _query_tiles(slots) if slots is not None and len(packed.part_rows) > 1 else None
@@ -92,55 +75,46 @@ def nominate(
     sample_spans = plan.sample_spans(card, planned, rows, sample, capacity)
     spans = plan.scan_spans(card, planned, ceil_div(rows, TILE_ROWS), 1, card.sm_count)
 
-    workspace = plan.plan_workspace(count, blocks * scan.groups, tiles_along, count * capacity)
-    memory = job.scratch.empty("pairs", (workspace.nbytes,), np.uint8)
+    offsets = plan.plan_offsets(count, blocks * scan.groups, tiles_along, count * capacity)
+    memory = block.workspace.empty((offsets.nbytes,), np.uint8, "pairs")
     at, dtype = memory.data.ptr, distance_type(queries.dtype, packed.rows.dtype)
-    alarm, alarm_address = host_flag.byte
-    alarm[0] = False
-    search = Search(
+    state = ScanState(
         packed=packed.struct,
         queries=matrix(queries),
         largest=padding("l2", dtype),
-        slots=None if slots is None else upload_table(slots),
-        query_tiles=None if query_tiles is None else upload_table(query_tiles),
+        slots=None if slots is None else upload(slots),
+        query_tiles=None if query_tiles is None else upload(query_tiles),
         slot_count=count,
         limit=limit,
         halvings=sample.halvings,
         rank=sample.rank,
         sample_spans=sample_spans,
-        doubt=sample.doubt,
+        slack_share=sample.slack_share,
         spans=spans,
         capacity=capacity if marks is None else marks.shape[1],
-        packed_queries=at + workspace.packed_queries,
-        terms=at + workspace.terms,
-        thresholds=at + workspace.thresholds,
-        counts=at + workspace.counts,
-        firsts=at + workspace.firsts,
-        nominees=at + workspace.nominees if marks is None else marks,
-        doubts=at + workspace.doubts,
-        status=at + workspace.status,
-        alarm=alarm_address,
+        packed_queries=at + offsets.packed_queries,
+        terms=at + offsets.terms,
+        thresholds=at + offsets.thresholds,
+        counts=at + offsets.counts,
+        firsts=at + offsets.firsts,
+        candidates=at + offsets.candidates if marks is None else marks,
+        doubts=at + offsets.doubts,
+        status=at + offsets.status,
+        alarm=block.workspace.alarm(),
     )
 
-    kind = queries.dtype, layout(queries), job.metric, dtype, packed.value_bytes
+    kind = queries.dtype, layout(queries), block.metric, dtype, packed.value_bytes
     reader = "Nominator" if marks is None else "Marker"
     pack, sampler, choose_bounds, full = _kernels(
         card, *kind, scan, sample.rank and plan.scores_per_lane(sample.rank), reader
     )
-    launches = [
-        Launch(pack, blocks * scan.groups * TILE_ROWS // PACKED_PER_BLOCK),
-        *([Launch(sampler, blocks * sample_spans, sampler.max_shared)] if sampler else []),
-        Launch(choose_bounds, ceil_div(count * WARP, choose_bounds.threads)),
-        Launch(full, blocks * spans, full.max_shared),
-    ]
-    enqueue_all(launches, bytes(search))
-    return Nominees(search, packed, memory, workspace, launches)
-
-
-def enqueue_all(launches: list[Launch], arguments: bytes) -> None:
-    stream = cp.cuda.get_current_stream().ptr
-    for function, blocks, shared in launches:
-        function.enqueue(stream, blocks, arguments, shared)
+    launch = block.workspace.launch
+    launch(pack, blocks * scan.groups * TILE_ROWS // PACKED_PER_BLOCK, state)
+    if sampler:
+        launch(sampler, blocks * sample_spans, state, shared=sampler.max_shared)
+    launch(choose_bounds, ceil_div(count * WARP, choose_bounds.threads), state)
+    launch(full, blocks * spans, state, shared=full.max_shared)
+    return Candidates(state, packed, memory, offsets)
 
 
 @lru_cache(maxsize=1024)

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from warpbook.ops.knn import plan
-from warpbook.ops.knn.exact import Scratch
 from warpbook.ops.knn.structs import FRAME_BYTES, KERNELS, PART, PackedRows, Part
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import TILE_BYTES, TILE_ROWS, c_type, ceil_div, compile_ahead, kernel, round_up
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.matrix import Matrix, layout, matrix
-from warpbook.runtime.streaming import upload_table
+from warpbook.runtime.streaming import upload
 from warpbook.runtime.structs import Pointer, Struct, f64
+from warpbook.runtime.workspace import Recording, Workspace
 from warpbook.search.vectors import distance_type, padding
 
 SOURCE = KERNELS / "pack.cu"
@@ -45,7 +45,7 @@ class Packed:
     value_bytes: int
     part_rows: tuple[int, ...]
     mask: Array | None = None  # of the rows that the tiles still hold, if some were masked after packing
-    plans: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)  # few.py's, by their shapes
+    recordings: dict[object, Recording | None] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -63,7 +63,7 @@ def pack(
     metric: str,
     dtype: np.dtype[Any],
     value_bytes: int,
-    scratch: Scratch,
+    workspace: Workspace,
     numbers: Array | None = None,
     *,
     copy: bool = False,
@@ -75,14 +75,14 @@ def pack(
     count, dim = len(rows if numbers is None else numbers), rows.shape[1]
     step = plan.golden_step(count)
     whole = Part(first_row=0, rows=count, first_tile=0, step=step, shuffle=pow(step, -1, count), first_slot=0, slots=0)
-    arrays = _allocate(1, ceil_div(count, TILE_ROWS), dim, value_bytes, scratch)
+    arrays = _allocate(1, ceil_div(count, TILE_ROWS), dim, value_bytes, workspace)
     struct = PackedRows(rows=matrix(rows), numbers=numbers, whole=whole, parts=None, tile_parts=None, **arrays)
-    row_major = scratch.empty("rows", (len(rows), round_up(dim, 4)), distance_type(rows.dtype)) if copy else None
-    job = Packing(packed=struct, queries=struct.rows, slots=None, largest=padding("l2", dtype), copy=row_major)
-    _launch(card, job, rows, rows, metric, value_bytes)
+    row_major = workspace.empty((len(rows), round_up(dim, 4)), distance_type(rows.dtype), "rows") if copy else None
+    packing = Packing(packed=struct, queries=struct.rows, slots=None, largest=padding("l2", dtype), copy=row_major)
+    _launch(card, packing, rows, rows, metric, value_bytes)
     if row_major is not None:
         rows = row_major[:, :dim]
-        struct = _changed(struct, rows=matrix(rows))
+        struct = struct.replaced(rows=matrix(rows))
     return Packed(rows, struct, value_bytes, (count,))
 
 
@@ -100,13 +100,13 @@ def pack_parts(
         rows=matrix(rows),
         numbers=numbers,
         whole=Part(**dict(zip(PART.names or (), parts[0].tolist(), strict=True))),
-        parts=upload_table(parts),
-        tile_parts=upload_table(np.repeat(np.arange(len(counts), dtype=np.int32), tiles)),
-        **_allocate(len(counts), int(tiles.sum()), rows.shape[1], 2, Scratch()),
+        parts=upload(parts),
+        tile_parts=upload(np.repeat(np.arange(len(counts), dtype=np.int32), tiles)),
+        **_allocate(len(counts), int(tiles.sum()), rows.shape[1], 2, Workspace()),
     )
     largest = padding("l2", distance_type(queries.dtype, rows.dtype))
-    job = Packing(packed=struct, queries=matrix(queries), slots=upload_table(slots), largest=largest, copy=None)
-    _launch(card, job, queries, rows, metric, 2)
+    packing = Packing(packed=struct, queries=matrix(queries), slots=upload(slots), largest=largest, copy=None)
+    _launch(card, packing, queries, rows, metric, 2)
     return Packed(rows, struct, 2, tuple(counts.tolist()))
 
 
@@ -115,26 +115,22 @@ def masked(card: Card, packed: Packed, mask: Array) -> Packed:
     mask, biases = cp.ascontiguousarray(mask), cp.empty_like(packed.struct.biases)
     function = kernel(card, SOURCE, "mask_biases")
     function(ceil_div(len(biases), function.threads), Masking(packed=packed.struct, mask=mask, biases=biases))
-    return replace(packed, struct=_changed(packed.struct, biases=biases), mask=mask)
+    return replace(packed, struct=packed.struct.replaced(biases=biases), mask=mask)
 
 
-def _changed(struct: PackedRows, **fields: Any) -> PackedRows:
-    return PackedRows(**{name: getattr(struct, name) for name in PackedRows.__annotations__} | fields)
-
-
-def _allocate(parts: int, tiles: int, dim: int, value_bytes: int, scratch: Scratch) -> dict[str, Array]:
+def _allocate(parts: int, tiles: int, dim: int, value_bytes: int, workspace: Workspace) -> dict[str, Array]:
     return {
         "frames": cp.empty(parts * FRAME_BYTES, np.uint8),
         "centres": cp.empty((parts, dim), np.float64),
-        "tiles": scratch.empty("tiles", (tiles, plan.k_tiles(dim, value_bytes) * TILE_BYTES), np.uint8),
-        "biases": scratch.empty("biases", (tiles * TILE_ROWS, 2), np.float32),
+        "tiles": workspace.empty((tiles, plan.k_tiles(dim, value_bytes) * TILE_BYTES), np.uint8, "tiles"),
+        "biases": workspace.empty((tiles * TILE_ROWS, 2), np.float32, "biases"),
     }
 
 
-def _launch(card: Card, job: Packing, queries: Array, rows: Array, metric: str, value_bytes: int) -> None:
+def _launch(card: Card, packing: Packing, queries: Array, rows: Array, metric: str, value_bytes: int) -> None:
     kind = f"{metric.upper()}, {STORED[value_bytes]}"
     choose_frame = f"choose_frame<{c_type(queries.dtype)}, {c_type(rows.dtype)}, {kind}>"
     pack_rows = f"pack_rows<{c_type(rows.dtype)}, {layout(rows)}, {kind}>"
     compile_ahead(card, (SOURCE, choose_frame), (SOURCE, pack_rows))
-    kernel(card, SOURCE, choose_frame)(len(job.packed.centres), job)
-    kernel(card, SOURCE, pack_rows)(len(job.packed.biases) // PACKED_PER_BLOCK, job)
+    kernel(card, SOURCE, choose_frame)(len(packing.packed.centres), packing)
+    kernel(card, SOURCE, pack_rows)(len(packing.packed.biases) // PACKED_PER_BLOCK, packing)

@@ -4,13 +4,16 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from warpbook.ops.knn.structs import BIAS_BYTES, NOMINEE_BYTES, TERMS_BYTES, Slot
+from warpbook.ops.knn.structs import BIAS_BYTES, CANDIDATE_BYTES, TERMS_BYTES, Slot
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import TILE_BYTES, TILE_K, TILE_ROWS, WARP, ceil_div, round_up
 from warpbook.runtime.memory import BudgetError
 from warpbook.search.gpu_select import ENTRY_BYTES
 
 QUERY_GROUP = 16  # the exact kernel measures a row against this many queries at once
+MERGING_BYTES = 80  # for each neighbour: two lists of results, joined, and merged
+SELECTING_BYTES = 128  # the same where the entries being sorted may spill from shared memory
+SLOT_STATE_BYTES = 128  # a query's terms, threshold and counts in a scan
 RING_BYTES = 256  # a pipeline's barriers, which Turing does without
 
 # A scan costs a pass to pack and seven launches, which less work than this does not repay.
@@ -27,17 +30,18 @@ MIN_INT8_DIM, MAX_INT8_DIM = 129, 1 << 13  # the largest keeps products within s
 MIN_INT8_PRODUCTS = 1 << 37  # int8 then saves more than the trial takes that shows whether it will do
 TRIAL_QUERIES, TRIAL_RANK, TRIAL_SHARE = TILE_ROWS, 4, 32  # that rank in 1/32 of the rows is about a real scan's
 MAX_TRIAL_ROWS = 1 << 15
-INT8_GROWTH = 3  # in nominees over float16, on typical data
+TYPICAL_QUERIES, TYPICAL_K = 4096, 10  # for choosing how to pack rows before any search is known
+INT8_GROWTH = 3  # in candidates over float16, on typical data
 
 SMALL_BYTES = 64 << 20  # scratch that a search takes without asking how much is free
 SMALL_SPARE_BYTES = 256 << 20  # and what its neighbourhoods may add
 MAX_TILE_QUERIES, MAX_TILE_ROWS = 1 << 16, 1 << 24  # keeps a tile, and so the wait for Ctrl-C, short
-NOMINEE_COST = 300  # rows that the tensor cores scan in the time that one nominee takes to record and weigh
+CANDIDATE_COST = 300  # rows that the tensor cores scan in the time that one candidate takes to record and weigh
 MEASURING_COST = 1000  # the same to measure one, in the time that int8 saves on a row
 MAX_RANK, MAX_SPANS = 512, 128  # of the sample, so that its scores fit a warp's registers
-SPAN_NOMINEES = 4 * WARP // NOMINEE_BYTES  # whose memory holds the 32 scores of a span of the sample
-RISK = 1e-5  # a limit on the chance that one bound proves too bold, which costs that query a second scan
-WIDENING = 8  # of the nominees' capacity, from one scan to the next
+SPAN_CANDIDATES = 4 * WARP // CANDIDATE_BYTES  # whose memory holds the 32 scores of a span of the sample
+RISK = 1e-5  # a limit on the chance that one bound proves too tight, which costs that query a second scan
+WIDENING = 8  # of the candidates' capacity, from one scan to the next
 BYTES_PER_ID = 256  # of a query's own set, as a candidate: its copies while being looked up, measured and selected
 
 
@@ -45,14 +49,14 @@ class Tiles(NamedTuple):
     queries: int
     rows: int
     scans: bool
-    pair_bytes: int  # for a tile's nominees, or for its distances
-    spare_bytes: int  # for neighbourhoods, and for copies of the queries that are left in doubt
+    pair_bytes: int  # these two are a QueryBlock's
+    spare_bytes: int
 
 
 class Sample(NamedTuple):
     halvings: int  # it is the shuffled rows, halved this often
     rank: int  # the distance at this rank in it becomes the bound; 0 for no sample
-    doubt: float = 1  # the share of the slack that the bound allows for
+    slack_share: float = 1  # how much of the slack the bound allows for
 
 
 NO_SAMPLE = Sample(0, 0)
@@ -63,7 +67,7 @@ class Scan(NamedTuple):
     resident: int  # tiles along a query, if shared memory can keep the queries, else 0
 
 
-class Workspace(NamedTuple):
+class Offsets(NamedTuple):
     """Where each of a scan's arrays starts in its scratch."""
 
     packed_queries: int
@@ -73,7 +77,7 @@ class Workspace(NamedTuple):
     firsts: int
     doubts: int
     status: int
-    nominees: int
+    candidates: int
     nbytes: int
 
 
@@ -95,7 +99,7 @@ def slab_bytes(itemsize: int, queries: int = 1) -> int:
     return WARP * (32 * max(4, itemsize) + 16) + queries * 34 * 8
 
 
-def nominee_capacity(queries: int, rows: int, k: int, value_bytes: int = 2) -> int:
+def candidate_capacity(queries: int, rows: int, k: int, value_bytes: int = 2) -> int:
     """A query nominates up to about 2k rows, or a few hundred, and more with int8. The rest is for dense places.
 
     Few queries get more, since their memory is slight and a second scan would double their time.
@@ -106,7 +110,7 @@ def nominee_capacity(queries: int, rows: int, k: int, value_bytes: int = 2) -> i
 
 def slot_bytes(dim: int, capacity: int, k: int) -> int:
     """The scratch that a query takes in a scan. The entries of a large k may spill."""
-    return packed_bytes(dim) + 128 + NOMINEE_BYTES * capacity + (k > 1024) * ENTRY_BYTES * (2 * k + 512)
+    return packed_bytes(dim) + SLOT_STATE_BYTES + CANDIDATE_BYTES * capacity + (k > 1024) * ENTRY_BYTES * (2 * k + 512)
 
 
 def slots_in(nbytes: int, dim: int, capacity: int, k: int) -> int:
@@ -114,12 +118,12 @@ def slots_in(nbytes: int, dim: int, capacity: int, k: int) -> int:
 
 
 def capacity_in(nbytes: int, slots: int, dim: int, k: int) -> int:
-    return ((nbytes - 2 * TILE_ROWS * packed_bytes(dim)) // slots - slot_bytes(dim, 0, k)) // NOMINEE_BYTES
+    return ((nbytes - 2 * TILE_ROWS * packed_bytes(dim)) // slots - slot_bytes(dim, 0, k)) // CANDIDATE_BYTES
 
 
-def too_many_nominees(card: Card, nominees: int, rows: int) -> bool:
-    """Whether measuring every row is quicker. At a full float64 rate, gathering a nominee takes six times as long."""
-    return nominees * (8 if card.has_fast_float64 else 1) >= rows
+def too_many_candidates(card: Card, candidates: int, rows: int) -> bool:
+    """Whether measuring every row is quicker. At a full float64 rate, gathering a candidate takes six times as long."""
+    return candidates * (8 if card.has_fast_float64 else 1) >= rows
 
 
 def can_scan(rows: int, dim: int, k: int) -> bool:
@@ -139,7 +143,7 @@ def worth_trying_int8(queries: int, rows: int, dim: int) -> bool:
 
 
 def int8_pays(growth: float, rows: int, k: int) -> bool:
-    """`growth` is the nominees of a typical query in the trial, as a multiple of the rank."""
+    """`growth` is the candidates of a typical query in the trial, as a multiple of the rank."""
     fits = growth * TRIAL_RANK * TRIAL_SHARE <= 1024  # half of the least capacity
     return fits and (growth - 1) * k * MEASURING_COST <= rows
 
@@ -163,7 +167,7 @@ def is_small(card: Card, queries: int, rows: int, dim: int, k: int, packed: bool
     """Whether one tile takes at most SMALL_BYTES, with nothing to pack."""
     if not worth_scanning(card, queries, rows, dim, k, packed):
         return queries * _direct_bytes(k, rows) <= SMALL_BYTES and rows <= MAX_TILE_ROWS
-    return packed and capacity_in(SMALL_BYTES - 128 * queries * k, queries, dim, k) >= nominee_capacity(
+    return packed and capacity_in(SMALL_BYTES - SELECTING_BYTES * queries * k, queries, dim, k) >= candidate_capacity(
         queries, rows, k, 1
     )
 
@@ -173,12 +177,12 @@ def plan_tiles(
     card: Card, queries: int, rows: int, dim: int, k: int, budget: int, query_copy: int, row_copy: int, row_pack: int
 ) -> Tiles:
     """`query_copy` and `row_copy` are the bytes that readying a vector takes, and `row_pack` what a scan adds."""
-    held = query_copy + (80 if k <= 1024 else 128) * k  # two lists of results, joined, and merged
+    held = query_copy + (MERGING_BYTES if k <= 1024 else SELECTING_BYTES) * k
     value_bytes = 2 if dim < MIN_INT8_DIM or row_pack >= packed_bytes(dim) else 1
     for scans in (True, False):
         per_row = row_copy + scans * row_pack
-        capacity = nominee_capacity(queries, rows, k, value_bytes)
-        pairs = max(_direct_bytes(k, 256), scans * slot_bytes(dim, capacity, k))  # a query's distances, or nominees
+        capacity = candidate_capacity(queries, rows, k, value_bytes)
+        pairs = max(_direct_bytes(k, 256), scans * slot_bytes(dim, capacity, k))  # a query's distances, or candidates
         padding = scans * 2 * TILE_ROWS * packed_bytes(dim)  # both operands are padded to whole tiles
         room = budget - 2 * padding
         for_queries = 3 * room // 4 if scans and not per_row else room // 2  # an index's rows are packed already
@@ -188,12 +192,12 @@ def plan_tiles(
         tile_rows = _even_share(rows, min(MAX_TILE_ROWS, for_rows // per_row) if per_row else MAX_TILE_ROWS, 1)
         if not (tile_queries and tile_rows):
             continue
-        left, nominees = room - tile_rows * per_row, tile_queries * pairs
+        left, candidates = room - tile_rows * per_row, tile_queries * pairs
         if not scans:
-            return Tiles(tile_queries, tile_rows, False, nominees + left, 0)
+            return Tiles(tile_queries, tile_rows, False, candidates + left, 0)
         if worth_scanning(card, tile_queries, tile_rows, dim, k, packed=not row_pack):
-            more = left // 3 if left // 3 > nominees else 0  # a larger buffer cannot reuse the smaller one's memory
-            return Tiles(tile_queries, tile_rows, True, max(nominees, more) + padding, left - more)
+            more = left // 3 if left // 3 > candidates else 0  # a larger buffer cannot reuse the smaller one's memory
+            return Tiles(tile_queries, tile_rows, True, max(candidates, more) + padding, left - more)
     raise BudgetError(budget, 2 * (held + pairs) + 3 * row_copy)
 
 
@@ -206,7 +210,7 @@ def _even_share(total: int, most: int, multiple: int) -> int:
 
 def _direct_bytes(k: int, rows: int, itemsize: int = 8) -> int:
     """For one query: its distances, the lists selected from their parts, and merging those."""
-    return rows * (itemsize + 2) + 128 * k
+    return rows * (itemsize + 2) + SELECTING_BYTES * k
 
 
 def plan_direct(queries: int, rows: int, k: int, itemsize: int, budget: int) -> tuple[int, int]:
@@ -220,30 +224,30 @@ def plan_direct(queries: int, rows: int, k: int, itemsize: int, budget: int) -> 
 
 @lru_cache(maxsize=256)
 def plan_sample(rows: int, dim: int, k: int, capacity: int, value_bytes: int) -> Sample:
-    """A larger sample takes longer to scan, but its tighter bound leaves fewer nominees."""
+    """A larger sample takes longer to scan, but its tighter bound leaves fewer candidates."""
     growth = INT8_GROWTH if value_bytes == 1 else 1
-    doubt = int8_doubt(dim) if value_bytes == 1 else 1
-    samples = [Sample(h, safe_rank(k, 0.5**h), doubt) for h in range(max(1, (rows // TILE_ROWS).bit_length()))]
+    slack_share = int8_slack_share(dim) if value_bytes == 1 else 1
+    samples = [Sample(h, safe_rank(k, 0.5**h), slack_share) for h in range(max(1, (rows // TILE_ROWS).bit_length()))]
 
     def cost(sample: Sample) -> tuple[bool, bool, float]:
         # A count that rests on a low rank varies widely, and must fit its memory even so.
         most = (sample.rank + 4 * math.sqrt(sample.rank) + 12) * 2**sample.halvings * (growth + 1) / 2
-        time = rows / 2**sample.halvings + NOMINEE_COST * growth * sample.rank * 2**sample.halvings
+        time = rows / 2**sample.halvings + CANDIDATE_COST * growth * sample.rank * 2**sample.halvings
         return sample.rank > MAX_RANK, capacity < min(most, rows), time
 
     return min(samples, key=cost)
 
 
-def int8_doubt(dim: int) -> float:
+def int8_slack_share(dim: int) -> float:
     """Rounding errors add up as a random walk, so this share of the slack is over five standard deviations."""
     return min(1, 4 / math.sqrt(dim))
 
 
-def careful_sample(rows: int, k: int, capacity: int) -> Sample:
+def safe_sample(rows: int, k: int, capacity: int) -> Sample:
     """For a later scan, whose bound must hold: the k-th of any sample does, and half of a large k's sample will."""
     if k > MAX_RANK:
-        bold = plan_sample(rows, 1, k, capacity, 2)
-        return Sample(bold.halvings + 1, bold.rank)
+        first = plan_sample(rows, 1, k, capacity, 2)
+        return Sample(first.halvings + 1, first.rank)
     return Sample(max(0, min(capacity // (16 * k), rows // (TILE_ROWS * k), 16).bit_length() - 1), k)
 
 
@@ -289,7 +293,7 @@ def scan_stages(card: Card, scan: Scan) -> int:
 
 def sample_spans(card: Card, query_blocks: int, rows: int, sample: Sample, capacity: int) -> int:
     """A span gives 32 scores. With four to each rank, few of the best rows hide one another."""
-    least, most = ceil_div(4 * sample.rank, WARP), min(MAX_SPANS, capacity // SPAN_NOMINEES)
+    least, most = ceil_div(4 * sample.rank, WARP), min(MAX_SPANS, capacity // SPAN_CANDIDATES)
     return scan_spans(card, query_blocks, sample_tiles(rows, sample.halvings), least, most)
 
 
@@ -311,11 +315,11 @@ def scores_per_lane(rank: int) -> int:
 
 
 @lru_cache(maxsize=256)
-def plan_workspace(slots: int, query_tiles: int, tiles_along: int, nominees: int) -> Workspace:
+def plan_offsets(slots: int, query_tiles: int, tiles_along: int, candidates: int) -> Offsets:
     padded = slots + 2 * TILE_ROWS  # the scan reads a whole block's thresholds
     sizes = [query_tiles * tiles_along * TILE_BYTES, slots * TERMS_BYTES, 4 * padded, 4 * slots, 4 * slots]
-    sizes += [slots * Slot.c_size, 16, nominees * NOMINEE_BYTES]
-    return Workspace(*(sum(round_up(size, 16) for size in sizes[:end]) for end in range(len(sizes) + 1)))
+    sizes += [slots * Slot.c_size, 16, candidates * CANDIDATE_BYTES]
+    return Offsets(*(sum(round_up(size, 16) for size in sizes[:end]) for end in range(len(sizes) + 1)))
 
 
 @lru_cache(maxsize=256)

@@ -26,7 +26,7 @@ def search(
     width, dim, budget = candidates.shape[1], database.shape[1], scratch_budget(call.card, max_memory)
     prepares, fetches = needs_preparing(database.dtype, metric), _fetches(call, database, metric)
     per_query = dim * (queries.itemsize + PREPARING_BYTES) + width * BYTES_PER_CANDIDATE
-    per_row = fetches * dim * (database.itemsize + prepares * PREPARING_BYTES)
+    per_row = fetches * dim * (database.dtype.itemsize + prepares * PREPARING_BYTES)
     tile_queries = max(1, budget // (per_query + width * per_row))
     tile_width = max(1, (budget // tile_queries - per_query) // per_row) if per_row else width
     search_tile = _fetch_and_search if fetches else _search_in_place
@@ -38,6 +38,15 @@ def search(
             search_tile(call, vectors, database, rows[:, span], k, metric) for span in chunk_slices(width, tile_width)
         ]
         yield block, found[0] if len(found) == 1 else merge(found, k, metric)
+
+
+def nearest_among(
+    call: Call, queries: Array, source: Array, candidates: Array, k: int, metric: str, max_memory: int | None
+) -> Found:
+    """`search` as one result. `source` may be anything with an array's shape and type that row numbers can index."""
+    blocks = [found for _, found in search(call, queries, source, candidates, k, metric, max_memory, False)]
+    distances, rows = map(array_module(blocks[0][1]).concatenate, zip(*blocks, strict=True))
+    return distances, rows
 
 
 def checks_inputs(call: Call, database: Array, candidates: Array, metric: str) -> bool:

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from warpbook.ops.knn import cpu, few, gpu, gpu_filters, plan
+from warpbook.ops.knn import cpu, gpu, plan
+from warpbook.ops.knn.request import Request
 from warpbook.runtime.arrays import Array, array_module, is_cupy
 from warpbook.runtime.devices import Card
 from warpbook.runtime.lazy import cp
-from warpbook.runtime.streaming import chunk_slices, upload
+from warpbook.runtime.streaming import chunk_slices
 from warpbook.search.filters import RowFilter
 from warpbook.search.ranges import RangeCollector, Ranges, farthest_within
 from warpbook.search.vectors import Blocks, Segment, distance_type, require_finite
@@ -18,7 +19,6 @@ JOINED_BYTES = 256 << 20  # each segment costs a search its own launches, so sma
 WIDENED_BYTES = 4 << 20  # the same for segments of different types, since a type that holds both takes more memory
 # Packing this much again takes no longer than the rest of an add does, and less than a further segment costs a search.
 SLIGHT_BYTES, SLIGHT_BYTES_ON_GPU = 128 << 10, 64 << 20
-UPLOADED_BYTES = 4 << 20  # of queries, which are not worth streaming
 UNFILTERED = RowFilter()
 
 
@@ -33,6 +33,11 @@ class StoredRows:
     dim: int
     metric: str
     segments: tuple[Segment, ...] = ()
+
+    @classmethod
+    def in_place(cls, card: Card | None, rows: Array, metric: str) -> "StoredRows":
+        """For one search, with nothing copied or packed ahead. The rows may lie on the host."""
+        return cls(card, rows.shape[1], metric, (Segment(rows),))
 
     def __len__(self) -> int:
         return sum(len(segment.rows) for segment in self.segments)
@@ -91,13 +96,8 @@ class StoredRows:
         queries, segments, k = self._widened(queries), list(self.segments), min(k, len(self))
         if self.card is None:
             return cpu.nearest(queries, segments, k, self.metric, permitted, max_memory, progress)
-        if len(segments) == 1 and (packed := segments[0].packed) and not (permitted or max_memory or progress):
-            if not is_cupy(queries) and queries.nbytes <= UPLOADED_BYTES:
-                queries = upload(queries)
-            if is_cupy(queries) and (found := few.nearest(self.card, queries, packed, k, self.metric)):
-                return [(slice(0, len(queries)), found)]
-        request = gpu.Request(self.card, queries, segments, self.metric, None, max_memory, progress)
-        return gpu_filters.nearest(request, k, permitted)
+        request = Request(self.card, queries, segments, self.metric, None, max_memory, progress)
+        return gpu.nearest(request, k, permitted)
 
     def within(
         self,
@@ -118,8 +118,8 @@ class StoredRows:
         elif self.card is None:
             cpu.within(queries, segments, limit, self.metric, permitted, hits, max_memory, progress)
         else:
-            request = gpu.Request(self.card, queries, segments, self.metric, None, max_memory, progress)
-            gpu_filters.within(request, limit, permitted, hits)
+            request = Request(self.card, queries, segments, self.metric, None, max_memory, progress)
+            gpu.within(request, limit, permitted, hits)
         return hits.finish()
 
     def _widened(self, queries: Array) -> Array:

@@ -1,19 +1,16 @@
 """The structs of kernels/search.cuh, which has their fields' meaning."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from warpbook.runtime.arrays import Array
-from warpbook.runtime.lazy import cp
 from warpbook.runtime.matrix import Matrix
 from warpbook.runtime.structs import Pointer, Struct, f64, i32, i64
 
 KERNELS = Path(__file__).parent / "kernels"
 SEARCH = KERNELS / "search.cuh"
-LOOSE, BLANK = -1, -2  # a slot's `anchor`, if it is not a row
-FRAME_BYTES, TERMS_BYTES, NOMINEE_BYTES, BIAS_BYTES = 48, 48, 8, 8
+BAD_BOUND, ZERO_QUERY = -1, -2  # a slot's `anchor`, if it is not a row
+FRAME_BYTES, TERMS_BYTES, CANDIDATE_BYTES, BIAS_BYTES = 48, 48, 8, 8
 
 
 class Part(Struct, source=SEARCH):
@@ -57,7 +54,7 @@ class Status(Struct, source=SEARCH):
     hits: i32
 
 
-class Search(Struct, source=SEARCH):
+class ScanState(Struct, source=SEARCH):
     packed: PackedRows
     queries: Matrix
     largest: f64
@@ -68,7 +65,7 @@ class Search(Struct, source=SEARCH):
     halvings: i64
     rank: i64
     sample_spans: i64
-    doubt: f64
+    slack_share: f64
     spans: i64
     capacity: i64
     packed_queries: Pointer
@@ -76,7 +73,7 @@ class Search(Struct, source=SEARCH):
     thresholds: Pointer
     counts: Pointer
     firsts: Pointer
-    nominees: Pointer
+    candidates: Pointer
     doubts: Pointer
     status: Pointer
     alarm: Pointer
@@ -89,8 +86,3 @@ def table_type(kind: type[Struct]) -> np.dtype[np.void]:
 
 
 PART, SLOT, QUERY_TILE, STATUS = map(table_type, (Part, Slot, QueryTile, Status))
-
-
-def download_table(memory: Array, offset: int, count: int, dtype: np.dtype[Any]) -> Array:
-    """Waits for the current stream, and reads `count` structs from `offset` bytes into a GPU array."""
-    return cp.ndarray(count * dtype.itemsize, np.uint8, memory.data + offset).get().view(dtype)

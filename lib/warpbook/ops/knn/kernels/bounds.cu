@@ -24,22 +24,22 @@ __device__ float score_at_rank(const float* scores, int count, int rank) {
 
 // A warp takes one query. Also clears the counts and the status for the kernels that follow.
 template <class D, class Stored, int PER_LANE>
-__global__ void __launch_bounds__(128) choose_bounds(const Search search) {
+__global__ void __launch_bounds__(128) choose_bounds(const ScanState state) {
   const i64 slot = grid_thread() / WARP;
-  if (slot >= search.slot_count) return;
+  if (slot >= state.slot_count) return;
   const float range = SCORE_RANGE<Stored>;
-  const float score = search.rank ? score_at_rank<PER_LANE>(search.sampled_scores(slot), 32 * search.sample_spans, search.rank)
+  const float score = state.rank ? score_at_rank<PER_LANE>(state.sampled_scores(slot), 32 * state.sample_spans, state.rank)
                                   : -infinity();
   if (lane() != 0) return;
 
-  QueryTerms terms = search.terms[slot];
-  D bound = search.slot(slot).limit;
-  const D estimate = (terms.offset + search.doubt * terms.slack - score) / terms.factor;
+  QueryTerms terms = state.terms[slot];
+  D bound = state.slot(slot).limit;
+  const D estimate = (terms.offset + state.slack_share * terms.slack - score) / terms.factor;
   if (score > -2 * range && isfinite(estimate)) bound = min(bound, nextafter(estimate, D(infinity())));
-  // A blank query still nominates the rows that may not be finite, so that they are reported.
-  terms.bound = bound, terms.threshold = terms.blank ? 2 * range : threshold_for(terms, bound, range);
-  const double lowered = terms.threshold - product_error<Stored>(search.queries.dim) * fabs(terms.threshold);
-  search.thresholds[slot] = sizeof(Stored) == 1 ? __double2int_rd(lowered) : __float_as_int(__double2float_rd(lowered));
-  search.terms[slot] = terms, search.counts[slot] = 0, search.firsts[slot] = ~0u;
-  if (slot == 0) *search.status = {};
+  // A zero query still nominates the rows that may not be finite, so that they are reported.
+  terms.bound = bound, terms.threshold = terms.is_zero ? 2 * range : threshold_for(terms, bound, range);
+  const double lowered = terms.threshold - product_error<Stored>(state.queries.dim) * fabs(terms.threshold);
+  state.thresholds[slot] = sizeof(Stored) == 1 ? __double2int_rd(lowered) : __float_as_int(__double2float_rd(lowered));
+  state.terms[slot] = terms, state.counts[slot] = 0, state.firsts[slot] = ~0u;
+  if (slot == 0) *state.status = {};
 }

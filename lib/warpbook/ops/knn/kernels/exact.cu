@@ -1,13 +1,7 @@
 // Exact distances written to memory: for a few queries, for rerank, and as the last resort.
 #include "exact.cuh"
-#include "filter.cuh"
 
 constexpr int THREADS = 128, WARPS = THREADS / WARP;
-
-// NaN or infinity in the input always reaches a distance, as overflow does. Such a distance is made the nearest of all,
-// so that the host finds it at the head of the result.
-template <Metric METRIC, class D>
-__device__ D reported(D distance) { return isfinite(distance) ? distance : METRIC == L2 ? -infinity() : infinity(); }
 
 struct Pairs {
   Matrix<char> queries, database;
@@ -15,6 +9,7 @@ struct Pairs {
   i64 width;           // of a list; without one, all rows are measured
   void* distances;     // `width` for each query
   i64* ids;
+  bool* alarm;  // set for a distance that is not finite, which NaN or infinity in the input always causes
 };
 
 // Every query against the same rows. Consecutive blocks take the same rows, which therefore come from L2.
@@ -30,8 +25,10 @@ __global__ void __launch_bounds__(THREADS) all_distances(const Pairs pairs) {
   exact_distances<METRIC, LAYOUT>(distances, queries, first_query, pairs.database.as<X>(), row, slab);
 #pragma unroll
   for (int i = 0; i < QUERIES; ++i)
-    if (place < pairs.width && first_query + i < queries.rows)
-      out[(first_query + i) * pairs.width + place] = reported<METRIC>(distances[i]);
+    if (place < pairs.width && first_query + i < queries.rows) {
+      out[(first_query + i) * pairs.width + place] = distances[i];
+      if (!isfinite(distances[i])) *pairs.alarm = true;
+    }
 }
 
 template <class Q>
@@ -59,23 +56,7 @@ __global__ void __launch_bounds__(THREADS) candidate_distances(const Pairs pairs
   exact_distances<METRIC, LAYOUT>(distance, queries, query, database, valid ? row : 0, slabs[threadIdx.x / WARP]);
   if (i >= width) return;
   // A query without candidates has no distance that would show its NaN.
-  const bool refused = row == -1 ? i == 0 && !isfinite(distance[0]) && !is_finite(queries, query) : !valid;
-  out[at] = reported<METRIC>(refused ? Distance<Q, X>(infinity()) : distance[0]);
-  pairs.ids[at] = refused ? 0 : row;
-}
-
-struct Denial {
-  Filter filter;
-  const i64* ids;      // of each row; null where they are row numbers
-  const i64* queries;  // of each entry; null where each query has `width` entries in turn
-  i64* rows;
-  i64 count, width;
-};
-
-// Replaces each row that its query may not have by -1.
-__global__ void __launch_bounds__(THREADS) drop_denied(const Denial job) {
-  const i64 i = grid_thread();
-  if (i >= job.count || job.rows[i] < 0) return;
-  const i64 query = job.queries ? job.queries[i] : i / job.width;
-  if (!job.filter.permits(query, job.ids ? job.ids[job.rows[i]] : job.rows[i])) job.rows[i] = -1;
+  const bool refused = row == -1 ? i == 0 && !isfinite(distance[0]) && !is_finite(queries, query) : !valid || !isfinite(distance[0]);
+  if (refused) *pairs.alarm = true;
+  out[at] = distance[0], pairs.ids[at] = row;
 }

@@ -204,24 +204,24 @@ __global__ void __launch_bounds__(THREADS, sizeof(Stored) == 2 && LAYOUT == ALIG
 
 // The grid covers whole tiles. An inner product's query may be stretched, and at a row's length it lies nearest the centre.
 template <class Q, Layout LAYOUT, Metric METRIC, class Stored>
-__global__ void __launch_bounds__(THREADS) pack_queries(const Search search) {
-  const auto queries = search.queries.as<Q>();
+__global__ void __launch_bounds__(THREADS) pack_queries(const ScanState state) {
+  const auto queries = state.queries.as<Q>();
   const int position = grid_thread() / ROW_CHUNKS;
-  const QueryTile tile = search.query_tile(position / TILE_ROWS);
-  const Frame frame = search.packed.frames[tile.part];
+  const QueryTile tile = state.query_tile(position / TILE_ROWS);
+  const Frame frame = state.packed.frames[tile.part];
   const bool exists = position % TILE_ROWS < tile.slots;
   const int slot = exists ? tile.first_slot + position % TILE_ROWS : 0;  // any query pads a tile with finite products
-  const Q* query = queries.row(search.slot(slot).query);
+  const Q* query = queries.row(state.slot(slot).query);
 
-  bool blank = false;
+  bool is_zero = false;
   double stretch = 1, square = 0;
   if constexpr (METRIC != L2) {
-    square = square_of<LAYOUT>(queries, query, blank);
-    stretch = blank ? 1 : frame.row_length * rsqrt(square);
+    square = square_of<LAYOUT>(queries, query, is_zero);
+    stretch = is_zero ? 1 : frame.row_length * rsqrt(square);
   }
   const auto [base, length, rounding_slack] = pack_vector<Stored, LAYOUT, METRIC>(
-      queries, query, stretch, search.packed.centres + tile.part * queries.dim, frame.query_scale, frame.balance,
-      search.packed_queries, position);
+      queries, query, stretch, state.packed.centres + tile.part * queries.dim, frame.query_scale, frame.balance,
+      state.packed_queries, position);
   if (lane() % ROW_CHUNKS != 0 || !exists) return;
 
   const double scales = frame.row_scale * frame.query_scale, centre = frame.centre_length;
@@ -230,9 +230,9 @@ __global__ void __launch_bounds__(THREADS) pack_queries(const Search search) {
   const double summed = fabs(offset) + centre * frame.row_scale * (length + centre * frame.query_scale);
   const double slack = rounding_slack + float64_error(queries.dim) * summed + 1e-12;
   bool usable = slack < infinity() && factor > 1e-300 && factor < 1e300;
-  if (METRIC != COSINE) usable &= (METRIC == L2 ? base : square) < search.largest / 8;
+  if (METRIC != COSINE) usable &= (METRIC == L2 ? base : square) < state.largest / 8;
   if (METRIC != L2) usable &= square > 1e-280;  // else its length is lost to underflow
-  search.terms[slot] = usable ? QueryTerms{offset, factor, slack} : QueryTerms{0, 1, infinity(), 0, 0, blank};
+  state.terms[slot] = usable ? QueryTerms{offset, factor, slack} : QueryTerms{0, 1, infinity(), 0, 0, is_zero};
 }
 
 struct Masking {

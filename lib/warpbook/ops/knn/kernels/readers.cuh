@@ -42,7 +42,7 @@ __device__ __forceinline__ auto as_score(float bias) {
 // Rows that a thread has yet to hand over. They lie in local memory, which leaves all shared memory to the pipeline.
 struct alignas(16) Hits {
   u32 queries;  // a bit for each
-  Nominee nominee;
+  Candidate candidate;
 };
 constexpr int QUEUE_SIZE = 12;  // as many as the registers can hand over at once
 
@@ -52,12 +52,12 @@ struct Sampler {
   using Score = typename Precision<Stored>::Product;
   static constexpr bool SAMPLES = true;
 
-  const Search& search;
+  const ScanState& state;
   const Work work;
   Score best[THREAD_QUERIES];
   float2 bias[THREAD_ROWS];
 
-  __device__ __forceinline__ Sampler(const Search& search, Work work, Hits*) : search(search), work(work) {
+  __device__ __forceinline__ Sampler(const ScanState& state, Work work, Hits*) : state(state), work(work) {
 #pragma unroll
     for (Score& score : best) score = as_score<Stored>(-infinity());
   }
@@ -70,7 +70,7 @@ struct Sampler {
   __device__ __forceinline__ void after_tile(Products<Score>& products, int tile) {
 #pragma unroll
     for (int row = 0; row < THREAD_ROWS; ++row) {
-      const Score low = as_score<Stored>(bias[row].x - (1 + float(search.doubt)) * bias[row].y);
+      const Score low = as_score<Stored>(bias[row].x - (1 + float(state.slack_share)) * bias[row].y);
 #pragma unroll
       for (int i = 0; i < THREAD_QUERIES; ++i) best[i] = max(best[i], products.at(row, i) + low);
     }
@@ -79,7 +79,7 @@ struct Sampler {
   __device__ __forceinline__ void finish() {
 #pragma unroll
     for (int i = 0; i < THREAD_QUERIES; ++i)
-      if (work.has(i)) search.sampled_scores(work.slot(i))[work.span * 32 + threadIdx.x % WARPGROUP / 4] = best[i];
+      if (work.has(i)) state.sampled_scores(work.slot(i))[work.span * 32 + threadIdx.x % WARPGROUP / 4] = best[i];
   }
 };
 
@@ -90,13 +90,13 @@ struct Comparer {
   using Score = typename Precision<Stored>::Product;
   static constexpr bool SAMPLES = false;
 
-  const Search& search;
+  const ScanState& state;
   const Work work;
   u32 open = 0;  // a bit for each query that exists and wants more rows
   Score threshold[THREAD_QUERIES];
   float bias[THREAD_ROWS];
 
-  __device__ __forceinline__ Comparer(const Search& search, Work work) : search(search), work(work) {
+  __device__ __forceinline__ Comparer(const ScanState& state, Work work) : state(state), work(work) {
 #pragma unroll
     for (int i = 0; i < THREAD_QUERIES; ++i) open |= u32(work.has(i)) << i;
     load_thresholds();
@@ -139,7 +139,7 @@ struct Comparer {
   // The array has room for a whole last tile. A query that is not open gets a threshold that few rows can reach.
   __device__ __forceinline__ void load_thresholds() {
 #pragma unroll
-    for (int i = 0; i < THREAD_QUERIES; ++i) threshold[i] = reinterpret_cast<const Score*>(search.thresholds)[work.slot(i)];
+    for (int i = 0; i < THREAD_QUERIES; ++i) threshold[i] = reinterpret_cast<const Score*>(state.thresholds)[work.slot(i)];
     if (__all_sync(ALL_LANES, open == ~0u)) return;
 #pragma unroll
     for (int i = 0; i < THREAD_QUERIES; ++i)
@@ -153,16 +153,16 @@ struct Comparer {
   }
 };
 
-// Appends those rows to their queries' nominees: in bulk, since each costs an atomic's round trip.
+// Appends those rows to their queries' candidates: in bulk, since each costs an atomic's round trip.
 template <class Stored>
 struct Nominator : Comparer<Stored> {
   using Base = Comparer<Stored>;
-  using Base::search, Base::work, Base::open;
+  using Base::state, Base::work, Base::open;
 
   Hits* const queue;
   int queued = 0;
 
-  __device__ __forceinline__ Nominator(const Search& search, Work work, Hits* queue) : Base(search, work), queue(queue) {}
+  __device__ __forceinline__ Nominator(const ScanState& state, Work work, Hits* queue) : Base(state, work), queue(queue) {}
 
   __device__ __forceinline__ void after_tile(Products<typename Base::Score>& products, int tile) {
     int largest[THREAD_ROWS];
@@ -184,7 +184,7 @@ struct Nominator : Comparer<Stored> {
   __device__ __forceinline__ void close_full_queries() {
 #pragma unroll 8
     for (int i = 0; i < THREAD_QUERIES; ++i)
-      if (work.has(i) && __ldcg(search.counts + work.slot(i)) > search.capacity) open &= ~(1u << i);
+      if (work.has(i) && __ldcg(state.counts + work.slot(i)) > state.capacity) open &= ~(1u << i);
     if constexpr (ARCH == 90) Base::load_thresholds();
   }
 
@@ -200,14 +200,14 @@ struct Nominator : Comparer<Stored> {
 #pragma unroll
       for (int i = 0; i < QUEUE_SIZE; ++i) {
         slot[i] = work.slot((__ffs(hits[i].queries) - 1) & 31);
-        place[i] = hits[i].queries ? atomicAdd(search.counts + slot[i], 1) : -1;
+        place[i] = hits[i].queries ? atomicAdd(state.counts + slot[i], 1) : -1;
         hits[i].queries &= hits[i].queries - 1;
         more |= hits[i].queries != 0;
       }
 #pragma unroll
       for (int i = 0; i < QUEUE_SIZE; ++i) {
-        if (place[i] >= int(search.capacity)) full = true, atomicMin(search.firsts + slot[i], hits[i].nominee.position);
-        else if (place[i] >= 0) search.nominees[slot[i] * search.capacity + place[i]] = hits[i].nominee;
+        if (place[i] >= int(state.capacity)) full = true, atomicMin(state.firsts + slot[i], hits[i].candidate.position);
+        else if (place[i] >= 0) state.candidates[slot[i] * state.capacity + place[i]] = hits[i].candidate;
       }
     }
     queued = 0;
@@ -216,21 +216,21 @@ struct Nominator : Comparer<Stored> {
 };
 
 // Sets those rows' bits in the bitmap of each query's neighbourhood. Here a slot's `anchor` is its neighbourhood's
-// number, by which the slots are sorted, and the bitmaps lie in place of the nominees, `capacity` words to each.
+// number, by which the slots are sorted, and the bitmaps lie in place of the candidates, `capacity` words to each.
 template <class Stored>
 struct Marker : Comparer<Stored> {
   using Base = Comparer<Stored>;
-  using Base::search, Base::work;
+  using Base::state, Base::work;
 
   u32 starts = 0;  // a bit for each query whose neighbourhood is not that of the one before
   u32 rows, stride, row_of[THREAD_ROWS];  // in the coming tile, as counted before the shuffle
 
-  __device__ __forceinline__ Marker(const Search& search, Work work, Hits*) : Base(search, work) {
+  __device__ __forceinline__ Marker(const ScanState& state, Work work, Hits*) : Base(state, work) {
 #pragma unroll 8
     for (int i = 1; i < THREAD_QUERIES; ++i)
       if (work.has(i)) starts |= u32(neighbourhood(i) != neighbourhood(i - 1)) << i;
-    const u64 step = search.packed.whole.step;
-    rows = search.packed.whole.rows, stride = TILE_ROWS * step % rows;
+    const u64 step = state.packed.whole.step;
+    rows = state.packed.whole.rows, stride = TILE_ROWS * step % rows;
 #pragma unroll
     for (int row = 0; row < THREAD_ROWS; ++row) row_of[row] = (work.first_tile * TILE_ROWS + tile_row(row)) * step % rows;
   }
@@ -240,7 +240,7 @@ struct Marker : Comparer<Stored> {
     for (int row = 0; row < THREAD_ROWS; ++row) {
       for (u32 queries = Base::reached(products, row); queries;) {
         const int query = __ffs(queries) - 1;
-        u32* const marks = reinterpret_cast<u32*>(search.nominees) + neighbourhood(query) * search.capacity;
+        u32* const marks = reinterpret_cast<u32*>(state.candidates) + neighbourhood(query) * state.capacity;
         atomicOr(marks + row_of[row] / 32, 1u << row_of[row] % 32);
         const u32 later_starts = starts & ~1u << query;
         queries &= -(later_starts & -later_starts);  // on to the next neighbourhood, if there is one
@@ -253,5 +253,5 @@ struct Marker : Comparer<Stored> {
   __device__ __forceinline__ void finish() {}
 
  private:
-  __device__ __forceinline__ i64 neighbourhood(int query) const { return __ldg(&search.slots[work.slot(query)].anchor); }
+  __device__ __forceinline__ i64 neighbourhood(int query) const { return __ldg(&state.slots[work.slot(query)].anchor); }
 };

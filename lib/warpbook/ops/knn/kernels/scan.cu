@@ -13,7 +13,7 @@ struct ScanMemory {
 // Each of a block's GROUPS warpgroups owns a tile of queries, of the same part, and scans one span of that part's rows.
 // RESIDENT is the number of tiles along a vector if the queries stay in shared memory, or 0 if they stream through it.
 template <template <class> class Reading, class Stored, int GROUPS, int RESIDENT>
-__global__ void __launch_bounds__((GROUPS + 1) * WARPGROUP, 1) scan(const __grid_constant__ Search search) {
+__global__ void __launch_bounds__((GROUPS + 1) * WARPGROUP, 1) scan(const __grid_constant__ ScanState state) {
   using Reader = Reading<Stored>;
   using Memory = ScanMemory<GROUPS, RESIDENT>;
   constexpr int CONSUMERS = GROUPS * WARPGROUP, QUERY_BYTES = Memory::QUERY_BYTES, STAGE_BYTES = Memory::STAGE_BYTES;
@@ -22,15 +22,15 @@ __global__ void __launch_bounds__((GROUPS + 1) * WARPGROUP, 1) scan(const __grid
   constexpr int TURN = ARCH == 90 && GROUPS == 2 && RESIDENT <= Memory::STAGES ? RESIDENT : 0;
   constexpr int UNROLLED = ARCH == 90 && RESIDENT ? RESIDENT : 1;
 
-  const int k_tiles = RESIDENT ? RESIDENT : ceil_div(int(search.queries.dim), Precision<Stored>::TILE);
-  const u32 spans = Reader::SAMPLES ? search.sample_spans : search.spans;
+  const int k_tiles = RESIDENT ? RESIDENT : ceil_div(int(state.queries.dim), Precision<Stored>::TILE);
+  const u32 spans = Reader::SAMPLES ? state.sample_spans : state.spans;
   const int query_blocks = gridDim.x / spans, query_block = blockIdx.x % query_blocks, span = blockIdx.x / query_blocks;
-  const Part part = search.packed.part(search.query_tile(query_block * GROUPS).part);
-  const bool some = Reader::SAMPLES && search.halvings;
-  const u32 tiles = some ? int(part.rows) / TILE_ROWS >> search.halvings : ceil_div(int(part.rows), TILE_ROWS);
+  const Part part = state.packed.part(state.query_tile(query_block * GROUPS).part);
+  const bool some = Reader::SAMPLES && state.halvings;
+  const u32 tiles = some ? int(part.rows) / TILE_ROWS >> state.halvings : ceil_div(int(part.rows), TILE_ROWS);
   const int first_tile = tiles * span / spans, last_tile = tiles * (span + 1) / spans;
-  const char* const query_tiles = search.packed_queries + i64(query_block) * GROUPS * k_tiles * TILE_BYTES;
-  const char* const row_tiles = search.packed.tiles + part.first_tile * k_tiles * TILE_BYTES;
+  const char* const query_tiles = state.packed_queries + i64(query_block) * GROUPS * k_tiles * TILE_BYTES;
+  const char* const row_tiles = state.packed.tiles + part.first_tile * k_tiles * TILE_BYTES;
 
   char* const shared = dynamic_shared();
 #pragma unroll 8
@@ -53,9 +53,9 @@ __global__ void __launch_bounds__((GROUPS + 1) * WARPGROUP, 1) scan(const __grid
   } else {
     if constexpr (GROUPS == 2) raise_registers<232>();
     const int group = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);  // tells the compiler that it is uniform
-    const Bias* const biases = search.packed.biases + part.first_tile * TILE_ROWS;
+    const Bias* const biases = state.packed.biases + part.first_tile * TILE_ROWS;
     Hits queue[QUEUE_SIZE];
-    Reader reader(search, Work{search.query_tile(query_block * GROUPS + group), first_tile, last_tile, span, biases}, queue);
+    Reader reader(state, Work{state.query_tile(query_block * GROUPS + group), first_tile, last_tile, span, biases}, queue);
     Products<typename Reader::Score> products;
     auto& [top, bottom] = products.halves;
     const Turns<Ring, TURN> turns(group);

@@ -1,4 +1,4 @@
-// What the kernels of one scan hand to each other. structs.py has the same structs, and docs/knn.md the derivation.
+// What the kernels of one scan hand to each other. structs.py has the same structs, and docs/internals/knn.md the derivation.
 //
 // Rows and queries are moved to a centre, scaled and rounded. With a similarity taken as a negative distance,
 //
@@ -50,11 +50,11 @@ struct PackedRows {
 // A query's place in a scan. A scan lists the queries that it leaves in doubt in the same form, for the next.
 struct Slot {
   int query, part;
-  i64 anchor;    // the first of too many nominees that the scan could not tell apart, or one of the two below
+  i64 anchor;    // the first of too many candidates that the scan could not tell apart, or one of the two below
   double limit;  // a distance beyond which no row is wanted
 };
-constexpr i64 LOOSE = -1;  // the bound was wrong, and a scan with a better one may do
-constexpr i64 BLANK = -2;  // a zero query, whose product with every row is 0
+constexpr i64 BAD_BOUND = -1;  // the bound was wrong, and a scan with a better one may do
+constexpr i64 ZERO_QUERY = -2;  // a zero query, whose product with every row is 0
 
 // The slots that one tile of queries holds.
 struct QueryTile {
@@ -64,10 +64,10 @@ struct QueryTile {
 struct QueryTerms {
   double offset, factor, slack;
   double bound, threshold;  // every row within this distance is nominated, since its high score reaches that
-  bool blank;
+  bool is_zero;
 };
 
-struct alignas(8) Nominee {
+struct alignas(8) Candidate {
   u32 position;
   float margin;  // at least its high score less the threshold
 };
@@ -76,7 +76,7 @@ struct Status {
   int not_finite, doubts, hits;
 };
 
-struct Search {
+struct ScanState {
   PackedRows packed;
   Matrix<char> queries;
   double largest;  // distance that the result's type holds
@@ -87,25 +87,25 @@ struct Search {
   double limit;
   // The sample is the rows' first tiles, and its score at `rank` gives the bound. Rank 0 takes no sample.
   i64 halvings, rank, sample_spans;
-  double doubt;  // the share of the slack by which sampled scores are lowered
+  double slack_share;  // by this much of the slack, sampled scores are lowered
   i64 spans, capacity;
   // Scratch. All but the first and last have an entry, or `capacity` entries, for each slot.
   char* packed_queries;
   QueryTerms* terms;
   u32* thresholds;  // as the scan's products are: float or int
   int* counts;
-  u32* firsts;  // the least position among the nominees that found no room
-  Nominee* nominees;
+  u32* firsts;  // the least position among the candidates that found no room
+  Candidate* candidates;
   Slot* doubts;
   Status* status;
   bool* alarm;  // on the host; set with `not_finite` or `doubts`, so that most searches need not fetch the status
 
-  __device__ Slot slot(int i) const { return slots ? slots[i] : Slot{i, 0, LOOSE, limit}; }
+  __device__ Slot slot(int i) const { return slots ? slots[i] : Slot{i, 0, BAD_BOUND, limit}; }
   __device__ QueryTile query_tile(int i) const {
     return query_tiles ? query_tiles[i] : QueryTile{0, i * TILE_ROWS, min(TILE_ROWS, int(slot_count) - i * TILE_ROWS)};
   }
-  // The sample's are spent before the first nominee is written.
-  __device__ float* sampled_scores(i64 slot) const { return reinterpret_cast<float*>(nominees + slot * capacity); }
+  // The sample's are spent before the first candidate is written.
+  __device__ float* sampled_scores(i64 slot) const { return reinterpret_cast<float*>(candidates + slot * capacity); }
 };
 
 // Products stay below half of this, biases are held within it, thresholds within twice it, and infinite biases become
