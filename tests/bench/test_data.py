@@ -72,7 +72,7 @@ def test_options_after_the_name_settle_an_ambiguous_table():
     assert bench.read_data("a:b.csv:header=yes:decimal=,:columns=0..2").tolist() == [[5, 6.125, 7]]
     assert bench.read_data("a:b.csv:columns=1..2:header=False:decimal='.'").tolist() == [[1, 2], [6125, 7]]
     assert bench.read_data("a:b.csv:2:header=true:decimal=,").tolist() == [[7]]
-    for options, message in [("header=maybe", "true or false"), ("header=1:header=0", "twice"), ("decimal=;", "';'")]:
+    for options, message in [("header=maybe", "one of 'true'"), ("header=1:header=0", "twice"), ("decimal=;", "';'")]:
         with pytest.raises(ValueError, match=message):
             bench.read_data(f"a:b.csv:{options}")
 

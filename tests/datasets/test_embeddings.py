@@ -49,7 +49,7 @@ def test_lines_are_read_to_the_models_length_and_the_cut_ones_are_counted(encode
     assert embed("--text", "lines.txt", "--rows", "1", "--overwrite").exit_code == 0 and len(np.load("x.npy")) == 1
 
 
-@pytest.mark.parametrize(("content", "cause"), [(b"", "no lines"), ("ant".encode("utf-16"), "UTF-8")])
+@pytest.mark.parametrize(("content", "cause"), [(b"", "no lines"), ("ant".encode("utf-16"), "utf-8")])
 def test_unusable_text_is_refused(encoder, tmp_path, content, cause):
     (tmp_path / "lines.txt").write_bytes(content)
     result = embed("--text", "lines.txt")

@@ -66,7 +66,7 @@ def open_untyped_bin(path: Path, options: Options) -> dict[str, Stored]:
         raise refusal from None
     if spare != neighbours.end - neighbours.offset:
         raise refusal
-    steps = np.diff(next(_distances(neighbours).blocks()))
+    steps = np.diff(next(region(path, "<f4", neighbours.shape, neighbours.end).blocks()))
     if next(neighbours.blocks()).min() < -1 or ((steps < 0).any() and (steps > 0).any()):
         raise refusal
     return _ground_truth(neighbours)
@@ -84,12 +84,9 @@ def _bin_values(path: Path, dtype: str) -> tuple[Region, int]:
     return values, size - values.end
 
 
-def _distances(neighbours: Region) -> Region:
-    return region(neighbours.path, "<f4", neighbours.shape, neighbours.end)
-
-
 def _ground_truth(neighbours: Region) -> dict[str, Stored]:
-    return {"neighbors": _stored(neighbours), "distances": _stored(_distances(neighbours))}
+    distances = region(neighbours.path, "<f4", neighbours.shape, neighbours.end)
+    return {"neighbors": _stored(neighbours), "distances": _stored(distances)}
 
 
 def open_npy(path: Path, options: Options) -> dict[str, Stored]:

@@ -58,14 +58,10 @@ def table_arrays(
 ) -> dict[str, Stored]:
     """Each column under its name. A column of lists is a matrix; without one, the numbers make the matrix "vectors"."""
     names = [column.name for column in columns]
-
-    def named(name: str) -> Iterable[Array]:
-        return read_column(find(name, names))
-
-    arrays = {
-        column.name: Stored(partial(named, column.name), column.kind == LISTS and options.columns is None, rows)
-        for column in columns
-    }
+    arrays = {}
+    for column in columns:
+        blocks = partial(lambda name: read_column(find(name, names)), column.name)  # which refuses a shared name
+        arrays[column.name] = Stored(blocks, column.kind == LISTS and options.columns is None, rows)
     if options.columns is not None:
         chosen = _chosen(options.columns, names)
         is_list = len(chosen) == 1 and columns[chosen[0]].kind == LISTS

@@ -6,6 +6,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -23,11 +24,8 @@ BATCH_TOKENS = 1 << 17  # fills a GPU, in about 1 GB for a small encoder
 
 def file_lines(path: Path, rows: int | None) -> list[str]:
     """Blank lines too, so that a row's number is its line's."""
-    try:
-        with path.expanduser().open(encoding="utf-8-sig") as file:
-            return [line.rstrip("\n") for line in file][:rows]
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} must be UTF-8 text: {error}") from None
+    with path.expanduser().open(encoding="utf-8-sig") as file:
+        return [line.rstrip("\n") for line in islice(file, rows)]
 
 
 def package_lines(rows: int | None) -> list[str]:

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice, pairwise
 from pathlib import Path
@@ -15,7 +15,8 @@ from warpbook.datasets.stored import Options, listed, quoted
 ENCODING = "utf-8-sig"
 SAMPLE_LINES = 200
 LONGEST_CELL = 1 << 30  # the csv module's own limit is below the length of a printed vector
-LONG_COUNT = 8  # no real vector starts with so many of 0, 1, 2…
+SCALE_STEPS = 8  # a step of at most this share of the largest number is small
+FLAWED = re.compile(r"−.*\d|\W?[\d,]+\.[\d,]+\D?")  # a number with a stray sign or letter; 2020-01 and 1st are names
 
 Quoting = Literal[0, 3]  # csv.QUOTE_MINIMAL or csv.QUOTE_NONE
 
@@ -34,10 +35,6 @@ class Table:
     sample: list[tuple[str, ...]]  # the first cells of each column
 
 
-def _reader(lines: Iterable[str], separator: str, quoting: Quoting = csv.QUOTE_MINIMAL) -> Iterator[list[str]]:
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, quoting=quoting)
-
-
 def lay_out(path: Path, options: Options) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
     with path.open(encoding=ENCODING) as file:
@@ -46,10 +43,10 @@ def lay_out(path: Path, options: Options) -> Table:
         quoting = _quoting(chain(lines, file), separator)
         file.seek(0)
         numbered = _first_rows(file, separator, quoting)
-    rows = [_trimmed(cells) for cells in numbered.values()]
+    rows = [cells[: max(end for end, cell in enumerate(cells, 1) if cell)] for cells in numbered.values()]
     width = max(len(row) for row in rows[:2])
     names = [str(column) for column in range(width)]
-    has_header = _starts_with_header(rows) if options.header is None else bool(options.header)
+    has_header = _starts_with_header(rows[0], rows[1:]) if options.header is None else bool(options.header)
     if has_header:
         names = rows.pop(0)
         names = [""] * (width == len(names) + 1) + names  # R leaves out the name of its index column
@@ -103,7 +100,7 @@ def _quoting(lines: Iterator[str], separator: str) -> Quoting:
         if "\0" in line:  # pandas would end the cell there
             raise ValueError("it holds zero bytes, so it is damaged or is not UTF-8 text")
         if '"' in line:
-            next(_reader(chain([line], lines_inside_quote(line)), separator))
+            next(csv.reader(chain([line], lines_inside_quote(line)), delimiter=separator, skipinitialspace=True))
             if swallowed:
                 return csv.QUOTE_NONE
     return csv.QUOTE_MINIMAL
@@ -111,7 +108,7 @@ def _quoting(lines: Iterator[str], separator: str) -> Quoting:
 
 def _first_rows(lines: Iterator[str], separator: str, quoting: Quoting) -> dict[int, list[str]]:
     """The first rows by the number of rows before them, without the titles and comments above the table."""
-    reader = _reader(lines, separator, quoting)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, quoting=quoting)
     stripped = ([cell.strip() for cell in cells] for cells in islice(reader, SAMPLE_LINES))
     rows = {number: cells for number, cells in enumerate(stripped) if any(cells)}
     has_columns = any(any(cells[1:]) for cells in rows.values())
@@ -124,58 +121,37 @@ def _first_rows(lines: Iterator[str], separator: str, quoting: Quoting) -> dict[
     raise ValueError("it is empty: it holds no row of numbers")
 
 
-def _trimmed(cells: list[str]) -> list[str]:
-    return cells[: next(end for end in range(len(cells), 0, -1) if cells[end - 1])]
-
-
-def _starts_with_header(rows: list[list[str]]) -> bool:
-    """Names, or names and then column numbers. A row with other numbers is data, even if a typo is among them."""
-    first, below = rows[0], rows[1:]
-    is_number = [bool(NUMBER.fullmatch(cell)) for cell in first]
-    numbers = [cell for cell, number in zip(first, is_number, strict=True) if number]
-    texts = {column: cell for column, cell in enumerate(first) if not is_number[column]}
-    second = below[0] if below else []
-    over_numbers = [cell for column, cell in texts.items() if column < len(second) and NUMBER.fullmatch(second[column])]
-    if any(LIST_START.match(cell) for cell in texts.values()):
+def _starts_with_header(first: list[str], below: list[list[str]]) -> bool:
+    """Names, or names and column numbers. A row with other numbers is a vector, unless they could be a scale."""
+    numbers = [cell for cell in first if NUMBER.fullmatch(cell)]
+    if any(map(LIST_START.match, first)) or not all(map(WHOLE.fullmatch, numbers)):
         return False
+    pairs = [(name, cell) for row in below for name, cell in zip(first, row, strict=False) if NUMBER.fullmatch(cell)]
+    second = zip(first, below[0] if below else (), strict=False)
+    over_numbers = [name for name, cell in second if NUMBER.fullmatch(cell) and name not in numbers]
+    named = any(not name or is_label(name) for name in over_numbers)
+    fractions_below = bool(below) and not any(WHOLE.fullmatch(cell) for name, cell in pairs if name in numbers)
     if not numbers:
-        if not over_numbers or not all(_is_flawed_number(cell) for cell in over_numbers):
+        if not over_numbers or not all(MISSING.fullmatch(name) or FLAWED.fullmatch(name) for name in over_numbers):
             return True
-    elif not all(WHOLE.fullmatch(cell) for cell in numbers):
+    elif len(numbers) < len(first) and (numbers == ["0"] or counts_up(numbers)):
+        if named or (numbers[0] == "0" and fractions_below):
+            return True
+    elif not _could_be_scale([int(cell) for cell in numbers], named or (fractions_below and len(numbers) > 2)):
         return False
-    else:
-        values = (cell for row in below for cell, number in zip(row, is_number, strict=False) if number)
-        decimals_below = bool(below) and not any(WHOLE.fullmatch(cell) for cell in values)
-        named = any(not cell or is_label(cell) for cell in over_numbers)
-        if texts and (numbers == ["0"] or counts_up(numbers)):
-            if named or len(numbers) >= LONG_COUNT or (numbers[0] == "0" and decimals_below):
-                return True
-        elif not _may_be_names([int(cell) for cell in numbers], named=named, decimals_below=decimals_below):
-            return False
     raise ValueError(f"its first row, {listed(first[:4])}…, may be names or a vector; pass header=True or header=False")
 
 
-def _is_flawed_number(cell: str) -> bool:
-    """A missing value, or a number with a stray sign or letter. 2020-01 and 1st are names."""
-    return bool(MISSING.fullmatch(cell) or GROUPED.fullmatch(cell) or re.fullmatch(r"−.*\d|\W?\d+\.\d+\D?", cell))
-
-
-def _may_be_names(numbers: list[int], *, named: bool, decimals_below: bool) -> bool:
-    """Whether whole numbers are in order, and are unlike the rows below or go in small steps as a scale does."""
-    if numbers == list(range(len(numbers))):
-        return True
-    steps = [later - earlier for earlier, later in pairwise(numbers)]
-    if not steps or min(steps) <= 0 <= max(steps):
-        return False
-    small_steps = 10 * max(map(abs, steps)) < max(numbers) or (len(numbers) >= LONG_COUNT and set(steps) == {1})
-    return named or small_steps or (decimals_below and len(numbers) > 2)
+def _could_be_scale(numbers: list[int], unlike_below: bool) -> bool:
+    """Column numbers, years or wavelengths: in order, and in small steps or unlike the rows below."""
+    steps = [later - earlier for earlier, later in pairwise(numbers)] or [0]
+    small_steps = SCALE_STEPS * max(map(abs, steps)) <= max(numbers)
+    return numbers == list(range(len(numbers))) or (min(steps) * max(steps) > 0 and (small_steps or unlike_below))
 
 
 def _decimal_mark(sample: list[tuple[str, ...]]) -> str:
     cells = [cell for column in sample for cell in column if "," in cell and not LABEL.match(cell)]
     with_comma = [cell for cell in cells if NUMBER.fullmatch(cell)]
     if with_comma and all(GROUPED.fullmatch(cell) for cell in with_comma):
-        raise ValueError(
-            f"the comma in {quoted(with_comma[0])} may mark decimals or thousands; pass decimal=',' or decimal='.'"
-        )
+        raise ValueError(f"the comma in {quoted(with_comma[0])} may mark decimals or thousands; pass decimal=")
     return "," if with_comma else "."

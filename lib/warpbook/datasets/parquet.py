@@ -20,6 +20,7 @@ BLOCK_ROWS = 8192  # a list's length is unknown before it is read; at 1,536 floa
 BUFFER_BYTES = 1 << 20  # without a buffer, Arrow reads a whole row group at once
 ONE_OF_SEVERAL = re.compile(r"(.*?)(\d+)-of-(\d+)")  # train-00002-of-00004.parquet
 NUMBERED = re.compile(r"(\D*)(\d+)(?![0-9a-f])")  # part.2.parquet, part-00002-c000.snappy.parquet
+LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 SPARK_FIELDS = ["type", "size", "indices", "values"]
 
 
@@ -59,7 +60,7 @@ def _parts(folder: Path, options: Options) -> list[Path]:
     if not parts:
         raise ValueError("it is a folder without .parquet files")
     _require_every_part(parts, options)
-    return sorted(parts, key=_natural_order)
+    return sorted(parts, key=lambda part: re.sub(r"[0-9]+", lambda number: number[0].zfill(20), str(part)))
 
 
 def _require_every_part(parts: list[Path], options: Options) -> None:
@@ -80,10 +81,6 @@ def _require_every_part(parts: list[Path], options: Options) -> None:
             options.refuse_if_strict(f"its part {name} is missing")
 
 
-def _natural_order(path: Path) -> list[int | str]:
-    return [int(piece) if place % 2 else piece for place, piece in enumerate(re.split(r"([0-9]+)", str(path)))]
-
-
 @contextmanager
 def _opened(part: Path) -> Iterator[Any]:
     """Arrow's errors do not say which of a folder's files they are about."""
@@ -96,10 +93,6 @@ def _opened(part: Path) -> Iterator[Any]:
             raise ValueError(f"{part.name} is cut off, damaged or in another format ({error})") from None
 
 
-def _is_list(kind: Any) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-
-
 def _is_spark_vector(kind: Any) -> bool:
     return pa.types.is_struct(kind) and [field.name for field in kind] == SPARK_FIELDS
 
@@ -110,7 +103,7 @@ def _is_number(kind: Any) -> bool:
 
 def _holds_vectors(kind: Any) -> bool:
     kind = getattr(kind, "storage_type", kind)  # a tensor is stored as a list
-    if _is_list(kind):
+    if isinstance(kind, LIST_TYPES):
         return _is_number(kind.value_type) or _holds_vectors(kind.value_type)
     return _is_spark_vector(kind)
 
@@ -170,10 +163,10 @@ def _rows(column: Any, name: str, start: int) -> Array:
         if (sparse := np.flatnonzero(column.field("type").to_numpy() != 1)).size:
             raise ValueError(f"row {start + sparse[0]} of {quoted(name)} is sparse; save it with vector_to_array")
         return _rows(column.field("values"), name, start)
-    values = column.flatten() if _is_list(column.type) else column
+    values = column.flatten() if isinstance(column.type, LIST_TYPES) else column
     if pa.types.is_nested(values.type):
         raise ValueError(f"{quoted(name)} holds {quoted(str(column.type))}, which is neither a vector nor one value")
-    if not _is_list(column.type):
+    if not isinstance(column.type, LIST_TYPES):
         return values.to_numpy(zero_copy_only=False)
     lengths = column.value_lengths().to_numpy()
     if (wrong := np.flatnonzero(lengths != lengths[0])).size:

@@ -59,9 +59,7 @@ class Source:
                 raise ValueError(f"{text!r} gives {option} twice")
             options[option] = value.strip("'\"")  # as our messages spell it
         for option in options.keys() & {"header", "strict"}:
-            if options[option].lower() not in ANSWERS:
-                raise ValueError(f"{option} is {options[option]!r} in {text!r}; it must be true or false")
-            options[option] = ANSWERS[options[option].lower()]
+            options[option] = ANSWERS[one_of(options[option].lower(), option, ANSWERS)]
         return cls(Path(file).expanduser(), options.pop("name", None), Options(**options))
 
     def read(self) -> Array:
@@ -123,11 +121,7 @@ def _reading(file: Path) -> Iterator[None]:
             problem = f"its {file.stat().st_size:,} bytes exceed the memory that this process may map"
             raise MemoryError(f"Cannot read {file} whole: {problem}; iter_vectors reads it in batches") from None
         cause = error if type(error) is ValueError else f"it is cut off, damaged or in another format ({error!s:.80})"
-        hint = (
-            " (on a command line: FILE:OPTION=VALUE)"
-            if re.search(r"(header|columns|decimal|strict)=", str(cause))
-            else ""
-        )
+        hint = " (on a command line: FILE:OPTION=VALUE)" if re.search(r" (?!name)[a-z]+=", str(cause)) else ""
         raise ValueError(f"Cannot read {file}: {cause}{hint}") from error
 
 
@@ -155,11 +149,11 @@ def _open(file: Path, options: Options) -> dict[str, Stored]:
 
 
 def _choose(arrays: dict[str, Stored], name: str | None) -> Stored:
-    if not arrays:
-        raise ValueError("it is empty")
     if name is not None:
         return list(arrays.values())[find(name, list(arrays))]
     choices = [name for name, stored in arrays.items() if stored.is_matrix] or list(arrays)
+    if not choices:
+        raise ValueError("it is empty")
     if len(choices) > 1:
         raise ValueError(f"it holds {listed(choices)}; pick one with name=, or FILE:NAME on the command line")
     return arrays[choices[0]]

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -16,13 +15,7 @@ from warpbook.datasets.stored import BLOCK_VALUES, Stored, quoted
 from warpbook.runtime.arrays import Array
 
 COUNTS = re.compile(r"\s*(\d+) +(\d+)\s*")
-
-
-@dataclass(frozen=True)
-class WordFile:
-    path: Path
-    dim: int
-    skipped_lines: int
+Block = list[tuple[int, str, str]]  # each line's number, word and values
 
 
 def open_words(path: Path) -> dict[str, Stored] | None:
@@ -31,15 +24,13 @@ def open_words(path: Path) -> dict[str, Stored] | None:
         lines = [line.rstrip().split(" ") for line in islice(file, SAMPLE_LINES)]
     counts = COUNTS.fullmatch(" ".join(lines[0]))
     if counts and len(lines) > 1 and (len(lines[1]) > 2 or not NUMBER.fullmatch(lines[1][0])):
-        words, rows = WordFile(path, int(counts[2]), skipped_lines=1), int(counts[1])
+        blocks, rows = partial(_blocks, path, int(counts[2]), skipped_lines=1), int(counts[1])
     elif _are_word_vectors([cells for cells in lines if cells != [""]]):
-        words, rows = WordFile(path, len(lines[0]) - 1, skipped_lines=0), None
+        blocks, rows = partial(_blocks, path, len(lines[0]) - 1, skipped_lines=0), None
     else:
         return None
-    return {
-        "vectors": Stored(partial(_vectors, words), True, rows),
-        "words": Stored(partial(_words, words), False, rows),
-    }
+    vectors, words = (lambda: map(_vectors, blocks())), (lambda: map(_words, blocks()))
+    return {"vectors": Stored(vectors, True, rows), "words": Stored(words, False, rows)}
 
 
 def _open(path: Path) -> TextIO:
@@ -55,12 +46,11 @@ def _are_word_vectors(lines: list[list[str]]) -> bool:
     return bool(words) and not is_table and not all(cell.isdecimal() for cell in lines[0][1:])
 
 
-def _blocks(words: WordFile) -> Iterator[list[tuple[int, str, str]]]:
-    """Each line's number, word and values."""
-    with _open(words.path) as file:
-        lines = islice(enumerate(file, 1), words.skipped_lines, None)
-        while block := list(islice(lines, max(1, BLOCK_VALUES // (words.dim + 1)))):
-            yield [(number, *_split(line.rstrip(" \r\n"), number, words.dim)) for number, line in block if line.strip()]
+def _blocks(path: Path, dim: int, skipped_lines: int) -> Iterator[Block]:
+    with _open(path) as file:
+        lines = (pair for pair in islice(enumerate(file, 1), skipped_lines, None) if pair[1].strip())
+        while block := list(islice(lines, max(1, BLOCK_VALUES // (dim + 1)))):
+            yield [(number, *_split(line.rstrip(" \r\n"), number, dim)) for number, line in block]
 
 
 def _split(line: str, number: int, dim: int) -> tuple[str, str]:
@@ -71,16 +61,14 @@ def _split(line: str, number: int, dim: int) -> tuple[str, str]:
     return " ".join(pieces), values
 
 
-def _words(words: WordFile) -> Iterator[Array]:
-    for block in _blocks(words):
-        yield np.array([word for _, word, _ in block], object)  # as str, each would be as long as the longest
+def _words(block: Block) -> Array:
+    return np.array([word for _, word, _ in block], object)  # as str, each would be as long as the longest
 
 
-def _vectors(words: WordFile) -> Iterator[Array]:
-    for block in filter(None, _blocks(words)):
-        try:
-            yield np.loadtxt([values for _, _, values in block], delimiter=" ", comments=None, ndmin=2)
-        except ValueError:
-            cells = ((number, cell) for number, _, values in block for cell in values.split(" "))
-            number, cell = next((number, cell) for number, cell in cells if "," in cell or not NUMBER.fullmatch(cell))
-            raise ValueError(f"line {number} has {quoted(cell)}, which is not a plain number") from None
+def _vectors(block: Block) -> Array:
+    try:
+        return np.loadtxt([values for _, _, values in block], delimiter=" ", comments=None, ndmin=2)
+    except ValueError:
+        cells = ((number, cell) for number, _, values in block for cell in values.split(" "))
+        number, cell = next((number, cell) for number, cell in cells if "," in cell or not NUMBER.fullmatch(cell))
+        raise ValueError(f"line {number} has {quoted(cell)}, which is not a plain number") from None

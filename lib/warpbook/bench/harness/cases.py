@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from warpbook.runtime.checks import one_of
+
 Case = Mapping[str, Any]
 
 
@@ -50,8 +52,7 @@ class Work:
     rates: Mapping[str, float] = field(default_factory=dict)  # column: amount, shown per second
 
     def __post_init__(self) -> None:
-        if self.unit not in ("float16", "float32", "float64"):
-            raise ValueError(f"unit must be float16, float32 or float64, got {self.unit!r}")
+        one_of(self.unit, "unit", ("float16", "float32", "float64"))
 
     def throughputs(self, time_us: float) -> dict[str, float]:
         """Each amount per second, by column, for a call that took `time_us`."""

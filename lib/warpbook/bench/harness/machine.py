@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import platform
+import re
 import subprocess
 import sys
 from importlib import metadata
@@ -50,10 +51,8 @@ def hardware(xp: Any) -> dict[str, Any]:
 
 
 def _cpu_name() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text("utf-8").splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
+    with contextlib.suppress(OSError, IndexError):
+        return str(re.findall(r"model name\s*: *(.*)", Path("/proc/cpuinfo").read_text("utf-8"))[0]).strip()
     return platform.processor() or platform.machine()
 
 

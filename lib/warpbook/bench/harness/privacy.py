@@ -56,10 +56,10 @@ def published(parameters: Mapping[str, Any]) -> dict[str, Any]:
     return dict(without_paths(shown))
 
 
-def data_hash(parameters: Mapping[str, Any]) -> str | None:
-    """The SHA-256 of the file that `data` names, or of a folder's files in the order of their names."""
+def described(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """For run.json: the parameters, and the SHA-256 of the file that `data` names, or of a folder's files."""
     path = _data_path(parameters)
-    return _hash(path.resolve(), path.stat().st_mtime_ns) if path else None
+    return {"parameters": published(parameters), "data_sha256": path and _hash(path.resolve(), path.stat().st_mtime_ns)}
 
 
 def _data_path(parameters: Mapping[str, Any]) -> Path | None:

@@ -72,8 +72,7 @@ class PlannedNotebook:
 
 
 def _params_file(root: Path, preset: str, name: str) -> Path | None:
-    candidates = (root / "params" / preset / f"{name}{suffix}" for suffix in (".yaml", ".yml"))
-    return next((path for path in candidates if path.is_file()), None)
+    return next(filter(Path.is_file, (root / "params" / preset / f"{name}.{end}" for end in ("yaml", "yml"))), None)
 
 
 def _notebooks(root: Path) -> dict[str, Path]:
@@ -253,8 +252,7 @@ def _run_notebook(
 ) -> bool:
     if settings.trials and "trials" in notebook.declared:
         notebook.values["trials"] = settings.trials
-    given = {"parameters": privacy.published(notebook.values), "data_sha256": privacy.data_hash(notebook.values)}
-    records.update_info(folder, notebook.name, **given, failure="did not reach its end")
+    records.update_info(folder, notebook.name, **privacy.described(notebook.values), failure="did not reach its end")
     started = monotonic()
     try:
         failure = _execute(notebook, folder, settings, timeout, bar)

@@ -56,11 +56,9 @@ class Run:
 
         hardware = machine.hardware(self.xp)
         self.folder = self._claim_folder(hardware)
-        info = records.update_info(
-            self.folder, name, parameters=privacy.published(values), failure="did not reach its end"
-        )
-        if not info["notebooks"][name].get("data_sha256"):  # the runner reads a file once for all its notebooks
-            records.update_info(self.folder, name, data_sha256=privacy.data_hash(values))
+        # The runner has hashed the data already, once for all its notebooks.
+        given = {"parameters": privacy.published(values)} if settings.notebook else privacy.described(values)
+        info = records.update_info(self.folder, name, **given, failure="did not reach its end")
         if "hardware" not in info:
             date = datetime.now(UTC).isoformat(timespec="seconds")
             info = records.update_info(self.folder, date=date, hardware=hardware, **machine.software())

@@ -97,8 +97,7 @@ class Suite:
         samples: int | None = None,
     ) -> None:
         """Enters an implementation, or replaces the one of that name. Only `function` is timed."""
-        if arrays not in (None, "numpy", "torch"):
-            raise ValueError(f"arrays is {arrays!r}; it must be 'numpy', 'torch' or None")
+        one_of(arrays, "arrays", ("numpy", "torch", None))
         if name in self._implementations:
             self._forget(name)
         self._implementations[name] = Implementation(

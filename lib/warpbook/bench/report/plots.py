@@ -22,18 +22,9 @@ from matplotlib.text import Text
 
 from warpbook.bench.harness import session
 from warpbook.bench.harness.privacy import without_paths
-from warpbook.bench.report.style import (
-    INK,
-    MUTED,
-    STYLE,
-    axis_label,
-    cell_text,
-    colour,
-    column_title,
-    duration,
-    png_of,
-    tick,
-)
+from warpbook.bench.report import style
+from warpbook.bench.report.style import INK, MUTED, STYLE, cell_text, colour, column_title, png_of, tick
+from warpbook.runtime.checks import one_of
 
 WIDTH = 8.0  # inches
 HEADING = 0.62  # inches above the axes, for the title and the device
@@ -139,8 +130,7 @@ class Chart:
 
     def draw(self, table: pd.DataFrame) -> Figure | None:
         """None if no row is left to draw, as after `--filter`."""
-        if self.kind not in (None, "lines", "points", "bars"):
-            raise ValueError(f"kind is {self.kind!r}; it must be 'lines', 'points' or 'bars'")
+        one_of(self.kind, "kind", ("lines", "points", "bars", None))
         rows = self._select(table)
         if rows.empty:
             return None
@@ -179,12 +169,12 @@ class Chart:
         return figure
 
     def _label(self, column: str) -> str:
-        return self.labels.get(column) or axis_label(column)
+        return self.labels.get(column) or style.axis_label(column)
 
     @property
     def _format(self) -> Callable[..., str]:
         timed = self.y in ("time_us", "host_time_us", "enqueue_us") and self.y not in self.labels
-        return duration if timed else tick
+        return style.duration if timed else tick
 
     def _label_values(self, axis: Axis) -> None:
         if axis.get_scale() == "log":
