@@ -9,8 +9,7 @@ import numpy as np
 from warpbook.faiss.base import Found, Index
 from warpbook.faiss.conventions import METRIC_L2, DefaultOnly, Objects, Strict, Vector, as_rows, refusal, runtime_errors
 from warpbook.faiss.flat import IndexFlatIP, IndexFlatL2
-from warpbook.ops.kmeans.api import steps_for
-from warpbook.ops.kmeans.sampling import sample
+from warpbook.ops.kmeans import sample, steps_for
 from warpbook.ops.knn import knn
 from warpbook.runtime.arrays import Array, ArrayLike, to_host
 from warpbook.runtime.call import Call

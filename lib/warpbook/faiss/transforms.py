@@ -6,7 +6,7 @@ from warpbook.faiss.conventions import DefaultOnly, Strict, Vector, as_rows, run
 from warpbook.faiss.functions import normalize_L2
 from warpbook.index import IVFPQIndex, layers
 from warpbook.ops.gemm import gemm
-from warpbook.ops.kmeans.sampling import sample
+from warpbook.ops.kmeans import sample
 from warpbook.runtime.arrays import Array, ArrayLike
 
 HOST_PRODUCTS = 1 << 22  # NumPy does so many in about the time of a trip to the GPU
