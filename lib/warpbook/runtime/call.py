@@ -35,12 +35,7 @@ _cupy_leftovers = Leftovers(
 
 
 class Call:
-    """Use as
-
-        with Call(device, queries, database) as call:
-            queries = call.place(as_array(queries, "queries"))
-            found = cpu.search(queries) if call.card is None else gpu.search(call.card, queries)
-            return call.result(found)
+    """A context manager. Inside it, `place` brings inputs to the device, and `result` hands an array back.
 
     The operands are the caller's own objects, `out` among them. Results are the same kind of array as the first.
     For tensors, CuPy works on PyTorch's stream and allocates from PyTorch's memory until the block ends.

@@ -24,6 +24,8 @@ _C_TYPES = {"f2": "__half", "f4": "float", "f8": "double", "c8": "float2", "c16"
 _NUMBER_CODES = {int: "q", float: "d", bool: "?"}
 MAX_ARGUMENT_BYTES = 4096
 
+_compilers = ThreadPoolExecutor(os.cpu_count(), "warpbook-compile")  # NVRTC releases the GIL
+
 
 class _Arguments(threading.local):
     """Each thread's buffer for a launch's arguments, and the list by which cuLaunchKernel finds them."""
@@ -105,13 +107,7 @@ def compile_ahead(card: Card, *wanted: tuple[Path, str]) -> None:
 
 @cache
 def _binary(card: Card, source: Path, name: str) -> Future[tuple[bytes, str]]:
-    return _compilers().submit(compiler.cached_kernel, card, source, name)
-
-
-@cache
-def _compilers() -> ThreadPoolExecutor:
-    """NVRTC releases the GIL, so threads compile side by side."""
-    return ThreadPoolExecutor(os.cpu_count(), "warpbook-compile")
+    return _compilers.submit(compiler.cached_kernel, card, source, name)
 
 
 def launch(card: Card, source: Path, name: str, threads: int, *arguments: object) -> None:

@@ -1,17 +1,8 @@
 """The fast path from a caller's GPU arrays to a launch.
 
 A small call takes the card less time than its checks take Python. So a call that only launched kernels on the
-caller's own arrays stores its `Launcher` here, and a later one with the same options and layouts goes straight to it:
-
-    options, operands = (bits, device, held_arch()), (x, out)       # the inputs, and last the output or None
-    if (result := _shortcuts.take(options, operands)) is not None:
-        return result
-    with Call(device, x, out) as call:
-        ...                                                         # check everything, and plan
-        launcher.launch(x_array, out_array)
-        result = call.result(out_array, out)
-        _shortcuts.learn(options, operands, launcher, (x_array, out_array), result)
-        return result
+caller's own arrays stores its `Launcher` here, and a later one with the same options and layouts goes straight to it.
+Operands are the inputs, and last the output or None. `lower_bound/api.py` shows the use.
 
 The key holds no address and no value, only what the checks and the plan looked at. A shortcut raises no errors of its
 own: whatever it is unsure of, it leaves to the full call.

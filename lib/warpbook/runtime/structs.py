@@ -1,10 +1,10 @@
 """A kernel's C++ struct, declared again in Python and filled by field name.
 
-    class Job(Struct, source=KERNELS / "tile.cuh"):
+    class Table(Struct, source=KERNELS / "tile.cuh"):
         values: Pointer
         rows: i64
 
-    kernel(card, SOURCE, "pack")(blocks, Job(values=x, rows=len(x)))
+    kernel(card, SOURCE, "pack")(blocks, Table(values=x, rows=len(x)))
 
 The compile test holds the offset, size and type of every field against `source`, so the two cannot drift apart.
 """
@@ -95,8 +95,6 @@ class Struct:
         places = list(range(len(own)))
         for number, path in enumerate(paths):
             places[own.index(path)] = len(own) + number
-        if len(own) == 1:  # itemgetter would not give a tuple
-            return pack
         pick = itemgetter(*places)
         return lambda *values: pack(*pick(kept + values))
 

@@ -1,8 +1,4 @@
-"""Sorted searches in NumPy.
-
-`numpy.searchsorted` converts both arrays to a common type, which copies the haystack and can round.
-We move each needle to a neighbouring value of the key type instead, and remember which side it was on.
-"""
+"""Sorted searches in NumPy. `numpy.searchsorted` alone would convert the haystack, which copies it and can round."""
 
 import itertools
 from enum import IntEnum

@@ -78,16 +78,11 @@ class Haystack(NamedTuple):
     def guide_bytes(self) -> int:
         return self.built.guide.nbytes if self.built else 0
 
-    @property
-    def on_card(self) -> gpu.Keys:
-        assert self.card is not None
-        return gpu.Keys(self.card, self.keys, self.key_type, self.sorter, self.descending)
-
     def prepared(self, needles: int, budget: int) -> Self:
         """Builds a table or tree, if so many needles repay one and it fits in `budget`. Later searches build none."""
         if self.card is None or not self.may_build or self.keys.ndim > 1:
             return self._replace(may_build=False)
-        return self._replace(built=gpu.build(self.on_card, needles, budget), may_build=False)
+        return self._replace(built=gpu.build(self.card, self, needles, budget), may_build=False)
 
     def for_rows(self, rows: slice) -> Self:
         """The haystacks for these rows of needles."""
@@ -105,7 +100,7 @@ class Haystack(NamedTuple):
         else:
             if self.sorter is not None:
                 _require_in_range(self.sorter)
-            first = gpu.first_disorder(self.on_card)
+            first = gpu.first_disorder(self.card, self)
         if first is not None:
             where = ", ".join(map(str, np.unravel_index(first, self.keys.shape)))
             wrong, order, end = ("greater", "descending", "first") if self.descending else ("less", "ascending", "last")

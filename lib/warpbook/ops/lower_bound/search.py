@@ -90,8 +90,7 @@ class NeedleSearch(NamedTuple):
         return np.int32
 
     def _launch(self, haystack: Haystack, needles: Array, needle_type: str, answers: Array, budget: int) -> Launcher:
-        budget = budget if haystack.may_build else 0
-        launcher = gpu.launcher(haystack.on_card, haystack.built, needles, needle_type, answers, self.question, budget)
+        launcher = gpu.launcher(haystack, needles, needle_type, answers, self.question, budget)
         launcher.launch(needles, haystack.keys, haystack.sorter, answers)
         return launcher
 

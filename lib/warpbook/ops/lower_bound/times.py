@@ -1,8 +1,4 @@
-"""Times and durations: reading them from any library, and changing their unit without rounding.
-
-NumPy casts both sides of a search to the finer unit, which copies the haystack and can overflow. We convert each
-needle to the keys' unit instead, and remember on which side of that value it lies.
-"""
+"""Reads times and durations from any library, and changes their unit without rounding or overflow."""
 
 import datetime
 import sys

@@ -1,8 +1,7 @@
 // Finds each row's candidates, by a float16 product whose result never leaves registers.
 //
-// Tracking an index would cost more than the multiply leaves time for. A thread sees 32 columns of each tile: 8 places
-// in each of 4 runs. It takes the lowest score of each run and of each place, which is two instructions a score. A
-// centre can only have scored near the best if both its run and its place did.
+// Tracking an index would cost more than the multiply leaves time for. Taking the lowest score of each run and of each
+// place is two instructions a score, and a centre can only have scored near the best if both of those did.
 #include "candidates.cuh"
 #include "pipeline.cuh"
 

@@ -1,13 +1,8 @@
 // Many needles in a large haystack: narrow each one down in cache, so that it costs one or two trips to memory.
-//
-//   top       every `fanout`-th sample, which cuts the keys into spans   shared memory   binary search
-//   cells     a span's range of values, cut into `fanout` equal parts    L2              one look-up
-//   samples   every `spacing`-th key                                     L2              binary search within the cell
-//   haystack                                                             DRAM            interpolate, then gallop
+// docs/internals/lower_bound.md draws its levels: the top, the cells and the samples.
 //
 // The top and the samples start with the first key and are padded with the last, so a cut that lies inside the
-// haystack's range always has a known key on either side. A span of evenly spaced keys needs no cells or samples,
-// and one of smooth keys only half of them.
+// haystack's range always has a known key on either side.
 #include "batch.cuh"
 #include "heap.cuh"
 
