@@ -63,7 +63,8 @@ def embed(lines: Sequence[str], model: str, tokens: int | None, device: str) -> 
     if not wrapper.is_fast:
         raise ValueError(f"{model} has no fast tokenizer, which embedding needs; choose a model with a tokenizer.json")
     tokenizer = wrapper.backend_tokenizer  # the wrapper is slower than a GPU's network
-    network = AutoModel.from_pretrained(source).to(device, torch.float32 if device == "cpu" else torch.float16).eval()
+    network = AutoModel.from_pretrained(source, use_kernels=False)  # which would need another package
+    network = network.to(device, torch.float32 if device == "cpu" else torch.float16).eval()
     limit = min(wrapper.model_max_length, getattr(network.config, "max_position_embeddings", sys.maxsize))
     if tokens is not None and tokens > limit:
         raise ValueError(f"--tokens is {tokens:,}; {model} reads at most {limit:,}")

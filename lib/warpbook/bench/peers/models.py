@@ -73,7 +73,8 @@ def _pretrained(model: str) -> tuple[Any, list[int]]:
     from transformers import AutoModel, AutoTokenizer
 
     source = str(Path(model).expanduser())
-    network = AutoModel.from_pretrained(source, attn_implementation="eager")  # fused attention hides its products
+    # Fused attention and downloaded kernels would hide the products.
+    network = AutoModel.from_pretrained(source, attn_implementation="eager", use_kernels=False)
     ids = AutoTokenizer.from_pretrained(source)(_text(), verbose=False)["input_ids"]
     return network.get_encoder() if network.config.is_encoder_decoder else network, ids
 
