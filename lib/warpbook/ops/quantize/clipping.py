@@ -1,10 +1,8 @@
 """`clip="best"`: searches for the scale and bias with the least squared error. kernels/clipping.cuh repeats it.
 
-A round rounds the row to codes, then fits scale and bias to those codes by least squares. That finds only the nearest
-minimum, so it starts from several ranges, and goes on with the best. Every pair is judged as it would be stored.
-
-The sums are over whole numbers: the codes, and the values as points on a fine grid from the row's least to its
-greatest. They are exact in any order, so every device and every way to share out a row picks the same pair.
+A round takes the row's codes and fits the scale and bias to them. That finds only the nearest minimum, so the search
+starts from several ranges. Its sums are over whole numbers, the codes and the values as points on a fine grid, so they
+are exact in any order.
 """
 
 from collections.abc import Iterator

@@ -24,10 +24,6 @@ class Conversion(Struct, source=KERNELS / "tile.cuh", name="Conversion<float>"):
     span: i64
     spans: i64
     failed: Pointer
-
-
-class Lookup(Struct, source=DEQUANTIZE, name="Lookup<float, i64>"):
-    task: Conversion
     rows: Pointer
     rows_stride: i64
 
@@ -65,8 +61,7 @@ def dequantizer(card: Card, table: Array, rows: Array | None, out: Array, format
     index_type, stride = ("i64", 0) if rows is None else (c_type(rows.dtype), rows.strides[0] // rows.itemsize)
     name = f"dequantize<{result_c_type(out)}, {_format(format)}, {_is_aligned(out, table, format)}, {index_type}>"
     enqueue, blocks = kernel(card, DEQUANTIZE, name).enqueue, ceil_div(len(out), tile.rows) * tile.spans
-    lookup = Lookup(task=_task(tile, out, table), rows=None, rows_stride=stride)
-    fill = lookup.filler("task.packed.data", "rows", "task.values.data", "task.failed")
+    fill = _task(tile, out, table, stride).filler("packed.data", "rows", "values.data", "failed")
 
     def run(stream: int, table: int, rows: int, out: int, scratch: int, failed: int = 0) -> None:
         enqueue(stream, blocks, fill(table, rows, out, failed), tile.shared)
@@ -92,7 +87,7 @@ def _is_aligned(values: Array, packed: Array, format: Format) -> str:
     return "false" if misaligned else "true"
 
 
-def _task(tile: plan.Plan, values: Array, packed: Array) -> Conversion:
+def _task(tile: plan.Plan, values: Array, packed: Array, rows_stride: int = 0) -> Conversion:
     return Conversion(
         values=matrix(values),
         packed=matrix(packed),
@@ -100,4 +95,6 @@ def _task(tile: plan.Plan, values: Array, packed: Array) -> Conversion:
         span=tile.span,
         spans=tile.spans,
         failed=None,
+        rows=None,
+        rows_stride=rows_stride,
     )

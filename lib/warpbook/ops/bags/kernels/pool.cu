@@ -1,8 +1,5 @@
 // Pooled lookups in one launch, whatever the tables and however ragged the bags.
-//
-// Most warps pool a few short bags each. A long bag would hold its warp long after the rest had finished, so the
-// launch also has a warp for every so many ids. It looks up which bag lies there, and if that is long it pools one
-// piece of it. The pieces are joined in a fixed tree, so the sum has the same order on every run.
+// Most warps pool a few short bags each; the others look for pieces of long ones. See docs/internals/bags.md.
 #include "rows.cuh"
 
 constexpr int THREADS = 64;  // A block holds its registers until its last warp ends, so it is small.

@@ -1,5 +1,4 @@
-// Searches for the scale and bias with the least squared error. clipping.py explains the method and the constants,
-// and this follows it operation for operation, so that both pick the same pair.
+// clipping.py's search, operation for operation, so that both devices pick the same scale and bias.
 #pragma once
 #include "encoding.cuh"
 

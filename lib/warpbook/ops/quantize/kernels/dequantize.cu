@@ -17,19 +17,10 @@ __device__ void decode_row(Team team, const u8* packed, float scale, float bias,
       values[column] = decode(packed[column * BITS / 8], column % (8 / BITS));
 }
 
-// Row i of the values is row rows[i] of the packed table, or row i if `rows` is null.
-template <class T, class Index>
-struct Lookup {
-  Conversion<T> task;
-  const Index* rows;
-  i64 rows_stride;
-};
-
 // Each block takes one tile.
 template <class T, int BITS, class Scale, bool ALIGNED, class Index>
-__global__ void __launch_bounds__(THREADS) dequantize(Lookup<T, Index> lookup) {
+__global__ void __launch_bounds__(THREADS) dequantize(Conversion<T> task) {
   extern __shared__ uint4 buffer[];
-  const Conversion<T>& task = lookup.task;
   const Matrix<u8>& table = task.packed;
   const Team team(task.log_lanes);
   const u32 tile_rows = THREADS >> team.log_lanes, spans = task.spans;
@@ -39,15 +30,15 @@ __global__ void __launch_bounds__(THREADS) dequantize(Lookup<T, Index> lookup) {
   // Whole packed rows are one run of bytes only with their trailers, so those come along.
   const int bytes = code_bytes<BITS>(width) + (spans == 1) * sizeof(Trailer<Scale>);
   const Tile<T> values(buffer, task.values, first_row, column, height, width);
-  const Tile<u8> packed(values.end(), table, lookup.rows ? 0 : first_row, column * BITS / 8, height, bytes);
+  const Tile<u8> packed(values.end(), table, task.rows ? 0 : first_row, column * BITS / 8, height, bytes);
 
   i64 row = first_row + team.row;
-  if (lookup.rows && team.row < height) row = lookup.rows[row * lookup.rows_stride];
+  if (task.rows && team.row < height) row = static_cast<const Index*>(task.rows)[row * task.rows_stride];
   const bool exists = team.row < height && u64(row) < u64(table.rows);
 
   auto trailer = Trailer<Scale>::not_a_number();
   if (exists) trailer = read_bytes<Trailer<Scale>>(element(table, row, table.dim - sizeof trailer), table.column_stride);
-  if (lookup.rows) {
+  if (task.rows) {
     if (exists) packed.copy_row(team, packed.row(team), 1, packed.global + row * table.row_stride, table.column_stride);
     __syncthreads();
   } else {

@@ -9,8 +9,6 @@ struct Range {
 
   static __device__ Range empty() { return {infinity(), -infinity()}; }
 
-  __device__ void include(float value) { include({value, value}); }
-
   __device__ void include(Range other) { low = fminf(low, other.low), high = max_or_nan(high, other.high); }
 };
 
@@ -43,7 +41,7 @@ struct Encoding {
 template <class T, bool ALIGNED>
 __device__ Range range_of(Row<T, ALIGNED> row) {
   Range range = Range::empty();
-  row.for_each([&](float value) { range.include(value); });
+  row.for_each([&](float value) { range.include({value, value}); });
   return range;
 }
 

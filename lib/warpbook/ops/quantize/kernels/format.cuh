@@ -5,9 +5,7 @@
 #include "common.cuh"
 
 template <int BITS>
-__device__ u32 code_bytes(u32 columns) {
-  return (columns * BITS + 7) / 8;
-}
+__device__ u32 code_bytes(u32 columns) { return (columns * BITS + 7) / 8; }
 
 // Unlike fmaxf it keeps a NaN, which marks a bad id or row.
 __device__ inline float max_or_nan(float a, float b) {
@@ -56,8 +54,7 @@ __device__ u32 read_codes(const u8* from) {
   if constexpr (ALIGNED && BITS == 8) return *reinterpret_cast<const u32*>(from);
   if constexpr (ALIGNED && BITS == 4) return *reinterpret_cast<const u16*>(from);
   u32 codes = 0;
-#pragma unroll
-  for (int i = 0; i < BITS / 2; i++) codes |= u32(from[i]) << 8 * i;
+  memcpy(&codes, from, BITS / 2);
   return codes;
 }
 

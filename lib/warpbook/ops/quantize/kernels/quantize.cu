@@ -1,5 +1,4 @@
-// Row-wise quantization. A block copies a tile of rows into shared memory, finds the range of each, encodes
-// it, and copies the packed rows out.
+// Row-wise quantization, for rows that one block can take.
 #include "clipping.cuh"
 
 constexpr int PIECE_BYTES = 12 << 10;

@@ -1,12 +1,32 @@
 // Moves a tile of rows between global and shared memory, and shares its columns out among threads.
-//
-// Packed rows have odd lengths, so few of them start on a 16-byte boundary. Consecutive rows are still one run
-// of bytes, which a block can move at the speed of a copy. All the awkward access then happens in shared memory.
 #pragma once
-#include "copy.cuh"
 #include "matrix.cuh"
 
 constexpr int THREADS = 128, WIDE_THREADS = 512;  // plan.py gives the reasons
+
+// The whole block copies 16-byte vectors from global to shared memory, or back.
+template <int BLOCK>
+__device__ void copy_in(uint4* shared, const uint4* global, u32 count) {
+#pragma unroll 4
+  for (u32 i = threadIdx.x; i < count; i += BLOCK) {
+    if constexpr (ARCH >= 80)
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(shared_address(shared + i)), "l"(global + i));
+    else
+      shared[i] = __ldg(global + i);
+  }
+}
+
+template <int BLOCK>
+__device__ void copy_out(uint4* global, const uint4* shared, u32 count) {
+  if constexpr (ARCH == 90) {  // the bulk engine stores, and shared memory must last until it has read
+    if (threadIdx.x == 0 && count)
+      asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;"
+                   "cp.async.bulk.wait_group.read 0;" :: "l"(global), "r"(shared_address(shared)), "r"(16 * count) : "memory");
+  } else {
+#pragma unroll 4
+    for (u32 i = threadIdx.x; i < count; i += BLOCK) global[i] = shared[i];
+  }
+}
 
 // The threads that work on one row of a tile: a power of two of them, from one to the whole block.
 struct Team {
@@ -94,6 +114,8 @@ struct Conversion {
   Matrix<u8> packed;
   i64 log_lanes, span, spans;  // A tile is THREADS >> log_lanes rows by `span` columns; `spans` lie side by side.
   bool* failed;                // If not null, it is set on meeting a bad row.
+  const void* rows;            // If not null, the values are decoded from these rows of the table.
+  i64 rows_stride;
 };
 
 // A matrix view is for reading. A kernel's output is the one that it may write.
@@ -129,11 +151,13 @@ struct Tile {
       copy_run(shared, global, copy_in<BLOCK>);
     else if (team.row < height)
       copy_row(team, row(team), 1, global + team.row * row_stride, column_stride);
-    finish_copy_in();
+    if constexpr (ARCH >= 80) asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncthreads();
   }
 
   __device__ void store(Team team) const {
-    prepare_copy_out();
+    if constexpr (ARCH == 90) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    __syncthreads();
     if (is_one_run())
       copy_run(global, shared, copy_out<BLOCK>);
     else if (team.row < height)
