@@ -1,9 +1,11 @@
 """Faiss's names on warpbook's indexes: `import warpbook.faiss as faiss`. It does not need Faiss."""
 
+# ruff: noqa: F401
+import inspect
 import re
 import sys
+import typing
 import warnings
-from typing import Any
 
 from warpbook import released
 from warpbook.faiss.base import Index
@@ -114,105 +116,6 @@ IVFSearchParameters = SearchParametersIVF
 downcast_VectorTransform = downcast_index
 vector_float_to_array = vector_to_array
 
-__all__ = [
-    "IO_FLAG_MMAP",
-    "IO_FLAG_MMAP_IFC",
-    "IO_FLAG_ONDISK_SAME_DIR",
-    "IO_FLAG_READ_ONLY",
-    "IO_FLAG_SKIP_PRECOMPUTE_TABLE",
-    "METRIC_INNER_PRODUCT",
-    "METRIC_L2",
-    "BufferedIOReader",
-    "BufferedIOWriter",
-    "Clustering",
-    "ClusteringParameters",
-    "DirectMap",
-    "FileIOReader",
-    "FileIOWriter",
-    "GpuClonerOptions",
-    "GpuIndexFlat",
-    "GpuIndexFlatConfig",
-    "GpuIndexFlatIP",
-    "GpuIndexFlatL2",
-    "GpuMultipleClonerOptions",
-    "GpuParameterSpace",
-    "IDSelector",
-    "IDSelectorAll",
-    "IDSelectorAnd",
-    "IDSelectorArray",
-    "IDSelectorBatch",
-    "IDSelectorBitmap",
-    "IDSelectorNot",
-    "IDSelectorOr",
-    "IDSelectorRange",
-    "IDSelectorXOr",
-    "IOReader",
-    "IOWriter",
-    "IVFSearchParameters",
-    "Index",
-    "IndexFlat",
-    "IndexFlatIP",
-    "IndexFlatL2",
-    "IndexIDMap",
-    "IndexIDMap2",
-    "IndexIVF",
-    "IndexIVFFlat",
-    "IndexIVFPQ",
-    "IndexIVFScalarQuantizer",
-    "IndexPreTransform",
-    "IndexRefineFlat",
-    "IndexRefineSearchParameters",
-    "InvertedLists",
-    "Kmeans",
-    "LinearTransform",
-    "NormalizationTransform",
-    "OPQMatrix",
-    "Objects",
-    "ParameterSpace",
-    "ProductQuantizer",
-    "PyCallbackIDSelector",
-    "PyCallbackIOReader",
-    "PyCallbackIOWriter",
-    "ScalarQuantizer",
-    "SearchParameters",
-    "SearchParametersIVF",
-    "StandardGpuResources",
-    "Vector",
-    "VectorIOReader",
-    "VectorIOWriter",
-    "VectorTransform",
-    "clone_index",
-    "copy_array_to_vector",
-    "deserialize_index",
-    "downcast_VectorTransform",
-    "downcast_index",
-    "eval_intersection",
-    "extract_index_ivf",
-    "get_num_gpus",
-    "index_cpu_to_all_gpus",
-    "index_cpu_to_gpu",
-    "index_cpu_to_gpu_multiple_py",
-    "index_cpu_to_gpus_list",
-    "index_factory",
-    "index_gpu_to_cpu",
-    "install",
-    "knn",
-    "knn_gpu",
-    "normalize_L2",
-    "omp_get_max_threads",
-    "omp_set_num_threads",
-    "rand",
-    "randn",
-    "read_index",
-    "rev_swig_ptr",
-    "serialize_index",
-    "swig_ptr",
-    "try_extract_index_ivf",
-    "vector_float_to_array",
-    "vector_to_array",
-    "write_index",
-]
-
 # Faiss's pickles name one of these modules, after the processor that they were made on.
 _BUILDS = ("swigfaiss", "swigfaiss_avx2", "swigfaiss_avx512", "swigfaiss_avx512_spr", "swigfaiss_sve")
 # Where spelling would point to the wrong thing. The first that matches counts.
@@ -239,11 +142,12 @@ def install() -> None:
     sys.modules.update(dict.fromkeys(["faiss", *(f"faiss.{build}" for build in _BUILDS)], module))
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> typing.Any:
     if name in _BUILDS:
         return sys.modules[__name__]
     advice = (advice for family, advice in _NEAREST.items() if re.search(family, name))
     raise AttributeError(_not_offered(f"faiss.{name}", next(advice, None) or _nearest_name(name, __all__)))
 
 
+__all__ = [name for name, value in globals().items() if name[0] != "_" and not inspect.ismodule(value)]
 released.publish(globals())
