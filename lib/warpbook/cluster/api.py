@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 import warpbook
 from warpbook.cluster import tasks
-from warpbook.ops.quantize.format import choose_format
+from warpbook.ops.quantize import choose_format
 from warpbook.runtime.arrays import Array, ArrayLike, array_module
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number

@@ -13,7 +13,7 @@ import distributed
 from warpbook.cluster import shards, tasks
 from warpbook.cluster.manifest import IndexFile, Manifest, not_its_file, saving_to
 from warpbook.index import IVFIndex, IVFPQIndex
-from warpbook.ops.kmeans.sampling import ROWS_PER_CENTRE, sample_rows
+from warpbook.ops.kmeans import ROWS_PER_CENTRE, sample_rows
 from warpbook.runtime.arrays import ArrayLike
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import whole_number

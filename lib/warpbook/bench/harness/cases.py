@@ -43,13 +43,13 @@ class Work:
     {'gb_per_s': 2000.0}
     """
 
-    bytes: float = 0  # read and written in device memory
+    bytes: float = 0
     flops: float = 0
-    unit: str = "float32"  # the fastest unit that could do the flops: float16, float32 or float64
-    passes: float = 1  # how many of that unit's operations each flop takes
-    transferred: float = 0  # bytes that cross the bus
-    floor_us: float = 0  # a limit that the notebook measured itself
-    rates: Mapping[str, float] = field(default_factory=dict)  # column: amount, shown per second
+    unit: str = "float32"
+    passes: float = 1
+    transferred: float = 0
+    floor_us: float = 0
+    rates: Mapping[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         one_of(self.unit, "unit", ("float16", "float32", "float64"))

@@ -20,7 +20,7 @@ from warpbook.bench.harness.privacy import without_paths
 
 @dataclass(frozen=True)
 class Implementation:
-    """The arguments of `Suite.add`, which documents them."""
+    """The arguments of `Suite.add`."""
 
     name: str
     function: Callable[..., Any]

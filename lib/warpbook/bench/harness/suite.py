@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -78,31 +77,17 @@ class Suite:
         self._rows: dict[str, dict[str, Row]] = {}  # by case and implementation
         self._plots: dict[str, Callable[[], None]] = {}
 
-    def add(
-        self,
-        name: str,
-        function: Callable[..., Any],
-        *,
-        peer: bool = False,
-        exact: bool = True,
-        setup: Callable[..., Any] | None = None,
-        reset: Callable[..., Any] | None = None,
-        result: Callable[..., Any] | None = None,
-        columns: Callable[..., Mapping[str, Any]] | Mapping[str, Any] | None = None,
-        when: Callable[..., bool] | None = None,
-        work: Callable[..., Work] | None = None,
-        arrays: str | None = None,
-        cpu: bool = False,
-        transfers: bool = False,
-        samples: int | None = None,
-    ) -> None:
-        """Enters an implementation, or replaces the one of that name. Only `function` is timed."""
-        one_of(arrays, "arrays", ("numpy", "torch", None))
+    def add(self, name: str, function: Callable[..., Any], **options: Any) -> None:
+        """Enters an implementation, or replaces the one of that name. Only `function` is timed.
+
+        The options are `peer`, `exact`, `setup`, `reset`, `result`, `columns`, `when`, `work`, `arrays`, `cpu`,
+        `transfers` and `samples`.
+        """
+        impl = Implementation(name, function, **options)
+        one_of(impl.arrays, "arrays", ("numpy", "torch", None))
         if name in self._implementations:
             self._forget(name)
-        self._implementations[name] = Implementation(
-            name, function, peer, exact, setup, reset, result, columns, when, work, arrays, cpu, transfers, samples
-        )
+        self._implementations[name] = impl
 
     def remove(self, name: str) -> None:
         """Withdraws an implementation, with its rows and its part in the saved plots."""
@@ -184,12 +169,13 @@ class Suite:
     ) -> None:
         """Shows and saves `y` against `x` as "lines", "points" or "bars", with the limit where `y` has one."""
         chart = plots.Chart([x] if isinstance(x, str) else list(x), y, panels, where, kind, labels or {})
-        self._plots[title] = partial(self._draw, chart, title, caption)
-        self._plots[title]()
 
-    def _draw(self, chart: plots.Chart, title: str, caption: str) -> None:
-        if (figure := chart.draw(self.table)) is not None:
-            plots.show(figure, title=title, caption=caption)
+        def draw() -> None:
+            if (figure := chart.draw(self.table)) is not None:
+                plots.show(figure, title=title, caption=caption)
+
+        self._plots[title] = draw
+        draw()
 
     def _save(self) -> None:
         description = {"headline": self._headline, "origin": self._origin, "axes": self._case_columns}

@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from warpbook.bench.harness.records import Results, device_label
 from warpbook.bench.report.style import number
@@ -12,8 +11,7 @@ Row = Mapping[Any, Any]
 SMALLEST_CHANGE_US = 1.0  # about what the place of a launch between two events varies by
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(NamedTuple):
     case: str
     impl: str
     old: Row | None
