@@ -168,9 +168,8 @@ def test_values_that_are_not_finite_are_refused(tiny):
     if isinstance(stored, contents.FlatContents):
         arrays = [run]
     else:
-        coding = vars(stored.coding)
-        arrays = [stored.centres, stored.rotation, run.vectors, coding.get("codebooks"), coding.get("range")]
-        arrays += [run.codes.view(coding["storage"])] if "float" in coding.get("storage", "") else []
+        arrays = [stored.centres, stored.rotation, run.vectors, *stored.codec.learnt]
+        arrays += [run.codes.view(stored.codec.storage)] if "float" in stored.codec.storage else []
     for array in (array for array in arrays if array is not None):
         start = array.ravel()[:4].tobytes()
         with pytest.raises(ValueError, match=r"NaN|no rotation"):

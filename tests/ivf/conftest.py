@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from warpbook import IVFIndex, IVFPQIndex
+from warpbook.index.codecs import STORAGES, ProductCodec
 from warpbook.index.files import reading, writing
-from warpbook.index.files.contents import IVFContents, ProductCoding, Run, ScalarCoding
-from warpbook.index.ivf import plan, stretched
+from warpbook.index.files.contents import IVFContents, Run
+from warpbook.index.ivf import plan
 
 
 @pytest.fixture
@@ -43,18 +44,18 @@ def saved(tmp_path):
 def contents(saved):
     def decode(index):
         """Every row's list, id and decoded vector, in the order of the file."""
-        file = stretched.from_file(reading.read(saved(index), "the file"))
-        runs, coding = list(file.runs()), file.coding
+        file = STORAGES["int8"].from_file(reading.read(saved(index), "the file"))
+        runs, codec = list(file.runs()), file.codec
         labels, codes, ids = (np.concatenate([run[part] for run in runs]) for part in range(3))
-        if isinstance(coding, ProductCoding):
-            bits = np.unpackbits(codes, axis=1, count=coding.m * coding.nbits, bitorder="little")
-            words = bits.reshape(len(ids), coding.m, coding.nbits) @ (1 << np.arange(coding.nbits))
-            residuals = coding.codebooks[np.arange(coding.m), words].reshape(len(ids), -1)
-        elif coding.storage == "int8":
+        if isinstance(codec, ProductCodec):
+            bits = np.unpackbits(codes, axis=1, count=codec.m * codec.nbits, bitorder="little")
+            words = bits.reshape(len(ids), codec.m, codec.nbits) @ (1 << np.arange(codec.nbits))
+            residuals = codec.codebooks[np.arange(codec.m), words].reshape(len(ids), -1)
+        elif codec.storage == "int8":
             stretches = codes[:, -4:].copy().view(np.float32)
-            residuals = coding.minimum + (128.5 + (codes[:, :-4] - 128.0) * stretches) / 255 * coding.range
+            residuals = codec.minimum + (128.5 + (codes[:, :-4] - 128.0) * stretches) / 255 * codec.range
         else:
-            residuals = codes.view(coding.storage)
+            residuals = codes.view(codec.storage)
         rows = residuals.astype(np.float64) + file.centres[labels] * file.by_residual
         return SimpleNamespace(file=file, labels=labels, ids=ids, rows=rows)
 
@@ -112,19 +113,17 @@ def synthetic(tmp_path):
         labels = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
         if code == "int8":
             ranges = (spread * random.uniform(3, 4, dim)).astype(np.float32)
-            coding = ScalarCoding(code, -0.45 * ranges, ranges)
+            codec = STORAGES[code](dim, -0.45 * ranges, ranges)
         elif isinstance(code, str):
-            coding = ScalarCoding(code)
+            codec = STORAGES[code](dim)
         else:
-            coding = ProductCoding(m, code, (spread * random.standard_normal((m, 2**code, dsub))).astype(np.float32))
-        codes = random.integers(0, 256, (len(labels), coding.code_size(dim)), np.uint8)
+            codec = ProductCodec(dim, m, code, (spread * random.standard_normal((m, 2**code, dsub))).astype(np.float32))
+        codes = random.integers(0, 256, (len(labels), codec.code_size), np.uint8)
         if code in ("float32", "float16"):
             values = spread * random.standard_normal((len(labels), dim)) + centres[labels] * (code == "float32")
             codes, by_residual = values.astype(code).view(np.uint8), by_residual and code == "float16"
         runs = [Run(labels, codes, random.permutation(len(labels)))]
-        file = IVFContents(
-            dim, metric, len(sizes), 1, coding, by_residual, centres, metric != "l2", sizes, lambda: runs
-        )
+        file = IVFContents(dim, metric, len(sizes), 1, codec, by_residual, centres, metric != "l2", sizes, lambda: runs)
         with (tmp_path / "synthetic.index").open("wb") as out:
             writing.write(out, file)
         kind, read = IVFIndex if isinstance(code, str) else IVFPQIndex, reading.read(tmp_path / "synthetic.index")

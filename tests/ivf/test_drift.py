@@ -74,7 +74,7 @@ def test_a_narrow_range_from_faiss_is_widened_once(device, vectors):
 
 @pytest.mark.parametrize("stretched", [0, 5, 400])
 def test_stretched_rows_are_saved_and_faiss_opens_the_file(device, vectors, saved, monkeypatch, stretched):
-    monkeypatch.setattr("warpbook.index.ivf.stretched.SMALL_BYTES", 0)
+    monkeypatch.setattr("warpbook.index.codecs.int8_files.SMALL_BYTES", 0)
     faiss = pytest.importorskip("faiss")
     index, later = filled(device, vectors(1000)), 5 * vectors(stretched, seed=1)
     index.add(later)

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from warpbook.index.codecs.product import Product
-from warpbook.index.codecs.scalar import Float16, Float32, Int8
+from warpbook.index.codecs import STORAGES, ProductCodec
 
 LISTS, ROWS = 3, 32
 
@@ -15,16 +14,17 @@ def codec_and_codes(kind, random, origins, spread, middle):
     dim = origins.shape[1]
     if kind == "product":
         codebooks = (middle + spread * random.standard_normal((dim, 256, 1))).astype(np.float32)
-        return Product(origins, codebooks), random.integers(0, 256, (LISTS, ROWS, dim), np.uint8)
+        codec = ProductCodec(dim, dim, 8, codebooks).around(origins)
+        return codec, random.integers(0, 256, (LISTS, ROWS, dim), np.uint8)
     if kind == "int8":
         ranges = (spread * random.uniform(0, 8, dim) * (random.random(dim) < 0.9)).astype(np.float32)
-        codec = Int8(origins, (middle - ranges / 2).astype(np.float32), ranges)
+        codec = STORAGES[kind](dim, (middle - ranges / 2).astype(np.float32), ranges).around(origins)
         stretches = random.choice(np.float32([1, 1, 1.25, 96]), (LISTS, ROWS, 1)).view(np.uint8)
         return codec, np.dstack([random.integers(0, 256, (LISTS, ROWS, dim), np.uint8), stretches])
-    residuals = middle + spread * random.standard_normal((LISTS, ROWS, dim))
+    codec, residuals = STORAGES[kind](dim).around(origins), middle + spread * random.standard_normal((LISTS, ROWS, dim))
     if kind == "float16":
-        return Float16(origins), residuals.clip(-6e4, 6e4).astype(np.float16).view(np.uint8)
-    return Float32(origins), (origins[:, None] + residuals).astype(np.float32).view(np.uint8)
+        return codec, residuals.clip(-6e4, 6e4).astype(np.float16).view(np.uint8)
+    return codec, (origins[:, None] + residuals).astype(np.float32).view(np.uint8)
 
 
 @pytest.mark.parametrize("inner_product", [False, True])

@@ -27,7 +27,7 @@ def test_rows_get_their_nearest_centre_and_codewords(device, contents, vectors, 
     costs = np.square(x[:, None] - centres).sum(axis=2) if metric == "l2" else -x @ centres.T
     assert (held.labels == costs.argmin(axis=1)).all()
     residuals = (x - centres[held.labels]).reshape(-1, 3, 1, 4)
-    least = np.square(residuals - held.file.coding.codebooks).sum(axis=3).min(axis=2).sum(axis=1)
+    least = np.square(residuals - held.file.codec.codebooks).sum(axis=3).min(axis=2).sum(axis=1)
     np.testing.assert_allclose(np.square(held.rows - x).sum(axis=1), least, rtol=1e-4, atol=1e-9)
     np.testing.assert_allclose(index.reconstruct(held.ids), held.rows, rtol=1e-6)
     assert (index.list_sizes == np.bincount(held.labels, minlength=7)).all()
@@ -41,9 +41,9 @@ def test_scalars_are_rounded_to_their_nearest_code(device, contents, vectors, st
     index.train(x[:100])  # so that some values lie beyond the ranges
     index.add(x)
     held = contents(index)
-    x, centres, coding = x[held.ids], held.file.centres[held.labels], held.file.coding
+    x, centres, codec = x[held.ids], held.file.centres[held.labels], held.file.codec
     if storage == "int8":
-        steps, shares = coding.range / 255, (x - centres - coding.minimum) / coding.range
+        steps, shares = codec.range / 255, (x - centres - codec.minimum) / codec.range
         fit = ((shares >= 0) & (shares <= 1)).all(axis=1)
         assert (np.abs(held.rows - x)[fit] <= 0.501 * steps).all() and not fit.all()
         stretches = np.abs(2 * shares[~fit] - 1).max(axis=1, keepdims=True)

@@ -177,8 +177,8 @@ def test_one_code_for_each_dimension(device, vectors):
 
 
 def test_plans(card):
-    assert plan.multiplies(plan.Shape(dim=128, nlist=4096, rows=10**6, visits=320_000, by_tables=True))
-    assert not plan.multiplies(plan.Shape(dim=384, nlist=4096, rows=10**6, visits=128, by_tables=False))
+    assert plan.multiplies(dim=128, nlist=4096, rows=10**6, visits=320_000, by_tables=True)
+    assert not plan.multiplies(dim=384, nlist=4096, rows=10**6, visits=128, by_tables=False)
     for dim in [1, 64, 192, 193, 384, 385, 1536, 4096]:
         for in_bytes in (False, True):
             tiling = plan.tiling(card, dim, in_bytes, anchored=True)

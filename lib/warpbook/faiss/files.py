@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
@@ -19,14 +20,21 @@ from warpbook.faiss.streams import IOReader, IOWriter
 from warpbook.faiss.transforms import LinearTransform, NormalizationTransform, VectorTransform
 from warpbook.faiss.wrappers import IndexIDMap, IndexIDMap2, IndexPreTransform, IndexRefineFlat
 from warpbook.index.files import reading, tree
-from warpbook.index.files.contents import IVFContents, ProductCoding
-from warpbook.index.files.fields import SCALAR_TYPES, TAGS, Header, OtherKindError, Reader, Writer
+from warpbook.index.files.contents import IVFContents
+from warpbook.index.files.fields import TAGS, Header, OtherKindError, Reader, Writer
 from warpbook.index.files.flat import Flat
 from warpbook.index.layers import contents_of
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.files import replacing
 
 AnyIndex = TypeVar("AnyIndex", bound=Index)
+
+# By a codec's tag: the class, and the codec's attributes that its constructor takes.
+IVF_KINDS: dict[bytes, tuple[Callable[..., IndexIVF], tuple[str, ...]]] = {
+    b"IwFl": (IndexIVFFlat, ()),
+    b"IwSq": (IndexIVFScalarQuantizer, ("subtype",)),
+    b"IwPQ": (IndexIVFPQ, ("m", "nbits")),
+}
 
 # These say only how Faiss holds an index in memory. The two that leave out its vectors are not among them.
 IO_FLAG_READ_ONLY = 2
@@ -157,16 +165,11 @@ def _as_index(node: tree.Node) -> Any:
 
 def _ivf_index(contents: IVFContents) -> IndexIVF:
     """Like Faiss, it knows nothing of the mark with which a file of an earlier release says that it is for cosine."""
-    d, nlist, coding = contents.dim, contents.nlist, contents.coding
+    d, nlist, codec = contents.dim, contents.nlist, contents.codec
     metric = METRIC_L2 if contents.metric == "l2" else METRIC_INNER_PRODUCT
     quantizer = IndexFlatIP(d) if contents.centres_inner_product else IndexFlatL2(d)
-    index: IndexIVF
-    if isinstance(coding, ProductCoding):
-        index = IndexIVFPQ(quantizer, d, nlist, coding.m, coding.nbits, metric)
-    elif coding.storage == "float32":
-        index = IndexIVFFlat(quantizer, d, nlist, metric)
-    else:
-        index = IndexIVFScalarQuantizer(quantizer, d, nlist, SCALAR_TYPES[coding.storage], metric)
+    kind, sizes = IVF_KINDS[codec.tag]
+    index = kind(quantizer, d, nlist, *(getattr(codec, name) for name in sizes), metric)
     if contents.centres is not None:
         quantizer.add(contents.centres)
     index._adopt(native_index(replace(contents, metric=metric_name(metric)), None))

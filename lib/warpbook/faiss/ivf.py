@@ -26,7 +26,8 @@ from warpbook.faiss.conventions import (
 from warpbook.faiss.flat import IndexFlat
 from warpbook.faiss.selectors import IDSelector, IDSelectorArray, SearchParameters, SearchParametersIVF
 from warpbook.index import layers
-from warpbook.index.files.contents import IVFContents, ProductCoding, Run, ScalarCoding
+from warpbook.index.codecs import CODECS, Codec, Float32Codec, ProductCodec
+from warpbook.index.files.contents import IVFContents, Run
 from warpbook.runtime.arrays import Array, ArrayLike
 
 TRAINING_SETTINGS = ("niter", "nredo", "spherical", "int_centroids", "max_points_per_centroid")
@@ -79,9 +80,7 @@ class IndexIVF(NativeBacked):
     parallel_mode = 0
     own_invlists = True
 
-    def __init__(
-        self, quantizer: Index, d: int, nlist: int, metric: int, coding: ScalarCoding | ProductCoding, by_residual: bool
-    ) -> None:
+    def __init__(self, quantizer: Index, d: int, nlist: int, metric: int, codec: Codec, by_residual: bool) -> None:
         self.d, self.nlist, self.quantizer = d, nlist, quantizer
         self._declare(cp=ClusteringParameters(), direct_map=DirectMap())
         self.cp.niter, self.cp.spherical = 10, metric != METRIC_L2
@@ -91,7 +90,7 @@ class IndexIVF(NativeBacked):
             metric=metric_name(metric),
             nlist=nlist,
             nprobe=1,
-            coding=coding,
+            codec=codec,
             by_residual=by_residual,
             centres=None,
             centres_inner_product=quantizer.metric_type != METRIC_L2,
@@ -100,7 +99,7 @@ class IndexIVF(NativeBacked):
         )
         with runtime_errors:
             super().__init__(d, metric, native_index(untrained, None))
-        self._coding, self._by_residual = coding, by_residual
+        self._codec, self._by_residual = codec, by_residual
 
     @property
     def quantizer(self) -> Any:
@@ -127,9 +126,9 @@ class IndexIVF(NativeBacked):
             raise RuntimeError("the index holds vectors, so it stays trained; call reset() first")
         with runtime_errors:
             if trained:
-                self._rebuild(centres=self._centres(), coding=self._given_coding(), runs=[])
+                self._rebuild(centres=self._centres(), codec=self._given_codec(), runs=[])
             else:
-                self._rebuild(centres=None, coding=self._coding, runs=[])
+                self._rebuild(centres=None, codec=self._codec, runs=[])
 
     @property
     def by_residual(self) -> bool:
@@ -145,7 +144,7 @@ class IndexIVF(NativeBacked):
 
     @property
     def code_size(self) -> int:
-        return self._coding.code_size(self.d)
+        return self._codec.code_size
 
     @property
     def invlists(self) -> InvertedLists:
@@ -188,9 +187,9 @@ class IndexIVF(NativeBacked):
             raise RuntimeError(f"the quantizer holds {held} centres; it must hold nlist = {self.nlist}")
         return self.quantizer.reconstruct_n()
 
-    def _given_coding(self) -> ScalarCoding | ProductCoding:
+    def _given_codec(self) -> Codec:
         """What the codes mean, as far as that is known without training."""
-        return self._coding
+        return self._codec
 
     def _train(self, x: Array) -> None:
         filled, seed = self.quantizer.ntotal == self.nlist, abs(self.cp.seed)
@@ -202,7 +201,7 @@ class IndexIVF(NativeBacked):
         if not filled and self._training_settings() != self._default_settings:
             metric = "inner_product" if self.cp.spherical else "l2"
             centres = cluster(x, self.nlist, self.cp, metric, start=x[:0])[0]
-        native = self._native_with(centres=None, coding=self._coding, runs=[])
+        native = self._native_with(centres=None, codec=self._codec, runs=[])
         layers.train_with(native, x, seed, centres)
         if not filled:
             self.quantizer.reset()
@@ -293,7 +292,9 @@ class IndexIVF(NativeBacked):
         if not self.direct_map.no():
             raise RuntimeError("merging an index with a direct map is not implemented; call make_direct_map(False)")
         contents = _contents_of(self._flushed())
-        learnt = [np.asarray(part).tolist() for part in (contents.centres, *vars(contents.coding).values())]
+        learnt = [
+            np.asarray(part).tolist() for part in (contents.centres, contents.codec.c_name, *contents.codec.learnt)
+        ]
         return IndexIVF, self.d, self.metric_type, self.nlist, self.by_residual, learnt
 
     def _merge(self, other: Self, add_id: int) -> None:
@@ -343,7 +344,7 @@ class IndexIVFFlat(IndexIVF):
     """
 
     def __init__(self, quantizer: Index, d: int, nlist: int, metric: int = METRIC_L2) -> None:
-        super().__init__(quantizer, d, nlist, metric, ScalarCoding("float32"), by_residual=False)
+        super().__init__(quantizer, d, nlist, metric, Float32Codec(d), by_residual=False)
         self.is_trained = quantizer.ntotal == nlist
 
 
@@ -376,13 +377,13 @@ class IndexIVFScalarQuantizer(IndexIVF):
         self, quantizer: Index, d: int, nlist: int, qtype: int, metric: int = METRIC_L2, by_residual: bool = True
     ) -> None:
         self.sq = ScalarQuantizer(d, qtype)
-        storage = "int8" if qtype == ScalarQuantizer.QT_8bit else "float16"
-        super().__init__(quantizer, d, nlist, metric, ScalarCoding(storage), bool(by_residual))
+        (kind,) = (kind for kind in CODECS if kind.subtype == qtype)
+        super().__init__(quantizer, d, nlist, metric, kind(d), bool(by_residual))
 
-    def _given_coding(self) -> ScalarCoding | ProductCoding:
-        if self.sq.qtype == ScalarQuantizer.QT_8bit:
+    def _given_codec(self) -> Codec:
+        if self._codec.training_rows:
             raise refusal("setting is_trained without the values' ranges", "train()")
-        return self._coding
+        return self._codec
 
 
 class ProductQuantizer(Strict):
@@ -417,28 +418,28 @@ class IndexIVFPQ(IndexIVF):
             raise refusal(f"a code of {nbits_per_idx} bits", "8 bits, with a larger M")
         if M < 1 or d % M:
             raise RuntimeError(f"M is {M}; it must divide d, which is {d}")
-        super().__init__(quantizer, d, nlist, metric, ProductCoding(M, nbits_per_idx), by_residual=True)
-        self._given: ProductCoding | None = None
+        super().__init__(quantizer, d, nlist, metric, ProductCodec(d, M, nbits_per_idx), by_residual=True)
+        self._given: Codec | None = None
 
     @property
     def pq(self) -> ProductQuantizer:
-        coding: Any = _contents_of(self._native).coding if self.is_trained else self._given or self._coding
-        return ProductQuantizer(self.d, coding.m, coding.nbits, coding.codebooks)
+        codec: Any = _contents_of(self._native).codec if self.is_trained else self._given or self._codec
+        return ProductQuantizer(self.d, codec.m, codec.nbits, codec.codebooks)
 
     @pq.setter
     def pq(self, pq: ProductQuantizer) -> None:
         """Takes another index's codewords, as for a merge. Setting `is_trained` then puts them to use."""
-        if (pq.d, ProductCoding(pq.M, pq.nbits)) != (self.d, self._coding):
+        if (pq.d, pq.M, pq.nbits) != (self.d, self.pq.M, self.pq.nbits):
             raise RuntimeError(f"pq has d = {pq.d}, M = {pq.M} and nbits = {pq.nbits}; it must have the index's")
         codebooks = pq.centroids.data().reshape(pq.M, pq.ksub, pq.dsub)
-        self._given = ProductCoding(pq.M, pq.nbits, codebooks.copy()) if codebooks.any() else None
+        self._given = self._codec.with_learnt(codebooks.copy()) if codebooks.any() else None
         if self.is_trained:
-            self._rebuild(coding=self._given_coding())
+            self._rebuild(codec=self._given_codec())
 
     def precompute_table(self) -> None:
         """Does nothing, since a search needs no table."""
 
-    def _given_coding(self) -> ProductCoding:
+    def _given_codec(self) -> Codec:
         if self._given is None:
             raise refusal("setting is_trained without codewords", "train(), or setting pq to a trained index's first")
         return self._given

@@ -7,11 +7,11 @@ import numpy as np
 
 from warpbook.index import plan, tuning
 from warpbook.index.base import IndexCall, as_recall
-from warpbook.index.codecs.codec import StorageError
+from warpbook.index.codecs import StorageError
 from warpbook.index.flat import FlatIndex
 from warpbook.index.ids import given_ids
 from warpbook.index.ivf.api import IVFIndex, IVFPQIndex
-from warpbook.ops.kmeans.sampling import sample_rows
+from warpbook.ops.kmeans import sample_rows
 from warpbook.runtime.arrays import Array, ArrayLike
 from warpbook.runtime.checks import one_of, whole_number
 from warpbook.search.vectors import METRICS, as_vectors, require_finite
@@ -43,14 +43,7 @@ def build_index(
 
 
 def build_and_measure(
-    x: ArrayLike,
-    ids: ArrayLike | None,
-    metric: str,
-    recall: float,
-    k: int,
-    max_bytes: int | None,
-    device: str | None,
-    progress: bool,
+    x: Any, ids: Any, metric: str, recall: float, k: int, max_bytes: int | None, device: str | None, progress: bool
 ) -> tuple[Any, float]:
     """The index, and the recall that it was measured to have."""
     metric, recall, k = one_of(metric, "metric", METRICS), as_recall(recall), whole_number(k, "k", at_least=1)
@@ -64,7 +57,7 @@ def build_and_measure(
         best: tuple[Any, tuning.Tuned] | None = None
         tried = set()
         for design in plan.designs(rows, dim, recall, max_bytes, call.card is not None):
-            if design.storage in tried or (best and design.storage == "pq"):  # it would be less exact still
+            if design.storage in tried or (best and design.m):  # it would be less exact still
                 continue
             try:
                 index = _filled(design, x, ids, metric, call.device, progress)
@@ -96,7 +89,7 @@ def _filled(design: plan.Design, x: Array, ids: Array | None, metric: str, devic
     if design.storage == "flat":
         index = FlatIndex(dim, metric=metric, device=device)
     else:
-        if design.storage == "pq":
+        if design.m:
             index = IVFPQIndex(dim, design.nlist, design.m, metric=metric, device=device)
         else:
             index = IVFIndex(dim, design.nlist, metric=metric, storage=design.storage, device=device)

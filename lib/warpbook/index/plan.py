@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from warpbook.index.codecs import STORAGES
+
 FEW_ROWS = 20_000  # below this an exact search is about as quick as choosing probes
 LISTS_PER_ROOT = 4  # times √rows: on sentence embeddings, choosing among more lists costs what their shorter scan saves
 LEAST_LIST_ROWS = 64  # on average; shorter lists are mostly padding
@@ -21,7 +23,7 @@ class Design(NamedTuple):
         """A little low, so that nothing that fits is passed over. The built index has the last word."""
         if self.storage == "flat":
             return rows * dim
-        code_bytes = self.m or dim * {"int8": 1, "float16": 2, "float32": 4}[self.storage]
+        code_bytes = self.m or STORAGES[self.storage](dim).code_size
         return rows * (code_bytes + 8) + 4 * dim * (self.nlist + 256 * bool(self.m))
 
 

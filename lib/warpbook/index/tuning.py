@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from warpbook.index.base import Index, IndexCall, S
-from warpbook.index.files.contents import Floats, IVFContents, ProductCoding
-from warpbook.ops.kmeans.sampling import sample_rows
+from warpbook.ops.kmeans import sample_rows
 from warpbook.ops.knn import knn
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, to_host
 from warpbook.search.merging import merge
@@ -162,21 +161,19 @@ class Tunable(Index[S]):
             held = store.ids()
             own_ids = call.place(held[query_rows(len(held))])
             queries = call.place(store.vectors(call, own_ids)[0])
-        contents: IVFContents = self._contents(store)
-        if contents.refine:
-            kept = ((run.vectors, run.ids) for run in contents.runs())
+        if store.design.keeps_full_rows:
+            kept = ((run.vectors, run.ids) for run in store.runs())
             return Truth.of(queries, own_ids, _nearest_in_runs(call, queries, kept, k + 2, self.metric), k)
-        if isinstance(contents.coding, ProductCoding):
+        if not store.design.codec.keeps_neighbours:
             warnings.warn(
                 "Without refine= the index keeps only codes, so this recall is among the decoded vectors, and the true "
                 "recall cannot be relied on to reach it. Give tune() the original rows as x=.",
                 stacklevel=4,
             )
-        elif (ranges := store.quantizer.codec.coding.range) is not None:
-            found = self.search(queries, 2 * k + 8, self.nlist)  # rounding seldom moves a row by more places
-            stretches = store.stretches(found[1].ravel()).reshape(found[1].shape)
-            return Truth.of(queries, own_ids, _unrounded(call, found, queries, ranges, stretches, self.metric), k)
-        return Truth.of(queries, own_ids, self.search(queries, k + 2, self.nlist), k)
+        found = self.search(queries, 2 * k + 8, self.nlist)  # rounding seldom moves a row by more places
+        if rounding := store.rounding(found[1].ravel()):
+            found = _before_rounding(call, found, queries, rounding[0], rounding[1], self.metric)
+        return Truth.of(queries, own_ids, found, k)
 
 
 def _nearest_in_runs(
@@ -190,14 +187,15 @@ def _nearest_in_runs(
     return best[0], best[1]
 
 
-def _unrounded(call: IndexCall, found: Found, queries: Array, ranges: Floats, stretches: Floats, metric: str) -> Found:
-    """Results among 8-bit rows, as they might have been among the originals, which are gone.
+def _before_rounding(
+    call: IndexCall, found: Found, queries: Array, variances: Array, factors: Array, metric: str
+) -> Found:
+    """Results among rounded rows, as they might have been among the originals, which are gone.
 
-    Rounding moved each value by up to half a step. Moving the distances by as much again, at random, changes as many
-    neighbours as it did. Equal distances move together, since copies of a row round alike.
+    Random errors of the rounding's size are added to the distances, which changes about as many neighbours as the
+    rounding did. Equal distances get the same error, since copies of a row round alike.
     """
     distances, ids, q = to_host(found[0]).astype(np.float64), to_host(found[1]), to_host(queries).astype(np.float64)
-    variances = np.square(ranges.astype(np.float64) / 255) / 12
     if metric == "l2":
         scatter = 2 * np.sqrt(np.abs(distances) * variances.mean())
     else:
@@ -205,6 +203,6 @@ def _unrounded(call: IndexCall, found: Found, queries: Array, ranges: Floats, st
         scatter = np.sqrt(np.square(q) @ variances[:, None]) / np.maximum(lengths, 1e-300)
     distinct = (np.diff(distances, axis=1, prepend=distances[:, :1]) != 0).cumsum(axis=1)
     noise = np.take_along_axis(np.random.default_rng(0).standard_normal(ids.shape), distinct, axis=1)
-    moved = distances + scatter * stretches * noise
+    moved = distances + scatter * np.sqrt(factors).reshape(ids.shape) * noise
     order = np.argsort(moved if metric == "l2" else -moved, axis=1, kind="stable")
     return call.place(np.take_along_axis(moved, order, axis=1)), call.place(np.take_along_axis(ids, order, axis=1))

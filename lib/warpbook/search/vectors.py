@@ -87,11 +87,13 @@ def require_finite(vectors: Array, name: str, numbers: Array | None = None) -> N
 
 
 @contextmanager
-def naming_bad_rows(**inputs: Array) -> Iterator[None]:
-    """Turns a NotFiniteError into an error that names the first bad row of `inputs`, if there is one."""
+def naming_bad_rows(overflow: str = "", /, **inputs: Array) -> Iterator[None]:
+    """Turns a NotFiniteError into an error that names the first bad row of `inputs`, or else says `overflow`."""
     try:
         yield
     except NotFiniteError:
         for name, vectors in inputs.items():
             require_finite(vectors, name)
+        if overflow:
+            raise ValueError(overflow) from None
         raise

@@ -1,1 +1,11 @@
-"""Codecs turn the rows of an inverted list into bytes, and back. kernels/codecs.cuh in `ivf` reads them on a GPU."""
+"""Codecs turn the rows of an inverted list into bytes, and back. docs/internals/ivf.md says how to add one."""
+
+from warpbook.index.codecs.codec import Codec, StorageError
+from warpbook.index.codecs.int8 import Int8Codec
+from warpbook.index.codecs.product import ProductCodec
+from warpbook.index.codecs.scalar import Float16Codec, Float32Codec
+
+CODECS: list[type[Codec]] = [Float32Codec, Float16Codec, Int8Codec, ProductCodec]
+STORAGES = {kind.storage: kind for kind in CODECS if kind.index_class == "IVFIndex"}
+
+__all__ = ["CODECS", "STORAGES", "Codec", "Float32Codec", "ProductCodec", "StorageError"]

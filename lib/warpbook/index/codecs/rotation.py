@@ -1,10 +1,14 @@
 """Optimized product quantization: a rotation after which the slices of a residual are coded with less error."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from warpbook.index.codecs.product import Product
-from warpbook.ops.kmeans.sampling import sample, sample_rows
+from warpbook.ops.kmeans import sample, sample_rows
 from warpbook.runtime.arrays import Array, array_module, to_host
+
+if TYPE_CHECKING:
+    from warpbook.index.codecs.product import ProductCodec
 
 ROWS_PER_CODEWORD = 128  # enough to place the codewords roughly; the index trains its own afterwards
 TRIAL_ROUNDS, ROUNDS = 4, 16  # the better start shows after a few rounds, and later ones gain under 0.2% each
@@ -16,11 +20,11 @@ def rotated(x: Array, rotation: Array) -> Array:
         return (x.astype(np.float64) @ rotation.T.astype(np.float64)).astype(np.float32)
 
 
-def train_rotation(residuals: Array, m: int, nbits: int, seed: int) -> Array:
+def train_rotation(codec: "ProductCodec", residuals: Array, seed: int) -> Array:
     """An orthonormal (dim, dim) matrix. Whether the given or the principal axes start better depends on the data."""
-    x = sample(residuals, ROWS_PER_CODEWORD << nbits, seed)
-    starts = np.eye(x.shape[1]), _balanced_principal_axes(x, m)
-    trials = [_Trial(x, start, m, nbits, seed) for start in starts]
+    x = sample(residuals, ROWS_PER_CODEWORD << codec.nbits, seed)
+    starts = np.eye(x.shape[1]), _balanced_principal_axes(x, codec.m)
+    trials = [_Trial(codec, x, start, seed) for start in starts]
     best = min(trials, key=lambda trial: trial.improve(TRIAL_ROUNDS))
     best.improve(ROUNDS)
     return best.rotation.astype(np.float32)
@@ -41,11 +45,11 @@ def _balanced_principal_axes(x: Array, m: int) -> Array:
 class _Trial:
     """Takes turns at a k-means step for the codewords, and at the rotation that brings the rows nearest to them."""
 
-    def __init__(self, x: Array, rotation: Array, m: int, nbits: int, seed: int) -> None:
-        self.xp = array_module(x)
+    def __init__(self, codec: "ProductCodec", x: Array, rotation: Array, seed: int) -> None:
+        self.codec, self.xp, words = codec, array_module(x), 2**codec.nbits
         self.x, self.rotation = x.astype(np.float64), self.xp.asarray(rotation)
-        firsts = rotated(x[sample_rows(len(x), 2**nbits, seed)], self.rotation)
-        self.codebooks = self.xp.ascontiguousarray(firsts.reshape(2**nbits, m, -1).transpose(1, 0, 2))
+        firsts = rotated(x[sample_rows(len(x), words, seed)], self.rotation)
+        self.codebooks = self.xp.ascontiguousarray(firsts.reshape(words, codec.m, -1).transpose(1, 0, 2))
         # Whole multiples of this add up exactly, so that the order of a GPU's atomics cannot show.
         self.grain = float(self.xp.abs(x).max()) * 2.0**-24 or 1.0
 
@@ -53,10 +57,10 @@ class _Trial:
         """Returns the squared error that is left."""
         xp, origin, labels = self.xp, self.xp.zeros_like(self.x[:1], np.float32), self.xp.zeros(len(self.x), np.int32)
         for _ in range(rounds):
-            codec, rows = Product(origin, self.codebooks), rotated(self.x, self.rotation)
+            codec, rows = self.codec.with_learnt(self.codebooks).around(origin), rotated(self.x, self.rotation)
             codes = codec.encode(rows, labels, None)
             self.codebooks = self._means(rows, codec.words(codes))
-            decoded = Product(origin, self.codebooks).residuals(codes, labels, np.float64)
+            decoded = codec.with_learnt(self.codebooks).around(origin).residuals(codes, labels, np.float64)
             left, _, right = np.linalg.svd(to_host(decoded.T @ self.x))
             self.rotation = xp.asarray(left @ right)
         return float(xp.square(decoded - rows).sum())

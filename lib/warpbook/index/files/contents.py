@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warpbook.index.files.fields import Header
+
+if TYPE_CHECKING:
+    from warpbook.index.codecs import Codec
 
 Floats: TypeAlias = NDArray[np.float32]
 Ids: TypeAlias = NDArray[np.int64]
@@ -53,33 +56,6 @@ class FlatContents(Trailer):
         return (int(self.ids.min()), int(self.ids.max())) if len(self.ids) else (0, -1)
 
 
-@dataclass(frozen=True)
-class ScalarCoding:
-    """A code for each value: little-endian "float32" (never of a residual) or "float16", or "int8".
-
-    An 8-bit code c is unsigned, and stands for minimum + (c + 0.5) / 255 × range. Only it has those two, once trained.
-    """
-
-    storage: str
-    minimum: Floats | None = None  # (dim,)
-    range: Floats | None = None  # (dim,)
-
-    def code_size(self, dim: int) -> int:
-        return dim * np.dtype(self.storage).itemsize
-
-
-@dataclass(frozen=True)
-class ProductCoding:
-    """A code for each of `m` slices, in a little-endian bit stream."""
-
-    m: int
-    nbits: int
-    codebooks: Floats | None = None  # (m, 2**nbits, dim // m), once trained
-
-    def code_size(self, dim: int) -> int:
-        return (self.m * self.nbits + 7) // 8
-
-
 class Run(NamedTuple):
     """Consecutive rows of the lists, list after list. A run that is to be written holds only whole lists."""
 
@@ -97,7 +73,7 @@ class IVFContents(Trailer):
     metric: str
     nlist: int
     nprobe: int
-    coding: ScalarCoding | ProductCoding
+    codec: "Codec"
     by_residual: bool
     centres: Floats | None  # (nlist, dim), which like the codes lie in the rotated space
     centres_inner_product: bool  # whether the largest product picks a list; in a file this can differ from `metric`
@@ -115,7 +91,7 @@ class IVFContents(Trailer):
 
     @property
     def index_class(self) -> str:
-        return "IVFPQIndex" if isinstance(self.coding, ProductCoding) else "IVFIndex"
+        return self.codec.index_class
 
 
 Contents: TypeAlias = FlatContents | IVFContents

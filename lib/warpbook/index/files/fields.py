@@ -16,7 +16,6 @@ COSINE_MARK = int.from_bytes(b"cosine\0\0", "little")  # in the first that Faiss
 TRAILER_MARK = int.from_bytes(b"warpbook", "little")  # in the second, in the first header of a file with a trailer
 INNER_PRODUCT, L2 = 0, 1
 NO_MAP, ARRAY_MAP, HASHED_MAP = 0, 1, 2  # the kinds of direct map
-SCALAR_TYPES = {"int8": 0, "float16": 4}
 CHECKED_VALUES = 1 << 20  # at a time, so that looking for NaN allocates little
 TAGS = {
     b"IxF2": "a flat L2 index",

@@ -1,4 +1,4 @@
-"""Reads and writes the part of a Faiss file that holds an IVF index: its centres, its coding and its lists."""
+"""Reads and writes the part of a Faiss file that holds an IVF index: its centres, its codec's fields and its lists."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -6,21 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warpbook.index.files.contents import (
-    MAX_SIZE,
-    Ids,
-    IVFContents,
-    ProductCoding,
-    Run,
-    ScalarCoding,
-    are_row_numbers,
-    rows_per_run,
-)
-from warpbook.index.files.fields import ARRAY_MAP, HASHED_MAP, NO_MAP, SCALAR_TYPES, Header, Reader, Writer
+from warpbook.index.codecs import CODECS, Codec
+from warpbook.index.files.contents import MAX_SIZE, Ids, IVFContents, Run, are_row_numbers, rows_per_run
+from warpbook.index.files.fields import ARRAY_MAP, HASHED_MAP, NO_MAP, Header, Reader, Writer
 from warpbook.index.files.flat import Flat, read_flat, write_flat
 from warpbook.runtime.streaming import chunk_slices
 
-TAGS = (b"IwFl", b"IwSq", b"IwPQ")
+TAGS = tuple(dict.fromkeys(kind.tag for kind in CODECS))
 
 
 class StoredList(NamedTuple):
@@ -44,20 +36,15 @@ def read_ivf(file: Reader, tag: bytes, header: Header) -> IVFContents:
     if direct_map == HASHED_MAP:
         file.vector("V16", "the direct map")
 
-    coding: ScalarCoding | ProductCoding = ScalarCoding("float32")
-    by_residual = False
-    if tag != b"IwFl":
-        coding, by_residual = (_read_product_coding if tag == b"IwPQ" else _read_scalar_coding)(file, header)
-
-    lists = _read_lists(file, nlist, coding.code_size(dim))
+    codec, by_residual = _read_codec(file, tag, header)
+    lists = _read_lists(file, nlist, codec.code_size)
     held = sum(len(stored.ids) for stored in lists)
     file.require(held <= total, f"its lists hold {held:,} vectors, and its header says {total:,}")
     file.require(trained or not held, f"it is untrained but holds {held:,} vectors")
     sizes = np.zeros(nlist if trained else 0, np.int64)
     for number, codes, ids in lists:
         sizes[number] = len(ids)
-        if isinstance(coding, ScalarCoding) and coding.storage != "int8":
-            file.require_finite(codes.reshape(-1).view(coding.storage), f"the vectors of list {number}")
+        codec.check(file, codes, f"the vectors of list {number}")
     lowest = min((int(stored.ids.min()) for stored in lists), default=0)
     highest = max((int(stored.ids.max()) for stored in lists), default=-1)
     return IVFContents(
@@ -65,7 +52,7 @@ def read_ivf(file: Reader, tag: bytes, header: Header) -> IVFContents:
         metric=metric,
         nlist=nlist,
         nprobe=max(nprobe, 1),
-        coding=coding,
+        codec=codec,
         by_residual=by_residual,
         centres=np.array(centres, np.float32) if trained else None,
         centres_inner_product=coarse.metric != "l2",
@@ -76,32 +63,12 @@ def read_ivf(file: Reader, tag: bytes, header: Header) -> IVFContents:
     )
 
 
-def _read_product_coding(file: Reader, header: Header) -> tuple[ProductCoding, bool]:
-    by_residual, code_size, dim, m, nbits = file.fields("<?QQQQ", "the codebooks")
-    file.require(1 <= nbits <= 8, f"its codes have {nbits} bits, and at most 8 are supported")
-    file.require(dim == header.dim, f"the codebooks have dimension {dim}, the index {header.dim}")
-    file.require(m > 0 and dim % m == 0, f"m = {m} does not divide the dimension {dim}")
-    codebooks = file.floats((m, 2**nbits, dim // m), "the codebooks")
-    coding = ProductCoding(m, nbits, np.array(codebooks, np.float32) if header.trained else None)
-    file.require(code_size == coding.code_size(dim), f"{m} x {nbits} bits are not {code_size} bytes")
-    return coding, by_residual
-
-
-def _read_scalar_coding(file: Reader, header: Header) -> tuple[ScalarCoding, bool]:
-    what, storages = "the scalar quantizer", {number: name for name, number in SCALAR_TYPES.items()}
-    number, _, _, dim, code_size = file.fields("<iifQQ", what)  # the two skipped say how it was trained
-    file.require(number in storages, f"{what} is of type {number}, not 0 (8 bits) or 4 (float16)")
-    file.require(dim == header.dim, f"{what} has dimension {dim}, the index {header.dim}")
-    coding = ScalarCoding(storages[number])
-    if coding.storage == "int8" and header.trained:
-        minimum, spread = np.array(file.floats((2, dim), f"{what}'s ranges"), np.float32)
-        file.require((spread >= 0).all(), f"{what} has a negative range")
-        coding = ScalarCoding("int8", minimum, spread)
-    else:
-        file.vector("<f4", what)
-    again, by_residual = file.fields("<Q?", what)
-    file.require(code_size == again == coding.code_size(dim), f"{dim} values of {coding.storage} are not {again} bytes")
-    return coding, by_residual
+def _read_codec(file: Reader, tag: bytes, header: Header) -> tuple[Codec, bool]:
+    kinds = {kind.subtype: kind for kind in CODECS if kind.tag == tag}
+    subtype = None if None in kinds else file.fields("<i", "the codes' type")[0]
+    known = " or ".join(f"{number} ({kind.storage})" for number, kind in kinds.items())
+    file.require(subtype in kinds, f"its codes are of type {subtype}, not {known}")
+    return kinds[subtype].read(file, header)
 
 
 def _read_lists(file: Reader, nlist: int, code_size: int) -> list[StoredList]:
@@ -141,26 +108,21 @@ def _list_runs(lists: list[StoredList], rows: int) -> Iterator[Run]:
 
 
 def write_ivf(file: Writer, contents: IVFContents) -> None:
-    dim, coding, code_size = contents.dim, contents.coding, contents.coding.code_size(contents.dim)
-    tag = b"IwPQ" if isinstance(coding, ProductCoding) else b"IwFl" if coding.storage == "float32" else b"IwSq"
-    file.header(tag, contents.header)
+    dim, codec = contents.dim, contents.codec
+    file.header(codec.tag, contents.header)
     file.fields("<QQ", contents.nlist, contents.nprobe)
     centres = np.empty((0, dim), np.float32) if contents.centres is None else contents.centres
     metric = "inner_product" if contents.centres_inner_product else "l2"
     write_flat(file, Flat(Header(dim, len(centres), True, metric), [centres]))
     _write_direct_map(file, contents)
 
-    if isinstance(coding, ProductCoding):
-        file.fields("<?QQQQ", contents.by_residual, code_size, dim, coding.m, coding.nbits)
-        file.vector(np.zeros(dim << coding.nbits) if coding.codebooks is None else coding.codebooks, "<f4")
-    elif tag == b"IwSq":
-        file.fields("<iifQQ", SCALAR_TYPES[coding.storage], 0, 0.0, dim, code_size)
-        file.vector(None if coding.minimum is None else np.array([coding.minimum, coding.range]), "<f4")
-        file.fields("<Q?", code_size, contents.by_residual)
+    if codec.subtype is not None:
+        file.fields("<i", codec.subtype)
+    codec.write(file, contents.by_residual)
 
     filled = np.flatnonzero(contents.sizes)
     dense = len(filled) > contents.nlist // 2  # whichever layout is shorter
-    file.fields("<4sQQ4s", b"ilar", contents.nlist, code_size, b"full" if dense else b"sprs")
+    file.fields("<4sQQ4s", b"ilar", contents.nlist, codec.code_size, b"full" if dense else b"sprs")
     file.vector(contents.sizes if dense else np.column_stack([filled, contents.sizes[filled]]), "<u8")
     for run in contents.runs():
         _write_lists(file, run)

@@ -4,9 +4,8 @@ import os
 from numbers import Real
 from typing import Self, cast
 
-from warpbook.index.codecs.scalar import STORAGES
+from warpbook.index.codecs import STORAGES, ProductCodec
 from warpbook.index.files import reading
-from warpbook.index.files.contents import ProductCoding, ScalarCoding
 from warpbook.index.ivf.inverted import InvertedIndex
 from warpbook.runtime.checks import one_of, whole_number
 
@@ -40,14 +39,12 @@ class IVFIndex(InvertedIndex):
         device: str | None = None,
     ) -> None:
         super().__init__(dim, metric, device)
-        self._begin(nlist, ScalarCoding(one_of(storage, "storage", STORAGES)), id_storage)
+        self._begin(nlist, STORAGES[one_of(storage, "storage", [*STORAGES])](self.dim), id_storage)
 
     @property
     def storage(self) -> str:
         """One of "float32", "float16" and "int8"."""
-        coding = self._store.design.coding
-        assert isinstance(coding, ScalarCoding)
-        return coding.storage
+        return self._store.design.codec.storage
 
     def __repr__(self) -> str:
         return self._described("", f"storage={self.storage!r}, ")
@@ -89,23 +86,23 @@ class IVFPQIndex(InvertedIndex):
         if self.dim % m:
             raise ValueError(f"m is {m}; it must divide dim, which is {dim}")
         self._refine = _as_refine(refine)
-        self._begin(nlist, ProductCoding(m, nbits), id_storage, rotate=bool(one_of(rotate, "rotate", (False, True))))
+        self._begin(
+            nlist, ProductCodec(self.dim, m, nbits), id_storage, rotates=bool(one_of(rotate, "rotate", (False, True)))
+        )
 
     @property
-    def _coding(self) -> ProductCoding:
-        coding = self._store.design.coding
-        assert isinstance(coding, ProductCoding)
-        return coding
+    def _codec(self) -> ProductCodec:
+        return cast(ProductCodec, self._store.design.codec)
 
     @property
     def m(self) -> int:
         """How many codes a vector has."""
-        return self._coding.m
+        return self._codec.m
 
     @property
     def nbits(self) -> int:
         """How many bits a code has."""
-        return self._coding.nbits
+        return self._codec.nbits
 
     @property
     def rotate(self) -> bool:

@@ -6,7 +6,8 @@ row with k copies before it is never among the best k.
 
 import numpy as np
 
-from warpbook.index.ivf.lists import PAGE, Lists, finish
+from warpbook.index.codecs.pool import PAGE
+from warpbook.index.ivf.lists import Lists, finish
 from warpbook.runtime.arrays import Array, array_module, to_host
 from warpbook.runtime.streaming import chunk_slices
 
@@ -20,10 +21,9 @@ def copies_before(lists: Lists) -> Array | None:
     crowd = max(FEWEST_ROWS, CROWDED * lists.stored // lists.nlist)
     if lists.directory.most_pages[0] * PAGE < crowd:
         return None
-    xp, first_page = array_module(lists.ledger), to_host(lists.directory.first_page)
-    counts, width = xp.zeros(len(lists.ids), np.uint16), lists.codes.body_bytes + 4 * (lists.codes.tails is not None)
+    xp, codes, first_page = array_module(lists.ledger), lists.pools[0].rows_at, to_host(lists.directory.first_page)
+    counts, width = xp.zeros(len(lists.ids), np.uint16), codes(xp.zeros(1, np.int64)).shape[1]
     weights = xp.asarray(np.random.default_rng(0).integers(2**63, size=width, dtype=np.uint64))
-    codes = lists.codes.rows_at
 
     for label in np.flatnonzero(np.diff(first_page) * PAGE >= crowd):
         slots = lists.slots(lists.dead, slice(first_page[label], first_page[label + 1]))

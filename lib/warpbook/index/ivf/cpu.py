@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from warpbook.index.codecs.codec import Codec
-from warpbook.index.ivf.engine import View
-from warpbook.index.ivf.lists import PAGE, Batch, Lists, Pool
+from warpbook.index.codecs.pool import PAGE
+from warpbook.index.ivf.engine import RowSource, SearchView
+from warpbook.index.ivf.lists import Batch, Lists, StoredVectors
+from warpbook.index.ivf.quantizer import Design
+from warpbook.ops.knn import nearest_among
 from warpbook.runtime.arrays import Array
+from warpbook.runtime.call import Call
 from warpbook.runtime.memory import require_host_memory
 from warpbook.runtime.streaming import chunk_slices
 from warpbook.search.filters import Filter
@@ -31,9 +34,10 @@ class Scored(NamedTuple):
 
 
 class CpuEngine:
-    def empty_pool(self, dim: int, code_size: int, *, scalars: bool, tails: bool = False) -> Pool:
-        whole = code_size + 4 * tails
-        return Pool.empty(np, whole, 1, whole)
+    xp: Any = np
+
+    def compile_ahead(self, design: Design, id_storage: str) -> None:
+        """There is nothing to compile."""
 
     def unit_rows(self, x: Array) -> Array:
         norms = np.sqrt(np.einsum("ij,ij->i", x, x, dtype=np.float64))[:, None]
@@ -51,9 +55,8 @@ class CpuEngine:
         in_last_page = numbers * PAGE < sizes[labels]
         pages = np.where(in_last_page, last_pages[labels], used + opens_page.cumsum() - 1)
         lists.owners[pages[opens_page]] = np.column_stack([labels, numbers])[opens_page]
-        lists.codes.pages[pages, 0, places] = batch.codes[order]
-        if lists.kept is not None and batch.kept is not None:
-            lists.kept.pages[pages, 0, places] = batch.kept[order]
+        for pool, codes in zip(lists.pools, batch.codes, strict=True):
+            pool.pages[pages, 0, places] = codes[order]
         lists.ids[pages * PAGE + places] = batch.ids[order]
 
         last_pages[added > 0] = pages[added.cumsum()[added > 0] - 1]
@@ -77,43 +80,49 @@ class CpuEngine:
         places = lists.ids[slots[:-1]].searchsorted(ids)
         return slots[places], (lists.ids[slots[places]] == ids) & (places < len(slots) - 1)
 
-    def decode(self, codec: Codec, pool: Pool, lists: Lists, slots: Array) -> Array:
+    def decode(self, vectors: StoredVectors, slots: Array) -> Array:
+        codec, pool, lists = vectors
         require_host_memory((len(slots), codec.dim), np.float32, "the result")
         rows = np.empty((len(slots), codec.dim), np.float32)
         for part in chunk_slices(len(slots), max(1, BLOCK_VALUES // codec.dim)):
             rows[part] = codec.decode(pool.rows_at(slots[part]), lists.labels_at(slots[part]))
         return rows
 
-    def nearest(self, view: View, queries: Array, shortlist: int, out: Found, budget: int) -> None:
-        quantizer, k = view.quantizer, shortlist or min(out[1].shape[1], view.lists.count)
-        turned = quantizer.rotated(queries)
-        scan = _Scan(view, quantizer.codec, view.lists.codes, turned, budget)
-        best = _best(scan.probed(_probes(view, turned, budget), k=k), len(queries), k)
-        if shortlist:
-            scan = _Scan(view, *view.truest(queries), budget)
-            again = (scan.measured(query, keys[keys != NOTHING].astype(np.uint32)) for query, keys in enumerate(best))
-            best = _best(again, len(queries), min(k, out[1].shape[1]))
-        _report(view, best, out)
+    def nearest(self, view: SearchView, queries: Array, shortlist: int, out: Found, budget: int) -> None:
+        k, turned = shortlist or min(out[1].shape[1], view.lists.count), view.quantizer.rotated(queries)
+        best = _best(
+            _Scan(view, view.codes, turned, budget).probed(_probes(view, turned, budget), k=k), len(queries), k
+        )
+        if not shortlist:
+            return _report(view, best, out)
+        addresses = np.where(best == NOTHING, -1, best.astype(np.uint32).astype(np.int64))
+        source, k = RowSource(self, view.most_exact_storage(queries)[0]), min(k, out[1].shape[1])
+        distances, addresses = nearest_among(Call("cpu"), queries, source, addresses, k, view.quantizer.metric, budget)
+        scores = -distances if view.quantizer.inner_product else distances
+        _report(view, np.where(addresses < 0, NOTHING, _keys(scores, addresses)), out)
 
-    def nearest_allowed(self, view: View, queries: Array, out: Found) -> None:
+    def nearest_allowed(self, view: SearchView, queries: Array, out: Found) -> None:
         if not np.isfinite(queries).all():
             raise NotFiniteError
-        scan, k = _Scan(view, *view.truest(queries), 64 * BLOCK_VALUES), min(out[1].shape[1], view.lists.count)
+        scan, k = (
+            _Scan(view, *view.most_exact_storage(queries), 64 * BLOCK_VALUES),
+            min(out[1].shape[1], view.lists.count),
+        )
         _report(view, _best(scan.allowed(), len(queries), k), out)
 
     def within(
-        self, view: View, queries: Array, limit: float, hits: RangeCollector, budget: int
+        self, view: SearchView, queries: Array, limit: float, hits: RangeCollector, budget: int
     ) -> Iterator[tuple[Array, Array, Array]]:
         sign, probes = -1 if view.quantizer.inner_product else 1, _probes(view, view.quantizer.rotated(queries), budget)
-        scan = _Scan(view, *view.truest(queries), budget)
+        scan = _Scan(view, *view.most_exact_storage(queries), budget)
         for numbers, addresses, scores in scan.probed(probes, limit=sign * limit):
             query, row = np.nonzero(scores <= np.float32(sign * limit))
             if hits.reserve(len(row)):
-                ids = view.lists.ids_at(_slots(view.lists, addresses[row]))
+                ids = view.lists.ids_at(view.lists.slots_at(addresses[row]))
                 yield numbers[query], sign * scores[query, row] + 0, ids
 
 
-def _probes(view: View, queries: Array, budget: int) -> Array:
+def _probes(view: SearchView, queries: Array, budget: int) -> Array:
     """Each query's nearest centres, in no order. Ties go to the lower list."""
     origin, centred, squares = view.quantizer.wide_centres
     probes = np.empty((len(queries), view.nprobe), np.int64)
@@ -131,11 +140,11 @@ def _probes(view: View, queries: Array, budget: int) -> Array:
 class _Scan:
     """Scores the rows of one pool for a chunk of queries."""
 
-    def __init__(self, view: View, codec: Codec, pool: Pool, queries: Array, budget: int) -> None:
-        self.view, self.lists, self.codec, self.pool, self.queries = view, view.lists, codec, pool, queries
+    def __init__(self, view: SearchView, vectors: StoredVectors, queries: Array, budget: int) -> None:
+        self.view, (self.codec, self.pool, self.lists), self.queries = view, vectors, queries
         self.inner_product = view.quantizer.inner_product
         self.block_values = min(BLOCK_VALUES, budget // 64)  # a score passes through several 8-byte copies
-        self.block_rows = max(PAGE, self.block_values // codec.dim)
+        self.block_rows = max(PAGE, self.block_values // self.codec.dim)
 
     def probed(self, probes: Array, k: int = 0, limit: float = np.inf) -> Iterator[Scored]:
         """At least the rows that could be among a query's best `k`, or else within `limit`."""
@@ -145,9 +154,9 @@ class _Scan:
             yield from self._by_list(probes, k)
             return
         for query, lists in enumerate(probes):
-            nominees = self._nominees(query, lists, k, limit)
-            for part in chunk_slices(len(nominees), self.block_rows):
-                yield self.measured(query, nominees[part])
+            candidates = self._candidates(query, lists, k, limit)
+            for part in chunk_slices(len(candidates), self.block_rows):
+                yield self.measured(query, candidates[part])
 
     def allowed(self) -> Iterator[Scored]:
         """Each query's rows in its own `allow` set."""
@@ -162,7 +171,7 @@ class _Scan:
                 yield self.measured(query, addresses[part])
 
     def measured(self, query: int, addresses: Array) -> Scored:
-        slots, vector = _slots(self.lists, addresses), self.queries[query].astype(np.float64)
+        slots, vector = self.lists.slots_at(addresses), self.queries[query].astype(np.float64)
         labels = self.lists.labels_at(slots)
         residuals, origins = self._residuals(slots, labels), self.codec.origins[labels]
         with np.errstate(over="ignore"):
@@ -177,7 +186,7 @@ class _Scan:
         return permitted if self.view.hidden is None else permitted & ~self.view.hidden[slots]
 
     @np.errstate(over="ignore", invalid="ignore", under="ignore")
-    def _nominees(self, query: int, lists: Array, k: int, limit: float) -> Array:
+    def _candidates(self, query: int, lists: Array, k: int, limit: float) -> Array:
         """The addresses that float32 cannot rule out. Unused slots hold anything, and an overflow rules out nothing."""
         first_page = self.lists.directory.first_page
         places = _ranges(first_page[lists], first_page[lists + 1])
@@ -198,15 +207,17 @@ class _Scan:
     def _by_list(self, probes: Array, k: int) -> Iterator[Scored]:
         lists, hidden, visits = self.lists, self.view.hidden, np.argsort(probes, axis=None)
         probed, firsts = np.unique(probes.ravel()[visits], return_index=True)
-        for label, visitors in zip(probed, np.split(visits // probes.shape[1], firsts[1:]), strict=True):
+        for label, its_queries in zip(probed, np.split(visits // probes.shape[1], firsts[1:]), strict=True):
             for rows in chunk_slices(lists.sizes[label], self.block_rows):
                 addresses = lists.directory.first_page[label] * PAGE + np.arange(rows.start, rows.stop)
-                addresses = addresses if hidden is None else addresses[~hidden[_slots(lists, addresses)]]
-                slots = _slots(lists, addresses)
+                addresses = addresses if hidden is None else addresses[~hidden[lists.slots_at(addresses)]]
+                slots = lists.slots_at(addresses)
                 residuals = self._residuals(slots, label)
                 squares = np.einsum("ij,ij->i", residuals, residuals)
-                for part in chunk_slices(len(visitors), max(1, self.block_values // (len(slots) + k + self.codec.dim))):
-                    some = visitors[part]
+                for part in chunk_slices(
+                    len(its_queries), max(1, self.block_values // (len(slots) + k + self.codec.dim))
+                ):
+                    some = its_queries[part]
                     scores = _scores(
                         self.queries[some], self.codec.origins[label], residuals, self.inner_product, squares
                     )
@@ -225,11 +236,11 @@ def _best(blocks: Iterator[Scored], queries: int, k: int) -> Array:
     return best
 
 
-def _report(view: View, best: Array, out: Found) -> None:
+def _report(view: SearchView, best: Array, out: Found) -> None:
     (distances, ids), found, k = out, best != NOTHING, best.shape[1]
     distances[:], ids[:] = np.finfo(np.float32).max, -1
     distances[:, :k][found] = _key_scores(best[found])
-    ids[:, :k][found] = view.lists.ids[_slots(view.lists, best[found].astype(np.uint32))]
+    ids[:, :k][found] = view.lists.ids[view.lists.slots_at(best[found].astype(np.uint32))]
     if view.quantizer.inner_product:
         np.subtract(0, distances, out=distances)
 
@@ -240,10 +251,6 @@ def _ranges(starts: Array, stops: Array) -> Array:
     return np.repeat(stops - counts.cumsum(), counts) + np.arange(counts.sum())
 
 
-def _slots(lists: Lists, addresses: Array) -> Array:
-    return lists.directory.pages[addresses // PAGE].astype(np.int64) * PAGE + addresses % PAGE
-
-
 @np.errstate(over="ignore", invalid="ignore")
 def _scores(queries: Array, origin: Array, residuals: Array, inner_product: bool, squares: Array) -> Array:
     """Of every pair. `squares` are the residuals' squared lengths."""
@@ -251,9 +258,8 @@ def _scores(queries: Array, origin: Array, residuals: Array, inner_product: bool
     if inner_product:
         return (0 - (queries @ origin)[:, None] - queries @ residuals.T).astype(np.float32)
     queries -= origin
-    return np.maximum(np.square(queries).sum(axis=1)[:, None] + squares - 2 * queries @ residuals.T, 0).astype(
-        np.float32
-    )
+    distances = np.square(queries).sum(axis=1)[:, None] + squares - 2 * queries @ residuals.T
+    return np.maximum(distances, 0).astype(np.float32)
 
 
 def _keys(scores: Array, addresses: Array) -> Array:

@@ -1,18 +1,19 @@
 """What an IVF index asks of a device. `cpu.py` and `gpu.py` each have a class that does it."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from warpbook.index.codecs.codec import Codec
-from warpbook.index.ivf.lists import Batch, Lists, Pool
-from warpbook.index.ivf.quantizer import Quantizer
+import numpy as np
+
+from warpbook.index.ivf.lists import Batch, Lists, StoredVectors, beside
+from warpbook.index.ivf.quantizer import Design, Quantizer
 from warpbook.runtime.arrays import Array
 from warpbook.search.filters import Filter
 from warpbook.search.ranges import RangeCollector
 from warpbook.search.vectors import Found
 
 
-class View(NamedTuple):
+class SearchView(NamedTuple):
     """The rows as one search sees them."""
 
     quantizer: Quantizer
@@ -22,11 +23,14 @@ class View(NamedTuple):
     closed: Array | None = None  # booleans by list: those in which a filter leaves nothing
     filter: Filter = Filter()  # what differs from query to query
 
-    def truest(self, queries: Array) -> tuple[Codec, Pool, Array]:
-        """The codec and pool that hold the rows most exactly, and the queries in their space."""
-        if self.quantizer.kept_codec is not None and self.lists.kept is not None:
-            return self.quantizer.kept_codec, self.lists.kept, queries
-        return self.quantizer.codec, self.lists.codes, self.quantizer.rotated(queries)
+    @property
+    def codes(self) -> StoredVectors:
+        return StoredVectors(self.quantizer.codecs[0], self.lists.pools[0], self.lists)
+
+    def most_exact_storage(self, queries: Array) -> tuple[StoredVectors, Array]:
+        """With the queries in its space. Full rows are not rotated."""
+        vectors = StoredVectors(self.quantizer.codecs[-1], self.lists.pools[-1], self.lists)
+        return vectors, queries if len(self.lists.pools) > 1 else self.quantizer.rotated(queries)
 
 
 class Engine(Protocol):
@@ -35,8 +39,10 @@ class Engine(Protocol):
     `out` is a pair of C-contiguous (queries, k) arrays for distances and ids, and `budget` bytes of scratch.
     """
 
-    def empty_pool(self, dim: int, code_size: int, *, scalars: bool, tails: bool = False) -> Pool:
-        """In the layout that this device reads best."""
+    xp: Any
+
+    def compile_ahead(self, design: Design, id_storage: str) -> None:
+        """Starts on the kernels that training, adding and a large search are likely to need."""
 
     def unit_rows(self, x: Array) -> Array:
         """A row of zeros stays as it is."""
@@ -50,16 +56,30 @@ class Engine(Protocol):
     def locate(self, lists: Lists, ids: Array) -> tuple[Array, Array]:
         """The first slot of each id, or 0, and booleans that say which ids are there."""
 
-    def decode(self, codec: Codec, pool: Pool, lists: Lists, slots: Array) -> Array:
+    def decode(self, vectors: StoredVectors, slots: Array) -> Array:
         """The float32 rows in these int64 slots."""
 
-    def nearest(self, view: View, queries: Array, shortlist: int, out: Found, budget: int) -> None:
-        """The best rows of the probed lists. A `shortlist` of that many is measured again from the kept vectors."""
+    def nearest(self, view: SearchView, queries: Array, shortlist: int, out: Found, budget: int) -> None:
+        """The best rows of the probed lists. A `shortlist` of that many is measured again from the full rows."""
 
-    def nearest_allowed(self, view: View, queries: Array, out: Found) -> None:
+    def nearest_allowed(self, view: SearchView, queries: Array, out: Found) -> None:
         """The best rows of all lists, where each query has a small `allow` set of its own."""
 
     def within(
-        self, view: View, queries: Array, limit: float, hits: RangeCollector, budget: int
+        self, view: SearchView, queries: Array, limit: float, hits: RangeCollector, budget: int
     ) -> Iterator[tuple[Array, Array, Array]]:
         """The query numbers, distances and ids of probed rows at `limit` or nearer, for which `hits` has made room."""
+
+
+class RowSource:
+    """Stored vectors by address. `nearest_among` reads it as it does `rerank`'s rows on the card, host or disk."""
+
+    dtype = np.dtype(np.float32)
+
+    def __init__(self, engine: Engine, vectors: StoredVectors) -> None:
+        self._engine, self._vectors = engine, vectors
+        self.shape = len(vectors.lists.ids), vectors.codec.dim
+
+    def __getitem__(self, addresses: Array) -> Array:
+        lists = self._vectors.lists
+        return self._engine.decode(self._vectors, lists.slots_at(beside(addresses, lists.owners)))

@@ -2,67 +2,70 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from warpbook.index.codecs.codec import Codec
-from warpbook.index.codecs.scalar import ENCODE
-from warpbook.index.files.contents import ProductCoding
-from warpbook.index.ivf import few, plan, scanning
+from warpbook.index.codecs import Codec, Float32Codec
+from warpbook.index.codecs.pool import Pool
+from warpbook.index.ivf import plan
 from warpbook.index.ivf.copies import copies_before
-from warpbook.index.ivf.engine import View
-from warpbook.index.ivf.lists import Batch, Lists, Pool, beside
+from warpbook.index.ivf.engine import SearchView
+from warpbook.index.ivf.lists import Batch, Lists, StoredVectors, beside
+from warpbook.index.ivf.probing import CentreList, Probes, collector_room, new_totals, wait_for
 from warpbook.index.ivf.quantizer import Design
-from warpbook.index.ivf.scanning import SELECT, Probes, Scanner, Totals, collector_room
-from warpbook.index.ivf.views import (
-    KERNELS,
-    NO_FILTER,
-    PIECE_BYTES,
+from warpbook.index.ivf.scanning import Scanner, direct_kernel
+from warpbook.index.ivf.structs import (
+    APPEND,
+    MULTIPLY,
+    PROBES,
     ROWS,
-    Append,
-    Best,
-    Census,
-    CentresView,
-    CodecView,
-    Hits,
+    SELECT,
+    VISITS,
+    AppendedRows,
+    BestRows,
+    LiveRows,
     PoolCopy,
+    RangeHits,
+    codes_of,
     padded,
-    scalar_width,
     slots_of,
 )
-from warpbook.ops.kmeans.gpu import compile_training
+from warpbook.index.ivf.tiles import KernelCodec
+from warpbook.ops.kmeans import compile_training
 from warpbook.runtime.arrays import Array, array_module, is_cupy, to_host
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import c_type, ceil_div, compile_ahead, kernel, launch
+from warpbook.runtime.kernels import WARP, c_type, ceil_div, compile_ahead, kernel, launch
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import chunk_slices
+from warpbook.runtime.workspace import Recording, Workspace
 from warpbook.search.filters import DeviceFilter, Filter
 from warpbook.search.ranges import RangeCollector
 from warpbook.search.vectors import Found, NotFiniteError
 
-APPEND = KERNELS / "append.cu"
-MOST_PLANS = 64  # for few queries, kept with each state of the lists
+MOST_RECORDINGS = 64  # for each state of the lists
+RECORDED_BYTES = 16 << 20  # of bounds, with room for each query to probe the longest lists
 MAX_COUNTS = 1 << 24  # entries in one launch's table of segments by lists: 64 MB
 FEW_IDS = 4096  # the host sorts that many before the GPU would have begun
 HITS_A_QUERY = 64  # the room that a range search tries first. With more, it collects a second time.
-NO_POOL = PoolCopy(batch=None, pages=None, batch_tails=None, tails=None, pieces=0)
+NO_POOL = PoolCopy(rows=None, pages=None, row_tails=None, tails=None, pieces=0)
+NO_FILTER = DeviceFilter(allow=None, deny=None, allow_step=0, deny_step=0)
 
 T = TypeVar("T")
-Plans: TypeAlias = dict[tuple[int, ...], few.FewQueries]
 
 
 class _Notes(NamedTuple):
     """What searches have worked out about one state of the lists."""
 
     copies: Array | None
-    plans: Plans
+    recordings: dict[tuple[int, ...], Recording]
 
 
 class GpuEngine:
     def __init__(self, card: Card) -> None:
-        self.card = card
+        self.card, self.xp = card, cp
         self._made: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
 
     def _once(self, owner: object, make: Callable[[], T]) -> T:
@@ -74,56 +77,43 @@ class GpuEngine:
         return made
 
     def compile_ahead(self, design: Design, id_storage: str) -> None:
-        """Starts on the kernels that training, adding and a large search are likely to need."""
-        card, coding, dim = self.card, design.coding, design.dim
-        if isinstance(coding, ProductCoding):
-            codec, unit, m = f"Product<{dim // coding.m}, {coding.nbits}>", "u8", coding.m
-        else:
-            codec, unit, m = coding.storage.capitalize(), "uint4", 0
-        compile_training(card, dim, design.centres_inner_product, m)
-        tiling = plan.tiling(card, dim, in_bytes=codec == "Int8", anchored=not m)
-        if codec in ("Float16", "Int8"):
-            compile_ahead(card, (ENCODE, f"encode_{codec.lower()}"))
-        if not m:
-            compile_ahead(card, (ROWS, f"sample_residuals<{codec}>"))
+        card, codec, dim = self.card, design.codec, design.codec.kernel_dim
+        compile_training(card, codec.dim, design.centres_inner_product, codec.slices)
+        tiling = plan.tiling(card, dim, in_bytes=codec.has_byte_tiles, anchored=not codec.by_tables)
         compile_ahead(
             card,
-            *((APPEND, name) for name in ("rank_rows", "allot_pages")),
-            (APPEND, f"scatter_rows<{'i32' if id_storage == 'int32' else 'i64'}, {unit}>"),
-            *((scanning.MULTIPLY, scanning.multiply_name(codec, tiling, group)) for group in (8, 4, 2, 1)),
-            (scanning.MULTIPLY, scanning.multiply_name("Float32", plan.tiling(card, dim, False, False), 1)),
-            (SELECT, scanning.select_name(codec, plan.staged_bytes(card, codec, dim))),
-            (scanning.PROBES, "choose_probes"),
-            *((scanning.DIRECT, scanning.direct_name(name)) for name in (codec, "Float32")),
-            *((scanning.VISITS, f"pack_visitors<{stored}>") for stored in (tiling.stored, "__half")),
-            *((scanning.VISITS, name) for name in ("lay_out", "allot_seats", "seat_visits")),
+            *codec.encode_kernels,
+            *[(ROWS, f"sample_residuals<{codec.c_name}>")] * (not codec.by_tables),
+            *((APPEND, name) for name in ("rank_rows", "allocate_pages")),
+            (APPEND, _scatter_kernel(np.int32 if id_storage == "int32" else np.int64, codec.piece_bytes)),
+            *((MULTIPLY, tiling.kernel(codec.c_name, group)) for group in (8, 4, 2, 1)),
+            (MULTIPLY, plan.tiling(card, dim, False, False).kernel("Float32", 1)),
+            (SELECT, self._select_kernel(codec)[0]),
+            (PROBES, "choose_probes"),
+            *(direct_kernel(each) for each in (codec, Float32Codec(dim))),
+            *((VISITS, f"pack_queries<{stored}>") for stored in (tiling.stored, "__half")),
+            *((VISITS, name) for name in ("place_bounds", "count_queries_per_list", "group_queries_by_list")),
         )
-
-    def empty_pool(self, dim: int, code_size: int, *, scalars: bool, tails: bool = False) -> Pool:
-        if not scalars:
-            return Pool.empty(cp, code_size, code_size, 1)
-        pieces = scalar_width(dim, code_size // dim) * (code_size // dim) // PIECE_BYTES
-        return Pool.empty(cp, code_size, pieces, PIECE_BYTES, tails=tails)
 
     def unit_rows(self, x: Array) -> Array:
         out = cp.empty_like(x)
         if len(x):
-            launch(self.card, APPEND, "unit_rows", 32 * len(x), x, *x.shape, out)
+            launch(self.card, APPEND, "unit_rows", WARP * len(x), x, *x.shape, out)
         return out
 
     def append(self, lists: Lists, batch: Batch) -> Lists:
         """Only ids on the host make it wait."""
         nlist, on_host = lists.nlist, not is_cupy(lists.ids)
-        scatter = f"scatter_rows<{c_type(lists.ids.dtype)}, {'u8' if lists.codes.pages.shape[3] == 1 else 'uint4'}>"
+        scatter = _scatter_kernel(lists.ids.dtype, lists.pools[0].pages.shape[3])
         for part in chunk_slices(len(batch.labels), plan.SEGMENT * max(1, MAX_COUNTS // nlist)):
             rows = part.stop - part.start
-            labels, codes, ids, kept = batch if rows == len(batch.labels) else (_cut(array, part) for array in batch)
-            ids = beside(ids, lists.ids)
-            job = Append(
+            labels, ids, *codes = (x if rows == len(x) else x[part] for x in (batch.labels, batch.ids, *batch.codes))
+            ids, copies = beside(ids, lists.ids), [*map(_pool_copy, codes, lists.pools), NO_POOL]
+            appended = AppendedRows(
                 labels=cp.ascontiguousarray(labels, np.int32),
                 ids=None if on_host else cp.ascontiguousarray(ids, np.int64),
-                codes=_pool(codes, lists.codes),
-                kept=NO_POOL if lists.kept is None else _pool(kept, lists.kept),
+                codes=copies[0],
+                full_rows=copies[1],
                 old=lists.ledger,
                 ledger=cp.empty(2 * nlist + 1, np.int64),
                 ranks=cp.empty(rows, np.int32),
@@ -135,102 +125,114 @@ class GpuEngine:
                 rows=rows,
                 nlist=nlist,
             )
-            for name, threads in (("rank_rows", rows), ("allot_pages", nlist), (scatter, rows)):
-                launch(self.card, APPEND, name, threads, job)
+            for name, threads in (("rank_rows", rows), ("allocate_pages", nlist), (scatter, rows)):
+                launch(self.card, APPEND, name, threads, appended)
             if on_host:
-                lists.ids[job.slots.get()] = ids
-            lists = replace(lists, ledger=job.ledger, stored=lists.stored + rows)
+                lists.ids[appended.slots.get()] = ids
+            lists = replace(lists, ledger=appended.ledger, stored=lists.stored + rows)
         return lists
 
     def hide(self, lists: Lists, shared: Filter) -> tuple[Array, Array]:
         hidden, left = cp.empty(len(lists.ids), bool), cp.zeros(lists.nlist, np.int32)
-        launch(self.card, ROWS, "hide_rows", len(hidden), _census(lists), shared.on_card(self.card.index), hidden, left)
+        launch(
+            self.card, ROWS, "hide_rows", len(hidden), _live_rows(lists), shared.on_card(self.card.index), hidden, left
+        )
         return hidden, left.get()
 
     def locate(self, lists: Lists, ids: Array) -> tuple[Array, Array]:
         ids = to_host(ids) if len(ids) <= FEW_IDS else cp.asarray(ids)
         wanted, firsts = array_module(ids).sort(ids), cp.full(len(ids), -1, np.int64)
-        launch(self.card, ROWS, "locate_rows", len(lists.ids), _census(lists), cp.asarray(wanted), len(ids), firsts)
+        launch(self.card, ROWS, "locate_rows", len(lists.ids), _live_rows(lists), cp.asarray(wanted), len(ids), firsts)
         firsts = beside(firsts, ids)[wanted.searchsorted(ids)]
         known = firsts >= 0
         return cp.asarray((firsts & 0xFFFFFFFF) * known), known
 
-    def decode(self, codec: Codec, pool: Pool, lists: Lists, slots: Array) -> Array:
-        view, rows = self._once(codec, lambda: CodecView(codec)), cp.empty((len(slots), codec.dim), np.float32)
-        arguments = view.codes(pool, False), lists.owners, slots, *rows.shape, rows
-        launch(self.card, ROWS, f"decode_rows<{view.name}>", 32 * len(slots), *arguments)
+    def decode(self, vectors: StoredVectors, slots: Array) -> Array:
+        (codec, pool, lists), rows = vectors, cp.empty((len(slots), vectors.codec.dim), np.float32)
+        prepared = self._once(codec, lambda: KernelCodec(codec))
+        arguments = codes_of(pool, prepared.origins, prepared.tables, False), lists.owners, slots, *rows.shape, rows
+        launch(self.card, ROWS, f"decode_rows<{codec.c_name}>", WARP * len(slots), *arguments)
         return rows
 
-    def nearest(self, view: View, queries: Array, shortlist: int, out: Found, budget: int) -> None:
-        lists, turned = view.lists, view.quantizer.rotated(queries)
+    def nearest(self, view: SearchView, queries: Array, shortlist: int, out: Found, budget: int) -> None:
+        lists, turned, workspace = view.lists, view.quantizer.rotated(queries), Workspace()
         k = shortlist or min(out[1].shape[1], max(1, lists.count))
         notes = self._once(lists, lambda: _Notes(copies_before(lists), {}))
         if notes.copies is not None and view.hidden is lists.dead and not view.filter and k < 2**16:
             view = view._replace(hidden=notes.copies >= k if lists.dead is None else (notes.copies >= k) | lists.dead)
         found = (cp.empty((len(queries), k), np.float32), cp.empty((len(queries), k), np.int64)) if shortlist else out
-        gives_slots = bool(shortlist) or not is_cupy(lists.ids)
-        planned = self._planned(view, notes.plans, k, found, gives_slots) if lists.count and not view.filter else None
-        if planned is not None and planned.scratch_bytes <= budget:
-            totals = planned.run(turned, view.hidden, view.closed, found)
+        gives_slots, totals = bool(shortlist) or not is_cupy(lists.ids), new_totals()
+        for_centres, for_lists = padded(turned, self._centres(view).dim), padded(turned, view.codes.codec.kernel_dim)
+        operands = for_centres, for_lists, totals, *found, view.hidden, view.closed
+        search = partial(self._scan_and_select, view, k, gives_slots, budget)
+        key, may_record = (
+            (*found[1].shape, view.nprobe, k, gives_slots),
+            not view.filter and budget > 2 * RECORDED_BYTES,
+        )
+        if (recording := notes.recordings.get(key)) is None and may_record and self._is_small(view, len(queries), k):
+            if len(notes.recordings) >= MOST_RECORDINGS:
+                notes.recordings.clear()
+            stand_ins = (totals if x is None else x for x in operands)  # a recording reads only their addresses
+            recording = notes.recordings[key] = Recording(search, *stand_ins)
+        if recording and may_record:
+            recording.run(*operands)
         else:
-            totals = self._scan(view, turned, k, found, gives_slots, budget)
+            search(workspace, *operands)
         if shortlist:
-            codec, pool, _ = view.truest(queries)
-            scan = self._scanner(view, codec, pool).describe(len(queries), queries)
-            best, shared = _best(out, min(k, out[1].shape[1]), gives_slots=not is_cupy(lists.ids))
-            kernel(self.card, SELECT, "select_again<Float32>")(len(queries), scan, best, found[1], k, shared=shared)
-        totals.wait()
+            scanner = self._scanner(view, view.most_exact_storage(queries)[0])
+            best, shared = _best_rows(workspace, out, min(k, out[1].shape[1]), gives_slots=not is_cupy(lists.ids))
+            arguments = scanner.describe(padded(queries, scanner.codes.dim)), best, found[1], k
+            kernel(self.card, SELECT, f"rescore_shortlist<{scanner.codec.c_name}>")(
+                len(queries), *arguments, shared=shared
+            )
+        wait_for(totals)
         _name_slots(lists, out[1])
 
-    def _planned(self, view: View, plans: Plans, k: int, out: Found, gives_slots: bool) -> few.FewQueries | None:
-        (count, width), lists = out[1].shape, view.lists
-        if plan.multiplies_centres(count, lists.nlist, view.quantizer.codec.dim):
-            return None
-        if (planned := plans.get(key := (count, width, view.nprobe, k, gives_slots))) is None:
-            scanner = self._scanner(view, view.quantizer.codec, lists.codes)
-            if not few.serves(scanner, count, view.nprobe, k):
-                return None
-            if len(plans) >= MOST_PLANS:
-                plans.clear()
-            best, _ = _best(out, k, gives_slots=gives_slots)
-            planned = plans[key] = few.FewQueries(scanner, self._centres(view), count, view.nprobe, best)
-        return planned
-
-    def _scan(self, view: View, queries: Array, k: int, out: Found, gives_slots: bool, budget: int) -> Totals:
-        scanner = self._scanner(view, view.quantizer.codec, view.lists.codes)
-        probes = self._probes(view, scanner, queries)
-        select, staged = scanner.select()
-        for rows, scan in scanner.scans(queries, probes, k, _may_anchor(view, view.quantizer.codec), budget):
-            part = out if scan.count == len(queries) else (out[0][rows], out[1][rows])
-            best, shared = _best(part, k, gives_slots=gives_slots)
-            select(scan.count, scan, self._filter(view, rows), best, shared=shared + staged)
+    def _scan_and_select(
+        self, view: SearchView, k: int, gives_slots: bool, budget: int, workspace: Workspace, *operands: Array
+    ) -> tuple[()]:
+        for_centres, for_lists, totals, distances, ids, hidden, closed = operands
+        view = view._replace(hidden=hidden, closed=closed)
+        scanner = self._scanner(view, view.codes)
+        probes = self._probes(workspace, view, scanner, for_centres, totals)
+        select, staged = self._select_kernel(scanner.codec)
+        for rows, scan in scanner.scans(workspace, for_lists, probes, k, budget):
+            part = (distances, ids) if scan.count == len(ids) else (distances[rows], ids[rows])
+            best, shared = _best_rows(workspace, part, k, gives_slots=gives_slots)
+            filter, shared = self._filter(view, rows), shared + staged
+            workspace.launch(kernel(self.card, SELECT, select), scan.count, scan, filter, best, shared=shared)
             del scan  # the next one takes its place
-        return probes.totals
+        return ()
 
-    def nearest_allowed(self, view: View, queries: Array, out: Found) -> None:
+    def _is_small(self, view: SearchView, count: int, k: int) -> bool:
+        """Whether the card takes less time over a search than Python takes to plan it."""
+        lists, nprobe, scanner = view.lists, view.nprobe, self._scanner(view, view.codes)
+        if not lists.count or plan.multiplies_centres(count, lists.nlist, scanner.codec.dim):
+            return False
+        size = plan.scan_bytes(*plan.most_work(lists.directory.most_pages, count, nprobe), scanner.group_for(nprobe, k))
+        fits = size <= RECORDED_BYTES and plan.collector_capacity(max(k, nprobe)) <= plan.SHARED_ENTRIES
+        return fits and not scanner.multiplies(count * nprobe)
+
+    def nearest_allowed(self, view: SearchView, queries: Array, out: Found) -> None:
         if not cp.isfinite(queries).all():
             raise NotFiniteError
-        lists, (codec, pool, queries) = view.lists, view.truest(queries)
-        scanner = self._scanner(view, codec, pool)
-        best, shared = _best(out, min(out[1].shape[1], lists.count), gives_slots=not is_cupy(lists.ids))
-        arguments = (
-            scanner.describe(len(queries), queries),
-            self._filter(view, slice(None)),
-            best,
-            *lists.by_id,
-            lists.count,
-        )
-        kernel(self.card, SELECT, f"select_allowed<{scanner.view.name}>")(len(queries), *arguments, shared=shared)
+        lists, (vectors, queries) = view.lists, view.most_exact_storage(queries)
+        scanner, k = self._scanner(view, vectors), min(out[1].shape[1], lists.count)
+        best, shared = _best_rows(Workspace(), out, k, gives_slots=not is_cupy(lists.ids))
+        arguments = scanner.describe(padded(queries, scanner.codes.dim)), self._filter(view, slice(None)), best
+        select = kernel(self.card, SELECT, f"select_allowed<{vectors.codec.c_name}>")
+        select(len(queries), *arguments, *lists.by_id, lists.count, shared=shared)
         _name_slots(lists, out[1])
 
     def within(
-        self, view: View, queries: Array, limit: float, hits: RangeCollector, budget: int
+        self, view: SearchView, queries: Array, limit: float, hits: RangeCollector, budget: int
     ) -> Iterator[tuple[Array, Array, Array]]:
-        codec, pool, own_queries = view.truest(queries)
-        scanner, limit = self._scanner(view, codec, pool), -limit if view.quantizer.inner_product else limit
-        probes = self._probes(view, scanner, view.quantizer.rotated(queries))
-        collect = kernel(self.card, SELECT, f"collect_within<{scanner.view.name}>")
-        for rows, scan in scanner.scans(own_queries, probes, 1, _may_anchor(view, codec), budget):
+        (vectors, own_queries), workspace = view.most_exact_storage(queries), Workspace()
+        scanner, limit = self._scanner(view, vectors), -limit if view.quantizer.inner_product else limit
+        for_centres = padded(view.quantizer.rotated(queries), self._centres(view).dim)
+        probes = self._probes(workspace, view, scanner, for_centres, new_totals())
+        collect = kernel(self.card, SELECT, f"collect_within<{vectors.codec.c_name}>")
+        for rows, scan in scanner.scans(workspace, padded(own_queries, scanner.codes.dim), probes, 1, budget):
             filter, found = self._filter(view, rows), _hits(HITS_A_QUERY * scan.count, limit)
             collect(scan.count, scan, filter, found)
             if hits.reserve(count := int(found.count.get()[0])):
@@ -239,65 +241,63 @@ class GpuEngine:
                 ids = cp.asarray(view.lists.ids_at(found.slots[:count]))
                 yield found.queries[:count] + rows.start, found.distances[:count], ids
             del scan
-        probes.totals.wait()
+        wait_for(probes.totals)
 
-    def _scanner(self, view: View, codec: Codec, pool: Pool) -> Scanner:
-        own, slots = self._once(codec, lambda: CodecView(codec)), slots_of(view.lists, reads_ids=bool(view.filter))
-        return Scanner(self.card, own, view.quantizer.inner_product, pool, view.lists, slots, view.hidden)
+    def _scanner(self, view: SearchView, vectors: StoredVectors) -> Scanner:
+        (codec, pool, lists), coarse, inner_product = vectors, view.quantizer.coarse, view.quantizer.inner_product
+        prepared, slots = self._once(codec, lambda: KernelCodec(codec)), slots_of(lists, reads_ids=bool(view.filter))
+        codes = codes_of(pool, prepared.origins, prepared.tables, inner_product)
+        may_anchor = codec.origins is coarse.values and coarse.inner_product == inner_product
+        return Scanner(self.card, codec, prepared, codes, lists, slots, view.hidden, may_anchor)
 
-    def _centres(self, view: View) -> CentresView:
-        coarse = view.quantizer.coarse
-        return self._once(view.quantizer, lambda: CentresView(coarse.values, coarse.inner_product))
+    def _centres(self, view: SearchView) -> CentreList:
+        return self._once(view.quantizer, lambda: CentreList(self.card, view.quantizer.coarse))
 
-    def _probes(self, view: View, scanner: Scanner, queries: Array) -> Probes:
-        multiplies = not scanner.view.by_tables and scanner.multiplies(len(queries) * view.nprobe)
-        return scanning.choose_probes(self.card, self._centres(view), queries, view.nprobe, view.closed, multiplies)
+    def _probes(
+        self, workspace: Workspace, view: SearchView, scanner: Scanner, queries: Array, totals: Array
+    ) -> Probes:
+        multiplies = not scanner.codec.by_tables and scanner.multiplies(len(queries) * view.nprobe)
+        return self._centres(view).choose(workspace, queries, view.nprobe, view.closed, totals, multiplies)
 
-    def _filter(self, view: View, rows: slice) -> DeviceFilter:
+    def _select_kernel(self, codec: Codec) -> tuple[str, int]:
+        """It finds each query's nearest from its bounds. With its shared memory beside the collector's."""
+        staged = plan.staged_bytes(self.card, codec.staged_tables, codec.kernel_dim)
+        return f"select_nearest<{codec.c_name}{', true' * bool(staged)}>", staged
+
+    def _filter(self, view: SearchView, rows: slice) -> DeviceFilter:
         return view.filter.of(rows).on_card(self.card.index) if view.filter else NO_FILTER
 
 
-def _may_anchor(view: View, codec: Codec) -> bool:
-    """Whether the score of a list's centre, which chose it, is also that of its origin."""
-    coarse = view.quantizer.coarse
-    return codec.origins is coarse.values and coarse.inner_product == view.quantizer.inner_product
+def _scatter_kernel(id_type: Any, piece_bytes: int) -> str:
+    return f"scatter_rows<{c_type(id_type)}, {'u8' if piece_bytes == 1 else 'uint4'}>"
 
 
-def _cut(array: Array | None, part: slice) -> Array:
-    return None if array is None else array[part]
-
-
-def _pool(batch: Array, pool: Pool) -> PoolCopy:
+def _pool_copy(batch: Array, pool: Pool) -> PoolCopy:
     (_, pieces, _, piece_bytes), tails = pool.pages.shape, None
     if pool.tails is not None:
         batch, tails = batch[:, : pool.body_bytes].copy(), batch[:, pool.body_bytes :].copy()
     batch = padded(batch, pieces * piece_bytes)
-    return PoolCopy(batch=batch, pages=pool.pages, batch_tails=tails, tails=pool.tails, pieces=pieces)
+    return PoolCopy(rows=batch, pages=pool.pages, row_tails=tails, tails=pool.tails, pieces=pieces)
 
 
-def _census(lists: Lists) -> Census:
+def _live_rows(lists: Lists) -> LiveRows:
     used = lists.ledger.data.ptr + lists.ledger.nbytes - 8
-    return Census(slots=slots_of(lists, reads_ids=True), used=used, dead=lists.dead, capacity=len(lists.ids))
+    return LiveRows(slots=slots_of(lists, reads_ids=True), used=used, dead=lists.dead, capacity=len(lists.ids))
 
 
-def _best(out: Found, k: int, *, gives_slots: bool) -> tuple[Best, int]:
+def _best_rows(workspace: Workspace, out: Found, k: int, *, gives_slots: bool) -> tuple[BestRows, int]:
     """With the bytes of shared memory that its collector takes."""
-    (distances, ids), (capacity, spill, shared) = out, collector_room(len(out[1]), k)
+    (distances, ids), (capacity, spill, shared) = out, collector_room(workspace, len(out[1]), k)
     width = ids.shape[1]
-    return Best(
+    return BestRows(
         spill=spill, distances=distances, ids=ids, k=k, capacity=capacity, width=width, gives_slots=gives_slots
     ), shared
 
 
-def _hits(capacity: int, limit: float) -> Hits:
-    return Hits(
-        queries=cp.empty(capacity, np.int64),
-        distances=cp.empty(capacity, np.float32),
-        slots=cp.empty(capacity, np.int64),
-        count=cp.zeros(1, np.int64),
-        capacity=capacity,
-        limit=limit,
-    )
+def _hits(capacity: int, limit: float) -> RangeHits:
+    queries, distances, slots = (cp.empty(capacity, dtype) for dtype in (np.int64, np.float32, np.int64))
+    count = cp.zeros(1, np.int64)
+    return RangeHits(queries=queries, distances=distances, slots=slots, count=count, capacity=capacity, limit=limit)
 
 
 def _name_slots(lists: Lists, ids: Array) -> None:

@@ -1,29 +1,27 @@
 """What `IVFIndex` and `IVFPQIndex` share: training, searching, and the ways to and from a file."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
-from warpbook.index.codecs.scalar import Int8
-from warpbook.index.files.contents import MAX_SIZE, IVFContents, ProductCoding, ScalarCoding
-from warpbook.index.ivf import cpu, gpu, quantizer, stretched
+from warpbook.index.codecs import CODECS, Codec
+from warpbook.index.files.contents import MAX_SIZE, IVFContents
+from warpbook.index.ivf import cpu, gpu, quantizer
 from warpbook.index.ivf.engine import Engine
-from warpbook.index.ivf.quantizer import Design
-from warpbook.index.ivf.search import Options, Search
+from warpbook.index.ivf.quantizer import Design, Quantizer
+from warpbook.index.ivf.search import StoreSearch
 from warpbook.index.ivf.store import IVFStore
 from warpbook.index.tuning import Tunable
-from warpbook.ops.kmeans.sampling import ROWS_PER_CENTRE, sample
-from warpbook.runtime.arrays import Array, ArrayLike, array_module, is_cupy, to_host
+from warpbook.ops.kmeans import ROWS_PER_CENTRE, sample, steps_for
+from warpbook.runtime.arrays import Array, ArrayLike, is_cupy, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
-from warpbook.search.filters import as_filter
-from warpbook.search.ranges import RangeCollector, as_radius, farthest_within
-from warpbook.search.vectors import NotFiniteError, as_vectors, require_finite
+from warpbook.search.filters import Filter, as_filter
+from warpbook.search.ranges import RangeCollector, Ranges, as_radius, farthest_within
+from warpbook.search.vectors import Found, as_vectors, naming_bad_rows, require_finite
 
 ID_STORAGES = ("int64", "int32", "host")
+OVERFLOW = "queries holds a value whose distance overflows, and so is infinite in float32"
 
 
 class InvertedIndex(Tunable[IVFStore]):
@@ -31,16 +29,14 @@ class InvertedIndex(Tunable[IVFStore]):
 
     _refine: float = 0
 
-    def _begin(
-        self, nlist: int, coding: ScalarCoding | ProductCoding, id_storage: str, *, rotate: bool = False
-    ) -> None:
+    def _begin(self, nlist: int, codec: Codec, id_storage: str, **options: Any) -> None:
         nlist = whole_number(nlist, "nlist", at_least=1)
         if max(self.dim, nlist) > MAX_SIZE:
             raise ValueError(f"dim is {self.dim} and nlist is {nlist}; each must be at most {MAX_SIZE}")
         self._id_storage, self._nprobe = one_of(id_storage, "id_storage", ID_STORAGES), 1
         engine: Engine = cpu.CpuEngine() if self._card is None else gpu.GpuEngine(self._card)
-        design = Design(self.dim, nlist, self.metric, coding, rotate, bool(self._refine), True, self.metric != "l2")
-        self._store = IVFStore(design, engine, id_storage)
+        design = Design(codec, nlist, self.metric, bool(self._refine), centres_inner_product=self.metric != "l2")
+        self._store = IVFStore(design._replace(**options), engine, id_storage)
 
     @property
     def nlist(self) -> int:  # type: ignore[override]
@@ -74,9 +70,9 @@ class InvertedIndex(Tunable[IVFStore]):
             return np.zeros(self.nlist, np.int64) if lists is None else lists.live_sizes()
 
     def _act_like_faiss(self) -> None:
-        if not self._store.design.like_faiss:
+        if not self._store.design.codec.like_faiss:
             with self._writing, self._call("loading") as call:
-                self._commit(call, self._store.like_faiss())
+                self._commit(call, self._store.as_in_faiss())
 
     def _described(self, sizes: str, options: str) -> str:
         held = f"{len(self):,} vectors" if self.is_trained else "untrained"
@@ -102,10 +98,9 @@ class InvertedIndex(Tunable[IVFStore]):
             if len(store):
                 raise ValueError(f"the index already holds {len(store):,} vectors; only an empty index can be trained")
             _require_enough_rows(store.design, len(x), centres is not None)
-            if isinstance(store.engine, gpu.GpuEngine):
-                store.engine.compile_ahead(store.design, self.id_storage)
+            store.engine.compile_ahead(store.design, self.id_storage)
             with Call(None if is_cupy(x) else "cpu", x):  # on whichever GPU holds it
-                rows = sample(x, ROWS_PER_CENTRE * max(self.nlist, store.design.codewords), seed)
+                rows = sample(x, ROWS_PER_CENTRE * max(self.nlist, store.design.codec.training_rows), seed)
             rows = store.prepared(call.place(rows))
             if centres is not None:
                 require_finite(rows, "x")
@@ -155,13 +150,12 @@ class InvertedIndex(Tunable[IVFStore]):
         """
         k = whole_number(k, "k", at_least=1)
         with self._call("search", queries) as call:
-            search = self._search(call, "search", nprobe, max_memory, progress)
-            queries = call.reach(as_vectors(queries, "queries", self.dim))
-            filter, shape = as_filter(allow, deny, len(queries), len(self)), (len(queries), k)
-            out = call.output(None, shape, np.float32), call.output(None, shape, np.int64)
-            with _naming_bad_rows(queries):
-                search.nearest(queries, filter, out)
-            return call.result(out[0]), call.result(out[1])
+            store, queries = self._trained("search"), call.reach(as_vectors(queries, "queries", self.dim))
+            filter = as_filter(allow, deny, len(queries), len(store))
+            found = self._nearest(
+                call, store, queries, k, filter, nprobe=nprobe, max_memory=max_memory, progress=progress
+            )
+            return call.result(found[0]), call.result(found[1])
 
     def range_search(
         self,
@@ -188,33 +182,56 @@ class InvertedIndex(Tunable[IVFStore]):
         >>> offsets.tolist(), ids.tolist()
         ([0, 2, 2], [3, 2])
         """
-        limit = farthest_within(as_radius(radius), self.metric, np.float32)
+        radius = as_radius(radius)
         with self._call("range_search", queries) as call:
-            search = self._search(call, "range_search", nprobe, max_memory, progress)
-            queries = call.reach(as_vectors(queries, "queries", self.dim))
-            xp = array_module(search.lists.codes)
-            hits = RangeCollector(xp, len(queries), self.metric, np.float32, max_results)
-            with _naming_bad_rows(queries):
-                search.within(queries, as_filter(allow, deny, len(queries), len(self)), limit, hits)
-            return hits.finish().result(call)
+            store, queries = self._trained("range_search"), call.reach(as_vectors(queries, "queries", self.dim))
+            filter = as_filter(allow, deny, len(queries), len(store))
+            options: Any = {"nprobe": nprobe, "max_memory": max_memory, "progress": progress}
+            return self._within(call, store, queries, radius, filter, max_results, **options).result(call)
 
-    def _search(self, call: Call, what: str, nprobe: int | None, max_memory: int | None, progress: bool) -> Search:
+    def _nearest(self, call: Call, store: IVFStore, queries: Array, k: int, filter: Filter, **options: Any) -> Found:
+        search, shape = self._search(call, store, **options), (len(queries), k)
+        out = call.output(None, shape, np.float32), call.output(None, shape, np.int64)
+        with naming_bad_rows(OVERFLOW, queries=queries):
+            search.nearest(queries, filter, out)
+        return out
+
+    def _within(
+        self,
+        call: Call,
+        store: IVFStore,
+        queries: Array,
+        radius: float,
+        filter: Filter,
+        most: int | None,
+        **options: Any,
+    ) -> Ranges:
+        hits = RangeCollector(store.engine.xp, len(queries), self.metric, np.float32, most)
+        limit = farthest_within(radius, self.metric, np.float32)
+        with naming_bad_rows(OVERFLOW, queries=queries):
+            self._search(call, store, **options).within(queries, filter, limit, hits)
+        return hits.finish()
+
+    def _search(
+        self,
+        call: Call,
+        store: IVFStore,
+        nprobe: int | None = None,
+        max_memory: int | None = None,
+        progress: bool = False,
+    ) -> StoreSearch:
         nprobe = self._nprobe if nprobe is None else whole_number(nprobe, "nprobe", at_least=1)
-        options = Options(
-            min(nprobe, self.nlist), self._refine, not self._store.design.like_faiss, max_memory, progress
-        )
-        return Search(call, self._trained(what), options)
+        return StoreSearch(call, store, min(nprobe, self.nlist), self._refine, max_memory, progress)
 
     def _contents(self, store: IVFStore) -> IVFContents:
         design, learnt = store.design, store.quantizer
-        is_float32 = design.coding == ScalarCoding("float32")
         contents = IVFContents(
             dim=self.dim,
             metric=self.metric,
             nlist=self.nlist,
             nprobe=self.nprobe,
-            coding=design.coding if learnt is None else learnt.codec.coding,
-            by_residual=design.by_residual and not is_float32,
+            codec=design.codec.with_learnt(*learnt.codecs[0].learnt if learnt else ()),
+            by_residual=design.by_residual and design.codec.is_residual,
             centres=None if learnt is None else to_host(learnt.coarse.values),
             centres_inner_product=design.centres_inner_product,
             sizes=np.empty(0, np.int64) if learnt is None else store.parts[1].live_sizes(),
@@ -223,52 +240,44 @@ class InvertedIndex(Tunable[IVFStore]):
             rotation=None if learnt is None or learnt.rotation is None else to_host(learnt.rotation),
             refine=self._refine,
         )
-        if learnt is not None and isinstance(learnt.codec, Int8):
-            return stretched.for_file(contents, learnt.codec, store.parts[1])
-        return contents
+        if learnt is None or not design.codec.has_tail:
+            return contents
+        lists = store.parts[1]
+        return learnt.codecs[0].for_file(contents, lists.pools[0], lists.slots(lists.dead))
 
     @classmethod
     def _from_contents(cls, contents: IVFContents, id_storage: str, device: str | None) -> Self:
         """It skips the constructor, since Faiss also makes codes of under 4 bits."""
-        contents = stretched.from_file(contents)
-        index, coding = cls.__new__(cls), contents.coding
+        index, contents = cls.__new__(cls), _with_whole_codes(contents)
         Tunable.__init__(index, contents.dim, contents.metric, device)
         index._refine = int(contents.refine) if contents.refine % 1 == 0 else contents.refine
-        blank = (
-            ProductCoding(coding.m, coding.nbits) if isinstance(coding, ProductCoding) else ScalarCoding(coding.storage)
-        )
-        index._begin(contents.nlist, blank, id_storage, rotate=contents.rotate)
-        design = index._store.design._replace(
-            by_residual=contents.by_residual, centres_inner_product=contents.centres_inner_product
-        )
-        index._store = replace(index._store, design=design)
-        index.nprobe = contents.nprobe
+        faiss = {"by_residual": contents.by_residual, "centres_inner_product": contents.centres_inner_product}
+        index._begin(contents.nlist, contents.codec.with_learnt(), id_storage, rotates=contents.rotate, **faiss)
+        design, index.nprobe = index._store.design, contents.nprobe
         if contents.centres is not None:
             with index._call("load") as call:
-                store = index._store.trained(quantizer.read(call, design, contents))
+                centres = call.place(np.array(contents.centres, np.float32, order="C"))
+                rotation = None if contents.rotation is None else call.place(contents.rotation.astype(np.float32))
+                coarse = steps_for(centres).Centres(centres, design.centres_inner_product)
+                store = index._store.trained(Quantizer.of(design, coarse, contents.codec, rotation))
                 index._commit(call, store.with_runs(call, contents.runs(), int(contents.sizes.sum())))
         return index
 
     def _add_contents(self, contents: IVFContents, highest_id: int) -> None:
         """Appends the rows of an index that has learnt the same as this one."""
-        runs = stretched.from_file(contents).runs()
         with self._writing, self._call("merging") as call:
-            store = self._trained("merging").with_runs(call, runs, int(contents.sizes.sum()))
-            self._commit(call, store, highest_id)
+            runs, rows = _with_whole_codes(contents).runs(), int(contents.sizes.sum())
+            self._commit(call, self._trained("merging").with_runs(call, runs, rows), highest_id)
+
+
+def _with_whole_codes(contents: IVFContents) -> IVFContents:
+    for kind in CODECS:
+        contents = kind.from_file(contents)
+    return contents
 
 
 def _require_enough_rows(design: Design, rows: int, has_centres: bool) -> None:
-    learns_codec = design.coding not in (ScalarCoding("float32"), ScalarCoding("float16"))
-    needed = max(design.codewords * learns_codec, 0 if has_centres else design.nlist)
-    if rows < needed:
-        codewords = f" and {design.codewords} codewords" if design.codewords > 1 else ""
+    words = design.codec.training_rows
+    if rows < (needed := max(words, 0 if has_centres else design.nlist)):
+        codewords = f" and {words} codewords" if words > 1 else ""
         raise ValueError(f"x has {rows} rows; training {design.nlist} centres{codewords} needs at least {needed} rows")
-
-
-@contextmanager
-def _naming_bad_rows(queries: Array) -> Iterator[None]:
-    try:
-        yield
-    except NotFiniteError:
-        require_finite(queries, "queries")
-        raise ValueError("queries holds a value whose distance overflows, and so is infinite in float32") from None

@@ -8,11 +8,12 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from warpbook.index.codecs import Codec
+from warpbook.index.codecs.pool import PAGE, Pool
 from warpbook.runtime.arrays import Array, array_module, is_cupy, to_host
 from warpbook.runtime.kernels import ceil_div
 from warpbook.runtime.memory import require_host_memory
 
-PAGE = 32  # rows: a warp reads one piece of each at once, and a list wastes at most 31
 MAX_PAGES = 2**32 // PAGE - 1  # a search names rows in 32 bits
 RUN_BYTES = 64 << 20  # of rows, handled at a time when the whole index is read or written
 GROWTH = 1.25  # of a pool that is full: few copies, and an index under churn stays near its first size
@@ -47,9 +48,8 @@ class Batch(NamedTuple):
     """Rows on their way into the lists, or out of them."""
 
     labels: Array  # int32
-    codes: Array  # uint8 (rows, code size)
+    codes: tuple[Array, ...]  # uint8 (rows, bytes), for each pool
     ids: Array  # int64, on either device
-    kept: Array | None = None  # the bytes of the float32 vectors, where the lists keep them too
 
 
 class Directory(NamedTuple):
@@ -61,60 +61,15 @@ class Directory(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Pool:
-    """Rows of bytes, by slot.
-
-    A page holds the first piece of each of its rows, then the second, and so on. The last is padded with zeros.
-    A row's *tail* of four bytes, if it has one, lies apart, where it needs no padding.
-    """
-
-    pages: Array  # uint8 (pages, pieces, PAGE, piece bytes)
-    body_bytes: int  # of a row, without its tail
-    tails: Array | None = None  # uint32, by slot
-
-    @classmethod
-    def empty(cls, xp: Any, body_bytes: int, pieces: int, piece_bytes: int, *, tails: bool = False) -> Self:
-        pages = xp.empty((0, pieces, PAGE, piece_bytes), np.uint8)
-        return cls(pages, body_bytes, xp.empty(0, np.uint32) if tails else None)
-
-    def __len__(self) -> int:
-        return len(self.pages)
-
-    @property
-    def row_bytes(self) -> int:
-        """With the padding."""
-        return int(self.pages.shape[1] * self.pages.shape[3]) + 4 * (self.tails is not None)
-
-    @property
-    def nbytes(self) -> int:
-        return len(self) * PAGE * self.row_bytes
-
-    def tails_at(self, slots: Array) -> Array:
-        """The last four bytes of each row, as uint32."""
-        if self.tails is None:
-            return self.pages[slots // PAGE, 0, slots % PAGE, -4:].view(np.uint32)[:, 0]
-        return self.tails[slots]
-
-    def rows_at(self, slots: Array) -> Array:
-        xp, (_, pieces, _, piece_bytes) = array_module(self.pages), self.pages.shape
-        rows = self.pages[slots // PAGE, :, slots % PAGE].reshape(len(slots), pieces * piece_bytes)
-        rows = rows[:, : self.body_bytes]
-        if self.tails is None:
-            return xp.ascontiguousarray(rows)
-        return xp.concatenate([rows, self.tails[slots].view(np.uint8).reshape(len(slots), 4)], axis=1)
-
-
-@dataclass(frozen=True, eq=False)
 class Lists:
     """One state of the lists.
 
     Appending makes a new state that shares this one's pool, and writes only where this one holds nothing. Removing
     makes one with other `dead` marks. So a change that fails has nothing to undo, and a search never waits for one.
-    A *slot* is PAGE * page + place in the page. Within a list, later rows have higher slots.
+    Within a list, later rows have higher slots.
     """
 
-    codes: Pool
-    kept: Pool | None
+    pools: tuple[Pool, ...]  # the codes that are scanned, and with `refine` the full rows, in the same slots
     ids: Array  # by slot, which may lie on the host when the rest does not
     owners: Array  # int32 (pages, 2): a page's list, and its number within that list
     ledger: Array  # int64: each list's size, then each list's last page, then the number of pages in use
@@ -124,10 +79,10 @@ class Lists:
     reserved: int = 0  # rows for which room is never given back
 
     @classmethod
-    def empty(cls, nlist: int, codes: Pool, kept: Pool | None, id_storage: str) -> Self:
-        xp = array_module(codes.pages)
+    def empty(cls, nlist: int, pools: tuple[Pool, ...], id_storage: str) -> Self:
+        xp = array_module(pools[0].pages)
         ids = np.empty(0, np.int64) if id_storage == "host" else xp.empty(0, id_storage)
-        return cls(codes, kept, ids, xp.empty((0, 2), np.int32), xp.zeros(2 * nlist + 1, np.int64))
+        return cls(pools, ids, xp.empty((0, 2), np.int32), xp.zeros(2 * nlist + 1, np.int64))
 
     @property
     def count(self) -> int:
@@ -143,13 +98,12 @@ class Lists:
 
     @property
     def nbytes(self) -> int:
-        arrays = self.codes, self.kept, self.ids, self.owners, self.ledger, self.dead
-        return sum(array.nbytes for array in arrays if array is not None)
+        arrays = self.owners, self.ledger, self.dead
+        return len(self.ids) * self.row_bytes + sum(array.nbytes for array in arrays if array is not None)
 
     @property
     def row_bytes(self) -> int:
-        pools = (pool for pool in (self.codes, self.kept) if pool is not None)
-        return int(sum(pool.row_bytes for pool in pools) + self.ids.itemsize)
+        return int(sum(pool.row_bytes for pool in self.pools) + self.ids.itemsize)
 
     def pages_for(self, rows: int) -> int:
         """Enough however the rows fall, so that the host need not ask the device."""
@@ -158,12 +112,12 @@ class Lists:
     def with_room(self, rows: int, *, spare: bool = False) -> Self:
         """The same lists with room to store `rows` in all. With `spare` the pool grows by GROWTH if memory allows."""
         needed = self.pages_for(rows)
-        if needed <= len(self.codes):
+        if needed <= len(self.owners):
             return self
         if needed > MAX_PAGES:
             size = needed * PAGE * self.row_bytes
             raise MemoryError(f"{rows:,} vectors need {size:,} bytes, and one index holds under {MAX_PAGES * PAGE:,}")
-        generous = min(int(len(self.codes) * GROWTH), MAX_PAGES)
+        generous = min(int(len(self.owners) * GROWTH), MAX_PAGES)
         if spare and generous > needed:
             with suppress(MemoryError):
                 return self._in_pool_of(generous)
@@ -182,11 +136,11 @@ class Lists:
         """No rows, in a new pool with room for that many, and for what was reserved."""
         ledger = array_module(self.ledger).zeros_like(self.ledger)
         empty = replace(self, ledger=ledger, stored=0, removed=0, dead=None)
-        spare = min(len(self.codes), self.pages_for(int(rows * GROWTH)))
+        spare = min(len(self.owners), self.pages_for(int(rows * GROWTH)))
         return empty._in_pool_of(max(spare, self.pages_for(max(rows, self.reserved))))
 
     def _in_pool_of(self, pages: int) -> Self:
-        used = min(self.pages_for(self.stored), len(self.codes), pages)
+        used = min(self.pages_for(self.stored), len(self.owners), pages)
 
         def moved(old: Array | None, per_page: int, *, zeroed: bool = False) -> Array:
             if old is None:
@@ -199,13 +153,9 @@ class Lists:
                 new[: used * per_page] = old[: used * per_page]
             return new
 
-        def moved_pool(old: Pool) -> Pool:
-            return replace(old, pages=moved(old.pages, 1), tails=moved(old.tails, PAGE))
-
         return replace(
             self,
-            codes=moved_pool(self.codes),
-            kept=None if self.kept is None else moved_pool(self.kept),
+            pools=tuple(replace(old, pages=moved(old.pages, 1), tails=moved(old.tails, PAGE)) for old in self.pools),
             ids=moved(self.ids, PAGE),
             owners=moved(self.owners, 1),
             dead=moved(self.dead, PAGE, zeroed=True),
@@ -248,6 +198,9 @@ class Lists:
             sizes -= np.bincount(to_host(self.labels_at(self.dead.nonzero()[0])), minlength=self.nlist)
         return sizes
 
+    def slots_at(self, addresses: Array) -> Array:
+        return self.directory.pages[addresses // PAGE].astype(np.int64) * PAGE + addresses % PAGE
+
     def labels_at(self, slots: Array) -> Array:
         return self.owners[:, 0][slots // PAGE]
 
@@ -263,3 +216,11 @@ class Lists:
         ids, slots = ids[order], slots[order].astype(np.uint32)
         finish(ids)
         return ids, slots
+
+
+class StoredVectors(NamedTuple):
+    """The rows of the lists, as one of their pools holds them."""
+
+    codec: Codec
+    pool: Pool
+    lists: Lists

@@ -1,9 +1,9 @@
-"""How a search runs on a card: pure functions of its shapes."""
+"""How a search or an add runs on a card: pure functions of its shapes."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from warpbook.index.codecs.pool import PAGE
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import TILE_BYTES, TILE_K, TILE_ROWS, ceil_div
@@ -11,39 +11,30 @@ from warpbook.runtime.kernels import TILE_BYTES, TILE_K, TILE_ROWS, ceil_div
 # As in the kernels.
 SEGMENT = 512
 ROUND_VISITS, TASK_VISITS, TILE_PAGES = 64, 512, 4
-SCORED_ROWS, TABLE_ROWS = 64, 2048  # that a block of score_rows, and one of look_up, takes at a time
+SCORED_ROWS = 64  # that a block of score_rows takes at a time
+SLAB_BYTES, TERMS_BYTES, TASK_BYTES = 128, 16, 16
 COLLECTED = 128  # entries that a block offers its collector at a time
 
 SHARED_ENTRIES = 4096  # a collector with more keeps them in global memory, since shared memory would limit the blocks
 STATIC_BYTES = 2048  # of shared memory beside a scan's own: the rows' terms, and what the driver sets aside
 STAGED_SHARES = 12  # eight blocks of select_nearest fill a multiprocessor, and need a third of its memory for the rest
-DECODING_ROUNDS = 3  # decoding a tile takes as long as so many rounds of visitors
+DECODING_ROUNDS = 3  # decoding a tile takes as long as so many rounds of visits
 MAX_ANCHORED_DIM = 4096  # the offset from the anchor must fit in shared memory beside the tiles
-MOST_SPREAD = 3  # of the origins, over a residual's length. Beyond it, an anchor leaves too many nominees.
+MOST_SPREAD = 3  # of the origins, over a residual's length. Beyond it, an anchor leaves too many candidates.
 # Up to these, gathering visits by list costs more in launches than it saves.
 FEW_TABLE_VALUES = 1 << 20  # visits times dim
 FEW_SCORED_VALUES = 1 << 27  # rows visited times dim
 
 
-class Shape(NamedTuple):
-    """Of one scan."""
-
-    dim: int
-    nlist: int
-    rows: int
-    visits: int
-    by_tables: bool  # whether the codes are product codes
-
-
-def multiplies(shape: Shape) -> bool:
+def multiplies(dim: int, nlist: int, rows: int, visits: int, by_tables: bool) -> bool:
     """Whether tensor cores are quicker than scoring each visit by itself."""
-    list_rows = shape.rows / shape.nlist
-    if shape.by_tables:
+    list_rows = rows / nlist
+    if by_tables:
         # Tables cost about as much to build as 256 rows to decode, and are then cheaper for each row.
-        unshared = shape.visits < 2 * shape.nlist and list_rows > TABLE_ROWS / 2
-        return shape.visits * shape.dim > FEW_TABLE_VALUES and not unshared
+        unshared = visits < 2 * nlist and list_rows > 1024
+        return visits * dim > FEW_TABLE_VALUES and not unshared
     # With under one visit to a list, each is read once either way.
-    return shape.visits * list_rows * shape.dim > FEW_SCORED_VALUES and 2 * shape.visits > shape.nlist
+    return visits * list_rows * dim > FEW_SCORED_VALUES and 2 * visits > nlist
 
 
 def multiplies_centres(queries: int, nlist: int, dim: int) -> bool:
@@ -67,9 +58,27 @@ def most_work(most_pages: Array, queries: int, nprobe: int) -> tuple[int, int]:
     def tiles(lists: int) -> int:
         return (int(most_pages[lists - 1]) + (TILE_PAGES - 1) * lists) // TILE_PAGES
 
-    # A tile has a task for each full run of visitors, and at most one more.
+    # A tile has a task for each full run of visits, and at most one more.
     tasks = queries * tiles(nprobe) // TASK_VISITS + tiles(min(len(most_pages), queries * nprobe))
     return queries * int(most_pages[nprobe - 1]), tasks
+
+
+def scan_bytes(pages: int, tasks: int, group: int) -> int:
+    return 4 * pages * PAGE // group + TASK_BYTES * tasks
+
+
+def query_bytes(dim: int, nprobe: int, k: int, rotates: bool) -> int:
+    """What a search holds for each query beside its bounds."""
+    copies = (9 if rotates else 4) * 4 * dim  # uploaded, of unit length, padded and packed; a rotation is in float64
+    visits = (8 + 4 + 8 + 4 + TERMS_BYTES + 8) * nprobe  # a probe, its bounds' start, arrival, source, terms, choosing
+    return copies + visits + 48 * k  # a collector has up to three entries for each result, which may be a shortlist's
+
+
+def add_bytes(dim: int, nlist: int, rotates: bool) -> tuple[int, int]:
+    """The scratch of an add: for each row, and for the lists' sizes and new pages."""
+    copies = (11 if rotates else 6) * 4 * dim  # two uploads, unit length, tiles, residual and code; a float64 rotation
+    assigning = 400 + nlist // 32  # its candidate centres, and its share of each segment's counts
+    return copies + assigning, 64 * nlist
 
 
 def splits_for(visits: int, longest: int, rows_a_block: int, card: Card) -> int:
@@ -77,8 +86,7 @@ def splits_for(visits: int, longest: int, rows_a_block: int, card: Card) -> int:
     return max(1, min(ceil_div(longest, rows_a_block), ceil_div(64 * card.sm_count, visits)))
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(NamedTuple):
     """The template arguments of multiply_visits."""
 
     stored: str  # "__half" or "i8"
@@ -91,18 +99,25 @@ class Tiling:
     def slabs(self) -> int:
         return self.held * self.passes
 
+    @property
+    def packed_bytes(self) -> int:
+        """Of one query."""
+        return self.slabs * SLAB_BYTES
 
-def shared_bytes(tiles: int, floats: int) -> int:
-    return tiles * TILE_BYTES + 4 * floats
+    def kernel(self, codec: str, group: int) -> str:
+        shape = f"{self.held}, {self.passes}, {str(self.resident).lower()}"
+        return f"multiply_visits<{codec}, {self.stored}, {shape}, {group}>"
 
 
+@lru_cache(maxsize=256)
 def tiling(card: Card, dim: int, in_bytes: bool, anchored: bool) -> Tiling:
     slabs = ceil_div(dim, TILE_K * (1 + in_bytes))
 
     def cut(most_held: int, resident: bool) -> Tiling:
         passes = ceil_div(slabs, most_held)
         held = ceil_div(slabs, passes)
-        shared = shared_bytes(held * passes if resident else held, dim * (anchored + 2 * (in_bytes and resident)))
+        floats = dim * (anchored + 2 * (in_bytes and resident))  # the offset from the anchor, and steps and midpoints
+        shared = (held * passes if resident else held) * TILE_BYTES + 4 * floats
         return Tiling("i8" if in_bytes else "__half", held, passes, resident, shared)
 
     # Past four slabs only two blocks fit on a multiprocessor, and then each has the registers to hold six.
@@ -127,10 +142,10 @@ def centre_tasks(card: Card, tiling: Tiling, nlist: int, queries: int) -> int:
     return tiles * min((min(max(1, waves * at_once // tiles), rounds) for waves in (1, 2, 3, 4, 8)), key=duration)
 
 
-def staged_bytes(card: Card, codec: str, dim: int) -> int:
-    """What select_nearest takes for a query and int8's two tables, or 0 if they are better left in global memory."""
-    size = 3 * 4 * dim
-    return size if codec == "Int8" and size <= card.max_shared // STAGED_SHARES else 0
+def staged_bytes(card: Card, tables: int, dim: int) -> int:
+    """What select_nearest takes for a query and a codec's tables, or 0 if they are better left in global memory."""
+    size = (1 + tables) * 4 * dim
+    return size if tables and size <= card.max_shared // STAGED_SHARES else 0
 
 
 def collector_capacity(k: int) -> int:

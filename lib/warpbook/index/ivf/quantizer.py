@@ -1,62 +1,59 @@
-"""What training produces: the centres that pick a row's list, and the codec that stores it there."""
+"""What training produces: the centres that pick a row's list, and the codecs that store it there."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from warpbook.index.codecs.codec import Codec
-from warpbook.index.codecs.product import Product
-from warpbook.index.codecs.rotation import rotated, train_rotation
-from warpbook.index.codecs.scalar import RANGE_ROWS, Float16, Float32, Int8
-from warpbook.index.files.contents import IVFContents, ProductCoding, ScalarCoding
+from warpbook.index.codecs import Codec, Float32Codec
+from warpbook.index.codecs.rotation import rotated
 from warpbook.index.ivf.lists import Batch, made_once
-from warpbook.ops.kmeans.api import steps_for
-from warpbook.ops.kmeans.sampling import ROWS_PER_CENTRE, sample
-from warpbook.ops.kmeans.steps import Centres
+from warpbook.ops.kmeans import ROWS_PER_CENTRE, Centres, sample, steps_for
 from warpbook.runtime.arrays import Array, array_module
-from warpbook.runtime.call import Call
 
 
 class Design(NamedTuple):
     """What an index is asked to be, before it has learnt anything."""
 
-    dim: int
+    codec: Codec  # blank
     nlist: int
     metric: str
-    coding: ScalarCoding | ProductCoding
+    keeps_full_rows: bool
     rotates: bool = False
-    keeps_vectors: bool = False
     # Only Faiss's indexes differ in these two: codes of the rows themselves, and lists picked by the other metric.
     by_residual: bool = True
     centres_inner_product: bool = False
-    like_faiss: bool = False  # 8 bits clip what leaves their ranges, and a filter does not widen the probes
 
     @property
-    def codewords(self) -> int:
-        return int(2**self.coding.nbits) if isinstance(self.coding, ProductCoding) else 1
+    def codecs(self) -> tuple[Codec, ...]:
+        """One for each pool of the lists."""
+        return (self.codec, Float32Codec(self.codec.dim)) if self.keeps_full_rows else (self.codec,)
 
 
 @dataclass(frozen=True, eq=False)
 class Quantizer:
     coarse: Centres  # like the codes, they lie in the rotated space
-    codec: Codec
+    codecs: tuple[Codec, ...]  # as in the design
     inner_product: bool  # the metric of scores. In a Faiss file, the one that picks lists may differ.
     rotation: Array | None
-    kept_codec: Float32 | None  # for the vectors that `refine` keeps, which are not rotated
 
     @classmethod
     def of(cls, design: Design, coarse: Centres, codec: Codec, rotation: Array | None) -> "Quantizer":
-        kept = None
-        if design.keeps_vectors:
-            kept = Float32(coarse.values if rotation is None else rotated(coarse.values, rotation.T))
-        return cls(coarse, codec, design.metric != "l2", rotation, kept)
+        """From a `codec` that has learnt."""
+        centres = coarse.values
+        origins = centres if design.by_residual or not codec.is_residual else array_module(centres).zeros_like(centres)
+        full = (own.around(centres if rotation is None else rotated(centres, rotation.T)) for own in design.codecs[1:])
+        return cls(coarse, (codec.around(origins), *full), design.metric != "l2", rotation)
+
+    @property
+    def metric(self) -> str:
+        return "inner_product" if self.inner_product else "l2"
 
     @property
     def nbytes(self) -> int:
-        arrays = self.rotation, self.codec.origins, self.kept_codec and self.kept_codec.origins
+        arrays = self.rotation, *(codec.origins for codec in self.codecs)
         own = sum(array.nbytes for array in arrays if array is not None and array is not self.coarse.values)
-        return int(self.coarse.nbytes + self.codec.nbytes + own)
+        return int(self.coarse.nbytes + sum(codec.nbytes for codec in self.codecs) + own)
 
     @made_once
     def wide_centres(self) -> tuple[Array, Array, Array]:
@@ -69,58 +66,23 @@ class Quantizer:
         return x if self.rotation is None else rotated(x, self.rotation)
 
     def encode(self, x: Array, ids: Array, bad: Array) -> Batch:
-        """A row with NaN or infinity, or one that the codec cannot hold, sets `bad[0]`."""
+        """A row with NaN or infinity, or one that a codec cannot hold, sets `bad[0]`."""
         turned = self.rotated(x)
         labels = self.coarse.nearest(turned, bad)
-        return Batch(labels, self.codec.encode(turned, labels, bad), ids, x.view(np.uint8) if self.kept_codec else None)
-
-
-def _origins(design: Design, centres: Array) -> Array:
-    shared = design.by_residual or design.coding == ScalarCoding("float32")
-    return centres if shared else array_module(centres).zeros_like(centres)
+        codes = (codec.encode(rows, labels, bad) for codec, rows in zip(self.codecs, (turned, x), strict=False))
+        return Batch(labels, tuple(codes), ids)
 
 
 def train(design: Design, x: Array, seed: int, centres: Array | None, iterations: int) -> Quantizer:
     """`x` is a float32 sample, on the index's device. With `centres`, only the rest is learnt."""
-    coding, kmeans, rotation = design.coding, steps_for(x), None
+    codec, kmeans, spherical, rotation = design.codec, steps_for(x), design.centres_inner_product, None
     if centres is None:
         rows = sample(x, ROWS_PER_CENTRE * design.nlist, seed)
-        centres = kmeans.train_centres(
-            rows, design.nlist, iterations=iterations, seed=seed, spherical=design.centres_inner_product
-        )
-    coarse, origins = kmeans.Centres(centres, design.centres_inner_product), _origins(design, centres)
-    if isinstance(coding, ScalarCoding):
-        if coding.storage == "float16" and len(x) and not design.like_faiss:
-            Float16.require_normal(x)
-        if coding.storage != "int8":
-            return Quantizer.of(design, coarse, (Float32 if coding.storage == "float32" else Float16)(origins), None)
-        x = sample(x, RANGE_ROWS, seed)
-        return Quantizer.of(design, coarse, Int8.trained(origins, x, coarse.nearest(x), clips=design.like_faiss), None)
-
+        centres = kmeans.train_centres(rows, design.nlist, iterations=iterations, seed=seed, spherical=spherical)
+    coarse = kmeans.Centres(centres, spherical)
     if design.rotates:
-        x = sample(x, ROWS_PER_CENTRE * design.codewords, seed)
-        rotation = train_rotation(x - origins[coarse.nearest(x)], coding.m, coding.nbits, seed)
-        x, centres = rotated(x, rotation), rotated(centres, rotation)
-        coarse, origins = kmeans.Centres(centres, design.centres_inner_product), _origins(design, centres)
-    around = coarse if design.by_residual else kmeans.Centres(origins[:1], False)
-    codebooks = kmeans.train_codebooks(x, around, coding.m, coding.nbits, seed=seed)
-    return Quantizer.of(design, coarse, Product(origins, codebooks), rotation)
-
-
-def read(call: Call, design: Design, contents: IVFContents) -> Quantizer:
-    """From a trained index's file."""
-
-    def own(array: Array) -> Array:
-        return call.place(np.array(array, np.float32, order="C"))
-
-    coding, centres = contents.coding, own(contents.centres)
-    origins = _origins(design, centres)
-    codec: Codec
-    if isinstance(coding, ProductCoding):
-        codec = Product(origins, own(coding.codebooks))
-    elif coding.storage == "int8":
-        codec = Int8(origins, coding.minimum, coding.range)
-    else:
-        codec = Float32(origins) if coding.storage == "float32" else Float16(origins)
-    rotation = None if contents.rotation is None else own(contents.rotation)
-    return Quantizer.of(design, steps_for(centres).Centres(centres, design.centres_inner_product), codec, rotation)
+        x = sample(x, ROWS_PER_CENTRE * codec.training_rows, seed)
+        rotation = codec.rotation_for(x - centres[coarse.nearest(x)] if design.by_residual else x, seed)
+        x, coarse = rotated(x, rotation), kmeans.Centres(rotated(centres, rotation), spherical)
+    origins = coarse if design.by_residual else kmeans.Centres(array_module(x).zeros_like(centres[:1]), False)
+    return Quantizer.of(design, coarse, codec.trained(x, origins, seed), rotation)

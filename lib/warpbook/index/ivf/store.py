@@ -6,12 +6,12 @@ from typing import Self
 
 import numpy as np
 
-from warpbook.index.codecs.codec import Codec, StorageError
+from warpbook.index.codecs import Codec, StorageError
 from warpbook.index.codecs.rotation import rotated
-from warpbook.index.codecs.scalar import Int8
-from warpbook.index.files.contents import Run, ScalarCoding
+from warpbook.index.files.contents import Run
+from warpbook.index.ivf import plan
 from warpbook.index.ivf.engine import Engine
-from warpbook.index.ivf.lists import Batch, Lists
+from warpbook.index.ivf.lists import Batch, Lists, StoredVectors
 from warpbook.index.ivf.quantizer import Design, Quantizer
 from warpbook.runtime.arrays import Array, array_module, is_cupy, to_host
 from warpbook.runtime.call import Call
@@ -53,18 +53,22 @@ class IVFStore:
     def _lists(self) -> Lists:
         if self.lists is not None:
             return self.lists
-        dim, coding = self.design.dim, self.design.coding
-        scalars, tails = isinstance(coding, ScalarCoding), coding == ScalarCoding("int8")
-        codes = self.engine.empty_pool(dim, coding.code_size(dim), scalars=scalars, tails=tails)
-        kept = self.engine.empty_pool(dim, 4 * dim, scalars=True) if self.design.keeps_vectors else None
-        return Lists.empty(self.design.nlist, codes, kept, self.id_storage)
+        pools = tuple(codec.empty_pool(self.engine.xp) for codec in self.design.codecs)
+        return Lists.empty(self.design.nlist, pools, self.id_storage)
 
     def trained(self, quantizer: Quantizer) -> Self:
         return replace(self, quantizer=quantizer, lists=self._lists())
 
-    def like_faiss(self) -> Self:
-        learnt = self.quantizer and replace(self.quantizer, codec=self.quantizer.codec.clipping())
-        return replace(self, design=self.design._replace(like_faiss=True), quantizer=learnt)
+    def as_in_faiss(self) -> Self:
+        store = replace(self, design=self.design._replace(codec=self.design.codec.as_in_faiss()))
+        if self.quantizer is None:
+            return store
+        codec = self.quantizer.codecs[0]
+        return store._with_codec(codec.as_in_faiss().around(codec.origins), replace(self.parts[1]))
+
+    def _with_codec(self, codec: Codec, lists: Lists) -> Self:
+        quantizer = self.parts[0]
+        return replace(self, quantizer=replace(quantizer, codecs=(codec, *quantizer.codecs[1:])), lists=lists)
 
     def reserving(self, rows: int) -> Self:
         lists = self._lists()
@@ -84,7 +88,7 @@ class IVFStore:
         if lists.removed > FEW_DEAD * lists.stored and lists.count + len(x) <= lists.reserved < lists.stored + len(x):
             lists = self._compacted(lists)  # the promised room is taken by the dead
         lists = lists.with_room(lists.stored + len(x), spare=True)
-        bad = array_module(lists.ledger).zeros(1, np.int32)
+        bad = self.engine.xp.zeros(1, np.int32)
         chunk_rows = self._chunk_rows(call, x, max_memory)
         for rows, chunk, _ in stream_rows(call.card, x, chunk_rows, dtype=np.float32, progress=progress):
             if rows.start and to_host(bad)[0]:  # waiting for the chunk before also lets Ctrl-C be heard
@@ -92,21 +96,17 @@ class IVFStore:
             lists = self.engine.append(lists, quantizer.encode(self.prepared(chunk), ids[rows], bad))
         if to_host(bad)[0]:
             require_finite(x, "x")
-            if (wider := quantizer.codec.widened()) is not quantizer.codec:
+            if (wider := (codec := quantizer.codecs[0]).widened()) is not codec:
                 return self._recoded(wider).added(call, x, ids, max_memory, progress)
-            if self.design.coding in (ScalarCoding("float16"), ScalarCoding("int8")):
-                storage = quantizer.codec.c_name.lower()
-                raise StorageError(
-                    f"x holds a value that is infinite in {storage}; scale it down, or use storage='float32'"
-                )
+            if codec.encode_kernels:  # the others hold whatever float32 does
+                remedy = "scale it down, or use storage='float32'"
+                raise StorageError(f"x holds a value that is infinite in {codec.storage}; {remedy}")
             raise ValueError("x holds a value that is infinite in float32; every value must be finite")
         return replace(self, lists=lists if len(self) else lists.trimmed())
 
     def _chunk_rows(self, call: Call, x: Array, max_memory: int | None) -> int:
-        # At most two upload buffers or a conversion, unit rows, float16 tiles, residuals and codes, and a rotation in
-        # float64; then each list's share of the nominations and counts. A list has entries in two ledgers.
-        dim, nlist = self.design.dim, self.design.nlist
-        row_bytes, fixed_bytes = (44 if self.design.rotates else 24) * dim + 400 + nlist // 32, 64 * nlist
+        dim = self.design.codec.dim
+        row_bytes, fixed_bytes = plan.add_bytes(dim, self.design.nlist, self.design.rotates)
         if max_memory is None and len(x) * row_bytes <= SMALL_BYTES:
             return max(1, len(x))
         rows = rows_that_fit(call.card, max_memory, row_bytes, fixed_bytes)
@@ -115,11 +115,11 @@ class IVFStore:
     def with_runs(self, call: Call, runs: Iterable[Run], rows: int) -> Self:
         """With that many rows more, which are already coded."""
         lists = self.parts[1]
-        lists = lists.with_room(lists.stored + rows)
-        for labels, codes, ids, vectors in runs:
-            kept = None if vectors is None else call.place(np.ascontiguousarray(vectors).view(np.uint8))
-            codes = call.place(np.ascontiguousarray(codes))
-            lists = self.engine.append(lists, Batch(call.place(labels), codes, ids, kept))
+        lists = lists.with_room(lists.stored + rows, spare=bool(len(self)))
+        for run in runs:
+            parts = (part for part in (run.codes, run.vectors) if part is not None)
+            codes = tuple(call.place(np.ascontiguousarray(part).view(np.uint8)) for part in parts)
+            lists = self.engine.append(lists, Batch(call.place(run.labels), codes, run.ids))
         return replace(self, lists=lists if len(self) else lists.trimmed())
 
     def without(self, call: Call, ids: Array) -> Self:
@@ -136,49 +136,44 @@ class IVFStore:
 
     def _compacted(self, lists: Lists) -> Lists:
         new = lists.emptied(lists.count)
-        for batch in self._batches(lists):
+        for batch in _batches(lists):
             new = self.engine.append(new, batch)
         return new
 
     def _recoded(self, codec: Codec) -> Self:
         """The same rows in the same lists, coded anew."""
         quantizer, lists = self.parts
-        new, bad = lists.emptied(lists.count), array_module(lists.ledger).zeros(1, np.int32)
-        for run in lists.runs():
-            rows, labels = self.engine.decode(quantizer.codec, lists.codes, lists, run), lists.labels_at(run)
-            new = self.engine.append(new, Batch(labels, codec.encode(rows, labels, bad), lists.ids_at(run)))
-        return replace(self, quantizer=replace(quantizer, codec=codec), lists=new)
-
-    def _batches(self, lists: Lists) -> Iterator[Batch]:
-        for run in lists.runs():
-            kept = None if lists.kept is None else lists.kept.rows_at(run)
-            yield Batch(lists.labels_at(run), lists.codes.rows_at(run), lists.ids_at(run), kept)
+        new, bad = lists.emptied(lists.count), self.engine.xp.zeros(1, np.int32)
+        for run, (labels, (_, *full), ids) in zip(lists.runs(), _batches(lists), strict=True):
+            rows = self.engine.decode(StoredVectors(quantizer.codecs[0], lists.pools[0], lists), run)
+            new = self.engine.append(new, Batch(labels, (codec.encode(rows, labels, bad), *full), ids))
+        return self._with_codec(codec, new)
 
     def runs(self) -> Iterator[Run]:
         """Every row, on the host."""
-        for labels, codes, ids, kept in () if self.lists is None else self._batches(self.lists):
-            vectors = None if kept is None else to_host(kept).view(np.float32)
-            yield Run(to_host(labels), to_host(codes), to_host(ids), vectors)
+        for labels, (codes, *full), ids in () if self.lists is None else _batches(self.lists):
+            yield Run(to_host(labels), to_host(codes), to_host(ids), *(to_host(rows).view(np.float32) for rows in full))
 
     def ids(self) -> Array:
         return np.empty(0, np.int64) if self.lists is None else self.lists.ids_at(self.lists.slots(self.lists.dead))
 
-    def stretches(self, ids: Array) -> Array | None:
-        """With 8-bit storage, how much each of these ids' first rows has stretched its steps."""
+    def rounding(self, ids: Array) -> tuple[Array, Array] | None:
+        """As of the codec, for the first row of each id."""
         quantizer, lists = self.parts
-        if not isinstance(quantizer.codec, Int8):
-            return None
-        return to_host(lists.codes.tails_at(self.engine.locate(lists, ids)[0])).view(np.float32)
+        return quantizer.codecs[0].rounding(lists.pools[0], self.engine.locate(lists, ids)[0])
 
     def vectors(self, call: Call, ids: Array) -> tuple[Array, Array]:
-        quantizer, lists = self.parts
+        (quantizer, lists), dim = self.parts, self.design.codec.dim
         if not (len(self) and len(ids)):
-            return call.output(None, (0, self.design.dim), np.float32), np.zeros(len(ids), bool)
+            return call.output(None, (0, dim), np.float32), np.zeros(len(ids), bool)
         slots, known = self.engine.locate(lists, ids)
-        if quantizer.kept_codec is not None and lists.kept is not None:
-            return self.engine.decode(quantizer.kept_codec, lists.kept, lists, slots), known
-        vectors = self.engine.decode(quantizer.codec, lists.codes, lists, slots)
-        if quantizer.rotation is not None:
-            for rows in chunk_slices(len(slots), max(1, DECODED_VALUES // self.design.dim)):
+        vectors = self.engine.decode(StoredVectors(quantizer.codecs[-1], lists.pools[-1], lists), slots)
+        if quantizer.rotation is not None and not self.design.keeps_full_rows:
+            for rows in chunk_slices(len(slots), max(1, DECODED_VALUES // dim)):
                 vectors[rows] = rotated(vectors[rows], quantizer.rotation.T)
         return vectors, known
+
+
+def _batches(lists: Lists) -> Iterator[Batch]:
+    for run in lists.runs():
+        yield Batch(lists.labels_at(run), tuple(pool.rows_at(run) for pool in lists.pools), lists.ids_at(run))

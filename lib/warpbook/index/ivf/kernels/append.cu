@@ -1,4 +1,4 @@
-// Appending a batch to the paged lists: rank, allot, scatter. The work follows the batch, never the index.
+// Appending a batch to the paged lists: rank, allocate, scatter. The work follows the batch, never the index.
 //
 // Rows keep their order within a list, so the same input gives the same index. Which page of the pool
 // a list gets depends on timing, and nothing outside the pool can tell.
@@ -7,93 +7,93 @@
 constexpr int SEGMENT = 512;  // rows ranked by one block, each against all the others
 
 struct PoolCopy {
-  const u8* batch;  // [rows][pieces], or null where the lists have no such pool
+  const u8* rows;  // [rows][pieces], or null where the lists have no such pool
   u8* pages;
-  const u32* batch_tails;  // [rows], or null where codes have none
+  const u32* row_tails;  // [rows], or null where codes have none
   u32* tails;
   i64 pieces;
 };
 
 // A ledger is every list's size, then every list's last page, then the number of pages in use.
-struct Append {
+struct AppendedRows {
   const int* labels;
   const i64* ids;
-  PoolCopy codes, kept;
+  PoolCopy codes, full_rows;
   const i64* old;  // the ledger from before the batch, which stays as it is
   i64* ledger;
   int* ranks;      // [rows]: earlier rows of its segment that join the same list
   int* counts;     // [segments][nlist], which start at zero, and then become offsets
-  i64* first_new;  // [nlist]: the first page that a list is allotted
+  i64* first_new;  // [nlist]: the first page that a list is given
   int2* owners;
   void* pool_ids;  // null where ids are kept on the host. Then `slots` tells the host where each row went.
   i64* slots;
   i64 rows, nlist;
 };
 
-__global__ void __launch_bounds__(SEGMENT) rank_rows(const Append job) {
+__global__ void __launch_bounds__(SEGMENT) rank_rows(const AppendedRows batch) {
   __shared__ int4 segment[SEGMENT / 4];
   const i64 row = grid_thread();
-  const int label = row < job.rows ? job.labels[row] : -1, me = threadIdx.x;
+  const int label = row < batch.rows ? batch.labels[row] : -1, me = threadIdx.x;
   reinterpret_cast<int*>(segment)[me] = label;
   __syncthreads();
-  if (row == 0) job.ledger[2 * job.nlist] = job.old[2 * job.nlist];  // the next kernel counts on from there
-  if (row >= job.rows) return;
+  if (row == 0) batch.ledger[2 * batch.nlist] = batch.old[2 * batch.nlist];  // the next kernel counts on from there
+  if (row >= batch.rows) return;
   int rank = 0;
   for (int i = 0; i < me / 4; ++i) {
     const int4 four = segment[i];
     rank += (four.x == label) + (four.y == label) + (four.z == label) + (four.w == label);
   }
   for (int i = me / 4 * 4; i < me; ++i) rank += reinterpret_cast<int*>(segment)[i] == label;
-  job.ranks[row] = rank;
-  atomicAdd(&job.counts[blockIdx.x * job.nlist + label], 1);
+  batch.ranks[row] = rank;
+  atomicAdd(&batch.counts[blockIdx.x * batch.nlist + label], 1);
 }
 
-// One thread a list: turns its counts into offsets, and takes its new pages from the pool in one run.
-__global__ void __launch_bounds__(64) allot_pages(const Append job) {
-  const i64 list = grid_thread(), nlist = job.nlist, segments = ceil_div<i64>(job.rows, SEGMENT);
+// One thread a list: arrivals its counts into offsets, and takes its new pages from the pool in one run.
+__global__ void __launch_bounds__(64) allocate_pages(const AppendedRows batch) {
+  const i64 list = grid_thread(), nlist = batch.nlist, segments = ceil_div<i64>(batch.rows, SEGMENT);
   if (list >= nlist) return;
   constexpr int BATCH = 16;  // loads in flight
   int added = 0;
   for (i64 first = 0; first < segments; first += BATCH) {
     int count[BATCH];
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) count[i] = first + i < segments ? job.counts[(first + i) * nlist + list] : 0;
+    for (int i = 0; i < BATCH; ++i) count[i] = first + i < segments ? batch.counts[(first + i) * nlist + list] : 0;
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      if (count[i]) job.counts[(first + i) * nlist + list] = added;
+      if (count[i]) batch.counts[(first + i) * nlist + list] = added;
       added += count[i];
     }
   }
-  const i64 pages = pages_for(job.old[list] + added) - pages_for(job.old[list]);
-  if (pages) job.first_new[list] = take(&job.ledger[2 * nlist], pages);
-  job.ledger[list] = job.old[list] + added;
-  job.ledger[nlist + list] = pages ? job.first_new[list] + pages - 1 : job.old[nlist + list];
+  const i64 pages = pages_for(batch.old[list] + added) - pages_for(batch.old[list]);
+  if (pages) batch.first_new[list] = claim(&batch.ledger[2 * nlist], pages);
+  batch.ledger[list] = batch.old[list] + added;
+  batch.ledger[nlist + list] = pages ? batch.first_new[list] + pages - 1 : batch.old[nlist + list];
 }
 
 template <class Unit>
 __device__ void copy_row(const PoolCopy& pool, i64 row, i64 page, int place) {
-  const Unit* from = reinterpret_cast<const Unit*>(pool.batch) + row * pool.pieces;
+  const Unit* from = reinterpret_cast<const Unit*>(pool.rows) + row * pool.pieces;
   Unit* to = reinterpret_cast<Unit*>(pool.pages) + page * pool.pieces * PAGE + place;
 #pragma unroll 8
   for (i64 piece = 0; piece < pool.pieces; ++piece) to[piece * PAGE] = __ldg(from + piece);
-  if (pool.batch_tails) pool.tails[page * PAGE + place] = pool.batch_tails[row];
+  if (pool.row_tails) pool.tails[page * PAGE + place] = pool.row_tails[row];
 }
 
 // One thread a row. `Unit` is a piece of its code.
 template <class Id, class Unit>
-__global__ void __launch_bounds__(128) scatter_rows(const Append job) {
+__global__ void __launch_bounds__(128) scatter_rows(const AppendedRows batch) {
   const i64 row = grid_thread();
-  if (row >= job.rows) return;
-  const int list = job.labels[row];
-  const i64 position = job.old[list] + job.counts[row / SEGMENT * job.nlist + list] + job.ranks[row];
-  const i64 beyond = position / PAGE - pages_for(job.old[list]);
-  const i64 page = beyond < 0 ? job.old[job.nlist + list] : job.first_new[list] + beyond;
+  if (row >= batch.rows) return;
+  const int list = batch.labels[row];
+  const i64 position = batch.old[list] + batch.counts[row / SEGMENT * batch.nlist + list] + batch.ranks[row];
+  const i64 beyond = position / PAGE - pages_for(batch.old[list]);
+  const i64 page = beyond < 0 ? batch.old[batch.nlist + list] : batch.first_new[list] + beyond;
   const int place = position % PAGE;
-  if (place == 0) job.owners[page] = {list, int(position / PAGE)};
-  copy_row<Unit>(job.codes, row, page, place);
-  if (job.kept.batch) copy_row<uint4>(job.kept, row, page, place);
-  if (job.pool_ids) static_cast<Id*>(job.pool_ids)[page * PAGE + place] = job.ids[row];
-  else job.slots[row] = page * PAGE + place;
+  if (place == 0) batch.owners[page] = {list, int(position / PAGE)};
+  copy_row<Unit>(batch.codes, row, page, place);
+  if (batch.full_rows.rows) copy_row<uint4>(batch.full_rows, row, page, place);
+  if (batch.pool_ids) static_cast<Id*>(batch.pool_ids)[page * PAGE + place] = batch.ids[row];
+  else batch.slots[row] = page * PAGE + place;
 }
 
 // One warp a row, for the cosine metric. In double precision no square overflows. A row of zeros stays as it is.

@@ -1,23 +1,15 @@
-// The lists as kernels see them, and one search of them. views.py fills these in.
+// The lists as kernels see them, and one search of them. structs.py fills these in.
 //
 // A search goes: probes.cu picks each query's lists; visits.cu lays out where their bounds go; direct.cu or multiply.cu
 // scans them, which gives a lower bound on the scores of each group of rows; and select.cu measures the rows that those
 // bounds cannot rule out. A score is a squared distance or a negated similarity, so lower is always better.
 #pragma once
-#include "common.cuh"
-
-constexpr int PAGE = 32;  // rows; a page holds the first piece of each of their codes, then the second, and so on
+#include "../../codecs/kernels/codecs.cuh"
 
 __device__ inline i64 pages_for(i64 rows) { return ceil_div<i64>(rows, PAGE); }
 
 // Claims `count` units of whatever `used` counts, and returns the first.
-__device__ inline i64 take(i64* used, i64 count) { return atomicAdd(reinterpret_cast<u64*>(used), u64(count)); }
-
-// N values that move in one load.
-template <typename T, int N>
-struct alignas(sizeof(T) * N) Piece {
-  T values[N];
-};
+__device__ inline i64 claim(i64* used, i64 count) { return atomicAdd(reinterpret_cast<u64*>(used), u64(count)); }
 
 // Which slots hold rows, and whose.
 struct Slots {
@@ -30,20 +22,6 @@ struct Slots {
     return !ids ? slot : id_bytes == 4 ? static_cast<const int*>(ids)[slot] : static_cast<const i64*>(ids)[slot];
   }
   __device__ bool is_filled(int2 owner, int place) const { return i64(owner.y) * PAGE + place < sizes[owner.x]; }
-};
-
-// A pool of codes, and what its codec needs to read them.
-struct Codes {
-  const u8* pool;
-  const float* tails;    // by slot: an 8-bit row's stretch
-  const float* origins;  // [nlist][dim]: what each list's rows are residuals from
-  const float* table;    // the codebooks, or each dimension's 8-bit step
-  const void* second;    // the codebooks over `unit` in float16, or each dimension's 8-bit middle
-  i64 page_bytes;
-  int dim;  // with the zeros that pad a row to whole pieces
-  int inner_product;
-
-  __device__ const float* origin(i64 list) const { return origins + list * dim; }
 };
 
 struct Totals {
@@ -76,6 +54,13 @@ struct Scan {
 
 // The bound of a group that holds no row. It fails every comparison, and `fminf` passes over it.
 __device__ inline float no_row() { return __int_as_float(0x7fffffff); }
+
+// Writes the least score of every group. A warp calls it for the rows of one page.
+__device__ inline void write_bound(const Scan& scan, float* bounds, i64 position, bool present, float score) {
+  float least = present ? fminf(score, infinity()) : no_row();
+  for (int step = 1; step < scan.group; step *= 2) least = fminf(least, __shfl_xor_sync(ALL_LANES, least, step));
+  if ((position & scan.group - 1) == 0) bounds[position >> __ffs(scan.group) - 1] = least;
+}
 
 // The place of the first of these ascending values that is not below `value`, or `count`.
 template <class T>

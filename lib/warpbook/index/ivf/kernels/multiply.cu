@@ -1,21 +1,37 @@
-// The scan on tensor cores: a tile of a list is decoded once, and multiplied by all of its visitors.
+// The scan on tensor cores: a tile of a list is decoded once, and multiplied by all of its visits.
 //
 // Each product has its worst error taken off, so what comes out is never above the score that select.cu would measure.
-#include "held.cuh"
+#include "tiles.cuh"
 #include "visits.cuh"
 
 constexpr float MOST_UNIT = 0x1p25f;  // of a tile's values. Beyond it, the terms of a bound leave float32's range.
 
-// Dynamic shared memory: the decoded tiles, the codec's tables if STAGED, and the list's origin less the anchor.
-__host__ __device__ constexpr int multiply_shared_bytes(int tiles, int floats) { return tiles * TILE_BYTES + 4 * floats; }
+// Queries are gathered from all over memory and used once, so they stay in registers, and the main loop needs no barrier.
+// This is a thread's share of one slab of them. Of each of its two rows, it has the (lane % 4)-th word of every chunk.
+struct HeldSlab {
+  uint4 rows[2][2];
+
+  __device__ __forceinline__ u32 word(int row, int chunk) const { return reinterpret_cast<const u32*>(rows[row])[chunk]; }
+};
+
+// As `multiply_tile`. The slab must stay as it is until the products have been waited for.
+template <class T>
+__device__ __forceinline__ void multiply_held(FragmentOf<T>& d, const HeldSlab& slab, u32 b, bool keep) {
+#pragma unroll
+  for (int step = 0; step < ROW_CHUNKS / 2; ++step) {
+    const u32 a[4] = {slab.word(0, 2 * step), slab.word(1, 2 * step), slab.word(0, 2 * step + 1), slab.word(1, 2 * step + 1)};
+    multiply_tile_step(d, a, b, step, keep || step);
+  }
+}
 
 __host__ __device__ constexpr int blocks_by_registers(int held) { return held <= 2 ? 4 : held <= 4 ? 3 : 2; }  // on an SM
 
-// One warpgroup a task: writes the least bound of every GROUP consecutive rows, for each visitor.
+// One warpgroup a task: writes the least bound of every GROUP consecutive rows, for each query.
 // A product takes PASSES, each over HELD slabs. If the decoded rows are not RESIDENT, each pass decodes its own.
+// Dynamic shared memory holds the decoded tiles, the codec's tables if STAGED, and the list's origin less the anchor.
 template <class Codec, class Stored, int HELD, int PASSES, bool RESIDENT, int GROUP>
 __global__ void __launch_bounds__(WARPGROUP, blocks_by_registers(HELD))
-multiply_visits(const Scan scan, const Visitors visitors) {
+multiply_visits(const Scan scan, const GroupedVisits visits) {
   constexpr int SLABS = HELD * PASSES, TILES = RESIDENT ? SLABS : HELD;
   constexpr int RUN = 4 * GROUP;  // the rows behind one 16-byte store
   constexpr bool BYTES = sizeof(Stored) == 1, STAGED = RESIDENT && BYTES;
@@ -26,9 +42,9 @@ multiply_visits(const Scan scan, const Visitors visitors) {
   const int dim = scan.codes.dim, quad = lane() % 4;
 
   Task task;
-  if (visitors.tasks) {
-    task = visitors.tasks[blockIdx.x];
-    if (blockIdx.x >= visitors.totals->tasks) return;  // the host only knew how many there could be
+  if (visits.tasks) {
+    task = visits.tasks[blockIdx.x];
+    if (blockIdx.x >= visits.totals->tasks) return;  // the host only knew how many there could be
   } else {
     const int list_tiles = ceil_div(scan.pages_in(0), TILE_PAGES), runs = gridDim.x / list_tiles;
     const int each = ceil_div(int(scan.count), runs * WARPGROUP_ROWS) * WARPGROUP_ROWS, first = blockIdx.x / list_tiles * each;
@@ -37,18 +53,18 @@ multiply_visits(const Scan scan, const Visitors visitors) {
   }
   const int rows = min(scan.slots.sizes[task.list] - i64(task.tile) * TILE_ROWS, i64(TILE_ROWS));
 
-  // A thread serves two visitors of every 64. It learns where they lie a round before it loads them.
-  const auto seat = [&](int first, int half) { return task.first_seat + min(first + Fragment::row(2 * half), task.visits - 1); };
+  // A thread serves two queries of every 64. It learns where they lie a round before it loads them.
+  const auto grouped = [&](int first, int half) { return task.first_place + min(first + Fragment::row(2 * half), task.visits - 1); };
   int sources[2];
   const auto find = [&](int first) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) sources[half] = visitors.sources ? __ldg(visitors.sources + seat(first, half)) : seat(first, half);
+    for (int half = 0; half < 2; ++half) sources[half] = visits.sources ? __ldg(visits.sources + grouped(first, half)) : grouped(first, half);
   };
   HeldSlab held[HELD];
   const auto fetch = [&](int pass) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint4* from = visitors.packed + (i64(sources[half]) * SLABS + pass * HELD) * ROW_CHUNKS + quad;
+      const uint4* from = visits.packed + (i64(sources[half]) * SLABS + pass * HELD) * ROW_CHUNKS + quad;
 #pragma unroll
       for (int i = 0; i < 2 * HELD; ++i) held[i / 2].rows[half][i % 2] = __ldg(from + 4 * i);
     }
@@ -56,38 +72,38 @@ multiply_visits(const Scan scan, const Visitors visitors) {
   find(0);
 
   // Each thread decodes one column of the product. Rows are dealt to the columns so that the 32 results which a
-  // thread ends up holding for a visitor are runs of consecutive rows, and their minima need no shuffles.
+  // thread ends up holding for a query are runs of consecutive rows, and their minima need no shuffles.
   const int place = threadIdx.x / 8 * 2 + threadIdx.x % 2, holder = threadIdx.x % 8 / 2;
   const int position = (place / RUN * 4 + holder) * RUN + place % RUN;
   const i64 slot = scan.slot_at(task.list, i64(task.tile) * TILE_ROWS + (position < rows ? position : 0));
   Codes codes = scan.codes;
-  if constexpr (STAGED) Codec::stage_tables(codes, room);
+  if constexpr (STAGED) codes.tables = stage(codes.tables, Codec::STAGED_TABLES * dim, room);
   const Row<Codec> row(codes, slot, task.list);
   const bool present = position < rows && !scan.hides(slot);
 
   float* offset = nullptr;
   float offset_square = 0;
-  if (visitors.anchor && !scan.codes.inner_product) {
-    offset = room + STAGED * 2 * dim;
+  if (visits.anchor && !scan.codes.inner_product) {
+    offset = room + STAGED * Codec::STAGED_TABLES * dim;
     for (int i = threadIdx.x; i < dim; i += WARPGROUP) {
-      offset[i] = row.origin[i] - visitors.anchor[i];
+      offset[i] = row.origin[i] - visits.anchor[i];
       offset_square += offset[i] * offset[i];
     }
     offset_square = block_reduce<WARPGROUP>(offset_square, Sum());
   }
   if constexpr (STAGED) __syncthreads();
 
-  Decoding decoding{visitors.unit, offset};
+  Decoding decoding{visits.unit, offset};
   const auto decode = [&](int first_slab) {
-    if (first_slab == 0) decoding = {visitors.unit, offset};
+    if (first_slab == 0) decoding = {visits.unit, offset};
 #pragma unroll 1
     for (int i = 0; i < TILES; ++i) {
       decoding.tile = tiles + i * TILE_BYTES;
       Codec::template decode<Stored>(row, first_slab + i, decoding);
     }
-    const float summing = summing_error(dim), square = decoding.square, stretch = BYTES ? row.stretch : 1;
+    const float summing = summing_error(dim), square = decoding.square, stretch = BYTES ? row.tail : 1;
     if constexpr (BYTES) {
-      decoding.overflows = stretch * visitors.unit > MOST_UNIT;
+      decoding.overflows = stretch * visits.unit > MOST_UNIT;
       stretches[threadIdx.x] = decoding.overflows ? 0 : stretch;
     }
     const float l2_bias = (1 - 3 * summing - Codec::SQUARE_ERROR) * square +
@@ -112,7 +128,7 @@ multiply_visits(const Scan scan, const Visitors visitors) {
       }
       const bool is_last = pass == PASSES - 1;
       if (is_last) find(first + WARPGROUP_ROWS);
-      if (is_last) own[0] = visitors.terms[seat(first, 0)], own[1] = visitors.terms[seat(first, 1)];
+      if (is_last) own[0] = visits.terms[grouped(first, 0)], own[1] = visits.terms[grouped(first, 1)];
       begin_products();
 #pragma unroll
       for (int i = 0; i < HELD; ++i)

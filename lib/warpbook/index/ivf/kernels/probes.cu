@@ -7,11 +7,11 @@
 
 constexpr int THREADS = 128;
 constexpr int BINS = 4 * THREADS;    // so that a bin is about as wide as the bounds' error
-constexpr int ROUND = 32 * THREADS;  // centres between two looks at the doubtful ones: a bit of a word for each thread
+constexpr int ROUND = 32 * THREADS;  // centres between two looks at the borderline ones: a bit of a word for each thread
 constexpr int BATCH = 128;           // measured before the collector makes room again
 using Found = Entry<float, u32>;
 
-struct Choice {
+struct ProbeChoice {
   const float* centres;  // [nlist][dim], without padding
   int* probes;
   float* probe_bounds;
@@ -46,17 +46,17 @@ __device__ inline float window(const Scan& scan, const float* query, float longe
 }
 
 // One block a query.
-__global__ void __launch_bounds__(THREADS) choose_probes(const Scan scan, const Choice choice) {
+__global__ void __launch_bounds__(THREADS) choose_probes(const Scan scan, const ProbeChoice choice) {
   __shared__ __align__(16) int bins[BINS];
-  __shared__ u16 doubtful[ROUND];
-  __shared__ int border, taken, doubts, offered;
+  __shared__ u16 borderline[ROUND];
+  __shared__ int border, taken, borderline_count, offered;
   const i64 query = blockIdx.x;
   const int nprobe = choice.nprobe, fours = scan.pages_in(0) * (PAGE / 4), me = threadIdx.x;
   const float *vector = scan.query(query), *bounds = scan.bounds + query * fours * 4;
-  const auto four_at = [&](int i) { return reinterpret_cast<const Piece<float, 4>*>(bounds)[i]; };
+  const auto four_at = [&](int i) { return reinterpret_cast<const Quad<float>*>(bounds)[i]; };
   const float width = window(scan, vector, choice.longest);
   reinterpret_cast<int4*>(bins)[me] = {};
-  if (me == 0) border = taken = doubts = 0;
+  if (me == 0) border = taken = borderline_count = 0;
 
   // Cut into nprobe or more classes, the centres have at least nprobe bounds up to the worst of the classes' best.
   float lowest = infinity(), highest = -infinity(), enough = -infinity();
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(THREADS) choose_probes(const Scan scan, const 
     float least = infinity();
 #pragma unroll 8
     for (int i = first; i < fours; i += classes)
-      for (const float bound : four_at(i).values) least = fminf(least, bound), highest = fmaxf(highest, bound);
+      for (const float bound : four_at(i).value) least = fminf(least, bound), highest = fmaxf(highest, bound);
     lowest = fminf(lowest, least), enough = fmaxf(enough, least);
   }
   lowest = block_reduce<THREADS>(lowest, Min());
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(THREADS) choose_probes(const Scan scan, const 
   if (width < infinity()) {
 #pragma unroll 8
     for (int i = me; i < fours; i += THREADS)
-      for (const float bound : four_at(i).values)
+      for (const float bound : four_at(i).value)
         if (bound <= enough) atomicAdd(bins + int(bin_of(bound)), 1);
     __syncthreads();
     if (me < WARP) {
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(THREADS) choose_probes(const Scan scan, const 
   const auto write = [&](int place, int list, float bound) {
     choice.probes[query * nprobe + place] = list, choice.probe_bounds[query * nprobe + place] = bound;
   };
-  const float first_doubtful = border, first_out = border + 1;
+  const float first_borderline = border, first_out = border + 1;
   for (int first = 0; first < 4 * fours; first += ROUND) {
     u32 near = 0;  // Few centres are, but one in a warp would hold up the rest. So they are noted first.
 #pragma unroll
@@ -106,24 +106,24 @@ __global__ void __launch_bounds__(THREADS) choose_probes(const Scan scan, const 
       const auto four = four_at(min(at, fours - 1));
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const bool is_out = isnan(four.values[j]) | (width < infinity() & bin_of(four.values[j] - width) >= first_out);
+        const bool is_out = isnan(four[j]) | (width < infinity() & bin_of(four[j] - width) >= first_out);
         near |= u32(!is_out & at < fours) << 4 * i + j;
       }
     }
     for (; near; near &= near - 1) {
       const int bit = __ffs(near) - 1, list = first + 4 * (bit / 4 * THREADS + me) + bit % 4;
       const float bound = bounds[list];
-      if (width < infinity() && bin_of(bound + width) < first_doubtful) write(atomicAdd(&taken, 1), list, bound);
-      else doubtful[atomicAdd(&doubts, 1)] = list - first;
+      if (width < infinity() && bin_of(bound + width) < first_borderline) write(atomicAdd(&taken, 1), list, bound);
+      else borderline[atomicAdd(&borderline_count, 1)] = list - first;
     }
     __syncthreads();
-    const int count = doubts;
+    const int count = borderline_count;
     __syncthreads();
-    if (me == 0) doubts = 0;
+    if (me == 0) borderline_count = 0;
     for (int batch = 0; batch < count; batch += BATCH) {
       best.make_room(BATCH, nprobe);
       for (int i = batch + me / WARP; i < min(count, batch + BATCH); i += THREADS / WARP) {
-        const int list = first + doubtful[i];
+        const int list = first + borderline[i];
         const float score = centre_score(vector, choice.centres + i64(list) * choice.dim, choice.dim, scan.codes.inner_product);
         if (!isfinite(score)) choice.totals->not_finite = 1;
         if (lane() == 0) best.offer(Found::of(fminf(score, infinity()), list));

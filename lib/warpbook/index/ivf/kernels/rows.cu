@@ -1,9 +1,9 @@
 // Finding rows by their ids, and decoding them. Reading every id takes a few microseconds for each million, so the index
 // keeps no map from ids that every change would have to update.
-#include "codecs.cuh"
+#include "index.cuh"
 #include "filter.cuh"
 
-struct Census {
+struct LiveRows {
   Slots slots;
   const i64* used;  // pages
   const bool* dead;
@@ -18,22 +18,22 @@ struct Census {
 };
 
 // One thread a slot: marks the rows that are dead or not permitted, and counts each list's others.
-__global__ void __launch_bounds__(256) hide_rows(const Census census, const Filter filter, bool* hidden, int* left) {
+__global__ void __launch_bounds__(256) hide_rows(const LiveRows live, const Filter filter, bool* hidden, int* left) {
   const i64 slot = grid_thread();
-  if (slot >= census.capacity) return;
-  const int list = census.list_at(slot);
-  const bool permitted = list >= 0 && filter.permits(0, census.slots.id(slot));
-  hidden[slot] = list >= 0 ? !permitted : census.dead && census.dead[slot];
+  if (slot >= live.capacity) return;
+  const int list = live.list_at(slot);
+  const bool permitted = list >= 0 && filter.permits(0, live.slots.id(slot));
+  hidden[slot] = list >= 0 ? !permitted : live.dead && live.dead[slot];
   const u32 lanes = __ballot_sync(ALL_LANES, permitted);
   if (lane() == __ffs(lanes) - 1) atomicAdd(left + list, __popc(lanes));
 }
 
 // One thread a slot: lowers firsts[i] to the list and slot of any row whose id is wanted[i]. Those ids ascend.
-__global__ void __launch_bounds__(256) locate_rows(const Census census, const i64* wanted, i64 count, u64* firsts) {
+__global__ void __launch_bounds__(256) locate_rows(const LiveRows live, const i64* wanted, i64 count, u64* firsts) {
   const i64 slot = grid_thread();
-  const int list = slot < census.capacity ? census.list_at(slot) : -1;
+  const int list = slot < live.capacity ? live.list_at(slot) : -1;
   if (list < 0) return;
-  const i64 id = census.slots.id(slot), place = first_not_below(wanted, count, id);
+  const i64 id = live.slots.id(slot), place = first_not_below(wanted, count, id);
   if (place < count && wanted[place] == id) atomicMin(firsts + place, u64(list) << 32 | slot);
 }
 
@@ -48,11 +48,12 @@ decode_rows(const Codes codes, const int2* owners, const i64* slots, i64 count, 
   for (int column = lane(); column < width; column += WARP) out[number * width + column] = Codec::value(row, column);
 }
 
-// One thread for every `step`-th page: the squared length of its first row's residual. The metric must be L2.
+// One thread for every `step`-th page: the squared length of its first row's residual.
 template <class Codec>
-__global__ void __launch_bounds__(32) sample_residuals(const Codes codes, const int2* owners, i64 step, i64 count, float* out) {
+__global__ void __launch_bounds__(32) sample_residuals(Codes codes, const int2* owners, i64 step, i64 count, float* out) {
   const i64 number = grid_thread();
   if (number >= count) return;
+  codes.inner_product = false;
   const Row<Codec> row(codes, number * step * PAGE, owners[number * step].x);
   out[number] = Codec::score(row, row.origin);
 }

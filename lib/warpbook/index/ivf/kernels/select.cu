@@ -1,6 +1,6 @@
 // From bounds to answers. Only these kernels' scores reach the caller, so every kind of scan gives the same bits.
 // Each has one block a query.
-#include "codecs.cuh"
+#include "index.cuh"
 #include "filter.cuh"
 #include "select.cuh"
 
@@ -42,13 +42,13 @@ struct Measure {
 struct Bounds {
   const Scan& scan;
   const u32* starts;
-  const Piece<float, 4>* fours;
+  const Quad<float>* fours;
   int shift;
   u32 count;  // of fours
 
   __device__ explicit Bounds(const Scan& scan)
       : scan(scan), starts(scan.starts + blockIdx.x * (scan.nprobe + 1)), shift(__ffs(scan.group) - 1) {
-    fours = reinterpret_cast<const Piece<float, 4>*>(scan.bounds) + i64(starts[0]) * (PAGE / 4 >> shift);
+    fours = reinterpret_cast<const Quad<float>*>(scan.bounds) + i64(starts[0]) * (PAGE / 4 >> shift);
     count = (starts[scan.nprobe] - starts[0]) * (PAGE / 4 >> shift);
   }
 
@@ -58,43 +58,43 @@ struct Bounds {
     return u32(scan.first_page[list] + page - starts[probe]) * PAGE + (group << shift) % PAGE;
   }
 
-  // Nominates the groups whose bound is `wanted`. The whole block calls `collect`, each thread with the address of one
-  // of their rows or NOWHERE, and after every so many rows it calls `settle`, which may change what is wanted.
-  template <class Wanted, class Collect, class Settle>
-  __device__ __forceinline__ void sweep(Wanted wanted, Collect collect, Settle settle) const {
-    __shared__ u32 nominees[2 * ROUND];
-    __shared__ int nominated;
-    if (threadIdx.x == 0) nominated = 0;
+  // Finds the groups whose bound is `wanted`. The whole block calls `collect`, each thread with the address of one
+  // of their rows or NOWHERE, and after every so many rows it calls `tighten`, which may change what is wanted.
+  template <class Wanted, class Collect, class Tighten>
+  __device__ __forceinline__ void sweep(Wanted wanted, Collect collect, Tighten tighten) const {
+    __shared__ u32 candidates[2 * ROUND];
+    __shared__ int listed;
+    if (threadIdx.x == 0) listed = 0;
     __syncthreads();
     for (u32 first = 0; first < count; first += ROUND / 4) {
-      Piece<float, 4> loaded[LOADS];
+      Quad<float> loaded[LOADS];
 #pragma unroll
       for (int i = 0; i < LOADS; ++i) {
         const u32 four = first + i * THREADS + threadIdx.x;
-        loaded[i] = four < count ? fours[four] : Piece<float, 4>{no_row(), no_row(), no_row(), no_row()};
+        loaded[i] = four < count ? fours[four] : Quad<float>{no_row(), no_row(), no_row(), no_row()};
       }
       int last = -1;
 #pragma unroll
       for (int i = 0; i < 4 * LOADS; ++i)
-        if (wanted(loaded[i / 4].values[i % 4]))
-          nominees[last = atomicAdd(&nominated, 1)] = 4 * (first + i / 4 * THREADS + threadIdx.x) + i % 4;
+        if (wanted(loaded[i / 4][i % 4]))
+          candidates[last = atomicAdd(&listed, 1)] = 4 * (first + i / 4 * THREADS + threadIdx.x) + i % 4;
       if (!__syncthreads_or(last >= ROUND) && first + ROUND / 4 < count) continue;
 
-      const int groups = nominated, rows = groups << shift;
-      for (int i = threadIdx.x; i < groups; i += THREADS) nominees[i] = first_address(nominees[i]);
+      const int groups = listed, rows = groups << shift;
+      for (int i = threadIdx.x; i < groups; i += THREADS) candidates[i] = first_address(candidates[i]);
       __syncthreads();
       if (groups == 0) continue;
-      if (threadIdx.x == 0) nominated = 0;
+      if (threadIdx.x == 0) listed = 0;
       for (int i = threadIdx.x; i - threadIdx.x < rows; i += THREADS)
-        collect(i < rows ? nominees[i >> shift] + (i & (1 << shift) - 1) : NOWHERE);
+        collect(i < rows ? candidates[i >> shift] + (i & (1 << shift) - 1) : NOWHERE);
       __syncthreads();
-      settle();
+      tighten();
     }
   }
 };
 
 // Where the best k go. Rows of the outputs are `width` long.
-struct Best {
+struct BestRows {
   Found* spill;  // in place of shared memory, where `capacity` entries do not fit there
   float* distances;
   i64* ids;
@@ -123,14 +123,14 @@ struct Best {
 };
 
 // Measures the groups with the lowest bounds, which gives a k-th score, and then every other whose bound is no higher.
-// If STAGED, the codec's two tables and the query follow the collector in shared memory.
+// If STAGED, the codec's tables and the query follow the collector in shared memory.
 template <class Codec, bool STAGED = false>
-__global__ void __launch_bounds__(THREADS, 8) select_nearest(const Scan scan, const Filter filter, const Best best) {
+__global__ void __launch_bounds__(THREADS, 8) select_nearest(const Scan scan, const Filter filter, const BestRows best) {
   Measure<Codec> measure{scan, filter};
   if constexpr (STAGED) {
     float* const room = reinterpret_cast<float*>(dynamic_shared() + (best.spill ? 0 : best.capacity * sizeof(Found)));
-    Codec::stage_tables(measure.codes, room);
-    measure.query = stage(measure.query, scan.codes.dim, room + 2 * scan.codes.dim);
+    measure.codes.tables = stage(scan.codes.tables, Codec::STAGED_TABLES * scan.codes.dim, room);
+    measure.query = stage(measure.query, scan.codes.dim, room + Codec::STAGED_TABLES * scan.codes.dim);
   }
   const Bounds bounds(scan);
   auto top = best.collector();
@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(THREADS, 8) select_nearest(const Scan scan, co
 
   // The k-th least of 3 k interleaved minima is close to the k-th least bound, and far cheaper. A query's best groups
   // lie side by side, so each thread takes single bounds.
-  const float* each = bounds.fours->values;
+  const float* each = bounds.fours->value;
   const i64 stride = ceil_div<i64>(3 * best.k, THREADS) * THREADS, groups = 4 * i64(bounds.count);
   for (i64 first = 0; first < min(stride, groups); first += THREADS) {
     float least = infinity();
@@ -166,7 +166,7 @@ __global__ void __launch_bounds__(THREADS, 8) select_nearest(const Scan scan, co
 
 // Measures each query's shortlist of slots, of which -1 is none.
 template <class Codec>
-__global__ void __launch_bounds__(THREADS) select_again(const Scan scan, const Best best, const i64* slots, i64 shortlist) {
+__global__ void __launch_bounds__(THREADS) rescore_shortlist(const Scan scan, const BestRows best, const i64* slots, i64 shortlist) {
   auto top = best.collector();
   for (i64 i = threadIdx.x; i - threadIdx.x < shortlist; i += THREADS) {
     const i64 slot = i < shortlist ? slots[blockIdx.x * shortlist + i] : -1;
@@ -178,7 +178,7 @@ __global__ void __launch_bounds__(THREADS) select_again(const Scan scan, const B
 // Measures every row in the query's own `allow` set. `ids` are those of all `rows`, in ascending order, with `slots`.
 template <class Codec>
 __global__ void __launch_bounds__(THREADS)
-select_allowed(const Scan scan, const Filter filter, const Best best, const i64* ids, const u32* slots, i64 rows) {
+select_allowed(const Scan scan, const Filter filter, const BestRows best, const i64* ids, const u32* slots, i64 rows) {
   const IdSet allowed = filter.allow[blockIdx.x];
   Filter rest = filter;
   rest.allow = nullptr;
@@ -192,7 +192,7 @@ select_allowed(const Scan scan, const Filter filter, const Best best, const i64*
 }
 
 // Where the rows within a radius go, in no order. `count` goes on rising when they have no more room.
-struct Hits {
+struct RangeHits {
   i64* queries;
   float* distances;
   i64* slots;
@@ -202,12 +202,12 @@ struct Hits {
 };
 
 template <class Codec>
-__global__ void __launch_bounds__(THREADS) collect_within(const Scan scan, const Filter filter, const Hits hits) {
+__global__ void __launch_bounds__(THREADS) collect_within(const Scan scan, const Filter filter, const RangeHits hits) {
   const float limit = hits.limit;
   const auto collect = [&](u32 address) {
     const float score = Measure<Codec>{scan, filter}(address);
     if (!(score <= limit)) return;
-    const i64 place = take(hits.count, 1);
+    const i64 place = claim(hits.count, 1);
     if (place >= hits.capacity) return;
     hits.queries[place] = blockIdx.x, hits.slots[place] = slot_of(scan, address);
     hits.distances[place] = scan.codes.inner_product ? 0 - score : score;

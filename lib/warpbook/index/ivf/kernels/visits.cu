@@ -1,15 +1,15 @@
 // Plans a scan on the device: where each visit's bounds go and, for tensor cores, which visits share a list.
 #include "visits.cuh"
 
-// One warp a query: fills in `starts`. With `counts`, each visit also takes a turn at its list, and every
+// One warp a query: fills in `starts`. With `counts`, each visit also counts itself at its list, and every
 // TASK_VISITS-th claims a run of tasks.
-__global__ void __launch_bounds__(128) lay_out(const Scan scan, Totals* totals, int* counts, int2* turns) {
+__global__ void __launch_bounds__(128) place_bounds(const Scan scan, Totals* totals, int* counts, int2* arrivals) {
   const i64 query = grid_thread() / WARP, nprobe = scan.nprobe;
   if (query >= scan.count) return;
   i64 start = 0;
   for (i64 probe = lane(); probe < nprobe; probe += WARP) start += scan.pages_in(scan.probes[query * nprobe + probe]);
   start = warp_reduce(start, Sum());
-  if (lane() == 0) start = take(&totals->pages, start);
+  if (lane() == 0) start = claim(&totals->pages, start);
   start = __shfl_sync(ALL_LANES, start, 0);
 
   for (i64 probe = lane(); probe - lane() <= nprobe; probe += WARP) {
@@ -18,39 +18,39 @@ __global__ void __launch_bounds__(128) lay_out(const Scan scan, Totals* totals, 
     if (probe <= nprobe) scan.starts[visit + query] = start + through - pages;
     start += __shfl_sync(ALL_LANES, through, WARP - 1);
     if (counts && pages) {
-      const int turn = atomicAdd(&counts[scan.probes[visit]], 1);
-      turns[visit] = {turn, turn % TASK_VISITS ? 0 : int(take(&totals->tasks, ceil_div(pages, TILE_PAGES)))};
+      const int arrival = atomicAdd(&counts[scan.probes[visit]], 1);
+      arrivals[visit] = {arrival, arrival % TASK_VISITS ? 0 : int(claim(&totals->tasks, ceil_div(pages, TILE_PAGES)))};
     }
   }
 }
 
-// One thread a list: claims a run of seats for its visitors.
-__global__ void __launch_bounds__(128) allot_seats(const Visitors visitors, i64 nlist) {
+// One thread a list: claims a run of places for its visits.
+__global__ void __launch_bounds__(128) count_queries_per_list(const GroupedVisits visits, i64 nlist) {
   const i64 list = grid_thread();
-  const int count = list < nlist ? visitors.counts[list] : 0, through = warp_inclusive_sum(count);
-  const int first = lane() == WARP - 1 ? take(&visitors.totals->visits, through) : 0;
+  const int count = list < nlist ? visits.counts[list] : 0, through = warp_inclusive_sum(count);
+  const int first = lane() == WARP - 1 ? claim(&visits.totals->visits, through) : 0;
   const int mine = __shfl_sync(ALL_LANES, first, WARP - 1) + through - count;
-  if (list < nlist) visitors.first_seats[list] = mine;
+  if (list < nlist) visits.group_starts[list] = mine;
 }
 
-// One thread a visit: puts it in its seat, and writes the tasks that it opens.
-__global__ void __launch_bounds__(256) seat_visits(const Scan scan, const Visitors visitors) {
+// One thread a visit: puts it in its list's group, and writes the tasks that it opens.
+__global__ void __launch_bounds__(256) group_queries_by_list(const Scan scan, const GroupedVisits visits) {
   const i64 visit = grid_thread();
   if (visit >= scan.count * scan.nprobe) return;
   const int query = u32(visit) / u32(scan.nprobe), list = scan.probes[visit], pages = scan.pages_in(list);
   if (pages == 0) return;
-  const int2 turn = visitors.turns[visit];
-  const int seat = visitors.first_seats[list] + turn.x, source = visitors.anchor ? query : visit;
-  Terms terms = visitors.packed_terms[source];
-  if (visitors.anchor) {
-    const float centre = visitors.probe_bounds[visit];
+  const int2 arrival = visits.arrivals[visit];
+  const int grouped = visits.group_starts[list] + arrival.x, source = visits.anchor ? query : visit;
+  Terms terms = visits.packed_terms[source];
+  if (visits.anchor) {
+    const float centre = visits.probe_bounds[visit];
     terms.bias += centre - 3 * summing_error(scan.codes.dim) * fabsf(centre);
   }
   terms.start = scan.start_of(query, visit);
-  visitors.terms[seat] = terms, visitors.sources[seat] = source;
-  if (turn.x % TASK_VISITS == 0)
+  visits.terms[grouped] = terms, visits.sources[grouped] = source;
+  if (arrival.x % TASK_VISITS == 0)
     for (int tile = 0; tile * TILE_PAGES < pages; ++tile)
-      visitors.tasks[turn.y + tile] = {list, tile, seat, min(TASK_VISITS, visitors.counts[list] - turn.x)};
+      visits.tasks[arrival.y + tile] = {list, tile, grouped, min(TASK_VISITS, visits.counts[list] - arrival.x)};
 }
 
 // Eight lanes a query or visit: rounds q - a (q for inner product) as multiply.cu takes it, and works out its Terms.
@@ -58,43 +58,43 @@ __global__ void __launch_bounds__(256) seat_visits(const Scan scan, const Visito
 // A thread of a product wants one 4-byte word from each 16-byte chunk. So each run of four chunks is stored transposed,
 // and the thread finds its four words side by side.
 template <class Stored>
-__global__ void __launch_bounds__(128) pack_visitors(const Scan scan, const Visitors visitors) {
+__global__ void __launch_bounds__(128) pack_queries(const Scan scan, const GroupedVisits visits) {
   using P = Precision<Stored>;
   constexpr int TEAM = ROW_CHUNKS, WORD = P::CHUNK / 4;
   constexpr bool BYTES = sizeof(Stored) == 1;
-  const i64 count = visitors.anchor ? scan.count : scan.count * scan.nprobe;
+  const i64 count = visits.anchor ? scan.count : scan.count * scan.nprobe;
   const int number = min(grid_thread() / TEAM, count - 1), member = lane() % TEAM, dim = scan.codes.dim;
-  const int query = visitors.anchor ? number : number / int(scan.nprobe);
+  const int query = visits.anchor ? number : number / int(scan.nprobe);
   const bool inner_product = scan.codes.inner_product;
-  const float *vector = scan.query(query), *origin = visitors.anchor ? visitors.anchor : scan.codes.origin(scan.list_of(number));
+  const float *vector = scan.query(query), *origin = visits.anchor ? visits.anchor : scan.codes.origin(scan.list_of(number));
 
   const auto load = [&](const float* row, int slab, float(&values)[P::CHUNK]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int first = slab * P::TILE + (member / 4 * 4 + i) * P::CHUNK + member % 4 * WORD;
-      Piece<float, WORD> word = {};
-      if (dim % WORD == 0 && first < dim) word = *reinterpret_cast<const Piece<float, WORD>*>(row + first);
+      AlignedVector<float, WORD> word = {};
+      if (dim % WORD == 0 && first < dim) word = *reinterpret_cast<const AlignedVector<float, WORD>*>(row + first);
 #pragma unroll
-      for (int j = 0; j < WORD; ++j) values[i * WORD + j] = dim % WORD && first + j < dim ? row[first + j] : word.values[j];
+      for (int j = 0; j < WORD; ++j) values[i * WORD + j] = dim % WORD && first + j < dim ? row[first + j] : word[j];
     }
   };
 
-  // `product` is the part of a score that is this vector times a constant one: the origin, or the 8-bit middles.
+  // `product` is the part of a score that is this vector times a constant one: the origin, or the 8-bit midpoints.
   float u[P::CHUNK], c[P::CHUNK], steps[P::CHUNK], square = 0, peak = 0, product = 0, magnitude = 0;
   const auto load_operand = [&](int slab) {
     load(vector, slab, u), load(origin, slab, c);
-    if constexpr (BYTES) load(scan.codes.table, slab, steps);
+    if constexpr (BYTES) load(scan.codes.steps(), slab, steps);
 #pragma unroll
     for (int i = 0; i < P::CHUNK; ++i) u[i] -= inner_product ? 0 : c[i];
   };
-  for (int slab = 0; slab < visitors.slabs; ++slab) {
+  for (int slab = 0; slab < visits.slabs; ++slab) {
     load_operand(slab);
-    if constexpr (BYTES) load(Int8::middles(scan.codes), slab, c);
+    if constexpr (BYTES) load(scan.codes.midpoints(), slab, c);
 #pragma unroll
     for (int i = 0; i < P::CHUNK; ++i) {
       square += u[i] * u[i];
       if constexpr (BYTES) peak = fmaxf(peak, fabsf(u[i] * steps[i]));
-      if (BYTES || (inner_product && !visitors.anchor)) product += u[i] * c[i], magnitude += fabsf(u[i] * c[i]);
+      if (BYTES || (inner_product && !visits.anchor)) product += u[i] * c[i], magnitude += fabsf(u[i] * c[i]);
     }
   }
   square = warp_reduce<TEAM>(square, Sum()) + 0x1p-100f;  // squares that underflowed are still covered
@@ -106,22 +106,22 @@ __global__ void __launch_bounds__(128) pack_visitors(const Scan scan, const Visi
   const float length = sqrtf(square), summing = summing_error(dim);
   const float unit = BYTES ? peak / P::LARGEST : __int_as_float(__float_as_int(length) & 0x7f800000) * 0x1p-14f, inverse = 1 / unit;
   Rounding<Stored> rounding;
-  for (int slab = 0; slab < visitors.slabs; ++slab) {
+  for (int slab = 0; slab < visits.slabs; ++slab) {
     load_operand(slab);
 #pragma unroll
     for (int i = 0; i < P::CHUNK; ++i) u[i] = in_range ? (BYTES ? u[i] * steps[i] : u[i]) * inverse : 0;
     const uint4 chunk = BYTES ? rounding.pack(u) : pack_chunk(u);  // float16's worst error is near enough to its real one
-    if (is_mine) visitors.packed[(i64(number) * visitors.slabs + slab) * ROW_CHUNKS + member] = chunk;
+    if (is_mine) visits.packed[(i64(number) * visits.slabs + slab) * ROW_CHUNKS + member] = chunk;
   }
   if constexpr (BYTES) rounding.join();
   if (!is_mine || member) return;
 
   // An int8 tile is exact. `summing` is also for the float32 sums that select.cu measures with.
   const Sizes own = BYTES ? rounding.sizes(dim) : Sizes{length * inverse, HALF_ERROR * length * inverse};
-  const float times = inner_product ? 1 : 2, scale = times * unit * (BYTES ? 1 : visitors.unit);
-  const float slack = scale * product_slack<Stored>(own, {1, BYTES ? 0 : HALF_ERROR}, dim) + times * summing * length * visitors.unit;
-  const float own_term = inner_product || visitors.anchor ? 0 : (1 - 3 * summing) * square;
+  const float times = inner_product ? 1 : 2, scale = times * unit * (BYTES ? 1 : visits.unit);
+  const float slack = scale * product_slack<Stored>(own, {1, BYTES ? 0 : HALF_ERROR}, dim) + times * summing * length * visits.unit;
+  const float own_term = inner_product || visits.anchor ? 0 : (1 - 3 * summing) * square;
   const float bias = own_term - times * (product + 2 * summing * magnitude) - 0x1p-99f;
   const u32 start = scan.probes ? 0 : scan.start_of(query, number);
-  visitors.packed_terms[number] = in_range ? Terms{bias, -scale, slack * (1 + summing), start} : Terms{-infinity(), 0, 0, start};
+  visits.packed_terms[number] = in_range ? Terms{bias, -scale, slack * (1 + summing), start} : Terms{-infinity(), 0, 0, start};
 }

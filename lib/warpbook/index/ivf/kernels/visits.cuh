@@ -8,29 +8,29 @@
 // `a` is one *anchor* for them all, and each query is packed once. Otherwise rounding q - a would hide the differences
 // between rows, so `a` is c, and each visit is packed. An inner product's score is -q . c - q . r.
 #pragma once
-#include "codecs.cuh"
+#include "index.cuh"
 
 constexpr int TILE_PAGES = TILE_ROWS / PAGE;
 constexpr int TASK_VISITS = 8 * WARPGROUP_ROWS;  // enough to pay for decoding, few enough to share out a popular list
 constexpr float HALF_ERROR = 0x1.02p-11f;        // of a vector that is rounded to float16, as a share of its length
 
-// One tile of a list, and a run of its visitors. Those have consecutive *seats*.
-struct alignas(16) Task { int list, tile, first_seat, visits; };
+// One tile of a list, and a run of its visits. Grouped by list, those have consecutive *places*.
+struct alignas(16) Task { int list, tile, first_place, visits; };
 
 // A row's bound is bias + (the row's own bias) + scale * product - slack * (its length in the tile).
 struct alignas(16) Terms { float bias, scale, slack; u32 start; };
 
-// Where the centres are scanned, a query's number is its seat, and all that is `by seat` or `by list` is null.
-struct Visitors {
+// Where the centres are scanned, a query's number is its place, and all that is `by place` or `by list` is null.
+struct GroupedVisits {
   const float* anchor;        // [dim], or null where each visit is packed
   const float* probe_bounds;  // by visit: at most the score of the list's centre
   uint4* packed;              // by query or visit: `slabs` rows of a tile
   Terms* packed_terms;        // likewise
-  int* counts;                // by list: its visitors
-  int2* turns;                // by visit: how many came to its list before it, and the first of any tasks that it opens
-  int* first_seats;           // by list
-  int* sources;               // by seat: which of `packed` it is
-  Terms* terms;               // by seat
+  int* counts;                // by list: its visits
+  int2* arrivals;             // by visit: how many came to its list before it, and the first of any tasks that it opens
+  int* group_starts;          // by list
+  int* sources;               // by place: which of `packed` it is
+  Terms* terms;               // by place
   Task* tasks;
   Totals* totals;
   int slabs;

@@ -1,29 +1,16 @@
-// The scalar codecs' `encode`, rounded at the same steps as in NumPy. One warp takes a row.
+// `encode`, rounded at the same steps as in NumPy. One warp takes a row.
 #include "common.cuh"
-
-__global__ void __launch_bounds__(128)
-encode_float16(const float* x, i64 rows, i64 dim, const float* origins, const int* labels, __half* __restrict__ codes, int* bad) {
-  const i64 row = grid_thread() / WARP;
-  if (row >= rows) return;
-  const float* origin = origins + labels[row] * dim;
-#pragma unroll 4
-  for (int column = lane(); column < dim; column += WARP) {
-    const float residual = x[row * dim + column] - origin[column];
-    codes[row * dim + column] = __float2half_rn(residual);
-    if (fabsf(residual) >= 65520) *bad = 1;  // from here it rounds to infinity
-  }
-}
 
 constexpr float MOST_STRETCH = 0x1p90f;
 constexpr u32 STRETCH_LOW_BITS = (1 << 17) - 1;
 
-// `tables` is Int8's. A code is `dim` bytes, and then the row's stretch.
+// A code is `dim` bytes, and then the row's stretch.
 __global__ void __launch_bounds__(128)
 encode_int8(const float* x, i64 rows, i64 dim, const float* origins, const int* labels, const float* tables,
             u8* __restrict__ codes, int* bad) {
   const i64 row = grid_thread() / WARP;
   if (row >= rows) return;
-  const float *minimum = tables, *range = tables + dim, *middles = tables + 3 * dim;
+  const float *midpoints = tables + dim, *minimum = tables + 2 * dim, *range = tables + 3 * dim;
   const float *lowest = tables + 4 * dim, *highest = tables + 5 * dim, *reach = tables + 6 * dim;
   const float *values = x + row * dim, *origin = origins + labels[row] * dim;
   u8* const code = codes + row * (dim + sizeof(float));
@@ -34,7 +21,7 @@ encode_int8(const float* x, i64 rows, i64 dim, const float* origins, const int* 
   for (int i = lane(); i < dim; i += WARP) {
     const float residual = values[i] - origin[i];
     code[i] = clipped((residual - minimum[i]) / range[i] * 255);
-    if (residual < lowest[i] || residual > highest[i]) needed = fmaxf(needed, fabsf(residual - middles[i]) / reach[i]);
+    if (residual < lowest[i] || residual > highest[i]) needed = fmaxf(needed, fabsf(residual - midpoints[i]) / reach[i]);
   }
   needed = warp_reduce(needed, Max());
   if (needed > MOST_STRETCH) *bad = 1;
@@ -42,5 +29,5 @@ encode_int8(const float* x, i64 rows, i64 dim, const float* origins, const int* 
   if (lane() < sizeof(float)) code[dim + lane()] = bits >> 8 * lane();
   if (needed == 1) return;
   for (int i = lane(); i < dim; i += WARP)
-    code[i] = clipped(rintf((values[i] - origin[i] - middles[i]) / range[i] * 255 / __uint_as_float(bits)) + 128);
+    code[i] = clipped(rintf((values[i] - origin[i] - midpoints[i]) / range[i] * 255 / __uint_as_float(bits)) + 128);
 }

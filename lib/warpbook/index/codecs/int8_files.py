@@ -5,14 +5,15 @@ for the sake of a few rows: it holds those clipped, as Faiss would have stored t
 each row that Faiss's part does not.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from warpbook.index.codecs.scalar import Int8
-from warpbook.index.files.contents import IVFContents, Run, ScalarCoding, rows_per_run
-from warpbook.index.ivf.lists import Lists, beside
+from warpbook.index.codecs.codec import Codec
+from warpbook.index.codecs.pool import TAIL_BYTES, Pool
+from warpbook.index.codecs.scalar import Float32Codec
+from warpbook.index.files.contents import IVFContents, Run, rows_per_run
 from warpbook.runtime.arrays import Array, to_host
 from warpbook.runtime.streaming import chunk_slices
 
@@ -22,31 +23,32 @@ SMALL_BYTES = 16 << 20  # of codes
 NO_STRETCH = np.ones(1, np.float32).view(np.uint8)
 
 
-def for_file(contents: IVFContents, codec: Int8, lists: Lists) -> IVFContents:
+def for_file(codec: Codec, contents: IVFContents, pool: Pool, slots: Array) -> IVFContents:
     """`contents` has whole codes, tails included."""
-    coding, slots = codec.coding, lists.slots(lists.dead)
-    stretches = to_host(lists.codes.tails_at(slots)).view(np.float32)
+    stretches = to_host(pool.tails_at(slots)).view(np.float32)
 
     def codes_of(slots: Array) -> Iterator[Array]:
         for part in chunk_slices(len(slots), rows_per_run(codec.code_size)):
-            yield to_host(lists.codes.rows_at(slots[part])).ravel()
+            yield to_host(pool.rows_at(slots[part])).ravel()
 
     rows, is_large = np.flatnonzero(stretches != 1), len(slots) * codec.code_size > SMALL_BYTES
     if not len(rows) or (is_large and np.mean(stretches > MILD_STRETCH) <= MOST_SPOILT):
-        sections = {"stretched rows": [rows], "int8 codes": codes_of(slots[beside(rows, slots)])} if len(rows) else {}
+        sections = (
+            {"stretched rows": [rows], "int8 codes": codes_of(slots[codec.xp.asarray(rows)])} if len(rows) else {}
+        )
         return replace(
             contents, runs=lambda: map(_clipped, contents.runs()), sections={**contents.sections, **sections}
         )
 
-    on_host = Int8(to_host(codec.origins), coding.minimum, coding.range)
+    on_host = codec.around(to_host(codec.origins))
 
     def decoded(run: Run) -> Array:
         return on_host.decode(run.codes, run.labels).view(np.uint8)
 
-    sections = {"int8 ranges": [np.array([coding.minimum, coding.range]).ravel()], "int8 codes": codes_of(slots)}
+    sections = {"int8 ranges": [np.concatenate(codec.learnt)], "int8 codes": codes_of(slots)}
     return replace(
         contents,
-        coding=ScalarCoding("float32"),
+        codec=Float32Codec(codec.dim),
         by_residual=False,
         runs=lambda: (run._replace(codes=decoded(run)) for run in contents.runs()),
         settings={**contents.settings, "by_residual": contents.by_residual},
@@ -55,29 +57,29 @@ def for_file(contents: IVFContents, codec: Int8, lists: Lists) -> IVFContents:
 
 
 def _clipped(run: Run) -> Run:
-    values, stretches = run.codes[:, :-4].copy(), run.codes[:, -4:].copy().view(np.float32)
+    values, stretches = run.codes[:, :-TAIL_BYTES].copy(), run.codes[:, -TAIL_BYTES:].copy().view(np.float32)
     far = stretches[:, 0] != 1
     values[far] = np.rint((values[far] - np.float32(128)) * stretches[far] + 128).clip(0, 255)
     return run._replace(codes=values)
 
 
-def from_file(contents: IVFContents) -> IVFContents:
+def from_file(kind: Callable[..., Codec], contents: IVFContents) -> IVFContents:
     """The reverse. Any other index's contents stay as they are."""
     dim, sections = contents.dim, contents.sections
     if "int8 ranges" in sections:
-        minimum, range = np.concatenate([*sections["int8 ranges"]]).reshape(2, dim)
-        coding, by_residual = ScalarCoding("int8", minimum, range), contents.settings["by_residual"]
-        contents, rows = replace(contents, coding=coding, by_residual=by_residual), np.arange(contents.sizes.sum())
-    elif isinstance(contents.coding, ScalarCoding) and contents.coding.storage == "int8":
+        codec = kind(dim, *np.concatenate([*sections["int8 ranges"]]).reshape(2, dim))
+        contents = replace(contents, codec=codec, by_residual=contents.settings["by_residual"])
+        rows = np.arange(contents.sizes.sum())
+    elif type(contents.codec) is kind:
         rows = np.concatenate([np.empty(0, np.int64), *sections.get("stretched rows", ())])
     else:
         return contents
-    true_codes = np.concatenate([np.empty(0, np.uint8), *sections.get("int8 codes", ())]).reshape(len(rows), dim + 4)
+    true_codes = np.concatenate([np.empty(0, np.uint8), *sections.get("int8 codes", ())]).reshape(-1, dim + TAIL_BYTES)
 
     def runs() -> Iterator[Run]:
         first = 0
         for run in contents.runs():
-            codes = np.empty((len(run.ids), dim + 4), np.uint8)
+            codes = np.empty((len(run.ids), dim + TAIL_BYTES), np.uint8)
             codes[:, :dim], codes[:, dim:] = run.codes[:, :dim], NO_STRETCH
             own = slice(*rows.searchsorted([first, first + len(codes)]))
             codes[rows[own] - first] = true_codes[own]

@@ -1,0 +1,5 @@
+// Every codec, as kernels read it. row.cuh says what a codec offers.
+#pragma once
+#include "int8.cuh"
+#include "product.cuh"
+#include "scalars.cuh"
