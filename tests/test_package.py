@@ -12,7 +12,11 @@ import warpbook
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if EXAMPLE.search(page.read_text())]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def test_the_public_names():
@@ -31,7 +35,7 @@ def test_importing_loads_no_package_but_numpy():
     assert packages - sys.stdlib_module_names - {"numpy"} == {"warpbook"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=name_of)
 def test_the_examples_of_a_page_run(page, tmp_path):
     code = "\n".join(EXAMPLE.findall(page.read_text()))
     environment = os.environ | {"WARPBOOK_DEVICE": "cpu", "MPLBACKEND": "agg"}
@@ -39,7 +43,14 @@ def test_the_examples_of_a_page_run(page, tmp_path):
     assert ran.returncode == 0, ran.stderr
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_links_lead_to_files_and_their_headings(page):
+    def prose(path):
+        return re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
+
+    def anchors(path):
+        return {re.sub(r"[^\w -]", "", line).replace(" ", "-") for line in re.findall(r"(?m)^#+ (.*)", prose(path).lower())}
+
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{file}#{anchor}"
