@@ -1,1 +1,1 @@
-"""The stateless primitives. Each has api.py, plan.py, cpu.py, gpu.py and kernels/: see docs/internals/architecture.md."""
+"""The stateless primitives. docs/internals/architecture.md says what each of their files is for."""
