@@ -49,7 +49,9 @@ def test_links_lead_to_files_and_their_headings(page):
         return re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
 
     def anchors(path):
-        return {re.sub(r"[^\w -]", "", line).replace(" ", "-") for line in re.findall(r"(?m)^#+ (.*)", prose(path).lower())}
+        return {
+            re.sub(r"[^\w -]", "", line).replace(" ", "-") for line in re.findall(r"(?m)^#+ (.*)", prose(path).lower())
+        }
 
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / file if file else page
