@@ -17,8 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpbook.ops.gemm import gemm
-from warpbook.ops.gemm.plan import microseconds_saved
+from warpbook.ops.gemm import gemm, microseconds_saved
 from warpbook.runtime.devices import choose_card, gpu_problem
 from warpbook.runtime.forks import released_at_fork
 

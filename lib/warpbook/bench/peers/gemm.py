@@ -15,12 +15,8 @@ from warpbook.bench.harness.arrays import convert, to_numpy
 from warpbook.bench.harness.cases import Skip, Wrong
 from warpbook.bench.harness.suite import Suite
 from warpbook.bench.peers.models import tf32
-from warpbook.ops.gemm.api import gemm, product_of_arrays
-from warpbook.ops.gemm.geometry import Geometry, product_of
-from warpbook.ops.gemm.plan import choose, describe
-from warpbook.ops.gemm.prepared import view
-from warpbook.runtime.arrays import Array, array_module, gpu_of, is_cupy
-from warpbook.runtime.devices import choose_card
+from warpbook.ops.gemm import Geometry, gemm, product_of, route_of, view
+from warpbook.runtime.arrays import Array, array_module
 
 Shape = tuple[int, int, int, bool, bool]  # m, n, k, and whether A and B are transposed
 OFFSETS, SPARE = (11, 17, 13, 23), (67, 15, 29, 17)  # elements before and behind A, B, C and the workspace
@@ -184,14 +180,6 @@ def batch_check(output: Any, expected: tuple[Array, Array], a: Array) -> dict[st
     return _errors(output, *expected, a, strict)
 
 
-def batch_route(a: Array, b: Array, c: Array, bias: Array = None) -> str:
-    """The route that `gemm` took by default to give `c`."""
-    if (card := choose_card(None, gpu_of(a)) if is_cupy(a) else None) is None:
-        return "numpy"
-    product = product_of_arrays(a, b, bias, c)
-    return describe(choose(card, product, "auto"), product)[0]
-
-
 def add_batch_contenders(suite: Suite, on_gpu: bool, peers: Collection[str]) -> None:
     """Enters `gemm`, and PyTorch's own operators, into a suite whose inputs are `a`, `b` and perhaps `bias`."""
 
@@ -199,10 +187,10 @@ def add_batch_contenders(suite: Suite, on_gpu: bool, peers: Collection[str]) -> 
         return gemm(a, b, bias=bias)
 
     def route(a: Array, b: Array, output: Array, bias: Array = None) -> dict[str, str]:
-        return {"route": batch_route(a, b, output, bias)}
+        return {"route": route_of(a, b, output, bias)}
 
     def answer(a: Array, b: Array, output: Array, bias: Array = None) -> Answer:
-        return Answer(output, strict=batch_route(a, b, output, bias) != "cublas")
+        return Answer(output, strict=route_of(a, b, output, bias) != "cublas")
 
     def pytorch(a: Any, b: Any, bias: Any = None) -> Any:
         return a @ b if bias is None else bias.addmm(a, b)

@@ -9,7 +9,8 @@ import numpy as np
 from warpbook.ops.gemm import cpu, cublas, gpu
 from warpbook.ops.gemm.batches import View, product_of_views, result_shape
 from warpbook.ops.gemm.geometry import Product
-from warpbook.runtime.arrays import Array, ArrayLike, as_array, as_output, is_torch
+from warpbook.ops.gemm.plan import choose, describe
+from warpbook.runtime.arrays import Array, ArrayLike, as_array, as_output, gpu_of, is_cupy, is_torch
 from warpbook.runtime.autograd import is_tracing, needs_gradient, refuse_gradient
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of
@@ -174,6 +175,14 @@ def multiply(
     if c is not out:
         call.result(c, out)
     return launcher if all(x is y for x, y in zip(given, (a, b, bias, c), strict=True)) else None
+
+
+def route_of(a: Array, b: Array, c: Array, bias: Array = None) -> str:
+    """The route that `gemm` took by default to give `c`."""
+    if (card := choose_card(None, gpu_of(a)) if is_cupy(a) else None) is None:
+        return "numpy"
+    product = product_of_arrays(a, b, bias, c)
+    return describe(choose(card, product, "auto"), product)[0]
 
 
 def product_of_arrays(a: Array, b: Array, bias: Array | None, c: Array, *, stacks: bool = True) -> Product:
