@@ -238,12 +238,13 @@ class RowFilter:
     def __bool__(self) -> bool:
         return bool(self.filter) or self.live is not None
 
-    def mask(self, rows: int, xp: Any) -> Array | None:
-        """The rows that the `shared` part permits, or None for all."""
+    def mask(self, rows: slice, xp: Any) -> Array | None:
+        """Which of a span of rows the `shared` part permits, or None for all."""
+        live = None if self.live is None else self.live[rows]
         if not self.filter.shared:
-            return self.live
-        mask = self.filter.mask(xp.arange(rows) if self.ids is None else self.ids)
-        return mask if self.live is None else mask & self.live
+            return live
+        mask = self.filter.mask(xp.arange(rows.start, rows.stop) if self.ids is None else self.ids[rows])
+        return mask if live is None else mask & live
 
     def drop_denied(self, card: Card, rows: Array, queries: Array | None = None) -> None:
         """Writes -1 over the `rows` that a query may not have. They lie in a row for each, or flat beside `queries`."""

@@ -28,39 +28,36 @@ class Results:
             raise TypeError(f"out is a {type(out).__name__}; it must be a pair of arrays, (distances, ids)")
         self._call, self._shape, self._on_host = call, (len(inputs[0]), k), not is_cupy(inputs[0])
         self._inputs, self._metric, self._dtypes = inputs, metric, (dtype, np.int64)
-        outs = (None, None) if out is None else out if return_distances else (None, out)
-        self._outs = {part: outs[part] for part in ((0, 1) if return_distances else (1,))}
-        self._arrays: dict[int, Array] = {}
+        self._outs = (out or (None, None)) if return_distances else (out,)
+        self._skipped = 2 - len(self._outs)  # of the pair (distances, ids)
+        self._arrays: list[Array] = []
         if out is not None or len(inputs[0]) * k > SMALL_RESULT:
             self._allocate()
 
-    def _allocate(self) -> None:
-        if self._arrays:
-            return
+    def _allocate(self) -> list[Array]:
         others = dict(zip(("queries", "database", "candidate_rows"), self._inputs, strict=False))
-        for part, given in self._outs.items():
-            dtype = self._dtypes[part]
-            self._arrays[part] = self._call.output(given, self._shape, dtype, apart_from=others, host=self._on_host)
+        for given, dtype in zip(self._outs, self._dtypes[self._skipped :], strict=True):
+            self._arrays.append(self._call.output(given, self._shape, dtype, apart_from=others, host=self._on_host))
             if given is not None:
                 others["its own distances"] = as_output(given, "out")
+        return self._arrays
 
     def collect(self, blocks: Blocks) -> Any:
         """Blocks may have fewer than k columns, and there may be none."""
         width = 0
         for rows, found in blocks:
-            width = found[1].shape[1]
+            width, parts = found[1].shape[1], list(found[self._skipped :])
             if found[1].shape == self._shape and not self._arrays:
-                self._arrays = {part: found[part] for part in self._outs}
+                self._arrays = parts
                 continue
-            self._allocate()
-            for part, array in self._arrays.items():
-                array[rows, :width] = found[part] if is_cupy(array) == is_cupy(found[part]) else to_host(found[part])
+            for array, part in zip(self._arrays or self._allocate(), parts, strict=True):
+                array[rows, :width] = part if is_cupy(array) == is_cupy(part) else to_host(part)
         if width < self._shape[1]:
-            self._allocate()
-            for part, array in self._arrays.items():
-                array[:, width:] = (padding(self._metric, self._dtypes[0]), -1)[part]
-        results = [self._call.result(array, self._outs[part]) for part, array in self._arrays.items()]
-        return tuple(results) if len(results) == 2 else results[0]
+            missing = (padding(self._metric, self._dtypes[0]), -1)[self._skipped :]
+            for array, value in zip(self._arrays or self._allocate(), missing, strict=True):
+                array[:, width:] = value
+        results = tuple(map(self._call.result, self._arrays, self._outs))
+        return results[0] if self._skipped else results
 
 
 def outputs(out: ArrayLike | None) -> tuple[ArrayLike, ...]:

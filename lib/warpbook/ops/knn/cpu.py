@@ -156,15 +156,8 @@ def _tiles(segments: list[Segment], tile_rows: int, permitted: RowFilter, progre
     start = 0
     for rows, terms in segments:
         for span in chunk_slices(len(rows), tile_rows, progress=progress):
-            positions = _permitted_in(slice(start + span.start, start + span.stop), permitted)
+            mask = permitted.mask(slice(start + span.start, start + span.stop), np)
+            positions = None if mask is None or mask.all() else np.flatnonzero(mask)
             if positions is None or len(positions):
                 yield Tile(start + span.start, rows[span], terms and terms.of(span), positions)
         start += len(rows)
-
-
-def _permitted_in(span: slice, permitted: RowFilter) -> Array | None:
-    mask = None if permitted.live is None else permitted.live[span]
-    if permitted.filter:
-        ids = np.arange(span.start, span.stop) if permitted.ids is None else permitted.ids[span]
-        mask = permitted.filter.mask(ids) if mask is None else mask & permitted.filter.mask(ids)
-    return None if mask is None or mask.all() else np.flatnonzero(mask)

@@ -1,8 +1,6 @@
 """Launches exact.cu: float64 distances for all pairs, or for each query's candidates."""
 
 from collections.abc import Iterator
-from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
@@ -38,12 +36,7 @@ class Pairs(Struct, source=SOURCE):
 
 def template(queries: Array, database: Array, metric: str) -> str:
     """The template arguments that every kernel with exact distances starts with."""
-    return _template(queries.dtype, database.dtype, layout(database), metric)
-
-
-@lru_cache(maxsize=256)
-def _template(query_type: np.dtype[Any], row_type: np.dtype[Any], row_layout: str, metric: str) -> str:
-    return f"{c_type(query_type)}, {c_type(row_type)}, {row_layout}, {metric.upper()}"
+    return f"{c_type(queries.dtype)}, {c_type(database.dtype)}, {layout(database)}, {metric.upper()}"
 
 
 def nearest(block: QueryBlock, rows: Array, numbers: Array | None, k: int) -> Found:

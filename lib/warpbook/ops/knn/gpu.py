@@ -120,4 +120,5 @@ def fallback_share(card: Card, queries: Array, database: Array, k: int, metric: 
     block = QueryBlock(card, queries, metric, Workspace(), budget)
     value_bytes = trial.choose_value_bytes(request, len(queries), len(database), k, budget)
     packed = packing.pack(card, database, metric, request.dtype, value_bytes, block.workspace)
-    return len(scanning.first_scan(block, packed, BestK(block, k, request.dtype))) / len(queries)
+    best = BestK(block, k, request.dtype)
+    return len(best.take_candidates(scanning.first_candidates(block, packed, best))) / len(queries)

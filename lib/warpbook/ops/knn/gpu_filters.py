@@ -38,7 +38,7 @@ def with_mask(request: Request, permitted: RowFilter) -> Request:
     if not permitted:
         return request
     require_finite(request.queries, "queries")  # there may be no row to measure them against
-    return request._replace(mask=permitted.mask(request.rows, cp))
+    return request._replace(mask=permitted.mask(slice(0, request.rows), cp))
 
 
 def batches(request: Request, permitted: RowFilter, k: int) -> Iterator[Batch]:
@@ -55,7 +55,9 @@ def batches(request: Request, permitted: RowFilter, k: int) -> Iterator[Batch]:
     for members, sets in own.groups(len(request.queries)):
         deciding: Any = sets.deny if sets.allow is None else sets.allow
         if len(deciding) * len(members) >= OWN_SEARCH_PAIRS or len(deciding) > largest_set:
-            yield batch(members, RowFilter(sets, permitted.ids, request.mask).mask(request.rows, cp), Filter(), 0)
+            yield batch(
+                members, RowFilter(sets, permitted.ids, request.mask).mask(slice(0, request.rows), cp), Filter(), 0
+            )
         else:
             by_size[max(len(deciding), 32).bit_length()] += members  # within a factor of two, so that padding is slight
     for members in by_size.values():

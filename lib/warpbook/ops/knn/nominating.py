@@ -1,7 +1,6 @@
 """Launches one scan: packs the queries, bounds each by a sample, and nominates the rows within its bound."""
 
 import math
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,14 +10,14 @@ from warpbook.ops.knn.packing import PACKED_PER_BLOCK, STORED, Packed
 from warpbook.ops.knn.request import QueryBlock
 from warpbook.ops.knn.structs import KERNELS, QUERY_TILE, SLOT, STATUS, ScanState
 from warpbook.runtime.arrays import Array
-from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import TILE_ROWS, WARP, Kernel, c_type, ceil_div, compile_ahead, kernel
+from warpbook.runtime.kernels import TILE_ROWS, c_type, ceil_div, compile_ahead, kernel
 from warpbook.runtime.matrix import layout, matrix
 from warpbook.runtime.streaming import upload
 from warpbook.runtime.workspace import alarm_raised
 from warpbook.search.vectors import NotFiniteError, distance_type, padding
 
 SCAN, BOUNDS = KERNELS / "scan.cu", KERNELS / "bounds.cu"
+BOUNDED_PER_BLOCK = 4  # queries, with a warp each
 NO_DOUBTS = np.empty(0, SLOT)
 
 
@@ -103,40 +102,20 @@ def nominate(
         alarm=block.workspace.alarm(),
     )
 
-    kind = queries.dtype, layout(queries), block.metric, dtype, packed.value_bytes
-    reader = "Nominator" if marks is None else "Marker"
-    pack, sampler, choose_bounds, full = _kernels(
-        card, *kind, scan, sample.rank and plan.scores_per_lane(sample.rank), reader
-    )
-    launch = block.workspace.launch
-    launch(pack, blocks * scan.groups * TILE_ROWS // PACKED_PER_BLOCK, state)
-    if sampler:
-        launch(sampler, blocks * sample_spans, state, shared=sampler.max_shared)
-    launch(choose_bounds, ceil_div(count * WARP, choose_bounds.threads), state)
-    launch(full, blocks * spans, state, shared=full.max_shared)
+    stored = STORED[packed.value_bytes]
+    kind, reader = f"{stored}, {scan.groups}, {scan.resident}", "Nominator" if marks is None else "Marker"
+    pack = f"pack_queries<{c_type(queries.dtype)}, {layout(queries)}, {block.metric.upper()}, {stored}>"
+    bounds = f"choose_bounds<{c_type(dtype)}, {stored}, {plan.scores_per_lane(sample.rank)}>"
+    steps = [
+        (packing.SOURCE, pack, blocks * scan.groups * TILE_ROWS // PACKED_PER_BLOCK, 0),
+        *([(SCAN, f"scan<Sampler, {kind}>", blocks * sample_spans, card.max_shared)] if sample.rank else []),
+        (BOUNDS, bounds, ceil_div(count, BOUNDED_PER_BLOCK), 0),
+        (SCAN, f"scan<{reader}, {kind}>", blocks * spans, card.max_shared),
+    ]
+    compile_ahead(card, *(step[:2] for step in steps))
+    for file, name, grid, shared_bytes in steps:
+        block.workspace.launch(kernel(card, file, name), grid, state, shared=shared_bytes)
     return Candidates(state, packed, memory, offsets)
-
-
-@lru_cache(maxsize=1024)
-def _kernels(
-    card: Card,
-    query_type: np.dtype[Any],
-    query_layout: str,
-    metric: str,
-    dtype: np.dtype[Any],
-    value_bytes: int,
-    scan: plan.Scan,
-    scores_per_lane: int,
-    reader: str,
-) -> tuple[Kernel, Kernel | None, Kernel, Kernel]:
-    """There is no sampler without `scores_per_lane`."""
-    stored = STORED[value_bytes]
-    pack = packing.SOURCE, f"pack_queries<{c_type(query_type)}, {query_layout}, {metric.upper()}, {stored}>"
-    sampler, full = ((SCAN, f"scan<{name}, {stored}, {scan.groups}, {scan.resident}>") for name in ("Sampler", reader))
-    bounds = BOUNDS, f"choose_bounds<{c_type(dtype)}, {stored}, {scores_per_lane or plan.scores_per_lane(1)}>"
-    compile_ahead(card, pack, bounds, full, *([sampler] if scores_per_lane else []))
-    sampling = kernel(card, *sampler) if scores_per_lane else None
-    return kernel(card, *pack), sampling, kernel(card, *bounds), kernel(card, *full)
 
 
 def _query_tiles(slots: Array) -> Array:

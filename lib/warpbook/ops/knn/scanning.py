@@ -22,7 +22,7 @@ from warpbook.runtime.streaming import chunk_slices
 
 def search(block: QueryBlock, packed: Packed, collector: Collector) -> None:
     """Gives the collector every packed row that it wants."""
-    if not len(doubts := first_scan(block, packed, collector)):
+    if not len(doubts := collector.take_candidates(first_candidates(block, packed, collector))):
         return
     (rows,), dim = packed.part_rows, packed.rows.shape[1]
     everything, capacity = slice(0, rows), _first_capacity(block, packed, collector)
@@ -41,11 +41,6 @@ def search(block: QueryBlock, packed: Packed, collector: Collector) -> None:
         badly_bounded = doubts.compress(anchors != ZERO_QUERY)
     if len(left := _rescan(block, packed, collector, badly_bounded, plan.WIDENING * capacity)):
         collector.take_all(packed.rows, _numbers(packed, everything), left["query"])
-
-
-def first_scan(block: QueryBlock, packed: Packed, collector: Collector) -> Array:
-    """Gives the slots that it leaves in doubt."""
-    return collector.take_candidates(first_candidates(block, packed, collector))
 
 
 def first_candidates(block: QueryBlock, packed: Packed, collector: Collector) -> Candidates:
