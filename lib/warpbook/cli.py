@@ -68,6 +68,9 @@ def build(
     ] = None,
     recall: Annotated[float, Option(metavar="R", help="The share of the true neighbours to find.")] = 0.95,
     k: Annotated[int, Option("-k", metavar="K", help="How many neighbours the recall is about.")] = 10,
+    queries: Annotated[
+        str | None, Option(metavar=SOURCE, help="Real queries to tune on. By default, rows of FILE stand for any.")
+    ] = None,
     max_bytes: Annotated[float | None, Option(metavar="N", help="The most memory that the index may take.")] = None,
     device: Device = None,
     overwrite: Overwrite = False,
@@ -76,7 +79,7 @@ def build(
     with _errors_in_one_line(TypeError):
         from warpbook import commands
 
-        typer.echo(commands.build(vectors, out, ids, metric, recall, k, max_bytes, device, overwrite))
+        typer.echo(commands.build(vectors, out, ids, metric, recall, k, queries, max_bytes, device, overwrite))
 
 
 @app.command()

@@ -25,6 +25,7 @@ def build(
     metric: str | None,
     recall: float,
     k: int,
+    queries_name: str | None,
     max_bytes: Any,
     device: str | None,
     overwrite: bool,
@@ -37,8 +38,13 @@ def build(
         source, ids = source.without(ids_name), source.column(ids_name)
     if ids is not None and ids.dtype.kind not in "iu":
         raise ValueError(f"--ids {ids_name} holds {ids.dtype} values; ids must be whole numbers")
-    metric = metric or source.metric() or "l2"
-    index, measured = build_and_measure(source.read(), ids, metric, recall, k, max_bytes, device, progress=True)
+    metric, queries = metric or source.metric() or "l2", None
+    if queries_name is not None:
+        _require_writable(out, overwrite, (asked := Source.parse(queries_name)).path)
+        queries = asked.read()
+    index, measured = build_and_measure(
+        source.read(), ids, metric, recall, k, max_bytes, device, progress=True, queries=queries
+    )
     _require_writable(out, overwrite)
     index.save(out)
     size, seconds = out.expanduser().stat().st_size, time.perf_counter() - start
@@ -109,7 +115,8 @@ def _described(index: Any) -> str:
     if isinstance(index, FlatIndex):
         return "exact FlatIndex"
     stored = index.storage if isinstance(index, IVFIndex) else f"{index.m} codes"
-    return f"{type(index).__name__} of {stored}, probing {min(index.nprobe, index.nlist):,} of {index.nlist:,} lists"
+    probes = f"{min(index.nprobe, index.nlist):,}" if index.recall is None else "as many as needed"
+    return f"{type(index).__name__} of {stored}, probing {probes} of {index.nlist:,} lists"
 
 
 def _write_results(out: Path | None, distances: Array, ids: Array, overwrite: bool) -> None:

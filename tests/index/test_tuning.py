@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import warpbook as wb
-from warpbook.index import plan, tuning
+from warpbook.index import plan
 
 
 @pytest.fixture(autouse=True)
 def smaller_sizes(monkeypatch):
-    monkeypatch.setattr(tuning, "SAMPLED_QUERIES", 600)
+    monkeypatch.setattr("warpbook.index.recall.SAMPLED_QUERIES", 600)
     monkeypatch.setattr(plan, "FEW_ROWS", 2000)
 
 
@@ -45,9 +45,10 @@ def filled(index, x, ids=None):
 def test_the_recall_holds_on_fresh_queries(device, x, fresh, metric, storage, k, recall):
     ids = -5 * np.arange(len(x))
     index = filled(wb.IVFIndex(12, 40, metric, storage, device=device), x, ids)
-    assert recall <= index.tune(recall, k) < recall + 0.06
+    assert index.tune(recall, k) == pytest.approx(recall_of(index, fresh, x, k, ids), abs=0.03)
     assert index.nprobe > 1  # as it would be at k = 1, if a row were its own neighbour
     assert recall_of(index, fresh, x, k, ids) > recall - 0.01
+    assert recall - 0.02 < recall_of(index, fresh, x, k, ids, nprobe=index.nprobe) < recall + 0.06
 
 
 @pytest.mark.parametrize("refine", [None, 8])
@@ -107,7 +108,8 @@ def test_build_index_reaches_its_recall(device, x, fresh, metric):
     ids = np.random.default_rng(0).integers(0, 2**64 - 1, len(x), np.uint64)
     index = wb.build_index(x, ids, metric, recall=0.9, device=device)
     assert isinstance(index, wb.IVFIndex) and index.metric == metric and index.nprobe < index.nlist / 2
-    assert 0.89 < recall_of(index, fresh, x, ids=ids.view(np.int64)) < 0.95
+    assert 0.89 < recall_of(index, fresh, x, ids=ids.view(np.int64), nprobe=index.nprobe) < 0.95
+    assert recall_of(index, fresh, x, ids=ids.view(np.int64)) > 0.89
 
 
 @pytest.mark.parametrize(("rows", "recall"), [(0, 0.9), (1, 0.9), (1999, 0.9), (4000, 1)])

@@ -104,7 +104,9 @@ def test_repeated_and_negative_ids_from_faiss(device, faiss, file, vectors):
 
 def test_untrained_files(faiss, load, saved):
     theirs = faiss.serialize_index(faiss.index_factory(16, "IVF4,PQ4x5np")).tobytes()
-    assert saved(IVFPQIndex(16, 4, 4, 5, device="cpu")) == saved(load(theirs))
+    ours = IVFPQIndex(16, 4, 4, 5, device="cpu")
+    ours.nprobe = 1
+    assert saved(ours) == saved(load(theirs))
     assert faiss_bytes(saved(load(theirs))) == theirs
     assert not load(theirs).is_trained
 

@@ -39,18 +39,6 @@ def test_filters(device, synthetic, contents, force_plan, vectors, code, id_stor
         np.testing.assert_array_equal(found, best_ids(np.where(permitted, costs, np.inf), held.ids, 12))
 
 
-@pytest.mark.parametrize("tensor_cores", [False, True])
-def test_lists_that_a_filter_empties_are_not_probed(device, synthetic, contents, force_plan, vectors, tensor_cores):
-    force_plan(tensor_cores=tensor_cores, group=8)
-    index, queries = synthetic(device, [40] * 30, 4, 4, "int8"), vectors(20)
-    held = contents(index)
-    centre_costs = costs_of(held.file.centres, queries, "l2")
-    centre_costs[:, :5] = np.inf
-    probed = held.labels == centre_costs.argmin(axis=1)[:, None]
-    expected = best_ids(np.where(probed, costs_of(held.rows, queries, "l2"), np.inf), held.ids, 5)
-    np.testing.assert_array_equal(index.search(queries, 5, 1, deny=held.ids[held.labels < 5])[1], expected)
-
-
 @pytest.mark.sanitize
 @pytest.mark.parametrize("code", [8, "float32", "int8"])
 @pytest.mark.parametrize("metric", ["l2", "inner_product"])

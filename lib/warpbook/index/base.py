@@ -131,6 +131,11 @@ class Index(ABC, Generic[S]):
         return True
 
     @property
+    def recall(self) -> float | None:
+        """The share of the true neighbours that searches aim at."""
+        return 1.0
+
+    @property
     def nbytes(self) -> int:
         """The memory that the index holds, reserved room and ids on the host included."""
         return self._store.nbytes
@@ -261,9 +266,9 @@ class Index(ABC, Generic[S]):
         x: ArrayLike | None = None,
         ids: ArrayLike | None = None,
     ) -> float:
-        """Sets the lowest `nprobe` that finds this share of the true `k` neighbours, and returns the share measured.
+        """Makes searches find this share of the true `k` neighbours at the least cost, and returns the share measured.
 
-        It warns if none does. Without `queries` it samples stored rows, and no row counts as its own neighbour.
+        It warns if they cannot. Without `queries` it samples stored rows, and allows for real queries being harder.
         The truth is an exact search of what the index keeps. An `IVFPQIndex` without `refine` keeps too little, so
         give it the original rows as `x`, with their `ids` unless those are row numbers. A `FlatIndex` returns 1.
 
@@ -277,11 +282,7 @@ class Index(ABC, Generic[S]):
         recall, k = as_recall(recall), whole_number(k, "k", at_least=1)
         with self._call("tune", queries, x, ids) as call:
             self._trained("tune")
-            if queries is not None:
-                queries = call.place(as_vectors(queries, "queries", self._dim))
-                require_finite(queries, "queries")
-                if not len(queries):
-                    raise ValueError("queries has no rows; give at least one, or None to sample stored rows")
+            queries = as_tuning_queries(call, queries, self._dim)
             if x is None and ids is not None:
                 raise ValueError("ids is given without x; it names the rows of x")
             if x is not None:
@@ -385,6 +386,16 @@ class Index(ABC, Generic[S]):
     def _commit(self, call: IndexCall, store: S, highest_id: int = -1) -> None:
         call.wait()
         self._store, self._next_id = store, max(self._next_id, highest_id + 1)
+
+
+def as_tuning_queries(call: Call, queries: ArrayLike | None, dim: int) -> Array:
+    if queries is None:
+        return None
+    queries = call.place(as_vectors(queries, "queries", dim))
+    require_finite(queries, "queries")
+    if not len(queries):
+        raise ValueError("queries has no rows; give at least one, or None to sample stored rows")
+    return queries
 
 
 def as_recall(recall: Any) -> float:

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from warpbook.index import plan, tuning
-from warpbook.index.base import IndexCall, as_recall
+from warpbook.index.base import IndexCall, as_recall, as_tuning_queries
 from warpbook.index.codecs import StorageError
 from warpbook.index.flat import FlatIndex
 from warpbook.index.ids import given_ids
+from warpbook.index.ivf import measuring
 from warpbook.index.ivf.api import IVFIndex, IVFPQIndex
+from warpbook.index.recall import query_rows, require_measurable
 from warpbook.ops.kmeans import sample_rows
 from warpbook.runtime.arrays import Array, ArrayLike
 from warpbook.runtime.checks import one_of, whole_number
@@ -25,35 +27,46 @@ def build_index(
     k: int = 10,
     max_bytes: int | None = None,
     *,
+    queries: ArrayLike | None = None,
     device: str | None = None,
     progress: bool = False,
 ) -> Any:
     """An index of the rows `x` that finds this share of the true `k` neighbours, ready to search.
 
-    It chooses the kind and its sizes, trains, adds the rows under their `ids`, and tunes `nprobe` against an exact
-    search for some of the rows. Small data gets a `FlatIndex`. The index's `nbytes` stays within `max_bytes`; if the
-    recall is then out of reach, it warns and returns the best index that fits.
+    It chooses the kind and its sizes, trains, adds the rows under their `ids`, and tunes it against an exact search:
+    for the least time on `queries` if they are given, and else for any queries. Small data gets a `FlatIndex`.
+    The index's `nbytes` stays within `max_bytes`; if the recall is then out of reach, it warns and returns the best
+    index that fits.
 
     >>> x = np.random.default_rng(0).standard_normal((1000, 8))
     >>> index = wb.build_index(x, ids=np.arange(1000) + 500)
     >>> index.search(x[:2], 1)[1].tolist()
     [[500], [501]]
     """
-    return build_and_measure(x, ids, metric, recall, k, max_bytes, device, progress)[0]
+    return build_and_measure(x, ids, metric, recall, k, max_bytes, device, progress, queries)[0]
 
 
 def build_and_measure(
-    x: Any, ids: Any, metric: str, recall: float, k: int, max_bytes: int | None, device: str | None, progress: bool
+    x: Any,
+    ids: Any,
+    metric: str,
+    recall: float,
+    k: int,
+    max_bytes: int | None,
+    device: str | None,
+    progress: bool,
+    queries: Any = None,
 ) -> tuple[Any, float]:
     """The index, and the recall that it was measured to have."""
     metric, recall, k = one_of(metric, "metric", METRICS), as_recall(recall), whole_number(k, "k", at_least=1)
-    tuning.require_measurable(k)
+    require_measurable(k)
     max_bytes = None if max_bytes is None else whole_number(max_bytes, "max_bytes", at_least=1)
-    with IndexCall("build_index", device, x, ids) as call:
+    with IndexCall("build_index", device, x, ids, queries) as call:
         x = call.reach(as_vectors(x, "x"))
         rows, dim = len(x), whole_number(x.shape[1], "the number of columns of x", at_least=1)
         ids = None if ids is None else call.place(given_ids(call, ids, rows, "int64")[0])
-        truth = cache(lambda: tuning.truth_among(call, x, ids, metric, min(k, rows), None))
+        queries = as_tuning_queries(call, queries, dim)
+        truth = cache(lambda: measuring.truth_among(call, x, queries, min(k, rows), metric))
         best: tuple[Any, tuning.Tuned] | None = None
         tried = set()
         for design in plan.designs(rows, dim, recall, max_bytes, call.card is not None):
@@ -68,8 +81,8 @@ def build_and_measure(
                 continue
             if isinstance(index, FlatIndex):
                 return index, 1.0
-            tuned = tuning.fewest_probes(index, truth(), recall)
-            index.nprobe = tuned.nprobe
+            tuned = measuring.tuned(call, index._store, 0, truth(), recall, x, ids)
+            index._probing = tuned.probing
             if max_bytes is not None and index.nbytes > max_bytes:  # searching may have prepared more
                 continue
             if tuned.reached:
@@ -107,7 +120,7 @@ def _filled(design: plan.Design, x: Array, ids: Array | None, metric: str, devic
 def _training_rows(rows: int, wanted: int, centres: int) -> Array:
     """None of the rows that will serve as queries, if they can be spared: centres favour the rows they came from."""
     picked = sample_rows(rows, wanted, seed=1)
-    queries = tuning.query_rows(rows)
+    queries = query_rows(rows)
     places: Array = picked[:-1].searchsorted(queries)
     unseen = np.delete(picked, places[picked[places] == queries])
     return unseen if 2 * len(unseen) >= len(picked) and len(unseen) >= centres else picked

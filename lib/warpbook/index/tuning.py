@@ -1,129 +1,83 @@
-"""Finds the fewest probes that reach a recall, by measuring against exact search."""
+"""Finds the cheapest way of probing that reaches a recall.
+
+First comes the lowest fixed `nprobe` that truly does. It shows what share of the best *stored* rows a search must find.
+A few searches, each with twice the probes of the last, then tell from their distances alone what any rule would find.
+"""
 
 import warnings
-from abc import abstractmethod
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from warpbook.index.base import Index, IndexCall, S
-from warpbook.ops.kmeans import sample_rows
-from warpbook.ops.knn import knn
-from warpbook.runtime.arrays import Array, ArrayLike, array_module, to_host
-from warpbook.search.merging import merge
-from warpbook.search.vectors import Found, require_finite
+from warpbook.index import stopping
+from warpbook.index.recall import Truth, assured, costs_of
+from warpbook.index.stopping import WATCHED, Probing, Rule
+from warpbook.runtime.arrays import Array
+from warpbook.search.vectors import Found
 
-SAMPLED_QUERIES = 3000  # a query's recall scatters by about 0.15, so their mean is good to 0.003
 NOT_WORTH_PROBES = 0.002  # where the recall is out of reach, the last of it is given up for speed
-MOST_K = 10_000  # each trial of `nprobe` holds and compares that many results for every query
+TRACED_QUERIES = 1000
+HIDDEN = 100  # nearest rows. Without them a query is a hard one, like a question among documents.
+MOST_LATE_PER_MISS = 3  # for queries that it has not seen, however well a laxer rule does on those that it has
+LARGE_K = 100  # beyond it, the same rule finds about the same share
+ROUND_COST, WATCHING_COST = 1 / 100, 1 / 200  # of a query, as shares of all lists
 
 
 class Tuned(NamedTuple):
-    nprobe: int
+    probing: Probing
     recall: float
     reached: bool
 
 
-@dataclass(frozen=True)
-class Truth:
-    """Queries and their true neighbours, all on the index's device."""
-
-    queries: Array
-    own_ids: Array | None  # of queries that are stored rows
-    neighbours: Array  # (queries, k) ids, and -1 for a place that does not count
-
-    @classmethod
-    def of(cls, queries: Array, own_ids: Array | None, exact: Found, k: int) -> "Truth":
-        """From at least k + 2 exact results. One that ties with the first left out is no truer, and does not count."""
-        distances, ids = exact if own_ids is None else _without_own(exact, own_ids)
-        tied = distances[:, :k] == distances[:, k : k + 1]
-        return cls(queries, own_ids, array_module(ids).where(tied, -1, ids[:, :k]))
-
-    def measure(self, search: Callable[[Array, int], Found]) -> tuple[float, float]:
-        """The share of the neighbours that `search(queries, k)` finds, and what fresh queries can count on."""
-        k = self.neighbours.shape[1]
-        if self.own_ids is None:
-            found = search(self.queries, k)[1]
-        else:
-            found = _without_own(search(self.queries, k + 1), self.own_ids)[1]
-        counted = self.neighbours != -1
-        missed, total = to_host((counted & ~_among(self.neighbours, found)).sum(axis=1)), max(1, int(counted.sum()))
-        recall = (total - int(missed.sum())) / total
-        standard_error = float(missed.std() * np.sqrt(len(missed))) / total
-        return recall, recall if self.own_ids is None else recall - standard_error
+# By number of probes: each query's share of late rows, and the share of its best stored rows that it finds.
+Trace: TypeAlias = dict[int, tuple[Array, Array]]
 
 
-def _among(wanted: Array, found: Array) -> Array:
-    """Whether each id of `wanted` is in the same row of `found`, by a binary search of all rows at once."""
-    xp, width = array_module(found), found.shape[1]
-    found, places = xp.sort(found, axis=1), xp.zeros(wanted.shape, np.int64)
-    for bit in reversed(range((width - 1).bit_length())):
-        ahead = xp.minimum(places + (1 << bit), width - 1)
-        places = xp.where(xp.take_along_axis(found, ahead, axis=1) <= wanted, ahead, places)
-    return xp.take_along_axis(found, places, axis=1) == wanted
+def tuned(
+    search: Callable[[Array, int, Probing], Found],
+    scan: Callable[[Array, int, int], Found],
+    truth: Truth,
+    nlist: int,
+    recall: float,
+) -> Tuned:
+    """`search` is the index's, and `scan` the same with fixed probes and without `refine`.
 
-
-def _without_own(found: Found, own_ids: Array) -> Found:
-    """One column fewer: each query's own row goes or, where it is not among them, the last."""
-    distances, ids = found
-    xp = array_module(ids)
-    past = (ids[:, :-1] == own_ids[:, None]).cumsum(axis=1) > 0
-    return xp.where(past, distances[:, 1:], distances[:, :-1]), xp.where(past, ids[:, 1:], ids[:, :-1])
-
-
-def require_measurable(k: int) -> None:
-    if k > MOST_K:
-        raise ValueError(f"k is {k:,}; recall is measured for at most {MOST_K:,} neighbours")
-
-
-def query_rows(rows: int) -> Array:
-    return sample_rows(rows, SAMPLED_QUERIES, seed=0)
-
-
-def truth_among(call: IndexCall, x: Array, ids: Array | None, metric: str, k: int, queries: Array | None) -> Truth:
-    """Among the rows `x`, which may lie on the host. `ids` and `queries` lie on the device."""
-    own_rows = None
-    if queries is None:
-        picked = query_rows(len(x))
-        queries, own_rows = call.place(x[picked]), call.place(picked)
-    try:
-        exact = knn(queries, x, k + 2, metric=metric, device=call.device)
-    except ValueError:
-        require_finite(x, "x")
-        raise
-    truth = Truth.of(queries, own_rows, exact, k)
-    if ids is None:
-        return truth
-    neighbours = array_module(ids).where(truth.neighbours == -1, -1, ids[truth.neighbours])
-    return Truth(queries, None if own_rows is None else ids[own_rows], neighbours)
-
-
-def fewest_probes(index: "Tunable[Any]", truth: Truth, recall: float) -> Tuned:
-    """Doubles the probes until they are enough, and then bisects."""
+    Where the queries are stored rows, the real ones may be harder, and the rule must hold for those too.
+    """
+    k, untuned = truth.k, Probing.untuned(nlist, recall)
+    if not len(truth.queries):  # all rows are the same
+        return Tuned(untuned, 1.0, True)
 
     @cache
-    def measured(nprobe: int) -> tuple[float, float]:
-        return truth.measure(lambda queries, k: index.search(queries, k, nprobe))
+    def recalls(probing: Probing) -> Array:
+        return truth.recalls(lambda queries, width: search(queries, width, _with_room(probing, width - k)))
 
-    too_few, enough = 0, 1
-    while measured(enough)[1] < recall and enough < index.nlist:
-        too_few, enough = enough, min(2 * enough, index.nlist)
-    best, assured = measured(enough)
-    if assured < recall:
-        too_few = 0
+    nprobe, is_sure = _fewest_probes(lambda nprobe: recalls(Probing(nprobe)), k, recall, untuned.nprobe, nlist)
+    fixed = recalls(Probing(nprobe))
+    reached = bool(fixed.mean() >= recall)
+    if reached and not is_sure:  # too few queries to tell, or a recall that only the exact answer has
+        return Tuned(untuned._replace(k=k), float(recalls(untuned).mean()), True)
 
-    def suffices(nprobe: int) -> bool:
-        if assured >= recall:
-            return measured(nprobe)[1] >= recall
-        return measured(nprobe)[0] >= (best if best >= recall else best - NOT_WORTH_PROBES)
+    step = -(-len(fixed) // TRACED_QUERIES)
+    trace = _tracer(scan, truth, step, nprobe, nlist)
+    plain, hard, large = trace(k, 0), trace(k, HIDDEN), trace(max(k, LARGE_K), 0)
+    spare = assured(fixed, k, recall) - recall if reached else 0
+    aim = min(1, plain[nprobe][1].mean() * (fixed.mean() - spare) / max(fixed[::step].mean(), 1e-9))
+    rules = [*_rules(nprobe, nlist)]
+    wary = [rule for rule in rules if rule.most_late <= max(MOST_LATE_PER_MISS * (1 - recall), 1 / WATCHED)]
+    general = _cheapest(wary, [plain, hard, large], aim, nlist)
+    if truth.own_costs is None:
+        usual = _cheapest([Rule(nprobe), *rules], [plain], min(aim, plain[nprobe][1].mean()), nlist)
+    else:
+        usual = _cheapest(wary, [plain, hard], aim, nlist)
 
-    while enough - too_few > 1:
-        middle = (too_few + enough) // 2
-        too_few, enough = (too_few, middle) if suffices(middle) else (middle, enough)
-    return Tuned(enough, measured(enough)[0], best >= recall)
+    probing = Probing(nprobe, recall, k, usual, general)
+    while reached and assured(recalls(probing), k, recall) < recall and usual.first < nlist:
+        usual = _stricter(usual, nlist)
+        probing = probing._replace(usual=usual)
+    return Tuned(probing, float(recalls(probing).mean()), reached)
 
 
 def warn_of_shortfall(recall: float, tuned: Tuned, advice: str, stacklevel: int) -> None:
@@ -131,78 +85,107 @@ def warn_of_shortfall(recall: float, tuned: Tuned, advice: str, stacklevel: int)
     warnings.warn(f"{message} {advice}", stacklevel=stacklevel + 1)
 
 
-class Tunable(Index[S]):
-    """An index whose recall depends on how many of its lists a search probes."""
+def _with_room(probing: Probing, copies: int) -> Probing:
+    """The same for queries that first find so many copies of themselves."""
+    if (rule := probing.usual) is None:
+        return probing
+    watched = max(rule.watched, probing.k)
+    wider = rule._replace(
+        watched=rule.watched and watched + copies, most_late=rule.most_late * watched / (watched + copies)
+    )
+    return probing._replace(k=probing.k + copies, usual=wider)
 
-    nlist: int
-    nprobe: int
 
-    @abstractmethod
-    def search(self, queries: ArrayLike, k: int, nprobe: int | None = None) -> tuple[Any, Any]: ...
+def _fewest_probes(recalls: Callable[[int], Array], k: int, recall: float, start: int, nlist: int) -> tuple[int, bool]:
+    """Doubles them until they are enough, and then bisects. The flag says whether fresh queries can count on it."""
+    too_few, enough = 0, start
+    while not (is_sure := assured(recalls(enough), k, recall) >= recall) and enough < nlist:
+        too_few, enough = enough, min(2 * enough, nlist)
+    best, too_few = recalls(enough).mean(), too_few * is_sure
 
-    def _tuned(self, call: IndexCall, recall: float, k: int, queries: Array, x: Array, ids: Array) -> float:
-        if not len(self):
-            raise ValueError("the index is empty; add vectors before tune()")
-        require_measurable(k)
-        k = min(k, len(self))
-        truth = (
-            self._truth_within(call, k, queries) if x is None else truth_among(call, x, ids, self.metric, k, queries)
-        )
-        tuned = fewest_probes(self, truth, recall)
-        if not tuned.reached:
-            warn_of_shortfall(recall, tuned, "Store the vectors more exactly, or raise refine.", stacklevel=3)
-        self.nprobe = tuned.nprobe
-        return tuned.recall
+    def suffices(nprobe: int) -> bool:
+        if is_sure:
+            return assured(recalls(nprobe), k, recall) >= recall
+        return bool(recalls(nprobe).mean() >= (best if best >= recall else best - NOT_WORTH_PROBES))
 
-    def _truth_within(self, call: IndexCall, k: int, queries: Array | None) -> Truth:
-        """From what the index keeps."""
-        own_ids, store = None, cast(Any, self._store)
-        if queries is None:
-            held = store.ids()
-            own_ids = call.place(held[query_rows(len(held))])
-            queries = call.place(store.vectors(call, own_ids)[0])
-        if store.design.keeps_full_rows:
-            kept = ((run.vectors, run.ids) for run in store.runs())
-            return Truth.of(queries, own_ids, _nearest_in_runs(call, queries, kept, k + 2, self.metric), k)
-        if not store.design.codec.keeps_neighbours:
-            warnings.warn(
-                "Without refine= the index keeps only codes, so this recall is among the decoded vectors, and the true "
-                "recall cannot be relied on to reach it. Give tune() the original rows as x=.",
-                stacklevel=4,
+    while enough - too_few > 1 + enough // 50:
+        middle = (too_few + enough) // 2
+        too_few, enough = (too_few, middle) if suffices(middle) else (middle, enough)
+    return enough, is_sure
+
+
+def _ladder(nprobe: int, nlist: int) -> list[int]:
+    """Numbers of probes that double, from an eighth of `nprobe` for as long as a round could have them."""
+    first, most = max(1, round(nprobe / 8)), max(1.5 * nprobe, stopping.ALL_LISTS_COST * nlist)
+    return [first << step for step in range(32) if first << step <= min(most, nlist - 1)]
+
+
+def _rules(nprobe: int, nlist: int) -> Iterator[Rule]:
+    yield Rule(nlist)
+    for first in _ladder(nprobe, nlist)[1:]:
+        if first <= max(4 * nprobe, 8):
+            for late in range(int(stopping.HOPELESS * WATCHED)):
+                yield Rule(first, WATCHED, (late + 0.5) / WATCHED)
+
+
+def _stricter(rule: Rule, nlist: int) -> Rule:
+    if rule.most_late > 1 / WATCHED:
+        return rule._replace(most_late=rule.most_late - 1 / WATCHED)
+    return rule._replace(first=min(2 * rule.first, nlist))
+
+
+def _tracer(
+    scan: Callable[[Array, int, int], Found], truth: Truth, step: int, nprobe: int, nlist: int
+) -> Callable[[int, int], Trace]:
+    """A function from k, and how many nearest rows to hide, to the trace of every `step`-th query."""
+    queries, copies = truth.queries[::step], truth.copies[::step]
+    width = truth.most_copies + max(HIDDEN + max(truth.k, WATCHED), LARGE_K) + 8
+    costs = {
+        probes: costs_of(scan(queries, width, probes), truth.metric).astype(np.float32)
+        for probes in {*_ladder(nprobe, nlist), nprobe, nlist}
+    }
+
+    def at(probes: int, counts: Array) -> Array:
+        """The cost of the last of so many rows."""
+        last = np.take_along_axis(costs[probes], np.clip(counts, 1, width)[:, None] - 1, axis=1)
+        return np.where(counts[:, None] > 0, np.minimum(last, np.finfo(np.float32).max), -np.inf)
+
+    def count(probes: int, limits: Array) -> Array:
+        return np.count_nonzero(costs[probes] <= limits, axis=1)
+
+    def trace(k: int, hidden: int) -> Trace:
+        cut, watched = at(nlist, copies + hidden), max(k, WATCHED)
+        gone = {probes: count(probes, cut) for probes in costs}
+        limits = at(nlist, gone[nlist] + k)
+        wanted, result = np.minimum(count(nlist, limits) - gone[nlist], k), {}
+        for probes in costs:
+            found = np.where(
+                wanted > 0, np.minimum((count(probes, limits) - gone[probes]) / np.maximum(wanted, 1), 1), 1
             )
-        found = self.search(queries, 2 * k + 8, self.nlist)  # rounding seldom moves a row by more places
-        if rounding := store.rounding(found[1].ravel()):
-            found = _before_rounding(call, found, queries, rounding[0], rounding[1], self.metric)
-        return Truth.of(queries, own_ids, found, k)
+            late = np.zeros(len(found))
+            if (half := probes // 2) in costs:
+                seen = np.clip(width - gone[probes], 1, watched)
+                late = 1 - np.minimum((count(half, at(probes, gone[probes] + seen)) - gone[half]) / seen, 1)
+            result[probes] = late, found
+        return result
+
+    return trace
 
 
-def _nearest_in_runs(
-    call: IndexCall, queries: Array, runs: Iterable[tuple[Array, Array]], k: int, metric: str
-) -> Found:
-    best: Any = None
-    for vectors, ids in runs:
-        distances, rows = knn(queries, vectors, k, metric=metric, device=call.device)
-        found = distances, call.place(np.append(ids, -1))[rows]
-        best = found if best is None else merge([best, found], k, metric)
-    return best[0], best[1]
+def _cheapest(rules: list[Rule], traces: list[Trace], aim: float, nlist: int) -> Rule:
+    """On the first trace, of those that reach the aim on all."""
 
+    def outcome(rule: Rule, trace: Trace) -> tuple[float, float]:
+        found, cost = np.empty(len(trace[nlist][1])), 0.0
 
-def _before_rounding(
-    call: IndexCall, found: Found, queries: Array, variances: Array, factors: Array, metric: str
-) -> Found:
-    """Results among rounded rows, as they might have been among the originals, which are gone.
+        def search(queries: Array, nprobe: int) -> Array:
+            nonlocal cost
+            share = stopping.ALL_LISTS_COST if nprobe == nlist else nprobe / nlist + WATCHING_COST * bool(rule.watched)
+            found[queries], cost = trace[nprobe][1][queries], cost + len(queries) * (share + ROUND_COST)
+            return trace[nprobe][0][queries] * bool(rule.watched)
 
-    Random errors of the rounding's size are added to the distances, which changes about as many neighbours as the
-    rounding did. Equal distances get the same error, since copies of a row round alike.
-    """
-    distances, ids, q = to_host(found[0]).astype(np.float64), to_host(found[1]), to_host(queries).astype(np.float64)
-    if metric == "l2":
-        scatter = 2 * np.sqrt(np.abs(distances) * variances.mean())
-    else:
-        lengths = np.linalg.norm(q, axis=1, keepdims=True) if metric == "cosine" else np.ones((1, 1))
-        scatter = np.sqrt(np.square(q) @ variances[:, None]) / np.maximum(lengths, 1e-300)
-    distinct = (np.diff(distances, axis=1, prepend=distances[:, :1]) != 0).cumsum(axis=1)
-    noise = np.take_along_axis(np.random.default_rng(0).standard_normal(ids.shape), distinct, axis=1)
-    moved = distances + scatter * np.sqrt(factors).reshape(ids.shape) * noise
-    order = np.argsort(moved if metric == "l2" else -moved, axis=1, kind="stable")
-    return call.place(np.take_along_axis(moved, order, axis=1)), call.place(np.take_along_axis(ids, order, axis=1))
+        stopping.in_rounds(rule, np.arange(len(found)), nlist, search)
+        return cost, float(found.mean())
+
+    by_cost = sorted(rules, key=lambda rule: outcome(rule, traces[0])[0])
+    return next(rule for rule in by_cost if all(outcome(rule, trace)[1] >= aim for trace in traces))

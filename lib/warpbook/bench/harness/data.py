@@ -20,6 +20,13 @@ class Vectors:
     queries: Array
     neighbours: Array | None
     metric: str | None
+    held_out: Array | None = None  # rows that are not in the database, where `queries=` names other queries
+
+
+def sources_of(data: str) -> tuple[Source, Source | None]:
+    """The rows, and any file of queries that follows them as `:queries=FILE[:NAME][:OPTION=VALUE]`."""
+    rows, named, queries = data.partition(":queries=")
+    return Source.parse(rows), Source.parse(queries) if named else None
 
 
 def read_data(data: str) -> Array:
@@ -32,11 +39,11 @@ def read_data(data: str) -> Array:
     ...     bench.read_data(f"{folder}/x.npz:users").shape
     (20, 8)
     """
-    return _read(Source.parse(data))[0]
+    return _read(sources_of(data)[0])[0]
 
 
 def load_vectors(data: str, queries: int = 1000, rows: int | None = None) -> Vectors:
-    """At most `rows` rows and `queries` queries: the file's own, else rows held out of it.
+    """At most `rows` rows and `queries` queries: those of `:queries=FILE`, the file's own, or held-out rows.
 
     The result has `database`, `queries`, `name`, `neighbours` and `metric`. NaN or infinity in it is a ValueError.
 
@@ -48,7 +55,7 @@ def load_vectors(data: str, queries: int = 1000, rows: int | None = None) -> Vec
     >>> own.database.shape, own.queries.shape
     ((47, 8), (3, 8))
     """
-    source = Source.parse(data)
+    source, named = sources_of(data)
     label = f"{source.path.name}:{source.name}" if source.name else source.path.name
     database, source = _read(source)
     own_queries, neighbours = _published(source)
@@ -59,6 +66,9 @@ def load_vectors(data: str, queries: int = 1000, rows: int | None = None) -> Vec
         held_out = max(1, min(queries, len(database) // 10))
         require_finite(database, label, np.arange(len(database) - held_out, len(database))[:queries])
         database, own_queries = database[:-held_out], database[-held_out:]
+    like_rows = None
+    if named is not None:
+        like_rows, own_queries, neighbours = own_queries[:queries], named.read(), None
     if own_queries.shape[1] != database.shape[1]:
         raise ValueError(f"{label} has rows of {database.shape[1]} values but queries of {own_queries.shape[1]}")
     require_finite(database[:rows], label)
@@ -70,6 +80,7 @@ def load_vectors(data: str, queries: int = 1000, rows: int | None = None) -> Vec
         queries=own_queries[:queries],
         neighbours=np.asarray(neighbours[:queries]) if whole and neighbours is not None else None,
         metric=source.metric(),
+        held_out=like_rows,
     )
 
 

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from warpbook.datasets import Source
+from warpbook.bench.harness.data import sources_of
 
 # In a traceback a path follows a colour code, which ends in a digit and "m".
 _PATH_START = re.compile(r"(?:(?<=\dm)|(?<![\w.~]))(?:~|\.\.?|[A-Za-z]:)?[/\\]")
@@ -51,22 +51,23 @@ def _is_private_folder(parent: str, name: str) -> bool:
 def published(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """A notebook's parameters as its results show them. `data` loses its folders even if they are relative."""
     shown = dict(parameters)
-    if (path := _data_path(parameters)) and path.name:
-        shown["data"] = str(shown["data"]).removeprefix("./").removeprefix(f"{path.parent}{os.sep}")
+    for path, start in zip(_data_paths(parameters), ("^", "(?<=:queries=)"), strict=False):
+        if path.name:
+            shown["data"] = re.sub(rf"{start}(\./)?({re.escape(f'{path.parent}{os.sep}')})?", "", str(shown["data"]))
     return dict(without_paths(shown))
 
 
 def described(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """For run.json: the parameters, and the SHA-256 of the file that `data` names, or of a folder's files."""
-    path = _data_path(parameters)
-    return {"parameters": published(parameters), "data_sha256": path and _hash(path.resolve(), path.stat().st_mtime_ns)}
+    """For run.json: the parameters, and the SHA-256 of each file that `data` names, or of a folder's files."""
+    hashes = " ".join(_hash(path.resolve(), path.stat().st_mtime_ns) for path in _data_paths(parameters))
+    return {"parameters": published(parameters), "data_sha256": hashes or None}
 
 
-def _data_path(parameters: Mapping[str, Any]) -> Path | None:
+def _data_paths(parameters: Mapping[str, Any]) -> list[Path]:
     try:
-        return Source.parse(str(parameters.get("data") or "")).path
+        return [source.path for source in sources_of(str(parameters.get("data") or "")) if source]
     except ValueError:  # a notebook of the user's may mean something else by it
-        return None
+        return []
 
 
 @cache

@@ -19,10 +19,9 @@ import psutil
 from tqdm import tqdm
 
 from warpbook.bench.harness import implementation, machine, parameters, privacy, records
-from warpbook.bench.harness.data import VectorFile, load_vectors
+from warpbook.bench.harness.data import VectorFile, load_vectors, sources_of
 from warpbook.bench.harness.execution import execute
 from warpbook.bench.harness.session import Settings
-from warpbook.datasets import Source
 from warpbook.runtime.devices import choose_card
 
 REPORT = "report"
@@ -109,7 +108,7 @@ def plan(names: Sequence[str], preset: str, overrides: dict[str, str]) -> list[P
     """The notebooks to run, each with its validated parameters. An override goes to those that declare it."""
     notebooks = [PlannedNotebook.load(path, preset) for path in _find(names, preset)]
     if "data" in overrides:
-        Source.parse(overrides["data"])
+        sources_of(overrides["data"])
     if "data" in overrides and not names:  # no file suits every notebook; unless told, it holds vectors
         notebooks = [
             notebook for notebook in notebooks if notebook.declared.get("data") in (VectorFile, VectorFile | None)

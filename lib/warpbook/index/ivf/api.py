@@ -15,8 +15,8 @@ MOST_REFINE = 2**32  # an index holds fewer vectors
 class IVFIndex(InvertedIndex):
     """Approximate nearest neighbours: the best stored vectors of the lists that a search probes.
 
-    Each vector of `dim` values is kept in the list of its nearest of `nlist` centres, and a search reads `nprobe` of
-    the lists. `metric` is "l2", "inner_product" or "cosine". `storage` is "float32", or "float16" or "int8" to round
+    Each vector of `dim` values is kept in the list of its nearest of `nlist` centres, and a search reads the nearest
+    lists. `metric` is "l2", "inner_product" or "cosine". `storage` is "float32", or "float16" or "int8" to round
     each vector's difference from its centre. Distances are those of the vectors as stored.
     `id_storage` is "int64" or "int32" to keep ids beside the vectors, or "host" to keep them off the GPU.
 
@@ -53,8 +53,8 @@ class IVFIndex(InvertedIndex):
 class IVFPQIndex(InvertedIndex):
     """Approximate nearest neighbours among vectors that are compressed to `m` codes of `nbits` bits each.
 
-    Each vector of `dim` values is kept in the list of its nearest of `nlist` centres, and a search reads `nprobe` of
-    the lists. `metric` is "l2", "inner_product" or "cosine". With `rotate`, training also learns a rotation that makes
+    Each vector of `dim` values is kept in the list of its nearest of `nlist` centres, and a search reads the nearest
+    lists. `metric` is "l2", "inner_product" or "cosine". With `rotate`, training also learns a rotation that makes
     the codes more exact (OPQ). With `refine`, the float32 vectors are kept too, and a search orders its best
     `refine` × k by their true distances.
     `id_storage` is "int64" or "int32" to keep ids beside the codes, or "host" to keep them off the GPU.

@@ -26,7 +26,7 @@ NOTHING = np.uint64(2**64 - 1)
 
 
 class Scored(NamedTuple):
-    """Some rows' scores for some queries. NaN marks a row that its query may not have."""
+    """Some rows' scores for some queries."""
 
     queries: Array
     addresses: Array
@@ -64,14 +64,13 @@ class CpuEngine:
         used += opens_page.sum()
         return replace(lists, ledger=ledger, stored=lists.stored + len(labels))
 
-    def hide(self, lists: Lists, shared: Filter) -> tuple[Array, Array]:
+    def hide(self, lists: Lists, shared: Filter) -> tuple[Array, int]:
         pages = np.arange(lists.ledger[-1])
         live = lists.live(pages, lists.dead)
         permitted = shared.mask(lists.ids[: live.size].astype(np.int64, copy=False)).reshape(live.shape)
         hidden = np.zeros(len(lists.ids), bool) if lists.dead is None else lists.dead.copy()
         hidden[: live.size] |= (live & ~permitted).ravel()
-        left = np.bincount(lists.owners[pages, 0], (live & permitted).sum(axis=1), lists.nlist)
-        return hidden, left.astype(np.int64)
+        return hidden, int(np.count_nonzero(live & permitted))
 
     def locate(self, lists: Lists, ids: Array) -> tuple[Array, Array]:
         pages = np.arange(lists.ledger[-1])
@@ -88,18 +87,34 @@ class CpuEngine:
             rows[part] = codec.decode(pool.rows_at(slots[part]), lists.labels_at(slots[part]))
         return rows
 
-    def nearest(self, view: SearchView, queries: Array, shortlist: int, out: Found, budget: int) -> None:
-        k, turned = shortlist or min(out[1].shape[1], view.lists.count), view.quantizer.rotated(queries)
-        best = _best(
-            _Scan(view, view.codes, turned, budget).probed(_probes(view, turned, budget), k=k), len(queries), k
-        )
-        if not shortlist:
-            return _report(view, best, out)
+    def nearest(self, view: SearchView, queries: Array, shortlist: int, watched: int, out: Found, budget: int) -> Array:
+        lists, turned, k = view.lists, view.quantizer.rotated(queries), out[1].shape[1]
+        kept, probes, late = min(max(shortlist or k, watched), lists.count), _probes(view, turned, budget), None
+        scan = _Scan(view, *(view.most_exact_storage(queries) if view.is_exact else (view.codes, turned)), budget)
+        best = _best(scan.probed(probes, k=kept), len(queries), kept)
         addresses = np.where(best == NOTHING, -1, best.astype(np.uint32).astype(np.int64))
-        source, k = RowSource(self, view.most_exact_storage(queries)[0]), min(k, out[1].shape[1])
-        distances, addresses = nearest_among(Call("cpu"), queries, source, addresses, k, view.quantizer.metric, budget)
-        scores = -distances if view.quantizer.inner_product else distances
-        _report(view, np.where(addresses < 0, NOTHING, _keys(scores, addresses)), out)
+        if watched:
+            labels = lists.directory.first_page.searchsorted(addresses // PAGE, "right") - 1
+            offsets = (lists.nlist + 1) * np.arange(len(queries))[:, None]
+            late = 1 - np.isin(labels + offsets, probes[:, : view.nprobe // 2] + offsets).mean(axis=1) * (
+                labels[:, -1] >= 0
+            )
+        if shortlist:
+            source, metric = RowSource(self, view.most_exact_storage(queries)[0]), view.quantizer.metric
+            found = nearest_among(
+                Call("cpu"), queries, source, addresses[:, :shortlist], min(k, shortlist), metric, budget
+            )
+            best = np.where(found[1] < 0, NOTHING, _keys(found[0] if metric == "l2" else -found[0], found[1]))
+        _report(view, best[:, :k], out)
+        return late
+
+    def rescore(self, view: SearchView, queries: Array, slots: Array, out: Found) -> None:
+        scan, k = (
+            _Scan(view, *view.most_exact_storage(queries), 64 * BLOCK_VALUES),
+            min(out[1].shape[1], slots.shape[1]),
+        )
+        each = (own[own >= 0] for own in np.broadcast_to(slots, (len(queries), slots.shape[1])))
+        _report(view, _best(scan.listed(each), len(queries), k), out)
 
     def nearest_allowed(self, view: SearchView, queries: Array, out: Found) -> None:
         if not np.isfinite(queries).all():
@@ -123,16 +138,14 @@ class CpuEngine:
 
 
 def _probes(view: SearchView, queries: Array, budget: int) -> Array:
-    """Each query's nearest centres, in no order. Ties go to the lower list."""
+    """Each query's nearest centres, with the nearer half first. Ties go to the lower list."""
     origin, centred, squares = view.quantizer.wide_centres
     probes = np.empty((len(queries), view.nprobe), np.int64)
     for rows in chunk_slices(len(queries), max(1, min(BLOCK_VALUES, budget // 64) // len(centred))):
         scores = _scores(queries[rows], origin, centred, view.quantizer.coarse.inner_product, squares)
         if not np.isfinite(scores).all():
             raise NotFiniteError
-        if view.closed is not None:
-            scores[:, view.closed] = np.inf
-        keys = np.partition(_keys(scores, np.arange(len(centred))), view.nprobe - 1)
+        keys = np.partition(_keys(scores, np.arange(len(centred))), (view.nprobe // 2, view.nprobe - 1))
         probes[rows] = keys[:, : view.nprobe].astype(np.uint32)
     return probes
 
@@ -150,7 +163,7 @@ class _Scan:
         """At least the rows that could be among a query's best `k`, or else within `limit`."""
         if not self.lists.count:
             return
-        if probes.size >= SHARED_VISITS * len(np.unique(probes)):
+        if not self.view.filter and probes.size >= SHARED_VISITS * len(np.unique(probes)):
             yield from self._by_list(probes, k)
             return
         for query, lists in enumerate(probes):
@@ -160,13 +173,17 @@ class _Scan:
 
     def allowed(self) -> Iterator[Scored]:
         """Each query's rows in its own `allow` set."""
-        (ids, slots), lists, sets = self.lists.by_id, self.lists, self.view.filter.allow
+        (ids, slots), sets = self.lists.by_id, self.view.filter.allow
         assert isinstance(sets, tuple)
-        for query, own in enumerate(sets):
-            found = slots[_ranges(ids.searchsorted(own.ids), ids.searchsorted(own.ids, "right"))]
-            found = found[self._permitted(query, found)]
-            labels, numbers = lists.owners[found // PAGE].T
-            addresses = (lists.directory.first_page[labels] + numbers) * PAGE + found % PAGE
+        return self.listed(
+            slots[_ranges(ids.searchsorted(own.ids), ids.searchsorted(own.ids, "right"))] for own in sets
+        )
+
+    def listed(self, slots_by_query: Iterator[Array]) -> Iterator[Scored]:
+        for query, slots in enumerate(slots_by_query):
+            slots = slots[self._permitted(query, slots)]
+            labels, numbers = self.lists.owners[slots // PAGE].T
+            addresses = (self.lists.directory.first_page[labels] + numbers) * PAGE + slots % PAGE
             for part in chunk_slices(len(addresses), self.block_rows):
                 yield self.measured(query, addresses[part])
 
@@ -221,8 +238,6 @@ class _Scan:
                     scores = _scores(
                         self.queries[some], self.codec.origins[label], residuals, self.inner_product, squares
                     )
-                    if self.view.filter:
-                        scores[~np.array([self._permitted(query, slots) for query in some])] = np.nan
                     yield Scored(some, addresses, scores)
 
 
@@ -230,7 +245,7 @@ def _best(blocks: Iterator[Scored], queries: int, k: int) -> Array:
     """Each query's lowest k keys, in order."""
     best = np.full((queries, k), NOTHING)
     for numbers, addresses, scores in blocks:
-        keys = np.where(np.isnan(scores), NOTHING, _keys(scores, addresses))
+        keys = _keys(scores, addresses)
         best[numbers] = np.partition(np.hstack([best[numbers], keys]), k - 1)[:, :k]
     best.sort()
     return best

@@ -18,14 +18,19 @@ class SearchView(NamedTuple):
 
     quantizer: Quantizer
     lists: Lists
-    nprobe: int  # at most the number of lists that are not closed
+    nprobe: int
     hidden: Array | None  # booleans by slot: rows that are dead, or that no query may have
-    closed: Array | None = None  # booleans by list: those in which a filter leaves nothing
+    permitted: int  # rows that are not hidden
     filter: Filter = Filter()  # what differs from query to query
+    is_exact: bool = False  # whether it is the last round, which scans all lists of the most exact storage
+
+    def probing(self, nprobe: int) -> "SearchView":
+        return self._replace(nprobe=nprobe, is_exact=nprobe == self.lists.nlist)
 
     @property
     def codes(self) -> StoredVectors:
-        return StoredVectors(self.quantizer.codecs[0], self.lists.pools[0], self.lists)
+        """Those that are scanned."""
+        return StoredVectors(self.quantizer.codecs[-self.is_exact], self.lists.pools[-self.is_exact], self.lists)
 
     def most_exact_storage(self, queries: Array) -> tuple[StoredVectors, Array]:
         """With the queries in its space. Full rows are not rotated."""
@@ -50,8 +55,8 @@ class Engine(Protocol):
     def append(self, lists: Lists, batch: Batch) -> Lists:
         """Puts each row at the end of its list. The pool must have room."""
 
-    def hide(self, lists: Lists, shared: Filter) -> tuple[Array, Array]:
-        """Booleans by slot for the rows that are dead or not permitted. Then, on the host, each list's other rows."""
+    def hide(self, lists: Lists, shared: Filter) -> tuple[Array, int]:
+        """Booleans by slot for the rows that are dead or not permitted, and how many others there are."""
 
     def locate(self, lists: Lists, ids: Array) -> tuple[Array, Array]:
         """The first slot of each id, or 0, and booleans that say which ids are there."""
@@ -59,8 +64,14 @@ class Engine(Protocol):
     def decode(self, vectors: StoredVectors, slots: Array) -> Array:
         """The float32 rows in these int64 slots."""
 
-    def nearest(self, view: SearchView, queries: Array, shortlist: int, out: Found, budget: int) -> None:
-        """The best rows of the probed lists. A `shortlist` of that many is measured again from the full rows."""
+    def nearest(self, view: SearchView, queries: Array, shortlist: int, watched: int, out: Found, budget: int) -> Array:
+        """The best rows of the probed lists. A `shortlist` of that many is measured again from the full rows.
+
+        If rows are `watched`, it finds at least that many, and returns on the host the share of them that is late.
+        """
+
+    def rescore(self, view: SearchView, queries: Array, slots: Array, out: Found) -> None:
+        """The best rows of the most exact storage among each query's slots, or one row of them for all. -1 is none."""
 
     def nearest_allowed(self, view: SearchView, queries: Array, out: Found) -> None:
         """The best rows of all lists, where each query has a small `allow` set of its own."""

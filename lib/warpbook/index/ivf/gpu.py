@@ -14,7 +14,7 @@ from warpbook.index.ivf import plan
 from warpbook.index.ivf.copies import copies_before
 from warpbook.index.ivf.engine import SearchView
 from warpbook.index.ivf.lists import Batch, Lists, StoredVectors, beside
-from warpbook.index.ivf.probing import CentreList, Probes, collector_room, new_totals, wait_for
+from warpbook.index.ivf.probing import TOTALS, CentreList, Probes, collector_room, new_totals, wait_for
 from warpbook.index.ivf.quantizer import Design
 from warpbook.index.ivf.scanning import Scanner, direct_kernel
 from warpbook.index.ivf.structs import (
@@ -132,12 +132,10 @@ class GpuEngine:
             lists = replace(lists, ledger=appended.ledger, stored=lists.stored + rows)
         return lists
 
-    def hide(self, lists: Lists, shared: Filter) -> tuple[Array, Array]:
-        hidden, left = cp.empty(len(lists.ids), bool), cp.zeros(lists.nlist, np.int32)
-        launch(
-            self.card, ROWS, "hide_rows", len(hidden), _live_rows(lists), shared.on_card(self.card.index), hidden, left
-        )
-        return hidden, left.get()
+    def hide(self, lists: Lists, shared: Filter) -> tuple[Array, int]:
+        hidden, left, filter = cp.empty(len(lists.ids), bool), cp.zeros(1, np.int64), shared.on_card(self.card.index)
+        launch(self.card, ROWS, "hide_rows", len(hidden), _live_rows(lists), filter, hidden, left)
+        return hidden, int(left.get()[0])
 
     def locate(self, lists: Lists, ids: Array) -> tuple[Array, Array]:
         ids = to_host(ids) if len(ids) <= FEW_IDS else cp.asarray(ids)
@@ -154,22 +152,24 @@ class GpuEngine:
         launch(self.card, ROWS, f"decode_rows<{codec.c_name}>", WARP * len(slots), *arguments)
         return rows
 
-    def nearest(self, view: SearchView, queries: Array, shortlist: int, out: Found, budget: int) -> None:
-        lists, turned, workspace = view.lists, view.quantizer.rotated(queries), Workspace()
-        k = shortlist or min(out[1].shape[1], max(1, lists.count))
+    def nearest(self, view: SearchView, queries: Array, shortlist: int, watched: int, out: Found, budget: int) -> Array:
+        lists, turned, count = view.lists, view.quantizer.rotated(queries), len(queries)
+        k = max(1, min(max(shortlist or out[1].shape[1], watched), lists.count))
         notes = self._once(lists, lambda: _Notes(copies_before(lists), {}))
-        if notes.copies is not None and view.hidden is lists.dead and not view.filter and k < 2**16:
+        scans_codes = view.codes.pool is lists.pools[0]  # rows with one code may differ in full
+        if notes.copies is not None and scans_codes and view.hidden is lists.dead and not view.filter and k < 2**16:
             view = view._replace(hidden=notes.copies >= k if lists.dead is None else (notes.copies >= k) | lists.dead)
-        found = (cp.empty((len(queries), k), np.float32), cp.empty((len(queries), k), np.int64)) if shortlist else out
-        gives_slots, totals = bool(shortlist) or not is_cupy(lists.ids), new_totals()
-        for_centres, for_lists = padded(turned, self._centres(view).dim), padded(turned, view.codes.codec.kernel_dim)
-        operands = for_centres, for_lists, totals, *found, view.hidden, view.closed
-        search = partial(self._scan_and_select, view, k, gives_slots, budget)
-        key, may_record = (
-            (*found[1].shape, view.nprobe, k, gives_slots),
-            not view.filter and budget > 2 * RECORDED_BYTES,
+        found = (cp.empty((count, shortlist), np.float32), cp.empty((count, shortlist), np.int64)) if shortlist else out
+        gives_slots, totals = bool(shortlist) or not is_cupy(lists.ids), new_totals(count if watched else 0)
+        for_lists = padded(
+            view.most_exact_storage(queries)[1] if view.is_exact else turned, view.codes.codec.kernel_dim
         )
-        if (recording := notes.recordings.get(key)) is None and may_record and self._is_small(view, len(queries), k):
+        operands = padded(turned, self._centres(view).dim), for_lists, totals, *found, view.hidden
+        search = partial(self._scan_and_select, view, k, gives_slots, budget)
+
+        key = *found[1].shape, view.nprobe, k, gives_slots, watched, view.is_exact
+        may_record = not view.filter and budget > 2 * RECORDED_BYTES
+        if (recording := notes.recordings.get(key)) is None and may_record and self._is_small(view, count, k):
             if len(notes.recordings) >= MOST_RECORDINGS:
                 notes.recordings.clear()
             stand_ins = (totals if x is None else x for x in operands)  # a recording reads only their addresses
@@ -177,31 +177,37 @@ class GpuEngine:
         if recording and may_record:
             recording.run(*operands)
         else:
-            search(workspace, *operands)
+            search(Workspace(), *operands)
+
         if shortlist:
-            scanner = self._scanner(view, view.most_exact_storage(queries)[0])
-            best, shared = _best_rows(workspace, out, min(k, out[1].shape[1]), gives_slots=not is_cupy(lists.ids))
-            arguments = scanner.describe(padded(queries, scanner.codes.dim)), best, found[1], k
-            kernel(self.card, SELECT, f"rescore_shortlist<{scanner.codec.c_name}>")(
-                len(queries), *arguments, shared=shared
-            )
-        wait_for(totals)
-        _name_slots(lists, out[1])
+            self.rescore(view._replace(filter=Filter()), queries, found[1], out)
+        early = wait_for(totals)[TOTALS:]
+        if not shortlist:
+            _name_slots(lists, out[1])
+        return 1 - early / k
+
+    def rescore(self, view: SearchView, queries: Array, slots: Array, out: Found) -> None:
+        (vectors, queries), (rows, width) = view.most_exact_storage(queries), slots.shape
+        scanner, k = self._scanner(view, vectors), max(1, min(width, out[1].shape[1]))
+        best, shared = _best_rows(Workspace(), out, k, gives_slots=not is_cupy(view.lists.ids))
+        arguments = scanner.describe(padded(queries, scanner.codes.dim)), self._filter(view, slice(None)), best
+        rescore = kernel(self.card, SELECT, f"rescore_shortlist<{vectors.codec.c_name}>")
+        rescore(len(queries), *arguments, slots, width, width * (rows > 1), shared=shared)
+        _name_slots(view.lists, out[1])
 
     def _scan_and_select(
         self, view: SearchView, k: int, gives_slots: bool, budget: int, workspace: Workspace, *operands: Array
     ) -> tuple[()]:
-        for_centres, for_lists, totals, distances, ids, hidden, closed = operands
-        view = view._replace(hidden=hidden, closed=closed)
-        scanner = self._scanner(view, view.codes)
+        for_centres, for_lists, totals, distances, ids, hidden = operands
+        scanner = self._scanner(view._replace(hidden=hidden), view.codes)
         probes = self._probes(workspace, view, scanner, for_centres, totals)
         select, staged = self._select_kernel(scanner.codec)
         for rows, scan in scanner.scans(workspace, for_lists, probes, k, budget):
             part = (distances, ids) if scan.count == len(ids) else (distances[rows], ids[rows])
             best, shared = _best_rows(workspace, part, k, gives_slots=gives_slots)
-            filter, shared = self._filter(view, rows), shared + staged
-            workspace.launch(kernel(self.card, SELECT, select), scan.count, scan, filter, best, shared=shared)
-            del scan  # the next one takes its place
+            arguments = scan, self._filter(view, rows), best, probes.nearer_half(rows.start)
+            workspace.launch(kernel(self.card, SELECT, select), scan.count, *arguments, shared=shared + staged)
+            del scan, arguments  # the next one takes its place
         return ()
 
     def _is_small(self, view: SearchView, count: int, k: int) -> bool:
@@ -257,7 +263,7 @@ class GpuEngine:
         self, workspace: Workspace, view: SearchView, scanner: Scanner, queries: Array, totals: Array
     ) -> Probes:
         multiplies = not scanner.codec.by_tables and scanner.multiplies(len(queries) * view.nprobe)
-        return self._centres(view).choose(workspace, queries, view.nprobe, view.closed, totals, multiplies)
+        return self._centres(view).choose(workspace, queries, view.nprobe, totals, multiplies)
 
     def _select_kernel(self, codec: Codec) -> tuple[str, int]:
         """It finds each query's nearest from its bounds. With its shared memory beside the collector's."""

@@ -1,31 +1,41 @@
 """What `IVFIndex` and `IVFPQIndex` share: training, searching, and the ways to and from a file."""
 
+import warnings
 from typing import Any, Self
 
 import numpy as np
 
+from warpbook.index.base import Index, IndexCall, as_recall
 from warpbook.index.codecs import CODECS, Codec
 from warpbook.index.files.contents import MAX_SIZE, IVFContents
-from warpbook.index.ivf import cpu, gpu, quantizer
+from warpbook.index.ivf import cpu, gpu, measuring, quantizer
 from warpbook.index.ivf.engine import Engine
 from warpbook.index.ivf.quantizer import Design, Quantizer
 from warpbook.index.ivf.search import StoreSearch
 from warpbook.index.ivf.store import IVFStore
-from warpbook.index.tuning import Tunable
+from warpbook.index.plan import list_count
+from warpbook.index.recall import require_measurable
+from warpbook.index.stopping import Probing
+from warpbook.index.tuning import warn_of_shortfall
 from warpbook.ops.kmeans import ROWS_PER_CENTRE, sample, steps_for
 from warpbook.runtime.arrays import Array, ArrayLike, is_cupy, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
+from warpbook.runtime.kernels import ceil_div
 from warpbook.search.filters import Filter, as_filter
 from warpbook.search.ranges import RangeCollector, Ranges, as_radius, farthest_within
 from warpbook.search.vectors import Found, as_vectors, naming_bad_rows, require_finite
 
 ID_STORAGES = ("int64", "int32", "host")
 OVERFLOW = "queries holds a value whose distance overflows, and so is infinite in float32"
+ONLY_CODES = (
+    "Without refine= the index keeps only codes, so this recall is among the decoded vectors, and the true recall "
+    "cannot be relied on to reach it. Give tune() the original rows as x=."
+)
 
 
-class InvertedIndex(Tunable[IVFStore]):
-    """Each vector is kept in the list of its nearest of `nlist` centres, and a search reads `nprobe` of the lists."""
+class InvertedIndex(Index[IVFStore]):
+    """Each vector is kept in the list of its nearest of `nlist` centres, and a search reads the lists nearest to it."""
 
     _refine: float = 0
 
@@ -33,24 +43,39 @@ class InvertedIndex(Tunable[IVFStore]):
         nlist = whole_number(nlist, "nlist", at_least=1)
         if max(self.dim, nlist) > MAX_SIZE:
             raise ValueError(f"dim is {self.dim} and nlist is {nlist}; each must be at most {MAX_SIZE}")
-        self._id_storage, self._nprobe = one_of(id_storage, "id_storage", ID_STORAGES), 1
+        self._id_storage, self._probing = one_of(id_storage, "id_storage", ID_STORAGES), Probing.untuned(nlist)
         engine: Engine = cpu.CpuEngine() if self._card is None else gpu.GpuEngine(self._card)
         design = Design(codec, nlist, self.metric, bool(self._refine), centres_inner_product=self.metric != "l2")
         self._store = IVFStore(design._replace(**options), engine, id_storage)
 
     @property
-    def nlist(self) -> int:  # type: ignore[override]
+    def nlist(self) -> int:
         """How many lists the index has."""
         return self._store.design.nlist
 
     @property
     def nprobe(self) -> int:
-        """How many lists a search reads unless told otherwise. It starts at 1, and is saved with the index."""
-        return self._nprobe
+        """How many lists a search reads. Setting it fixes that number, in place of `recall`.
+
+        While the index keeps a recall, this is the fixed number that does about as well on usual queries.
+        """
+        return self._probing.nprobe
 
     @nprobe.setter
     def nprobe(self, value: int) -> None:
-        self._nprobe = min(whole_number(value, "nprobe", at_least=1), 2**63 - 1)
+        self._probing = Probing(min(whole_number(value, "nprobe", at_least=1), 2**63 - 1))
+
+    @property
+    def recall(self) -> float | None:
+        """The share of the true neighbours that searches aim at, or None if `nprobe` is fixed.
+
+        It starts at 0.95. Setting it aims at another share by a rule of thumb, and `tune` measures what that takes.
+        """
+        return self._probing.recall
+
+    @recall.setter
+    def recall(self, value: float) -> None:
+        self._probing = Probing.untuned(self.nlist, as_recall(value))
 
     @property
     def id_storage(self) -> str:
@@ -70,12 +95,14 @@ class InvertedIndex(Tunable[IVFStore]):
             return np.zeros(self.nlist, np.int64) if lists is None else lists.live_sizes()
 
     def _act_like_faiss(self) -> None:
+        self._probing = Probing(self.nprobe)
         if not self._store.design.codec.like_faiss:
             with self._writing, self._call("loading") as call:
                 self._commit(call, self._store.as_in_faiss())
 
     def _described(self, sizes: str, options: str) -> str:
         held = f"{len(self):,} vectors" if self.is_trained else "untrained"
+        held += f", nprobe={self.nprobe}" if self.recall is None else f", recall={self.recall:g}"
         options = f"metric={self.metric!r}, {options}id_storage={self.id_storage!r}, device={self.device!r}"
         return f"<{type(self).__name__}({self.dim}, {self.nlist}, {sizes}{options}), {held}>"
 
@@ -135,11 +162,12 @@ class InvertedIndex(Tunable[IVFStore]):
         max_memory: int | None = None,
         progress: bool = False,
     ) -> tuple[Any, Any]:
-        """The distances and ids of each query's best `k` vectors in the `nprobe` lists nearest to it.
+        """The distances and ids of each query's best `k` vectors in the lists nearest to it.
 
+        Each query probes lists until it has enough for the index's `recall`, or else `nprobe` of them.
         Squared L2 distances ascend, and similarities descend. Where the vectors run out, ids are -1.
-        `allow` and `deny` are ids, an `IdSet`, or a list with an `IdSet` for each query. The fewer vectors they leave,
-        the more lists are read, up to all of them. Scratch stays within `max_memory` bytes.
+        `allow` and `deny` are ids, an `IdSet`, or a list with an `IdSet` for each query. A search gives `k` vectors
+        whenever they leave that many. Scratch stays within `max_memory` bytes.
 
         >>> x = np.arange(8.0)[:, None]
         >>> index = wb.IVFIndex(1, nlist=2)
@@ -190,11 +218,8 @@ class InvertedIndex(Tunable[IVFStore]):
             return self._within(call, store, queries, radius, filter, max_results, **options).result(call)
 
     def _nearest(self, call: Call, store: IVFStore, queries: Array, k: int, filter: Filter, **options: Any) -> Found:
-        search, shape = self._search(call, store, **options), (len(queries), k)
-        out = call.output(None, shape, np.float32), call.output(None, shape, np.int64)
         with naming_bad_rows(OVERFLOW, queries=queries):
-            search.nearest(queries, filter, out)
-        return out
+            return self._search(call, store, **options).nearest(queries, k, filter)
 
     def _within(
         self,
@@ -216,20 +241,71 @@ class InvertedIndex(Tunable[IVFStore]):
         self,
         call: Call,
         store: IVFStore,
-        nprobe: int | None = None,
+        nprobe: int | Probing | None = None,
         max_memory: int | None = None,
         progress: bool = False,
     ) -> StoreSearch:
-        nprobe = self._nprobe if nprobe is None else whole_number(nprobe, "nprobe", at_least=1)
-        return StoreSearch(call, store, min(nprobe, self.nlist), self._refine, max_memory, progress)
+        if not isinstance(nprobe, Probing):  # a sharded index sends its own
+            nprobe = self._probing if nprobe is None else Probing(whole_number(nprobe, "nprobe", at_least=1))
+        return StoreSearch(call, store, nprobe, self._refine, max_memory, progress)
+
+    def _tuned(self, call: IndexCall, recall: float, k: int, queries: Array, x: Array, ids: Array) -> float:
+        store = self._store
+        if not len(store):
+            raise ValueError("the index is empty; add vectors before tune()")
+        require_measurable(k)
+        if x is not None:
+            truth = measuring.truth_among(call, x, queries, min(k, len(store)), self.metric)
+        else:
+            if not store.design.codecs[-1].keeps_neighbours:
+                warnings.warn(ONLY_CODES, stacklevel=3)
+            truth = measuring.truth_within(call, store, queries, min(k, len(store)))
+        tuned = measuring.tuned(call, store, self._refine, truth, recall, x, ids)
+        if not tuned.reached:
+            warn_of_shortfall(recall, tuned, "Store the vectors more exactly, or raise refine.", stacklevel=3)
+        self._probing = tuned.probing
+        return tuned.recall
+
+    def retrain(self, nlist: int | None = None, seed: int = 0) -> None:
+        """Learns new centres and codes from the vectors that the index holds now, and moves each to its new list.
+
+        `nlist` defaults to what `build_index` would choose, or the present number if that is larger. Searches go on
+        meanwhile, and a failure changes nothing. A tuned index is tuned again on its rows, and a fixed `nprobe` keeps
+        its share of the lists. Vectors that are kept only as codes are rounded once more.
+
+        >>> index = wb.IVFIndex(1, nlist=1)
+        >>> index.train([[0.0]])
+        >>> ids = index.add(np.arange(400.0)[:, None])
+        >>> index.retrain()
+        >>> index.nlist, index.search([[41.9]], 1)[1].tolist()
+        (8, [[42]])
+        """
+        with self._writing, self._call("retrain") as call:
+            old, probing = self._trained("retrain"), self._probing
+            if nlist is None:
+                nlist = max(list_count(len(old)), min(self.nlist, len(old)))
+            nlist = whole_number(nlist, "nlist", at_least=1)
+            if len(old) < (needed := max(nlist, old.design.codec.training_rows)):
+                raise ValueError(f"the index holds {len(old):,} vectors; retraining it needs at least {needed:,}")
+            store = old.retrained(call, nlist, whole_number(seed, "seed"))
+            if (recall := probing.recall) is None:
+                probing = Probing(min(nlist, ceil_div(probing.nprobe * nlist, self.nlist)))
+            elif not probing.k:
+                probing = Probing.untuned(nlist, recall)
+            else:
+                truth = measuring.truth_within(call, store, None, min(probing.k, len(store)))
+                probing = measuring.tuned(call, store, self._refine, truth, recall).probing
+            self._commit(call, store)
+            self._probing = probing
 
     def _contents(self, store: IVFStore) -> IVFContents:
-        design, learnt = store.design, store.quantizer
+        design, learnt, probing = store.design, store.quantizer, self._probing
         contents = IVFContents(
+            settings={} if probing.recall is None else {"probing": probing.as_setting()},
             dim=self.dim,
             metric=self.metric,
-            nlist=self.nlist,
-            nprobe=self.nprobe,
+            nlist=design.nlist,
+            nprobe=probing.nprobe,
             codec=design.codec.with_learnt(*learnt.codecs[0].learnt if learnt else ()),
             by_residual=design.by_residual and design.codec.is_residual,
             centres=None if learnt is None else to_host(learnt.coarse.values),
@@ -249,11 +325,13 @@ class InvertedIndex(Tunable[IVFStore]):
     def _from_contents(cls, contents: IVFContents, id_storage: str, device: str | None) -> Self:
         """It skips the constructor, since Faiss also makes codes of under 4 bits."""
         index, contents = cls.__new__(cls), _with_whole_codes(contents)
-        Tunable.__init__(index, contents.dim, contents.metric, device)
+        Index.__init__(index, contents.dim, contents.metric, device)
         index._refine = int(contents.refine) if contents.refine % 1 == 0 else contents.refine
         faiss = {"by_residual": contents.by_residual, "centres_inner_product": contents.centres_inner_product}
         index._begin(contents.nlist, contents.codec.with_learnt(), id_storage, rotates=contents.rotate, **faiss)
         design, index.nprobe = index._store.design, contents.nprobe
+        if "probing" in contents.settings:
+            index._probing = Probing.from_setting(contents.settings["probing"])
         if contents.centres is not None:
             with index._call("load") as call:
                 centres = call.place(np.array(contents.centres, np.float32, order="C"))

@@ -21,6 +21,10 @@ STAGED_SHARES = 12  # eight blocks of select_nearest fill a multiprocessor, and 
 DECODING_ROUNDS = 3  # decoding a tile takes as long as so many rounds of visits
 MAX_ANCHORED_DIM = 4096  # the offset from the anchor must fit in shared memory beside the tiles
 MOST_SPREAD = 3  # of the origins, over a residual's length. Beyond it, an anchor leaves too many candidates.
+MEASURED_ROWS = 2048  # by one block, in the time that a scan takes to start
+# In products of one row and query in an exact search: the same in a scan, and decoding and packing a row.
+SCAN_COST, DECODING_COST = 4, 5000
+EXACT_SEARCH_VALUES = 1 << 38  # that a card multiplies in the time that Python takes over an exact search
 # Up to these, gathering visits by list costs more in launches than it saves.
 FEW_TABLE_VALUES = 1 << 20  # visits times dim
 FEW_SCORED_VALUES = 1 << 27  # rows visited times dim
@@ -40,6 +44,16 @@ def multiplies(dim: int, nlist: int, rows: int, visits: int, by_tables: bool) ->
 def multiplies_centres(queries: int, nlist: int, dim: int) -> bool:
     """The centres come from L2, one thread a row, so tensor cores pay eight times sooner than for the lists."""
     return 8 * queries * nlist * dim > FEW_SCORED_VALUES
+
+
+def all_lists_route(queries: int, permitted: int, rows: int, dim: int, *, on_gpu: bool) -> str:
+    """To "measure" each permitted row, to "decode" them for an exact search, or to "scan" all rows."""
+    if permitted <= MEASURED_ROWS and queries * permitted * dim <= (FEW_SCORED_VALUES if on_gpu else 1 << 20):
+        return "measure"
+    if not on_gpu:
+        return "decode" if queries * rows > 4 * permitted > 0 else "scan"
+    saved = queries * (SCAN_COST * rows - permitted) - DECODING_COST * permitted
+    return "decode" if permitted and saved * dim > EXACT_SEARCH_VALUES else "scan"
 
 
 def in_range(unit: float) -> bool:

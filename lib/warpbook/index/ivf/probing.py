@@ -16,6 +16,7 @@ from warpbook.index.ivf.structs import (
     PROBES,
     VISITS,
     GroupedVisits,
+    NearerHalf,
     ProbeChoice,
     Scan,
     Slots,
@@ -30,27 +31,35 @@ from warpbook.runtime.lazy import cp
 from warpbook.runtime.workspace import Workspace
 from warpbook.search.vectors import NotFiniteError
 
+TOTALS = 4  # words in the `Totals` of index.cuh
+
 
 class Probes(NamedTuple):
     lists: Array  # int32 (queries, nprobe), in no order
     bounds: Array | None  # on their centres' scores, where tensor cores found those
     totals: Array  # see `new_totals`
+    nearer: Array | None = None  # likewise the nearer half of `lists`, if rows are watched
 
     def of(self, rows: slice) -> "Probes":
         return Probes(self.lists[rows], None if self.bounds is None else self.bounds[rows], new_totals())
 
+    def nearer_half(self, first_query: int) -> NearerHalf:
+        if self.nearer is None:
+            return NearerHalf(lists=None, counts=None, size=0)
+        size, counts = self.nearer.shape[1], self.totals.data.ptr + 8 * (TOTALS + first_query)
+        return NearerHalf(lists=self.nearer.data.ptr + 4 * size * first_query, counts=counts, size=size)
 
-def new_totals() -> Array:
-    """The `Totals` of index.cuh."""
-    return cp.zeros(4, np.int64)
+
+def new_totals(watching: int = 0) -> Array:
+    """`Totals`, and for each of so many queries how many of its best rows lie in the nearer half of its probes."""
+    return cp.zeros(TOTALS + watching, np.int64)
 
 
-def wait_for(totals: Array) -> tuple[int, int]:
-    """The pages and tasks that a scan has."""
-    pages, tasks, _, not_finite = totals.get().tolist()
-    if not_finite:
+def wait_for(totals: Array) -> Array:
+    """On the host. They start with the pages and tasks that a scan has."""
+    if (totals := totals.get())[TOTALS - 1]:
         raise NotFiniteError
-    return pages, tasks
+    return totals
 
 
 def collector_room(workspace: Workspace, queries: int, k: int) -> tuple[int, Array | None, int]:
@@ -80,9 +89,7 @@ class CentreList:
         self.directory, self.first_page = cp.asarray(np.arange(self.pages, dtype=np.int32)), cp.asarray([0, self.pages])
         finish(self.directory)
 
-    def choose(
-        self, workspace: Workspace, queries: Array, nprobe: int, closed: Array | None, totals: Array, multiplies: bool
-    ) -> Probes:
+    def choose(self, workspace: Workspace, queries: Array, nprobe: int, totals: Array, multiplies: bool) -> Probes:
         """`queries` are padded to `dim`. `multiplies` asks for tensor cores even if the centres alone need none."""
         card, count = self.card, len(queries)
         scan = Scan(
@@ -90,7 +97,7 @@ class CentreList:
             slots=self.slots,
             directory=self.directory,
             first_page=self.first_page,
-            hidden=closed,
+            hidden=None,
             queries=queries,
             probes=None,
             starts=None,
@@ -106,11 +113,14 @@ class CentreList:
             splits = plan.splits_for(count, self.nlist, plan.SCORED_ROWS, card)
             workspace.launch(kernel(card, DIRECT, "score_rows<Float32>"), count * splits, scan, splits)
 
-        capacity, spill, shared = collector_room(workspace, count, nprobe)
+        nearer = workspace.empty((count, nprobe // 2), np.int32) if len(totals) > TOTALS and nprobe > 1 else None
+        blocks = count if nearer is None else 2 * count
+        capacity, spill, shared = collector_room(workspace, blocks, nprobe)
         choice = ProbeChoice(
             centres=self.centres,
             probes=workspace.empty((count, nprobe), np.int32),
             probe_bounds=workspace.empty((count, nprobe), np.float32),
+            nearer=nearer,
             spill=spill,
             totals=totals,
             dim=self.centres.shape[1],
@@ -118,8 +128,8 @@ class CentreList:
             capacity=capacity,
             longest=self.longest,
         )
-        workspace.launch(kernel(card, PROBES, "choose_probes"), count, scan, choice, shared=shared)
-        return Probes(choice.probes, choice.probe_bounds if multiplies else None, totals)
+        workspace.launch(kernel(card, PROBES, "choose_probes"), blocks, scan, choice, shared=shared)
+        return Probes(choice.probes, choice.probe_bounds if multiplies else None, totals, nearer)
 
     def _multiply(self, scan: Scan) -> None:
         tiling, terms = plan.tiling(self.card, self.dim, False, False), cp.empty((scan.count, 4), np.float32)

@@ -82,7 +82,7 @@ class Scanner(NamedTuple):
         # Room for every query to probe the longest lists saves waiting for a count.
         (pages, tasks), group = plan.most_work(lists.directory.most_pages, count, nprobe), self.group_for(nprobe, k)
         if plan.scan_bytes(pages, tasks, group) + packed_bytes > budget:
-            pages, tasks = wait_for(probes.totals)
+            pages, tasks = wait_for(probes.totals)[:2].tolist()
             group = plan.group_for(pages * PAGE / count, k)
             if (size := plan.scan_bytes(pages, tasks, group) + packed_bytes) > budget and count > 1:
                 del scan, starts, counts, arrivals

@@ -1,7 +1,7 @@
-"""Takes a search to the device a chunk of queries at a time, and keeps its recall up under a filter.
+"""Takes a search to the device in the rounds of `stopping.py`, a chunk of queries at a time.
 
-Probed lists hold few of the rows that a filter allows. So the probes are widened until they cover as many allowed rows
-as a search without it would read, unless so few are allowed that an exact search among them is quicker.
+A query's rounds depend only on the query and the sizes of its filter's sets. How queries are grouped, and which way a
+round is computed, changes only the time.
 """
 
 import math
@@ -9,142 +9,191 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from warpbook.index.ivf import plan
+from warpbook.index.ivf import all_lists, plan
 from warpbook.index.ivf.engine import SearchView
 from warpbook.index.ivf.lists import beside
 from warpbook.index.ivf.store import SMALL_BYTES, IVFStore
-from warpbook.ops.knn import StoredRows
-from warpbook.runtime.arrays import Array, array_module
+from warpbook.index.stopping import Probing, Rule, first_probes, in_rounds
+from warpbook.runtime.arrays import Array, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.memory import scratch_budget
 from warpbook.runtime.streaming import chunk_slices
-from warpbook.search.filters import Filter, IdSet, RowFilter
-from warpbook.search.merging import extend
-from warpbook.search.ranges import RangeCollector
-from warpbook.search.vectors import Found, padding
+from warpbook.search.filters import Filter, IdSet
+from warpbook.search.ranges import RangeCollector, are_within
+from warpbook.search.vectors import Found
 
-SCAN_COST = 4  # of a row in a probed list, in rows of an exact search, which gathers nothing and fills its tiles
 FEW_QUERIES = 16  # their scratch is small
 OWN_SEARCH_PAIRS = 1 << 22  # queries times allowed ids: from here, measuring each pair costs more than a call does
-LIGHT_DENIAL = 1 / 32  # of the rows. A set that denies fewer leaves the probes as they are.
+LIGHT_DENIAL = 1 / 32  # of the rows. A set that denies fewer is not worth a mask of its own.
+MOST_WATCHED = 2048  # rows within a radius. A query with more searches all lists.
 
 
 class StoreSearch:
     """One call's search of a trained store."""
 
     def __init__(
-        self, call: Call, store: IVFStore, nprobe: int, refine: float, max_memory: int | None, progress: bool
+        self,
+        call: Call,
+        store: IVFStore,
+        probing: Probing,
+        refine: float,
+        max_memory: int | None = None,
+        progress: bool = False,
     ) -> None:
-        self.call, self.store, self.engine = call, store, store.engine
-        self.quantizer, self.lists = store.parts
-        self.nprobe, self.refine, self.max_memory, self.progress = nprobe, refine, max_memory, progress
-        self.widens = not store.design.codec.like_faiss  # Faiss's filters only take rows out of the probed lists
+        self.call, self.store, self.engine, (self.quantizer, self.lists) = call, store, store.engine, store.parts
+        self.probing, self.refine, self.max_memory, self.progress = probing, refine, max_memory, progress
 
-    def nearest(self, queries: Array, filter: Filter, out: Found) -> None:
-        if not (filter and filter.per_query):
-            return self._nearest(queries, filter, out)
-        for members, own in self._groups(filter, len(queries)):
-            found = array_module(out[0]).empty_like(out[0][: len(members)]), out[1][: len(members)].copy()
-            self._nearest(queries[beside(members, queries)], own, found)
-            members = self.call.place(members)
-            out[0][members], out[1][members] = found
+    def nearest(self, queries: Array, k: int, filter: Filter) -> Found:
+        shape = len(queries), k
+        out = self.call.output(None, shape, np.float32), self.call.output(None, shape, np.int64)
+        for members, view, rule in self._groups(filter, len(queries), k):
+            if rule is None:
+                self._round(view, queries, members, 0, out)
+                continue
+
+            def search(members: Array, nprobe: int, view: SearchView = view, rule: Rule = rule) -> Array:
+                late = self._round(view.probing(nprobe), queries, members, rule.watched, out)
+                if rule.watched or nprobe == self.lists.nlist:
+                    return late
+                return to_host(out[1][:, min(k, self.lists.count) - 1])[members] == -1
+
+            in_rounds(rule, members, self.lists.nlist, search)
+        return out
 
     def within(self, queries: Array, filter: Filter, limit: float, hits: RangeCollector) -> None:
-        groups = self._groups(filter, len(queries)) if filter.per_query else [(np.arange(len(queries)), filter)]
-        for members, own in groups:
-            view, _ = self._view(own)
-            if self.widens and isinstance(own.allow, tuple):  # so few rows are allowed that they could be in any list
-                view = view._replace(nprobe=self.lists.nlist, closed=None)
-            some = queries[beside(members, queries)] if filter.per_query else queries
-            for rows, chunk, budget in self._chunks(some, view.nprobe, 0):
-                numbers, part = self.call.place(members[rows]), view._replace(filter=view.filter.of(rows))
-                for query, distances, ids in self.engine.within(part, chunk, limit, hits, budget):
-                    hits.keep(numbers[query], distances, ids)
+        for members, view, rule in self._groups(filter, len(queries), None):
+            probes = np.full(len(queries), view.nprobe)
+            if rule and rule.watched:
+                self._find_probes(view, rule, queries, members, limit, probes)
+            for nprobe in np.unique(probes[members]).tolist():
+                some = members[probes[members] == nprobe]
+                for rows, chunk, budget in self._chunks(queries, some, nprobe, 0):
+                    part = view._replace(nprobe=nprobe, filter=_filter_of(view.filter, some[rows], len(queries)))
+                    for query, distances, ids in self.engine.within(part, chunk, limit, hits, budget):
+                        hits.keep(self.call.place(some[rows])[query], distances, ids)
 
-    def _groups(self, filter: Filter, queries: int) -> Iterator[tuple[Array, Filter]]:
-        """Queries that can be searched together. A group's own sets are all small; any large set is shared."""
-        sets = [part if isinstance(part, tuple) else None for part in (filter.allow, filter.deny)]
-        allowed, denied = (np.zeros(queries) if own is None else np.fromiter(map(len, own), int) for own in sets)
-        kinds = sum(_kinds(own) * queries**power for power, own in enumerate(sets) if own is not None)
-        _, group_of, group_sizes = np.unique(kinds, return_inverse=True, return_counts=True)
-        if sets[0] is None:
-            alone = denied > LIGHT_DENIAL * self.lists.count
+    def _find_probes(
+        self, view: SearchView, rule: Rule, queries: Array, members: Array, limit: float, probes: Array
+    ) -> None:
+        """Sets `probes` to where a search stops that watches at least as many rows as lie within the limit."""
+        nlist, xp = self.lists.nlist, self.engine.xp
+
+        def search(members: Array, nprobe: int) -> Array:
+            probes[members], late = nprobe, np.ones(len(members))
+            unsettled, watched = np.arange(len(members)), rule.watched
+            while len(unsettled) and nprobe < nlist and watched <= MOST_WATCHED:
+                full = []
+                for rows, chunk, budget in self._chunks(queries, some := members[unsettled], nprobe, watched):
+                    found = xp.empty((len(chunk), watched), np.float32), xp.empty((len(chunk), watched), np.int64)
+                    part = view._replace(nprobe=nprobe, filter=_filter_of(view.filter, some[rows], len(queries)))
+                    late[unsettled[rows]] = self.engine.nearest(part, chunk, 0, watched, found, budget)
+                    full.append(
+                        to_host(are_within(found[0][:, -1], limit, self.quantizer.metric) & (found[1][:, -1] != -1))
+                    )
+                unsettled, watched = unsettled[np.concatenate(full)], 4 * watched
+            late[unsettled] = 1
+            return late
+
+        in_rounds(rule, members, nlist, search)
+
+    def _round(self, view: SearchView, queries: Array, members: Array, watched: int, out: Found) -> Array:
+        """Fills in the members' rows of `out`. If any rows are `watched`, it returns the share of them that is late."""
+        k, count, late = out[1].shape[1], self.lists.count, []
+        shortlist = 0 if view.is_exact else min(math.ceil(self.refine * k), count)
+        for rows, chunk, budget in self._chunks(queries, members, view.nprobe, max(shortlist, watched, min(k, count))):
+            found = out
+            if len(members) < len(queries):
+                found = (
+                    self.engine.xp.empty((len(chunk), k), np.float32),
+                    self.engine.xp.empty((len(chunk), k), np.int64),
+                )
+            elif len(chunk) < len(queries):
+                found = out[0][rows], out[1][rows]
+            part = view._replace(filter=_filter_of(view.filter, members[rows], len(queries))) if view.filter else view
+            if view.is_exact:
+                all_lists.search(self.call, self.engine, part, chunk, found, budget)
+            else:
+                late.append(self.engine.nearest(part, chunk, shortlist, watched, found, budget))
+            if len(members) < len(queries):
+                numbers = self.call.place(members[rows])
+                out[0][numbers], out[1][numbers] = found
+        return None if not (watched and late) else late[0] if len(late) == 1 else np.concatenate(late)
+
+    def _groups(self, filter: Filter, queries: int, k: int | None) -> Iterator[tuple[Array, SearchView, Rule | None]]:
+        """Queries that can be searched together, with their rule unless their probes are fixed."""
+        probing, lists = self.probing, self.lists
+        rule = probing.usual if not filter and k is not None and k <= probing.k else probing.general
+        first = min(probing.nprobe if rule is None else rule.first, lists.nlist)
+        if not (queries and lists.count) or self.store.design.codec.like_faiss:
+            yield np.arange(queries), self._view(filter, first), None
+        elif not filter:
+            yield np.arange(queries), self._view(filter, first), rule
         else:
+            allowed, denied = _sizes(filter.allow, queries, lists.count), _sizes(filter.deny, queries, 0)
+            shares = np.minimum(allowed / lists.count, 1) * np.maximum(1 - denied / lists.count, 0)
+            starts = first_probes(first, shares, lists.nlist)
+            for members, own in _by_sets(filter, allowed, denied > LIGHT_DENIAL * lists.count):
+                view = self._view(own, first)
+                for start in np.unique(starts[members]).tolist():
+                    # Fixed probes were not chosen for a filter that takes many of their rows.
+                    own_rule = rule or (Probing.untuned(lists.nlist).general if start > first else None) or Rule(first)
+                    yield members[starts[members] == start], view._replace(nprobe=start), own_rule._replace(first=start)
+
+    def _view(self, filter: Filter, nprobe: int) -> SearchView:
+        lists = self.lists
+        hidden, permitted = (
+            self.engine.hide(lists, filter.shared)
+            if filter and filter.shared and lists.count
+            else (lists.dead, lists.count)
+        )
+        return SearchView(self.quantizer, lists, nprobe, hidden, permitted, filter and filter.per_query)
+
+    def _chunks(self, queries: Array, members: Array, nprobe: int, kept: int) -> Iterator[tuple[slice, Array, int]]:
+        """Prepared members, each to have `kept` results, and the bytes that are left for the scan."""
+        count, design, whole = len(members), self.store.design, len(members) == len(queries)
+        few = self.max_memory is None and count <= FEW_QUERIES
+        budget = SMALL_BYTES if few else scratch_budget(self.call.card, self.max_memory)
+        dim, nlist = design.codec.dim, design.nlist
+        held = plan.query_bytes(dim, nprobe, kept, design.rotates)
+        # Its bound for each centre is gone before the scan begins.
+        chunk_rows = max(1, min(budget // (2 * held), budget // (held + 4 * nlist + 4 * dim)))
+        left = max(1, budget - held * min(chunk_rows, count))  # alike for all, so that they reuse one block
+        progress, self.progress = self.progress, False  # the first round stands for all
+        for rows in chunk_slices(count, chunk_rows, progress=progress):
+            some = (
+                queries[beside(members[rows], queries)]
+                if not whole
+                else queries
+                if chunk_rows >= count
+                else queries[rows]
+            )
+            yield rows, self.store.prepared(self.call.place(some)), left
+
+
+def _filter_of(filter: Filter, members: Array, queries: int) -> Filter:
+    return filter.of(members.tolist()) if filter and len(members) < queries else filter
+
+
+def _sizes(sets: IdSet | tuple[IdSet, ...] | None, queries: int, default: int) -> Array:
+    if isinstance(sets, tuple):
+        return np.fromiter(map(len, sets), np.int64)
+    return np.full(queries, default if sets is None else len(sets))
+
+
+def _by_sets(filter: Filter, allowed: Array, denies_many: Array) -> Iterator[tuple[Array, Filter]]:
+    """Queries with the same large sets, which become a mask, and then all the others with the whole filter."""
+    alone = np.zeros(len(allowed), bool)
+    if filter.per_query:
+        kinds = np.zeros(len(allowed), np.int64)
+        for sets in (sets for sets in (filter.allow, filter.deny) if isinstance(sets, tuple)):
+            kinds = kinds * len(sets) + np.unique(np.fromiter(map(id, sets), np.uint64), return_inverse=True)[1]
+        _, group_of, group_sizes = np.unique(kinds, return_inverse=True, return_counts=True)
+        if isinstance(filter.allow, tuple):
             alone = (allowed * group_sizes[group_of] > OWN_SEARCH_PAIRS) | (allowed > OWN_SEARCH_PAIRS // 64)
+        else:
+            alone = denies_many
         for group in np.unique(group_of[alone]):
             members = np.flatnonzero(group_of == group)
             yield members, filter.of(int(members[0]))
-        if len(members := np.flatnonzero(~alone)):
-            yield members, filter if len(members) == queries else filter.of(members.tolist())
-
-    def _view(self, filter: Filter) -> tuple[SearchView, int]:
-        """What the filter leaves, and how many rows its shared part permits."""
-        lists = self.lists
-        if not filter or not filter.shared or not lists.count:
-            return SearchView(
-                self.quantizer, lists, self.nprobe, lists.dead, None, filter and filter.per_query
-            ), lists.count
-        hidden, left = self.engine.hide(lists, filter.shared)
-        permitted, open_lists = int(left.sum()), int(np.count_nonzero(left))
-        if not (permitted and self.widens):
-            return SearchView(self.quantizer, lists, self.nprobe, hidden, None, filter.per_query), permitted
-        nprobe = min(round(self.nprobe * lists.count / permitted), open_lists)
-        closed = None if open_lists == lists.nlist else self.call.place(left == 0)
-        return SearchView(self.quantizer, lists, nprobe, hidden, closed, filter.per_query), permitted
-
-    def _nearest(self, queries: Array, filter: Filter, out: Found) -> None:
-        k, (view, permitted) = out[1].shape[1], self._view(filter)
-        share, own_allow = permitted / max(1, self.lists.count), self.widens and isinstance(filter.allow, tuple)
-        few_permitted = 0 < share < 1 / 2 and share**2 <= SCAN_COST * self.nprobe / self.lists.nlist
-        if self.widens and few_permitted and not own_allow:
-            return self._exactly(view, queries, out)
-        shortlist = min(math.ceil(self.refine * k), self.lists.count)
-        for rows, chunk, budget in self._chunks(queries, view.nprobe, max(shortlist, min(k, self.lists.count))):
-            whole = len(chunk) == len(queries)
-            part = view if whole else view._replace(filter=view.filter.of(rows))
-            found = out if whole else (out[0][rows], out[1][rows])
-            if own_allow and permitted:
-                self.engine.nearest_allowed(part, chunk, found)
-            else:
-                self.engine.nearest(part, chunk, shortlist, found, budget)
-
-    def _exactly(self, view: SearchView, queries: Array, out: Found) -> None:
-        """Decodes the permitted rows, as many at a time as fit in a third of the budget."""
-        lists, k, xp = view.lists, out[1].shape[1], array_module(out[0])
-        every, metric = lists.slots(view.hidden), self.quantizer.metric
-        for rows, chunk, budget in self._chunks(queries, 0, 4 * min(k, len(every))):
-            (vectors, chunk), own, best = view.most_exact_storage(chunk), view.filter.of(rows), None
-            for part in chunk_slices(len(every), max(1, budget // 3 // (4 * vectors.codec.dim))):
-                slots = every[part]
-                permitted = RowFilter(own, beside(lists.ids_at(slots), slots)) if own else RowFilter()
-                stored = StoredRows.in_place(self.call.card, self.engine.decode(vectors, slots), metric)
-                blocks = [found for _, found in stored.nearest(chunk, k, permitted, max(1, budget // 2))]
-                distances, numbers = map(xp.concatenate, zip(*blocks, strict=True))
-                best = extend(best, (distances, numbers), part.start, min(k, part.stop), metric)
-            assert best is not None
-            best = best[0], xp.where(best[1] < 0, -1, beside(lists.ids_at(every[best[1]]), every))
-            for array, values, missing in zip(out, best, (padding(metric), -1), strict=True):
-                array[rows, : values.shape[1]] = values
-                array[rows, values.shape[1] :] = missing
-
-    def _chunks(self, queries: Array, nprobe: int, kept: int) -> Iterator[tuple[slice, Array, int]]:
-        """Prepared queries, each to have `kept` results, and the bytes that are left for the scan."""
-        few = self.max_memory is None and len(queries) <= FEW_QUERIES and nprobe
-        budget = SMALL_BYTES if few else scratch_budget(self.call.card, self.max_memory)
-        design = self.store.design
-        dim, nlist, held = (
-            design.codec.dim,
-            design.nlist,
-            plan.query_bytes(design.codec.dim, nprobe, kept, design.rotates),
-        )
-        # Its bound for each centre is gone before the scan begins.
-        chunk_rows = max(1, min(budget // (2 * held), budget // (held + 4 * nlist + 4 * dim)))
-        left = max(1, budget - held * min(chunk_rows, len(queries)))  # alike for all, so that they reuse one block
-        for rows in chunk_slices(len(queries), chunk_rows, progress=self.progress):
-            chunk = self.store.prepared(self.call.place(queries if chunk_rows >= len(queries) else queries[rows]))
-            yield rows, chunk, left
-
-
-def _kinds(sets: tuple[IdSet, ...]) -> Array:
-    """A number for each set, equal where the sets are the same object."""
-    return np.unique(np.fromiter(map(id, sets), np.uint64), return_inverse=True)[1]
+    if not alone.all():
+        yield np.flatnonzero(~alone), filter

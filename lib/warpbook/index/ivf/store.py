@@ -12,7 +12,9 @@ from warpbook.index.files.contents import Run
 from warpbook.index.ivf import plan
 from warpbook.index.ivf.engine import Engine
 from warpbook.index.ivf.lists import Batch, Lists, StoredVectors
-from warpbook.index.ivf.quantizer import Design, Quantizer
+from warpbook.index.ivf.quantizer import Design, Quantizer, train
+from warpbook.index.plan import training
+from warpbook.ops.kmeans import sample_rows
 from warpbook.runtime.arrays import Array, array_module, is_cupy, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.memory import rows_that_fit
@@ -128,7 +130,7 @@ class IVFStore:
         ids = to_host(ids) if len(ids) == 1 else ids
         lists = self.parts[1]
         dead, left = self.engine.hide(lists, Filter(deny=IdSet(ids[ids != -1])))
-        removed = lists.stored - int(left.sum())
+        removed = lists.stored - left
         if removed == lists.removed:
             return self
         lists = replace(lists, dead=dead, removed=removed)
@@ -163,15 +165,34 @@ class IVFStore:
         return quantizer.codecs[0].rounding(lists.pools[0], self.engine.locate(lists, ids)[0])
 
     def vectors(self, call: Call, ids: Array) -> tuple[Array, Array]:
-        (quantizer, lists), dim = self.parts, self.design.codec.dim
         if not (len(self) and len(ids)):
-            return call.output(None, (0, dim), np.float32), np.zeros(len(ids), bool)
-        slots, known = self.engine.locate(lists, ids)
+            return call.output(None, (0, self.design.codec.dim), np.float32), np.zeros(len(ids), bool)
+        slots, known = self.engine.locate(self.parts[1], ids)
+        return self.rows_at(slots), known
+
+    def rows_at(self, slots: Array) -> Array:
+        """From the most exact storage, and not rotated."""
+        quantizer, lists = self.parts
         vectors = self.engine.decode(StoredVectors(quantizer.codecs[-1], lists.pools[-1], lists), slots)
         if quantizer.rotation is not None and not self.design.keeps_full_rows:
-            for rows in chunk_slices(len(slots), max(1, DECODED_VALUES // dim)):
+            for rows in chunk_slices(len(slots), max(1, DECODED_VALUES // vectors.shape[1])):
                 vectors[rows] = rotated(vectors[rows], quantizer.rotation.T)
-        return vectors, known
+        return vectors
+
+    def retrained(self, call: Call, nlist: int, seed: int) -> Self:
+        """The same rows, around centres that are learnt from them."""
+        design, old = self.design._replace(nlist=nlist), self.parts[1]
+        slots, dim = old.slots(old.dead), design.codec.dim
+        wanted, iterations = training(max(nlist, design.codec.training_rows), dim, call.card is not None)
+        picked = slots[call.place(sample_rows(len(slots), wanted, seed))]
+        learnt = train(design, self.rows_at(picked), seed, None, iterations)
+        store = replace(self, design=design, lists=None).trained(learnt)
+        lists, bad = store.parts[1].with_room(max(len(slots), old.reserved)), self.engine.xp.zeros(1, np.int32)
+        for part in chunk_slices(len(slots), max(1, 4 * DECODED_VALUES // dim)):
+            lists = self.engine.append(lists, learnt.encode(self.rows_at(slots[part]), old.ids_at(slots[part]), bad))
+        if to_host(bad)[0]:
+            raise StorageError(f"a vector lies too far from its new centre for {design.codec.storage}; use more lists")
+        return replace(store, lists=replace(lists, reserved=old.reserved).trimmed())
 
 
 def _batches(lists: Lists) -> Iterator[Batch]:

@@ -67,6 +67,7 @@ class ProbeChoice(Struct, source=PROBES):
     centres: Pointer
     probes: Pointer
     probe_bounds: Pointer
+    nearer: Pointer
     spill: Pointer
     totals: Pointer
     dim: i32
@@ -83,6 +84,12 @@ class BestRows(Struct, source=SELECT):
     capacity: i64
     width: i64
     gives_slots: i64
+
+
+class NearerHalf(Struct, source=SELECT):
+    lists: Pointer
+    counts: Pointer
+    size: i64
 
 
 class RangeHits(Struct, source=SELECT):

@@ -15,6 +15,7 @@ struct ProbeChoice {
   const float* centres;  // [nlist][dim], without padding
   int* probes;
   float* probe_bounds;
+  int* nearer;   // [count][nprobe / 2], or null: the nearer half of the probes
   Found* spill;  // in place of shared memory, where `capacity` entries do not fit there
   Totals* totals;
   int dim, nprobe, capacity;  // at least nprobe + BATCH
@@ -45,13 +46,14 @@ __device__ inline float window(const Scan& scan, const float* query, float longe
   return square + magnitude + longest * longest < 0x1p108f ? width + 0x1p-97f : infinity();
 }
 
-// One block a query.
+// One block a query, and a second one for the nearer half.
 __global__ void __launch_bounds__(THREADS) choose_probes(const Scan scan, const ProbeChoice choice) {
   __shared__ __align__(16) int bins[BINS];
   __shared__ u16 borderline[ROUND];
   __shared__ int border, taken, borderline_count, offered;
-  const i64 query = blockIdx.x;
-  const int nprobe = choice.nprobe, fours = scan.pages_in(0) * (PAGE / 4), me = threadIdx.x;
+  const bool halved = choice.nearer && blockIdx.x % 2;
+  const i64 query = choice.nearer ? blockIdx.x / 2 : blockIdx.x;
+  const int nprobe = choice.nprobe >> halved, fours = scan.pages_in(0) * (PAGE / 4), me = threadIdx.x;
   const float *vector = scan.query(query), *bounds = scan.bounds + query * fours * 4;
   const auto four_at = [&](int i) { return reinterpret_cast<const Quad<float>*>(bounds)[i]; };
   const float width = window(scan, vector, choice.longest);
@@ -91,11 +93,12 @@ __global__ void __launch_bounds__(THREADS) choose_probes(const Scan scan, const 
       }
     }
   }
-  Found* entries = choice.spill ? choice.spill + query * choice.capacity : reinterpret_cast<Found*>(dynamic_shared());
+  Found* entries = choice.spill ? choice.spill + i64(blockIdx.x) * choice.capacity : reinterpret_cast<Found*>(dynamic_shared());
   TopK<Found, THREADS> best(entries, &offered, choice.capacity);
 
   const auto write = [&](int place, int list, float bound) {
-    choice.probes[query * nprobe + place] = list, choice.probe_bounds[query * nprobe + place] = bound;
+    if (halved) choice.nearer[query * nprobe + place] = list;
+    else choice.probes[query * nprobe + place] = list, choice.probe_bounds[query * nprobe + place] = bound;
   };
   const float first_borderline = border, first_out = border + 1;
   for (int first = 0; first < 4 * fours; first += ROUND) {

@@ -17,15 +17,13 @@ struct LiveRows {
   }
 };
 
-// One thread a slot: marks the rows that are dead or not permitted, and counts each list's others.
-__global__ void __launch_bounds__(256) hide_rows(const LiveRows live, const Filter filter, bool* hidden, int* left) {
+// One thread a slot: marks the rows that are dead or not permitted, and counts the others.
+__global__ void __launch_bounds__(256) hide_rows(const LiveRows live, const Filter filter, bool* hidden, i64* left) {
   const i64 slot = grid_thread();
-  if (slot >= live.capacity) return;
-  const int list = live.list_at(slot);
-  const bool permitted = list >= 0 && filter.permits(0, live.slots.id(slot));
-  hidden[slot] = list >= 0 ? !permitted : live.dead && live.dead[slot];
-  const u32 lanes = __ballot_sync(ALL_LANES, permitted);
-  if (lane() == __ffs(lanes) - 1) atomicAdd(left + list, __popc(lanes));
+  const bool holds_row = slot < live.capacity && live.list_at(slot) >= 0;
+  const bool permitted = holds_row && filter.permits(0, live.slots.id(slot));
+  if (slot < live.capacity) hidden[slot] = holds_row ? !permitted : live.dead && live.dead[slot];
+  if (const int count = __syncthreads_count(permitted); count && threadIdx.x == 0) claim(left, count);
 }
 
 // One thread a slot: lowers firsts[i] to the list and slot of any row whose id is wanted[i]. Those ids ascend.

@@ -122,10 +122,28 @@ struct BestRows {
   }
 };
 
+// Counts how many of each query's best rows lie in the nearer half of its probes. stopping.py says why.
+struct NearerHalf {
+  const int* lists;  // [count][size]
+  i64* counts;       // which start at zero
+  i64 size;
+
+  __device__ void count(const Scan& scan, const Found* entries, int found) const {
+    for (int i = threadIdx.x; i < size; i += THREADS) {
+      const int list = lists[blockIdx.x * size + i];
+      const u32 first = scan.first_page[list] * PAGE, addresses = u32(scan.pages_in(list)) * PAGE;
+      int own = 0;
+      for (int j = 0; j < found; ++j) own += entries[j].id - first < addresses;
+      if (own) claim(counts + blockIdx.x, own);
+    }
+  }
+};
+
 // Measures the groups with the lowest bounds, which gives a k-th score, and then every other whose bound is no higher.
 // If STAGED, the codec's tables and the query follow the collector in shared memory.
 template <class Codec, bool STAGED = false>
-__global__ void __launch_bounds__(THREADS, 8) select_nearest(const Scan scan, const Filter filter, const BestRows best) {
+__global__ void __launch_bounds__(THREADS, 8)
+select_nearest(const Scan scan, const Filter filter, const BestRows best, const NearerHalf nearer) {
   Measure<Codec> measure{scan, filter};
   if constexpr (STAGED) {
     float* const room = reinterpret_cast<float*>(dynamic_shared() + (best.spill ? 0 : best.capacity * sizeof(Found)));
@@ -162,15 +180,17 @@ __global__ void __launch_bounds__(THREADS, 8) select_nearest(const Scan scan, co
                  [&] { found = top.keep(best.k), limit = kth(); });
   }
   best.report(scan, top.entries, found);
+  if (found == best.k) nearer.count(scan, top.entries, found);
 }
 
-// Measures each query's shortlist of slots, of which -1 is none.
+// Measures each query's shortlist of slots, of which -1 is none. Those of two queries start `step` apart.
 template <class Codec>
-__global__ void __launch_bounds__(THREADS) rescore_shortlist(const Scan scan, const BestRows best, const i64* slots, i64 shortlist) {
+__global__ void __launch_bounds__(THREADS)
+rescore_shortlist(const Scan scan, const Filter filter, const BestRows best, const i64* slots, i64 shortlist, i64 step) {
   auto top = best.collector();
   for (i64 i = threadIdx.x; i - threadIdx.x < shortlist; i += THREADS) {
-    const i64 slot = i < shortlist ? slots[blockIdx.x * shortlist + i] : -1;
-    best.collect(top, Measure<Codec>{scan, Filter{}}, slot < 0 ? NOWHERE : address_of(scan, slot));
+    const i64 slot = i < shortlist ? slots[blockIdx.x * step + i] : -1;
+    best.collect(top, Measure<Codec>{scan, filter}, slot < 0 ? NOWHERE : address_of(scan, slot));
   }
   best.report(scan, top.entries, top.keep(best.k));
 }

@@ -1,0 +1,260 @@
+"""Searches keep their recall whatever the queries, k and filter, and an answer depends on nothing but its query."""
+
+import copy
+import io
+import pickle
+import threading
+
+import numpy as np
+import pytest
+
+import warpbook as wb
+from warpbook.index import stopping
+from warpbook.index.ivf import plan
+from warpbook.index.ivf.quantizer import Quantizer
+
+ROWS = 8000
+
+
+@pytest.fixture(autouse=True)
+def fewer_queries(monkeypatch):
+    monkeypatch.setattr("warpbook.index.recall.SAMPLED_QUERIES", 400)
+
+
+def documents(rows, seed=0):
+    """On 60 topics, in 24 dimensions."""
+    random, topics = np.random.default_rng([1, seed]), np.random.default_rng(0).standard_normal((60, 24))
+    return (topics[random.integers(60, size=rows)] + 0.6 * random.standard_normal((rows, 24))).astype(np.float32)
+
+
+def questions(rows):
+    """Between the topics."""
+    return 0.4 * np.random.default_rng(2).standard_normal((rows, 24), np.float32)
+
+
+def filled(index, x, ids=None):
+    index.train(x)
+    index.add(x, ids)
+    return index
+
+
+def distances_of(queries, x):
+    queries, x = queries.astype(np.float64), x.astype(np.float64)
+    return np.square(queries).sum(axis=1)[:, None] + np.square(x).sum(axis=1) - 2 * queries @ x.T
+
+
+def recall_of(found, true):
+    """By distance. `found` holds row numbers, and `true` every distance, infinite where a row is not allowed."""
+    limits = np.sort(true, axis=1)[:, found.shape[1] - 1, None]
+    return ((np.take_along_axis(true, found, axis=1) <= limits + 1e-6 * np.abs(limits)) & (found >= 0)).mean()
+
+
+def assert_recall_holds(index, x, rows, others, least):
+    for queries in (rows, others):
+        true = distances_of(queries, x)
+        for k in (1, 10, 100):
+            assert recall_of(index.search(queries, k)[1], true) >= least - 0.03 * (k == 1), k
+    true, denied = distances_of(rows, x), np.argsort(distances_of(rows, x), axis=1)[:, :300]
+    radius = np.quantile(true, 100 / len(x))
+    assert len(index.range_search(rows, radius)[2]) >= 0.9 * (true < radius).sum()
+    np.put_along_axis(true, denied, np.inf, axis=1)
+    assert recall_of(index.search(rows, 10, deny=[wb.IdSet(own) for own in denied])[1], true) >= least
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+@pytest.mark.parametrize("storage", ["float16", "pq"])
+def test_recall_holds_for_any_queries_k_and_filter(device, storage, tuned):
+    if storage == "pq":
+        index = filled(wb.IVFPQIndex(24, 200, 12, 6, refine=8, device=device), x := documents(ROWS))
+    else:
+        index = filled(wb.IVFIndex(24, 200, storage=storage, device=device), x := documents(ROWS))
+    if tuned:
+        assert 0.95 <= index.tune() <= 1
+        assert recall_of(index.search(questions(100), 10, index.nprobe)[1], distances_of(questions(100), x)) < 0.8
+    assert_recall_holds(index, x, documents(100, seed=1), questions(100), 0.93)
+
+
+def test_recall_holds_on_sift(device, sift):
+    x, queries = sift.base.astype(np.float32), sift.queries.astype(np.float32)
+    index = filled(wb.IVFIndex(128, 256, device=device), x)
+    index.tune()
+    assert_recall_holds(index, x, queries, np.random.default_rng(0).permuted(queries, axis=1), 0.93)
+
+
+def test_recall_holds_on_word_embeddings(device, minilm):
+    x, words = minilm[2000:8000], minilm[8000:8200]
+    index = filled(wb.IVFIndex(384, 128, storage="float16", device=device), x)
+    assert_recall_holds(index, x, words[:60], (words[:60] - words[100:160]) / 2, 0.93)
+
+
+def test_recall_holds_after_removals_and_growth(device):
+    index, x = filled(wb.IVFIndex(24, 200, device=device), documents(ROWS)), documents(ROWS)
+    index.tune()
+    assert index.remove(np.flatnonzero(np.arange(ROWS) % 16)) == ROWS * 15 // 16
+    true = np.where(np.arange(ROWS) % 16, np.inf, distances_of(queries := documents(100, seed=1), x))
+    assert recall_of(index.search(queries, 10)[1], true) >= 0.94
+    index.add(later := questions(3100)[100:])
+    true = np.hstack(
+        [np.where(np.arange(ROWS) % 16, np.inf, distances_of(questions(100), x)), distances_of(questions(100), later)]
+    )
+    assert recall_of(index.search(questions(100), 10)[1], true) >= 0.94
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("nprobe", [None, 3])
+@pytest.mark.parametrize(("kind", "metric"), [("int8", "l2"), ("float32", "inner_product"), ("refined", "l2")])
+def test_an_answer_does_not_depend_on_its_batch(device, monkeypatch, kind, metric, nprobe):
+    x, queries = documents(2000), np.vstack([documents(4, seed=1), questions(3)])
+    if kind == "refined":
+        index = filled(wb.IVFPQIndex(24, 150, 4, 4, refine=2, rotate=True, id_storage="host", device=device), x)
+    else:
+        index = filled(wb.IVFIndex(24, 150, metric, kind, device=device), x)
+    random, nearest = np.random.default_rng(0), np.argsort(distances_of(queries[:1], x)[0])
+    sets = [wb.IdSet(ids) for ids in (random.permutation(2000)[:1700], nearest[1000:], nearest[-40:], nearest[:3], [])]
+    for name in ("allow", "deny"):
+        own = [sets[number % len(sets)] for number in range(len(queries))]
+        together = index.search(queries, 5, nprobe, **{name: own})
+        for route in ("scan", "measure", "decode"):
+            monkeypatch.setattr(
+                plan, "all_lists_route", lambda _, rows, *sizes, route=route, **device: route if rows else "scan"
+            )
+            for number, id_set in enumerate(own):
+                distances, ids = index.search(queries[number : number + 1], 5, nprobe, **{name: id_set})
+                np.testing.assert_array_equal(ids[0], together[1][number])
+                np.testing.assert_allclose(distances[0], together[0][number], rtol=1e-6 * (device == "cpu"))
+                assert (ids != -1).sum() == min(5, len(id_set) if name == "allow" else 2000 - len(id_set))
+    np.testing.assert_equal(index.search(queries, 5, nprobe, max_memory=30_000)[1], index.search(queries, 5, nprobe)[1])
+
+
+def test_the_exact_search_of_the_last_round_leaves_near_ties_to_the_scan(device, monkeypatch):
+    """From so far away, float32 distances tie in droves, and each way of summing them breaks the ties differently."""
+    index, queries = filled(wb.IVFIndex(24, 4, storage="int8", device=device), documents(600)), 3e6 * questions(20)
+    monkeypatch.setattr(plan, "all_lists_route", lambda *sizes, **device: "decode")
+    np.testing.assert_equal(index.search(queries, 5), index.search(queries, 5, nprobe=4))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("tensor_cores", [False, True])
+def test_a_query_stops_at_the_first_round_with_few_late_rows(device, contents, force_plan, tensor_cores):
+    force_plan(tensor_cores=tensor_cores)
+    index = filled(wb.IVFIndex(24, 210, storage="int8", device=device), documents(4000))
+    rule = stopping.Rule(first=4, watched=16, most_late=0.3)
+    index._probing = stopping.Probing(4, 0.9, 0, rule, rule)
+    queries, held, stops = np.vstack([documents(20, seed=1), questions(10)]), contents(index), set()
+    ranks = distances_of(queries, held.file.centres).argsort(axis=1).argsort(axis=1)[:, held.labels]
+    for found, true, rank in zip(index.search(queries, 5)[1], distances_of(queries, held.rows), ranks, strict=True):
+        nprobe = 4
+        while nprobe < 210:
+            best = np.argsort(np.where(rank < nprobe, true, np.inf))[:16]
+            late = (rank[best] >= nprobe // 2).mean() if (rank[best] < nprobe).all() else 1.0
+            if late <= 0.3:
+                break
+            nprobe = int(stopping.next_probes(nprobe, np.array([late]), 210)[0])
+        np.testing.assert_array_equal(found, held.ids[np.argsort(np.where(rank < nprobe, true, np.inf))[:5]])
+        stops.add(nprobe)
+    assert len(stops) >= 3
+
+
+def test_a_search_gives_k_rows_whenever_there_are_as_many(device):
+    index = filled(wb.IVFIndex(24, 200, device=device), documents(2000))
+    index.tune(0.5, k=1, queries=documents(300, seed=1))
+    for k in (1, 40, 400, 2000):
+        assert (index.search(documents(5, seed=2), k)[1] != -1).all()
+
+
+def test_what_fixes_the_probes_and_what_is_saved(device):
+    index, queries = filled(wb.IVFIndex(24, 100, device=device), documents(3000)), questions(30)
+    assert index.recall == 0.95 and "recall=0.95" in repr(index)
+    index.tune(0.9)
+    index.save(file := io.BytesIO())
+    for twin in (
+        wb.load_index(file.getvalue(), device=device),
+        copy.deepcopy(index),
+        pickle.loads(pickle.dumps(index)),
+    ):
+        assert (twin.recall, twin.nprobe) == (0.9, index.nprobe)
+        np.testing.assert_array_equal(twin.search(queries, 10)[1], index.search(queries, 10)[1])
+    fixed = index.search(queries, 10, index.nprobe)[1]
+    assert (fixed != index.search(queries, 10)[1]).any()
+    faiss = pytest.importorskip("faiss")
+    theirs = faiss.deserialize_index(np.frombuffer(file.getvalue(), np.uint8))
+    index.nprobe = index.nprobe
+    for twin in (index, copy.deepcopy(index), wb.load_index(faiss.serialize_index(theirs).tobytes(), device=device)):
+        assert twin.recall is None and f"nprobe={index.nprobe}" in repr(twin)
+        np.testing.assert_array_equal(twin.search(queries, 10)[1], fixed)
+    index.recall = 1
+    assert recall_of(index.search(queries, 10)[1], distances_of(queries, documents(3000))) == 1
+    with pytest.raises(ValueError, match="recall is 2"):
+        index.recall = 2
+
+
+@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.parametrize(("copies", "rows_per_id"), [(12, 1), (1, 1500)])
+def test_tune_measures_truly_with_copies_and_repeated_ids(device, copies, rows_per_id, given):
+    random = np.random.default_rng(0)
+    x, fresh = (random.standard_normal((rows, 10), np.float32) for rows in (6000 // copies, 400))
+    x, ids = np.tile(x, (copies, 1)), np.arange(6000) // rows_per_id
+    index, numbered = (filled(wb.IVFIndex(10, 100, device=device), x, own) for own in (ids, None))
+    measured = index.tune(0.9, x=x, ids=ids) if given else index.tune(0.9)
+    numbered._probing, true = index._probing, distances_of(fresh, x)
+    assert recall_of(numbered.search(fresh, 10)[1], true) >= measured - 0.03
+    assert recall_of(numbered.search(fresh, 10, index.nprobe)[1], true) >= 0.86
+
+
+def test_tune_allows_for_few_queries(device):
+    random = np.random.default_rng(0)
+    x, fresh = (random.standard_normal((rows, 10), np.float32) for rows in (4000, 400))
+    index, true = filled(wb.IVFIndex(10, 100, device=device), x), distances_of(fresh, x)
+    for count in (1, 5, 20, 20, 20):
+        index.tune(0.95, queries=random.standard_normal((count, 10), np.float32))
+        assert recall_of(index.search(fresh, 10)[1], true) >= 0.945
+
+
+def test_build_index_tunes_on_the_queries_that_it_is_given(device, monkeypatch):
+    monkeypatch.setattr("warpbook.index.plan.FEW_ROWS", 100)
+    x, asked = documents(ROWS), questions(600)
+    index, plain = (wb.build_index(x, queries=own, device=device) for own in (asked[:400], None))
+    assert index.nprobe > 2 * plain.nprobe
+    assert recall_of(index.search(asked[400:], 10)[1], distances_of(asked[400:], x)) >= 0.94
+    with pytest.raises(ValueError, match="queries has 3 columns"):
+        wb.build_index(x, queries=asked[:, :3], device=device)
+
+
+@pytest.mark.parametrize("kind", ["float32", "int8", "refined"])
+def test_retraining_spreads_the_rows_that_an_index_has_grown_by(device, kind):
+    options = {"metric": "cosine", "id_storage": "host", "device": device}
+    index = (
+        wb.IVFPQIndex(24, 4, 12, 4, refine=9, **options)
+        if kind == "refined"
+        else wb.IVFIndex(24, 4, storage=kind, **options)
+    )
+    filled(index, documents(300)).tune(0.9)
+    index.add(documents(4000, seed=1) + 1, np.arange(4000) * 7 + 1000)
+    index.remove(np.arange(100))
+    ids, before = np.sort(index.ids), index.reconstruct(np.sort(index.ids))
+    index.retrain()
+    assert (index.nlist, index.recall, len(index)) == (64, 0.9, 4200) and index.list_sizes.max() < 400
+    np.testing.assert_allclose(index.reconstruct(ids), before, rtol=0, atol=0.01 * (kind == "int8"))
+    assert (index.search(before[:50], 1)[1][:, 0] == ids[:50]).all()
+    assert index.add(documents(1)).tolist() == [ids[-1] + 1]
+    index.nprobe = 8
+    index.retrain(16)
+    assert (index.nlist, index.nprobe, index.recall) == (16, 2, None)
+
+
+def test_searches_go_on_during_a_retraining_and_a_failure_changes_nothing(device, saved, monkeypatch):
+    index, answers = filled(wb.IVFIndex(24, 4, device=device), x := documents(1000)), []
+    before = saved(index)
+
+    def search_and_fail(*arguments):
+        other = threading.Thread(target=lambda: answers.append(index.search(x[:3], 1)[1].tolist()))
+        other.start()
+        other.join(60)
+        raise MemoryError
+
+    with pytest.raises(ValueError, match="holds 1,000 vectors; retraining it needs at least 1,001"):
+        index.retrain(1001)
+    monkeypatch.setattr(Quantizer, "encode", search_and_fail)
+    with pytest.raises(MemoryError):
+        index.retrain()
+    assert answers == [[[0], [1], [2]]] and saved(index) == before
