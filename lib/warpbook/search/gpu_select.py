@@ -9,7 +9,7 @@ from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import WARP, c_type, kernel
 from warpbook.runtime.structs import Bool, Pointer, Struct, f64, i64
 from warpbook.runtime.workspace import Workspace
-from warpbook.search.vectors import Found, padding
+from warpbook.search.vectors import Found, descends, padding
 
 SOURCE = Path(__file__).parent / "kernels" / "select.cu"
 ENTRY_BYTES = 16
@@ -53,7 +53,7 @@ def select(card: Card, workspace: Workspace, distances: Array, ids: Array | None
         width=width,
         parts=parts,
         k=k,
-        descending=metric != "l2",
+        descending=descends(metric),
         padding=padding(metric, dtype),
         capacity=capacity,
         spill=workspace.empty((queries * parts * entry_bytes,), np.uint8) if spills else None,

@@ -8,12 +8,12 @@ from warpbook.runtime.arrays import Array, array_module, gpu_of
 from warpbook.runtime.devices import choose_card
 from warpbook.runtime.workspace import Workspace
 from warpbook.search import gpu_select
-from warpbook.search.vectors import Found, padding
+from warpbook.search.vectors import Found, descends, padding
 
 
 def select(values: Array, ids: Array, k: int, metric: str) -> Found:
     """The nearest k in each row, or all of a shorter row. Ties go to the lower id, and id -1 goes last."""
-    order = np.lexsort((ids, values if metric == "l2" else -values, ids == -1), axis=1)[:, :k]
+    order = np.lexsort((ids, -values if descends(metric) else values, ids == -1), axis=1)[:, :k]
     values, ids = np.take_along_axis(values, order, 1), np.take_along_axis(ids, order, 1)
     values[ids == -1] = padding(metric, values.dtype)
     return values, ids

@@ -9,7 +9,9 @@ import numpy as np
 from warpbook.runtime.arrays import Array, array_module
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import whole_number
+from warpbook.runtime.lazy import cp
 from warpbook.runtime.memory import DEFAULT_SCRATCH_BYTES, free_gpu_bytes, require_host_memory
+from warpbook.search.vectors import descends
 
 BYTES_PER_RESULT = 80  # its query, distance and id: as found, joined and sorted, and what sorting takes
 
@@ -37,8 +39,8 @@ def as_radius(radius: Any) -> float:
 
 
 def farthest_within(radius: float, metric: str, dtype: Any) -> float:
-    """The last value of `dtype` that lies strictly within the radius: below it for L2, and above it for the others."""
-    sign = 1 if metric == "l2" else -1
+    """The last value of `dtype` strictly within the radius: below it for a distance, and above it for a score."""
+    sign = -1 if descends(metric) else 1
     with np.errstate(over="ignore"):
         rounded = np.dtype(dtype).type(sign * radius)
         return sign * float(rounded if float(rounded) < sign * radius else np.nextafter(rounded, -np.inf))
@@ -48,7 +50,7 @@ def keys(distances: Array, metric: str) -> Array:
     """Integers that rise with the distance, or fall with the score. CuPy would take subnormal floats for 0."""
     bits = distances.view(f"i{distances.itemsize}")
     magnitudes = bits & np.iinfo(bits.dtype).max
-    return array_module(bits).where(bits < 0 if metric == "l2" else bits >= 0, -magnitudes, magnitudes)
+    return array_module(bits).where(bits >= 0 if descends(metric) else bits < 0, -magnitudes, magnitudes)
 
 
 def are_within(distances: Array, limit: float, metric: str) -> Array:

@@ -11,6 +11,7 @@ from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, is
 from warpbook.runtime.streaming import chunk_slices
 
 METRICS = ("l2", "inner_product", "cosine")
+EXACT_METRICS = (*METRICS, "hamming")  # whose rows are packed bits, which have no mean to cluster round
 READ_IN_PLACE = frozenset(map(np.dtype, ("float32", "float16", "float64", "uint8", "int8")))
 PREPARING_BYTES = 24  # for each value: a float64 copy, a temporary, and the copy of the tile before
 CHECKED_VALUES = 1 << 20  # at a time, when looking for NaN
@@ -34,8 +35,16 @@ class NotFiniteError(ValueError):
         return "a distance overflows the result type; scale queries and database down, or pass them as float64"
 
 
-def as_vectors(value: ArrayLike, name: str, dim: int | None = None) -> Array:
+def as_vectors(value: ArrayLike, name: str, dim: int | None = None, metric: str = "l2") -> Array:
     vectors = as_array(value, name)
+    if metric == "hamming" and vectors.dtype != np.uint8:
+        listed = isinstance(value, list | tuple) and vectors.dtype.kind == "i"
+        if not (listed and ((vectors >= 0) & (vectors < 256)).all()):
+            raise TypeError(
+                f"{name} holds {vectors.dtype}; metric 'hamming' needs bits packed into uint8, "
+                "as np.packbits(bits, axis=1) gives them"
+            )
+        vectors = vectors.astype(np.uint8)
     if vectors.dtype.kind == "c" or vectors.itemsize > 8:
         raise TypeError(f"{name} holds {vectors.dtype}; it must hold integers, or float16, float32 or float64")
     if vectors.ndim != 2:
@@ -43,6 +52,11 @@ def as_vectors(value: ArrayLike, name: str, dim: int | None = None) -> Array:
     if dim is not None and vectors.shape[1] != dim:
         raise ValueError(f"{name} has {vectors.shape[1]} columns; it must have {dim}, as the database does")
     return vectors
+
+
+def descends(metric: str) -> bool:
+    """Whether larger values are nearer."""
+    return metric in ("inner_product", "cosine")
 
 
 @cache
@@ -55,7 +69,7 @@ def distance_type(*dtypes: Any) -> np.dtype[Any]:
 def padding(metric: str, dtype: Any = np.float32) -> float:
     """The distance of a missing neighbour, whose id is -1."""
     largest = float(np.finfo(distance_type(dtype)).max)
-    return largest if metric == "l2" else -largest
+    return -largest if descends(metric) else largest
 
 
 def needs_preparing(dtype: np.dtype[Any], metric: str) -> bool:

@@ -14,7 +14,7 @@ from warpbook.search.options import check_options
 from warpbook.search.ranges import as_radius
 from warpbook.search.results import Results, outputs
 from warpbook.search.vectors import (
-    METRICS,
+    EXACT_METRICS,
     Found,
     NotFiniteError,
     as_vectors,
@@ -40,8 +40,9 @@ def knn(
 ) -> Any:
     """The k rows of `database` nearest to each row of `queries`, as (distances, ids) or as ids alone.
 
-    `metric` is "l2" (squared), "inner_product" or "cosine". Each distance is summed in float64 and rounded once, and
-    ties go to the lower id, which is a row's number. Missing neighbours have id -1.
+    `metric` is "l2" (squared), "inner_product", "cosine", or "hamming" for bits packed into uint8. Each distance is
+    summed in float64 and rounded once, and ties go to the lower id, which is a row's number. Missing neighbours have
+    id -1.
 
     Only rows in `allow` and not in `deny` are found. Each is an array of row numbers, a boolean mask of the rows, an
     `IdSet`, or a list with an `IdSet` for each query. `out` is what would be returned: a pair, or the ids. `device` is
@@ -53,11 +54,11 @@ def knn(
     >>> distances.tolist(), ids.tolist()
     ([[1.0, 25.0]], [[2, 1]])
     """
-    k, metric = whole_number(k, "k", at_least=1), one_of(metric, "metric", METRICS)
+    k, metric = whole_number(k, "k", at_least=1), one_of(metric, "metric", EXACT_METRICS)
     with Call(device, queries, database, allow, deny, *outputs(out)) as call:
         check_options(call, "knn", max_memory)
-        database = call.reach(as_vectors(database, "database"))
-        queries = call.reach(as_vectors(queries, "queries", database.shape[1]))
+        database = call.reach(as_vectors(database, "database", metric=metric))
+        queries = call.reach(as_vectors(queries, "queries", database.shape[1], metric))
         permitted = as_row_filter(call, allow, deny, len(queries), len(database))
         dtype = distance_type(queries.dtype, database.dtype)
         results = Results(call, (queries, database), k, metric, dtype, return_distances, out)
@@ -86,8 +87,8 @@ def range_search(
 ) -> tuple[Any, Any, Any]:
     """Every row of `database` within `radius` of each row of `queries`, as flat (offsets, distances, ids).
 
-    Query i owns offsets[i]:offsets[i + 1], nearest first. "l2" keeps squared distances below the radius, and the other
-    metrics keep scores above it. More than `max_results` in all is a ValueError, and more than memory holds is a
+    Query i owns offsets[i]:offsets[i + 1], nearest first. "l2" and "hamming" keep distances below the radius, and the
+    other metrics keep scores above it. More than `max_results` in all is a ValueError, and more than memory holds is a
     MemoryError; both give the count. The distances, ties and other arguments are as in `knn`.
 
     >>> database = np.float32([[0], [1], [2], [9]])
@@ -95,11 +96,11 @@ def range_search(
     >>> offsets.tolist(), distances.tolist(), ids.tolist()
     ([0, 2, 3], [0.0, 1.0, 1.0], [0, 1, 3])
     """
-    radius, metric = as_radius(radius), one_of(metric, "metric", METRICS)
+    radius, metric = as_radius(radius), one_of(metric, "metric", EXACT_METRICS)
     with Call(device, queries, database, allow, deny) as call:
         check_options(call, "range_search", max_memory)
-        database = call.reach(as_vectors(database, "database"))
-        queries = call.reach(as_vectors(queries, "queries", database.shape[1]))
+        database = call.reach(as_vectors(database, "database", metric=metric))
+        queries = call.reach(as_vectors(queries, "queries", database.shape[1], metric))
         permitted = as_row_filter(call, allow, deny, len(queries), len(database))
         if not len(queries):
             require_finite(database, "database")
@@ -126,10 +127,10 @@ def knn_graph(
     >>> wb.knn_graph(np.float32([[0], [0], [5]]), 1)[1].tolist()
     [[1], [0], [0]]
     """
-    k, metric = whole_number(k, "k", at_least=1), one_of(metric, "metric", METRICS)
+    k, metric = whole_number(k, "k", at_least=1), one_of(metric, "metric", EXACT_METRICS)
     with Call(device, x, *outputs(out)) as call:
         check_options(call, "knn_graph", max_memory)
-        x = call.reach(as_vectors(x, "x"))
+        x = call.reach(as_vectors(x, "x", metric=metric))
         results = Results(call, (x,), k, metric, distance_type(x.dtype), return_distances, out)
         if len(x) < 2:
             require_finite(x, "x")
@@ -171,11 +172,11 @@ def rerank(
     >>> wb.rerank(np.float32([[0]]), np.float32([[0], [1], [2]]), [[2, -1, 1, 2]], 3)[1].tolist()
     [[1, 2, -1]]
     """
-    k, metric = whole_number(k, "k", at_least=1), one_of(metric, "metric", METRICS)
+    k, metric = whole_number(k, "k", at_least=1), one_of(metric, "metric", EXACT_METRICS)
     with Call(device, queries, database, candidate_rows, *outputs(out)) as call:
         check_options(call, "rerank", max_memory)
-        database = call.reach(as_vectors(database, "database"))
-        queries = call.reach(as_vectors(queries, "queries", database.shape[1]))
+        database = call.reach(as_vectors(database, "database", metric=metric))
+        queries = call.reach(as_vectors(queries, "queries", database.shape[1], metric))
         candidates = call.reach(_as_candidates(candidate_rows, len(queries)))
         dtype = distance_type(queries.dtype, database.dtype)
         results = Results(call, (queries, database, candidates), k, metric, dtype, return_distances, out)

@@ -26,7 +26,7 @@ from warpbook.runtime.structs import Pointer, Struct, f64, i64
 from warpbook.search.filters import RowFilter
 from warpbook.search.merging import merge
 from warpbook.search.ranges import RangeCollector, are_within
-from warpbook.search.vectors import Found
+from warpbook.search.vectors import Found, descends
 
 SOURCE = KERNELS / "collect.cu"
 SCORE_RANGE = {1: 2**28, 2: 2**60}  # by the bytes of a packed value
@@ -112,7 +112,7 @@ class InRange:
     def __init__(self, block: QueryBlock, limit: float, dtype: np.dtype[Any], hits: Hits) -> None:
         """`limit` is the last distance or score that is wanted."""
         self._block, self._dtype, self._hits, self._farthest = block, dtype, hits, limit
-        self.k, self.limit = 0, limit if block.metric == "l2" else -limit
+        self.k, self.limit = 0, -limit if descends(block.metric) else limit
 
     def take_candidates(self, candidates: Candidates) -> Array:
         (card, queries, metric), counts = self._block[:3], candidates.counts()

@@ -18,6 +18,7 @@ from warpbook.search.vectors import (
     Found,
     NotFiniteError,
     Segment,
+    descends,
     distance_type,
     padding,
     prepare,
@@ -31,6 +32,8 @@ SUMMED_VALUES = 1 << 15  # at a time, so that they stay in cache
 
 def distances(queries: Array, rows: Array, metric: str) -> Array:
     """The distance of each query from the row beside it, summed left to right in float64 and rounded once."""
+    if metric == "hamming":
+        return np.bitwise_count(queries ^ rows).sum(axis=1).astype(np.float32)
     q, x = queries.astype(np.float64), rows.astype(np.float64)
     with np.errstate(all="ignore"):
         exact = _sum((q - x) ** 2 if metric == "l2" else q * x)
@@ -65,7 +68,7 @@ def _measure(queries: Array, rows: Array, query: Array, row: Array, metric: str)
 
 def pack(rows: Array, metric: str) -> RowTerms | None:
     """What `StoredRows` keeps beside a segment's rows, to search them sooner: 8 bytes for each."""
-    return find_terms(rows, metric) if distance_type(rows.dtype) == np.float32 else None
+    return find_terms(rows, metric) if distance_type(rows.dtype) == np.float32 and metric != "hamming" else None
 
 
 def nearest(
@@ -127,7 +130,7 @@ def within(
 
 
 def _cost(values: Array, metric: str) -> Array:
-    return values if metric == "l2" else -values
+    return -values if descends(metric) else values
 
 
 def _walk(

@@ -74,6 +74,9 @@ def nominate(queries: Array, tile: Tile, metric: str, ceilings: Array, k: int | 
     They include each permitted row that costs its query no more than that query's ceiling, unless k others beat it.
     """
     positions = np.arange(len(tile.rows)) if tile.permitted is None else tile.permitted
+    if metric == "hamming":
+        rows = tile.rows if tile.permitted is None else tile.rows[positions]
+        return _nominate_bits(queries, rows, positions, ceilings, k)
     marks = None
     if distance_type(queries.dtype, tile.rows.dtype) == np.float32:
         marks = _scan_float32(queries, tile, metric, ceilings, k)
@@ -88,6 +91,25 @@ def nominate(queries: Array, tile: Tile, metric: str, ceilings: Array, k: int | 
         marks = marks.take(wanted, axis=1) & _scan_float64(queries, tile.rows[positions], metric, ceilings, k)
     query, column = np.divmod(np.flatnonzero(marks), marks.shape[1])
     return query, positions[column]
+
+
+def _nominate_bits(
+    queries: Array, rows: Array, positions: Array, ceilings: Array, k: int | None
+) -> tuple[Array, Array]:
+    """Counting the bits that differ, 64 at a time, is exact and quicker than a product."""
+    columns, found = np.ascontiguousarray(_as_words(rows).T), []
+    for words, ceiling in zip(_as_words(queries), ceilings, strict=True):
+        counts = np.bitwise_count(columns ^ words[:, None]).sum(axis=0, dtype=np.uint32).astype(np.float32)
+        near = np.flatnonzero(counts <= ceiling)
+        if k is not None and len(near) > k:  # ties go to the lower id
+            near = np.sort(near[np.argpartition(counts[near].astype(np.int64) * len(rows) + near, k - 1)[:k]])
+        found.append(near)
+    return np.repeat(np.arange(len(queries)), list(map(len, found))), positions[np.concatenate(found)]
+
+
+def _as_words(rows: Array) -> Array:
+    spare = -rows.shape[1] % 8
+    return np.ascontiguousarray(np.pad(rows, ((0, 0), (0, spare))) if spare else rows).view(np.uint64)
 
 
 def _crowded(marks: Array, k: int) -> bool:
