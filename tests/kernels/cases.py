@@ -54,6 +54,7 @@ def knn(card):
     for stored, value_bytes, dims in (
         ("__half", 2, range(33, knn_plan.MAX_SCANNED_DIM + 1)),
         ("i8", 1, range(knn_plan.MIN_INT8_DIM, knn_plan.MAX_INT8_DIM + 1)),
+        ("Bits", 1, range(33, knn_plan.MAX_SCANNED_DIM + 1)),
     ):
         for queries in (100, 300):
             scans = {knn_plan.plan_scan(card, queries > 128, knn_plan.k_tiles(d, value_bytes)): d for d in dims[::-1]}
@@ -61,6 +62,9 @@ def knn(card):
                 shape = {"queries": queries, "rows": max(80_003, 8_000_000 // dim), "dim": dim}
                 readers = ("Sampler", "Nominator", "Marker")
                 names = tuple(f"scan<{reader}, {stored}, {scan.groups}, {scan.resident}>" for reader in readers)
+                if stored == "Bits":
+                    yield Case(oracles.hamming, shape | {"rows": max(30_003, 8_000_000 // dim)}, names)
+                    continue
                 yield Case(oracles.knn, shape | {"crowded": True}, names, int8=value_bytes == 1)
 
     def selection(queries, rows, k, dtype):

@@ -79,6 +79,14 @@ def knn(xp, queries, rows, dim, k=10, dtype="float32", layout="rows", metric="l2
     assert_nearest(xp, wb.knn(q, x, k, metric=metric), q, x, metric)
 
 
+def hamming(xp, queries, rows, dim):
+    """Nine queries in ten equal a crowd of the rows."""
+    q, x = (xp.asarray(np.random.default_rng(n).integers(0, 256, (n, dim), np.uint8)) for n in (queries, rows))
+    x[-CROWD:] = q[queries // 10 :] = x[0].copy()
+    bits = [xp.unpackbits(v.ravel()).reshape(len(v), -1) for v in (q, x)]
+    assert_nearest(xp, wb.knn(q, x, 10, "hamming"), *bits)
+
+
 def other_exact_searches(xp, queries, rows, dim):
     q, x, allowed = normal(xp, queries, dim, seed=1), normal(xp, rows, dim), np.arange(rows) % 7 > 0
     index = wb.FlatIndex(dim)

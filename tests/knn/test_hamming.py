@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import warpbook as wb
-from warpbook.ops.knn import plan
+from warpbook.ops.knn import StoredRows, plan
+from warpbook.runtime.devices import choose_card
+from warpbook.search.filters import RowFilter
+from warpbook.search.vectors import Segment
 
 
 def random_bytes(rng, rows, width):
@@ -82,3 +85,13 @@ def test_lists_of_bytes_and_missing_neighbours(device):
 def test_anything_but_packed_bits_is_refused(rows):
     with pytest.raises(TypeError, match=r"database holds .* np\.packbits"):
         wb.knn(np.ones((1, 8), np.uint8), rows, 1, "hamming")
+
+
+def test_rows_that_are_stored_in_several_segments(device, scanning, place, same, rng):
+    x, allowed = random_bytes(rng, 1900, 16), rng.random(1900) < 0.7
+    rows = StoredRows(
+        choose_card(device), 16, "hamming", tuple(Segment(place(part)) for part in np.split(x, [1500, 1890]))
+    )
+    ((_, found),) = rows.nearest(place(x[-20:]), 12, RowFilter(live=place(allowed)))
+    same(found, nearest(np.where(allowed, differing_bits(x[-20:], x), np.inf), 12))
+    assert rows.appended(place(x)).nbytes == 2 * x.nbytes

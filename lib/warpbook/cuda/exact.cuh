@@ -47,11 +47,46 @@ struct alignas(16) Slab {
   }
 };
 
+// `exact_distances` for packed bits. The slab holds 32 words of each row and query, in place of 32 values.
+template <Layout LAYOUT, int QUERIES>
+__device__ __forceinline__ void hamming_distances(float (&distances)[QUERIES], const Matrix<u8>& queries, i64 first_query,
+                                                  const Matrix<u8>& database, i64 row, Slab<u8, QUERIES>& slab) {
+  const i64 offset = row * database.row_stride;
+  u32 counts[QUERIES] = {};
+  for (i64 column = 0; column < database.dim; column += 4 * WARP) {
+    u32 words[WARP];
+#pragma unroll
+    for (int i = 0; i < WARP; ++i)
+      words[i] = word_at<LAYOUT>(database, database.data + __shfl_sync(ALL_LANES, offset, i), column + 4 * lane());
+    __syncwarp();  // the previous columns have been read
+#pragma unroll
+    for (int i = 0; i < QUERIES; ++i) {
+      const u8* query = queries.row(min(first_query + i, queries.rows - 1));
+      reinterpret_cast<u32*>(slab.queries[i])[lane()] = word_at<ROWS>(queries, query, column + 4 * lane());
+    }
+#pragma unroll
+    for (int i = 0; i < WARP; ++i) reinterpret_cast<u32*>(slab.rows[i])[lane()] = words[i];
+    __syncwarp();
+    const int quads = ceil_div(int(min(database.dim - column, i64(4 * WARP))), 16);
+    for (int quad = 0; quad < quads; ++quad) {
+      const uint4 x = reinterpret_cast<const uint4*>(slab.rows[lane()])[quad];
+#pragma unroll
+      for (int i = 0; i < QUERIES; ++i) {
+        const uint4 q = reinterpret_cast<const uint4*>(slab.queries[i])[quad];
+        counts[i] += __popc(q.x ^ x.x) + __popc(q.y ^ x.y) + __popc(q.z ^ x.z) + __popc(q.w ^ x.w);
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < QUERIES; ++i) distances[i] = counts[i];
+}
+
 // Each lane's distances from its own `row` to QUERIES consecutive queries. The whole warp calls it, with valid rows.
 template <Metric METRIC, Layout LAYOUT, int QUERIES, class Q, class X, class D>
 __device__ __forceinline__ void exact_distances(D (&distances)[QUERIES], const Matrix<Q>& queries,
                                                 i64 first_query, const Matrix<X>& database, i64 row,
                                                 Slab<X, QUERIES>& slab) {
+  if constexpr (METRIC == HAMMING) return hamming_distances<LAYOUT>(distances, queries, first_query, database, row, slab);
   double sums[QUERIES] = {}, row_square = 0, query_square = 0;  // lane i sums the squares of query i
   for (i64 column = 0; column < database.dim; column += slab.WIDTH) {
     slab.template load<LAYOUT>(queries, first_query, database, row, column);

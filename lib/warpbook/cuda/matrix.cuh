@@ -2,7 +2,9 @@
 #pragma once
 #include "common.cuh"
 
-enum Metric { L2, INNER_PRODUCT, COSINE };
+enum Metric { L2, INNER_PRODUCT, COSINE, HAMMING };
+
+__device__ constexpr bool descends(Metric metric) { return metric == INNER_PRODUCT || metric == COSINE; }
 
 enum Layout {
   ALIGNED_ROWS,  // rows are contiguous, and can be read four values at a time
@@ -40,3 +42,13 @@ struct Matrix {
     return wide;
   }
 };
+
+// The 32 bits from byte `column` of a row, a multiple of four, with zeros past its end.
+template <Layout LAYOUT>
+__device__ __forceinline__ u32 word_at(const Matrix<u8>& matrix, const u8* row, i64 column) {
+  if (LAYOUT == ALIGNED_ROWS) return column < matrix.dim ? *reinterpret_cast<const u32*>(row + column) : 0;
+  u32 word = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) word |= column + i < matrix.dim ? u32(row[(column + i) * matrix.column_stride]) << 8 * i : 0;
+  return word;
+}

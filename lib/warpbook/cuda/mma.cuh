@@ -106,6 +106,11 @@ __device__ __forceinline__ void start_product(int (&d)[64], u64 a, u64 b, bool k
   WGMMA("m64n128k32.s32.s8.s8", 64, "+r", "%64, %65, p", "%66", "l"(a));
 }
 
+// For single bits, 256 deep: counts those that are set in both rows.
+__device__ __forceinline__ void start_bit_product(int (&d)[64], u64 a, u64 b, bool keep) {
+  WGMMA("m64n128k256.s32.b1.b1.and.popc", 64, "+r", "%64, %65, p", "%66", "l"(a));
+}
+
 // With A in registers, laid out as for mma.sync. A thread's SIZE sums are its share of 2 * SIZE columns.
 template <int SIZE>
 __device__ __forceinline__ void start_product(float (&d)[SIZE], const u32 (&a)[4], u64 b, bool keep) {

@@ -6,7 +6,7 @@
 #pragma once
 #include "tiles.cuh"
 
-// The two types that tiles hold.
+// The types that tiles hold.
 template <class Stored> struct Precision;
 
 template <>
@@ -24,6 +24,12 @@ struct Precision<i8> {
   static constexpr float LARGEST = 127;
   __device__ static float nearest(float value) { return __fadd_rn(__fadd_rn(value, 0x1.8p23f), -0x1.8p23f); }
 };
+
+// Eight bits of a binary vector. Nothing is rounded, so their products need no bound.
+struct Bits { u8 byte; };
+template <> struct Precision<Bits> : Precision<i8> {};
+template <class Stored> constexpr bool IS_BITS = false;
+template <> constexpr bool IS_BITS<Bits> = true;
 
 // Relative. Tensor cores may lose 1.5 units in the last place per product; the rest covers our own float32 sums.
 __device__ inline float summing_error(int dim) { return (dim + 64) * 0x1p-22f; }

@@ -99,3 +99,31 @@ __device__ __forceinline__ void multiply_tile(FragmentOf<T>& d, u32 a, u32 b, bo
   }
 #endif
 }
+
+// As multiply_tile, for tiles of single bits: adds twice the number of bits that are set in both rows.
+__device__ __forceinline__ void multiply_bit_tile(IntFragment& d, u32 a, u32 b, bool keep) {
+  constexpr int STEPS = TILE_K / STEP_K;
+#if ARCH == 90
+  const u64 a_tile = tile_descriptor(a), b_tile = tile_descriptor(b);
+#pragma unroll
+  for (int i = 0; i < 2 * STEPS; ++i) start_bit_product(d.value, a_tile + i / 2 * 2, b_tile + i / 2 * 2, keep || i);
+#else  // Not every generation has that instruction, so each bit of the bytes gets an int8 product.
+  if (!keep) d = {};
+#pragma unroll 1
+  for (int i = 0; i < 8 * STEPS; ++i) {
+    const int step = i / 8, bit = i % 8;
+    u32 a_part[4], b_part[4];
+    load_a_step(a_part, a, step);
+#pragma unroll
+    for (u32& word : a_part) word = (word >> bit & 0x01010101) * 2;
+#pragma unroll
+    for (int column = 0; column < TILE_ROWS; column += 16) {
+      load_b_step(b_part, b, step, column);
+#pragma unroll
+      for (u32& word : b_part) word = word >> bit & 0x01010101;
+      multiply_step(&d[column / 2], a_part, b_part);
+      multiply_step(&d[column / 2 + 4], a_part, b_part + 2);
+    }
+  }
+#endif
+}

@@ -9,7 +9,6 @@ import numpy as np
 from warpbook.runtime.arrays import Array, array_module
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import whole_number
-from warpbook.runtime.lazy import cp
 from warpbook.runtime.memory import DEFAULT_SCRATCH_BYTES, free_gpu_bytes, require_host_memory
 from warpbook.search.vectors import descends
 

@@ -45,13 +45,15 @@ def cut_up(request: Request, k: int) -> Iterator[tuple[slice, QueryBlock, Iterab
         budget = max(budget, 1024 * k)  # a k in the millions must have room for one query's lists
     longest = max(len(segment.rows) for segment in segments)
     chunks: Callable[[], Iterator[Chunk]]
-    if is_stored := len(segments) > 1 or bool(segments[0].packed):
+    if is_stored := any(segment.packed for segment in segments):
         budget -= 0 if request.mask is None else min(budget // 2, 2 * BIAS_BYTES * len(request.mask))
         tiles = plan.plan_tiles(card, len(queries), longest, dim, k, budget, query_copy, 0, 0)
         chunks = partial(_stored_chunks, request, tiles, k)
     else:
         tiles, chunks = _plan_stream(request, k, budget, query_copy)
-    only_chunk = list(chunks()) if tiles.rows == longest and not is_stored else None  # is readied once, for every block
+    only_chunk = (
+        list(chunks()) if tiles.rows == request.rows and not is_stored else None
+    )  # is readied once, for every block
     workspace, bar = Workspace(), request.progress and (tiles.queries < len(queries) or is_stored)
     for span in chunk_slices(len(queries), tiles.queries, progress=bar):
         vectors = prepare(queries[span] if is_cupy(queries) else upload(queries[span]), metric)
@@ -101,13 +103,15 @@ def _repacks(request: Request, tiles: plan.Tiles, packed: Packed, mask: Array) -
 def _plan_stream(
     request: Request, k: int, budget: int, query_copy: int
 ) -> tuple[plan.Tiles, Callable[[], Iterator[Chunk]]]:
-    """For a database that is not packed: the tiles, and a function that gives its chunks, each packed as it comes."""
-    card, queries, ((database, _),), metric, mask = request[:5]
+    """For segments that are not packed: the tiles, and a function that gives its chunks, each packed as it comes."""
+    card, queries, segments, metric, mask = request[:5]
+    database = max((segment.rows for segment in segments), key=len)
     rows, dim = database.shape
-    permitted = rows if mask is None else int(cp.count_nonzero(mask))
-    value_bytes = trial.choose_value_bytes(request, len(queries), permitted, k, budget)
+    permitted = rows if mask is None else min(rows, int(cp.count_nonzero(mask)))
+    value_bytes = trial.choose_value_bytes(request, database, len(queries), permitted, k, budget)
     # Each value of a column-major row costs a memory transaction of its own. Past a point, a copy is cheaper.
-    copy = is_cupy(database) and layout(database) == "COLUMNS" and 8 * len(queries) * (2 * k + 32) > rows
+    by_column = is_cupy(database) and layout(database) == "COLUMNS" and metric != "hamming"
+    copy = by_column and 8 * len(queries) * (2 * k + 32) > rows
     row_pack = plan.packed_bytes(dim, value_bytes) + copy * (dim + 3) * max(4, database.itemsize)
     row_copy = _copy_bytes(database, metric, 2) + (0 if mask is None else 16)
     plan_with = partial(plan.plan_tiles, card, len(queries), rows, dim, k, budget, query_copy, row_copy)
@@ -117,10 +121,14 @@ def _plan_stream(
     workspace, bar = Workspace(), request.progress and tiles.queries == len(queries)
 
     def chunks() -> Iterator[Chunk]:
-        for span, chunk, _ in stream_rows(card, database, tiles.rows, progress=bar):
-            chunk, numbers = prepare(chunk, metric), None if mask is None else cp.flatnonzero(mask[span])
-            packed = _pack_chunk(request, tiles, chunk, numbers, k, value_bytes, workspace, copy)
-            yield Chunk(span.start, packed.rows if packed else chunk, numbers, packed)
+        start = 0
+        for segment in segments:
+            for _, chunk, _ in stream_rows(card, segment.rows, tiles.rows, progress=bar):
+                numbers = None if mask is None else cp.flatnonzero(mask[start : start + len(chunk)])
+                chunk = prepare(chunk, metric)
+                packed = _pack_chunk(request, tiles, chunk, numbers, k, value_bytes, workspace, copy)
+                yield Chunk(start, packed.rows if packed else chunk, numbers, packed)
+                start += len(chunk)
 
     return tiles, chunks
 

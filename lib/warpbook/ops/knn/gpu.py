@@ -21,11 +21,13 @@ from warpbook.search.vectors import Blocks, Found, Segment, padding, prepare
 
 
 def pack(card: Card, rows: Array, metric: str) -> Packed | None:
-    """What `StoredRows` keeps beside a segment's rows."""
-    if not plan.can_scan(len(rows), rows.shape[1], 0):
+    """What `StoredRows` keeps beside a segment's rows. Bits are packed for each search, since that is only a copy."""
+    if metric == "hamming" or not plan.can_scan(len(rows), rows.shape[1], 0):
         return None
     request = Request(card, rows, [Segment(rows)], metric)
-    value_bytes = trial.choose_value_bytes(request, plan.TYPICAL_QUERIES, len(rows), plan.TYPICAL_K, plan.SMALL_BYTES)
+    value_bytes = trial.choose_value_bytes(
+        request, rows, plan.TYPICAL_QUERIES, len(rows), plan.TYPICAL_K, plan.SMALL_BYTES
+    )
     return packing.pack(card, prepare(rows, metric), metric, request.dtype, value_bytes, Workspace())
 
 
@@ -118,7 +120,7 @@ def fallback_share(card: Card, queries: Array, database: Array, k: int, metric: 
     queries, database, budget = prepare(queries, metric), prepare(database, metric), 1 << 40
     request = Request(card, queries, [Segment(database)], metric)
     block = QueryBlock(card, queries, metric, Workspace(), budget)
-    value_bytes = trial.choose_value_bytes(request, len(queries), len(database), k, budget)
+    value_bytes = trial.choose_value_bytes(request, database, len(queries), len(database), k, budget)
     packed = packing.pack(card, database, metric, request.dtype, value_bytes, block.workspace)
     best = BestK(block, k, request.dtype)
     return len(best.take_candidates(scanning.first_candidates(block, packed, best))) / len(queries)

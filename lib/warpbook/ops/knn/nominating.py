@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warpbook.ops.knn import packing, plan
-from warpbook.ops.knn.packing import PACKED_PER_BLOCK, STORED, Packed
+from warpbook.ops.knn.packing import PACKED_PER_BLOCK, Packed
 from warpbook.ops.knn.request import QueryBlock
 from warpbook.ops.knn.structs import KERNELS, QUERY_TILE, SLOT, STATUS, ScanState
 from warpbook.runtime.arrays import Array
@@ -102,9 +102,11 @@ def nominate(
         alarm=block.workspace.alarm(),
     )
 
-    stored = STORED[packed.value_bytes]
+    stored = packing.stored_type(packed.value_bytes, block.metric)
     kind, reader = f"{stored}, {scan.groups}, {scan.resident}", "Nominator" if marks is None else "Marker"
     pack = f"pack_queries<{c_type(queries.dtype)}, {layout(queries)}, {block.metric.upper()}, {stored}>"
+    if block.metric == "hamming":
+        pack = f"pack_bit_queries<{layout(queries)}>"
     bounds = f"choose_bounds<{c_type(dtype)}, {stored}, {plan.scores_per_lane(sample.rank)}>"
     steps = [
         (packing.SOURCE, pack, blocks * scan.groups * TILE_ROWS // PACKED_PER_BLOCK, 0),

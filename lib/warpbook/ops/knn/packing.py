@@ -19,7 +19,6 @@ from warpbook.search.vectors import distance_type, padding
 
 SOURCE = KERNELS / "pack.cu"
 PACKED_PER_BLOCK = 32
-STORED = {1: "i8", 2: "__half"}  # by the bytes of a value
 
 
 class Packing(Struct, source=SOURCE):
@@ -57,6 +56,10 @@ class Packed:
         return iter((self.rows, self.struct.frames, self.struct.centres, self.struct.tiles, self.struct.biases))
 
 
+def stored_type(value_bytes: int, metric: str) -> str:
+    return "Bits" if metric == "hamming" else "i8" if value_bytes == 1 else "__half"
+
+
 def pack(
     card: Card,
     rows: Array,
@@ -90,6 +93,7 @@ def pack_parts(
     card: Card, rows: Array, numbers: Array, counts: Array, queries: Array, slots: Array, metric: str
 ) -> Packed:
     """Packs each run of `counts` of the `numbers` round a centre of its own, for the `slots` that name that part."""
+    value_bytes = 1 if metric == "hamming" else 2
     parts, tiles = np.zeros(len(counts), PART), -(-counts // TILE_ROWS)
     parts["rows"], parts["first_row"], parts["first_tile"] = counts, counts.cumsum() - counts, tiles.cumsum() - tiles
     parts["step"] = [plan.golden_step(count) for count in counts.tolist()]
@@ -102,12 +106,12 @@ def pack_parts(
         whole=Part(**dict(zip(PART.names or (), parts[0].tolist(), strict=True))),
         parts=upload(parts),
         tile_parts=upload(np.repeat(np.arange(len(counts), dtype=np.int32), tiles)),
-        **_allocate(len(counts), int(tiles.sum()), rows.shape[1], 2, Workspace()),
+        **_allocate(len(counts), int(tiles.sum()), rows.shape[1], value_bytes, Workspace()),
     )
     largest = padding("l2", distance_type(queries.dtype, rows.dtype))
     packing = Packing(packed=struct, queries=matrix(queries), slots=upload(slots), largest=largest, copy=None)
-    _launch(card, packing, queries, rows, metric, 2)
-    return Packed(rows, struct, 2, tuple(counts.tolist()))
+    _launch(card, packing, queries, rows, metric, value_bytes)
+    return Packed(rows, struct, value_bytes, tuple(counts.tolist()))
 
 
 def masked(card: Card, packed: Packed, mask: Array) -> Packed:
@@ -128,9 +132,13 @@ def _allocate(parts: int, tiles: int, dim: int, value_bytes: int, workspace: Wor
 
 
 def _launch(card: Card, packing: Packing, queries: Array, rows: Array, metric: str, value_bytes: int) -> None:
-    kind = f"{metric.upper()}, {STORED[value_bytes]}"
+    blocks = len(packing.packed.biases) // PACKED_PER_BLOCK
+    if metric == "hamming":
+        kernel(card, SOURCE, f"pack_bit_rows<{layout(rows)}>")(blocks, packing)
+        return
+    kind = f"{metric.upper()}, {stored_type(value_bytes, metric)}"
     choose_frame = f"choose_frame<{c_type(queries.dtype)}, {c_type(rows.dtype)}, {kind}>"
     pack_rows = f"pack_rows<{c_type(rows.dtype)}, {layout(rows)}, {kind}>"
     compile_ahead(card, (SOURCE, choose_frame), (SOURCE, pack_rows))
     kernel(card, SOURCE, choose_frame)(len(packing.packed.centres), packing)
-    kernel(card, SOURCE, pack_rows)(len(packing.packed.biases) // PACKED_PER_BLOCK, packing)
+    kernel(card, SOURCE, pack_rows)(blocks, packing)

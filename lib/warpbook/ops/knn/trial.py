@@ -5,16 +5,18 @@ import numpy as np
 from warpbook.ops.knn import packing, plan
 from warpbook.ops.knn.nominating import nominate
 from warpbook.ops.knn.request import QueryBlock, Request
-from warpbook.runtime.arrays import is_cupy
+from warpbook.runtime.arrays import Array, is_cupy
 from warpbook.runtime.streaming import upload
 from warpbook.runtime.workspace import Workspace
 from warpbook.search.vectors import PREPARING_BYTES, distance_type, prepare
 
 
-def choose_value_bytes(request: Request, query_count: int, rows: int, k: int, budget: int) -> int:
-    """1 if int8 pays when that many queries search `rows` of the request's one segment, or else 2 for float16."""
-    card, queries, ((database, _),), metric = request[:4]
+def choose_value_bytes(request: Request, database: Array, query_count: int, rows: int, k: int, budget: int) -> int:
+    """1 if int8 pays when that many queries search `rows` of the `database`, or else 2 for float16."""
+    card, queries, _, metric = request[:4]
     dim = database.shape[1]
+    if metric == "hamming":
+        return 1
     if not plan.worth_trying_int8(query_count, rows, dim):
         return 2
     fit = budget // 4 // (dim * PREPARING_BYTES) if not is_cupy(database) else budget // 4 // plan.packed_bytes(dim, 1)

@@ -38,7 +38,8 @@ __global__ void __launch_bounds__(128) choose_bounds(const ScanState state) {
   if (score > -2 * range && isfinite(estimate)) bound = min(bound, nextafter(estimate, D(infinity())));
   // A zero query still nominates the rows that may not be finite, so that they are reported.
   terms.bound = bound, terms.threshold = terms.is_zero ? 2 * range : threshold_for(terms, bound, range);
-  const double lowered = terms.threshold - product_error<Stored>(state.queries.dim) * fabs(terms.threshold);
+  if (IS_BITS<Stored>) terms.threshold = ceil(terms.threshold);  // scores are whole, and one less would let many more in
+  const double lowered = terms.threshold - !IS_BITS<Stored> * product_error<Stored>(state.queries.dim) * fabs(terms.threshold);
   state.thresholds[slot] = sizeof(Stored) == 1 ? __double2int_rd(lowered) : __float_as_int(__double2float_rd(lowered));
   state.terms[slot] = terms, state.counts[slot] = 0, state.firsts[slot] = ~0u;
   if (slot == 0) *state.status = {};

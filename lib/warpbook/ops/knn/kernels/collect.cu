@@ -36,7 +36,7 @@ struct Candidates {
     D distance[1];
     exact_distances<METRIC, LAYOUT>(distance, state.queries.as<Q>(), slot.query, rows, row, slabs[threadIdx.x / WARP]);
     if (!isfinite(distance[0])) state.status->not_finite = 1, *state.alarm = true;
-    return nearest_first(distance[0], METRIC != L2);
+    return nearest_first(distance[0], descends(METRIC));
   }
 
   __device__ int reaching(float margin) const {
@@ -147,13 +147,13 @@ __global__ void __launch_bounds__(THREADS) collect_nearest(const __grid_constant
     for (int start = 0; start < k; start += THREADS) {
       best.make_room(THREADS, k);
       if (const int i = start + threadIdx.x; i < k && ids[i] >= 0)
-        best.offer(E::of(nearest_first(distances[i], METRIC != L2), ids[i]));
+        best.offer(E::of(nearest_first(distances[i], descends(METRIC)), ids[i]));
     }
     found = best.keep(k);
   }
   sync_team<THREADS>();
   for (int i = threadIdx.x; i < k; i += THREADS) {
-    distances[i] = nearest_first(i < found ? best.entries[i].value() : D(state.largest), METRIC != L2);
+    distances[i] = nearest_first(i < found ? best.entries[i].value() : D(state.largest), descends(METRIC));
     ids[i] = i < found ? i64(best.entries[i].id) : -1;
   }
 }
@@ -189,7 +189,7 @@ __global__ void __launch_bounds__(128) collect_within(const __grid_constant__ Sc
     place = __shfl_sync(ALL_LANES, place, 0) + __popc(hits & ((1u << lane()) - 1));
     if (!inside) continue;
     out.queries[place] = candidates.slot.query, out.ids[place] = row;
-    static_cast<Distance<Q, X>*>(out.distances)[place] = nearest_first(distance, METRIC != L2);
+    static_cast<Distance<Q, X>*>(out.distances)[place] = nearest_first(distance, descends(METRIC));
   }
   if (!in_doubt) return;
   const bool blurred = BLURRED * block_reduce<THREADS>(inside, Sum()) < count;

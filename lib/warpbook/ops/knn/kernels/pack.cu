@@ -1,4 +1,4 @@
-// Rounds vectors to tiles of float16 or int8, and finds the terms of search.cuh.
+// Rounds vectors to tiles of float16 or int8, or copies bits there, and finds the terms of search.cuh.
 #include "search.cuh"
 
 struct Packing {
@@ -170,14 +170,8 @@ template <class X, Layout LAYOUT, Metric METRIC, class Stored>
 __global__ void __launch_bounds__(THREADS, sizeof(Stored) == 2 && LAYOUT == ALIGNED_ROWS ? 4 : 3) pack_rows(const Packing job) {
   const PackedRows& packed = job.packed;
   const auto rows = packed.rows.as<X>();
-  const i64 place = grid_thread() / ROW_CHUNKS;
-  const int part_number = packed.parts ? packed.tile_parts[place / TILE_ROWS] : 0;
-  const Part part = packed.part(part_number);
+  const auto [part_number, exists, position, number] = packed.place_of(grid_thread() / ROW_CHUNKS);
   const Frame frame = packed.frames[part_number];
-  const u32 i = place - part.first_tile * TILE_ROWS;
-  const bool exists = i < part.rows;
-  const i64 position = part.first_tile * TILE_ROWS + (exists ? u64(i) * u32(part.shuffle) % u32(part.rows) : i);
-  const i64 number = packed.row_number(part, exists ? i : 0);
 
   double stretch = 1;
   if constexpr (METRIC == COSINE) {
@@ -233,6 +227,41 @@ __global__ void __launch_bounds__(THREADS) pack_queries(const ScanState state) {
   if (METRIC != COSINE) usable &= (METRIC == L2 ? base : square) < state.largest / 8;
   if (METRIC != L2) usable &= square > 1e-280;  // else its length is lost to underflow
   state.terms[slot] = usable ? QueryTerms{offset, factor, slack} : QueryTerms{0, 1, infinity(), 0, 0, is_zero};
+}
+
+// Copies a row of bits into its tiles, and counts those that are set. Eight lanes call it.
+template <Layout LAYOUT>
+__device__ __forceinline__ int pack_bits(const Matrix<u8>& matrix, const u8* row, char* __restrict__ tiles, i64 position) {
+  const int chunk = lane() % ROW_CHUNKS, k_tiles = ceil_div(int(matrix.dim), ROW_BYTES);
+  tiles += position / TILE_ROWS * k_tiles * TILE_BYTES + chunk_offset(position % TILE_ROWS, chunk);
+  int set = 0;
+  for (int tile = 0; tile < k_tiles; ++tile) {
+    const auto word = [&](int i) { return word_at<LAYOUT>(matrix, row, tile * ROW_BYTES + (i * ROW_CHUNKS + chunk) * 4); };
+    const uint4 words = {word(0), word(1), word(2), word(3)};
+    *reinterpret_cast<uint4*>(tiles + i64(tile) * TILE_BYTES) = words;
+    set += __popc(words.x) + __popc(words.y) + __popc(words.z) + __popc(words.w);
+  }
+  return warp_reduce<ROW_CHUNKS>(set, Sum());
+}
+
+// For bits the terms are whole numbers, and exact:  bits(query) - distance  =  2 * bits(query & row) - bits(row).
+template <Layout LAYOUT>
+__global__ void __launch_bounds__(THREADS) pack_bit_rows(const Packing job) {
+  const auto rows = job.packed.rows.as<u8>();
+  const Place place = job.packed.place_of(grid_thread() / ROW_CHUNKS);
+  const int set = pack_bits<LAYOUT>(rows, rows.row(place.number), job.packed.tiles, place.position);
+  if (lane() % ROW_CHUNKS == 0) job.packed.biases[place.position] = {place.exists ? float(-set) : -infinity(), 0};
+}
+
+template <Layout LAYOUT>
+__global__ void __launch_bounds__(THREADS) pack_bit_queries(const ScanState state) {
+  const auto queries = state.queries.as<u8>();
+  const int position = grid_thread() / ROW_CHUNKS;
+  const QueryTile tile = state.query_tile(position / TILE_ROWS);
+  const bool exists = position % TILE_ROWS < tile.slots;
+  const int slot = exists ? tile.first_slot + position % TILE_ROWS : 0;
+  const int set = pack_bits<LAYOUT>(queries, queries.row(state.slot(slot).query), state.packed_queries, position);
+  if (lane() % ROW_CHUNKS == 0 && exists) state.terms[slot] = {double(set), 1, 0};
 }
 
 struct Masking {

@@ -10,6 +10,12 @@ struct ScanMemory {
   static constexpr int STAGES = stages_in(MAX_SHARED - QUERY_BYTES, STAGE_BYTES);
 };
 
+template <class Stored, class T>
+__device__ __forceinline__ void multiply(FragmentOf<T>& products, u32 rows, u32 queries, bool keep) {
+  if constexpr (IS_BITS<Stored>) multiply_bit_tile(products, rows, queries, keep);
+  else multiply_tile(products, rows, queries, keep);
+}
+
 // Each of a block's GROUPS warpgroups owns a tile of queries, of the same part, and scans one span of that part's rows.
 // RESIDENT is the number of tiles along a vector if the queries stay in shared memory, or 0 if they stream through it.
 template <template <class> class Reading, class Stored, int GROUPS, int RESIDENT>
@@ -71,8 +77,8 @@ __global__ void __launch_bounds__((GROUPS + 1) * WARPGROUP, 1) scan(const __grid
                                         : stage + (1 + group) * TILE_BYTES;
         const bool keep = !Reader::SAMPLES || k > 0;
         begin_products();
-        multiply_tile(top, stage, query_tile, keep);
-        multiply_tile(bottom, stage + WARPGROUP_ROWS * ROW_BYTES, query_tile, keep);
+        multiply<Stored>(top, stage, query_tile, keep);
+        multiply<Stored>(bottom, stage + WARPGROUP_ROWS * ROW_BYTES, query_tile, keep);
         commit_products();
         turns.pass_after(k);
         wait_products<1>(top);

@@ -15,6 +15,8 @@ struct Part {
   i64 first_row, rows, first_tile;
   i64 step, shuffle;  // position p of its tiles holds its row p * step % rows, and `shuffle` is the inverse
   i64 first_slot, slots;
+
+  __device__ u32 position_of(u32 row) const { return u64(row) * u32(shuffle) % u32(rows); }
 };
 
 struct Frame {
@@ -27,6 +29,13 @@ struct Frame {
 // `high` is the bias plus the slack: infinite for a row that must be measured, and minus that for one that is not there.
 struct alignas(8) Bias {
   float high, slack;
+};
+
+// A row's place among the packed ones. Those that only pad a part's last tile stand for its first row.
+struct Place {
+  int part;
+  bool exists;
+  i64 position, number;
 };
 
 struct PackedRows {
@@ -44,6 +53,16 @@ struct PackedRows {
   __device__ i64 row_number(const Part& part, i64 i) const { return numbers ? numbers[part.first_row + i] : i; }
   __device__ i64 row_at(const Part& part, u32 position) const {
     return row_number(part, u64(position) * u32(part.step) % u32(part.rows));
+  }
+
+  // Of the i-th row before the shuffle, with each part padded to whole tiles.
+  __device__ Place place_of(i64 i) const {
+    const int number = parts ? tile_parts[i / TILE_ROWS] : 0;
+    const Part own = part(number);
+    const i64 first = own.first_tile * TILE_ROWS;
+    const u32 within = i - first;
+    const bool exists = within < own.rows;
+    return {number, exists, first + (exists ? own.position_of(within) : within), row_number(own, exists ? within : 0)};
   }
 };
 
