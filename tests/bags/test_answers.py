@@ -1,11 +1,14 @@
 """The pooled values, on every device, for every shape of table and bag."""
 
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import warpbook as wb
+from warpbook.ops.bags import plan
 
 
 def bounds_of(lengths):
@@ -132,6 +135,72 @@ def test_tables_by_the_hundred_with_bags_of_different_lengths(device, make_table
     columns = np.split(found, np.cumsum([part.values.shape[1] for part in parts[:-1]]), axis=1)
     for number, part in enumerate(parts):
         assert_pooled(columns[number], part.values, ids, bounds[5 * number : 5 * number + 6])
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("widths", [(16,), (100,), (600,), (16, 128, 40, 600, 32)], ids=str)
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_short_bags_that_a_warp_takes_in_turn(widths, bits, device, monkeypatch, make_table, assert_pooled, rng):
+    monkeypatch.setattr(plan, "_log_rounds", lambda *_: 3)  # as if the batch filled the card
+    parts = [make_table(30, width, bits) for width in widths]
+    tables = wb.EmbeddingTables([(part.packed, bits, *part.options.values()) for part in parts], device=device)
+    for bags in (3, 301):
+        lengths = rng.integers(0, 3, bags * len(parts))
+        lengths[[1, -1]] = 40, 1100
+        bounds = bounds_of(lengths)
+        ids = rng.integers(0, 30, bounds[-1])
+        found = np.split(tables(ids, bounds, mode="mean"), np.cumsum(widths[:-1], dtype=int), axis=1)
+        for number, part in enumerate(parts):
+            assert_pooled(found[number], part.values, ids, bounds[number * bags :][: bags + 1], mode="mean")
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("columns", [1, 12, 37, 128, 600])
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_tbe_rows_padded_or_not(bits, columns, device, xp, make_table, assert_pooled, rng):
+    table, bounds = make_table(20, columns, bits, "float16"), bounds_of([3, 0, 1, 70])
+    ids, bare = rng.integers(0, 20, bounds[-1]), np.roll(table.packed, 4, axis=1)
+    for rows in (bare, np.pad(bare, [(0, 0), (0, -bare.shape[1] % 16)], constant_values=255)):
+        found = wb.embedding_bag(xp.asarray(rows), bits, ids, bounds[:-1], layout="tbe", columns=columns, device=device)
+        assert_pooled(found, table.values, ids, bounds)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("columns", [1, 6, 37, 128, 600])
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_float16_tables(mode, columns, device, xp, assert_pooled, rng):
+    values, bounds = rng.standard_normal((20, columns)).astype(np.float16), bounds_of([3, 0, 1, 1100])
+    values[5] = np.inf  # the padding's row
+    ids = rng.integers(0, 20, bounds[-1])
+    weights = rng.standard_normal(len(ids), np.float32) if mode == "sum" else None
+    table, padded = xp.asarray(values), xp.asarray(np.pad(values, [(0, 0), (0, -columns % 8)]).view(np.uint8))
+    at_odd_address = xp.asarray(np.pad(values.view(np.uint8), [(0, 0), (1, 0)]))[:, 1:]
+    tbe = {"layout": "tbe", "columns": columns}
+    for rows, options in ((table, {}), (xp.asfortranarray(table), {}), (at_odd_address, {}), (padded, tbe)):
+        found = wb.embedding_bag(rows, 16, ids, bounds[:-1], weights, mode, 5, **options, device=device)
+        assert_pooled(found, values.astype(np.float64), ids, bounds, weights, mode, 5)
+    assert xp.isnan(wb.embedding_bag(table, 16, [[0, 20]], mode=mode, check=False, device=device)).all()
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("layout", ["fused", "tbe"])
+def test_each_table_has_its_own_mode_and_bits(layout, device, xp, assert_pooled, rng):
+    shapes, entries, values = [(16, 24), (4, 64), (8, 20), (16, 6), (2, 48)], [], []
+    for bits, columns in shapes:
+        table = rng.standard_normal((9, columns)).astype(np.float16)
+        packed = table if bits == 16 else wb.quantize_rowwise(table, bits, layout=layout, device="cpu")
+        options = {"layout": layout, "columns": columns, "device": "cpu"}
+        values.append((table if bits == 16 else wb.dequantize_rowwise(packed, bits, **options)).astype(np.float64))
+        entries.append((packed, bits, None, columns))
+    tables, bounds = wb.EmbeddingTables(entries, device, layout), bounds_of([2, 0, 300] * 5)
+    ids = rng.integers(0, 9, bounds[-1])
+    for modes in (["sum", "mean", "max", "max", "mean"], ["mean", "sum", "sum", "mean", "sum"]) * 2:
+        found = tables(xp.asarray(ids), xp.asarray(bounds), mode=modes)
+        for number, end in enumerate(np.cumsum(tables.columns)):
+            own = found[:, end - tables.columns[number] : end]
+            assert_pooled(own, values[number], ids, bounds[3 * number :][:4], mode=modes[number])
+    copied = pickle.loads(pickle.dumps(tables))
+    assert copied(ids, bounds).tolist() == tables(ids, bounds).tolist()
 
 
 @pytest.mark.large

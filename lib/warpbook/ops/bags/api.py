@@ -29,6 +29,7 @@ def embedding_bag(
     *,
     include_last_offset: bool = False,
     scale_dtype: DTypeLike | None = None,
+    layout: str = "fused",
     columns: int | None = None,
     dtype: DTypeLike = "float32",
     check: bool = True,
@@ -38,7 +39,8 @@ def embedding_bag(
     """Pools the rows that each bag of ids names, straight from a packed table.
 
     Args:
-        packed, bits, scale_dtype, columns: A 2-D table from `quantize_rowwise`, as for `dequantize_rowwise`.
+        packed, bits, scale_dtype, layout, columns: A 2-D table from `quantize_rowwise`, as for `dequantize_rowwise`.
+            With `bits=16`, a table of float16.
         ids: Row numbers: 2-D with a bag in each row, or 1-D with `offsets`.
         offsets: Where each bag begins in `ids`. With `include_last_offset`, one more says where the last ends.
         weights: A factor for each id, in a sum.
@@ -58,14 +60,14 @@ def embedding_bag(
     array([[ 1., 31.],
            [10., 40.]], dtype=float32)
     """
-    options = bits, mode, padding_id, include_last_offset, scale_dtype, columns, dtype, device, held_arch()
+    options = bits, mode, padding_id, include_last_offset, scale_dtype, layout, columns, dtype, device, held_arch()
     operands = packed, ids, offsets, weights, out
     if (result := take_shortcut(_shortcuts, options, operands, check)) is not None:
         return result
 
     dtype = result_type(dtype)
     with Call(device, *operands) as call:
-        table = as_table("packed", packed, bits, scale_dtype, columns)
+        table = as_table("packed", layout, packed, bits, scale_dtype, columns)
         bags = as_bags(ids, offsets, weights, mode, padding_id, include_last_offset)
         pooled = output(call, out, [table], bags, dtype)
         if call.card is not None and not is_cupy(table.packed) and bags.ids.size < len(table.packed):

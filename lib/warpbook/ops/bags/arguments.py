@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from warpbook.ops.quantize import Format, as_whole_numbers, choose_format, packed_columns, require_format
-from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, is_cupy, to_host
+from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, is_bfloat16, is_cupy, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
 from warpbook.runtime.memory import refuse_capture, require_scratch
@@ -33,7 +33,7 @@ class Bags(NamedTuple):
     offsets: Array | None
     weights: Array | None
     total: int
-    mode: str
+    modes: tuple[str, ...]  # one for each table
     padding_id: int | None
 
     def placed(self, call: Call) -> "Bags":
@@ -53,23 +53,35 @@ class Bags(NamedTuple):
 
 
 def as_table(
-    name: str, packed: ArrayLike, bits: int, scale_dtype: DTypeLike | None = None, columns: int | None = None
+    name: str,
+    layout: str,
+    packed: ArrayLike,
+    bits: int,
+    scale_dtype: DTypeLike | None = None,
+    columns: int | None = None,
 ) -> Table:
-    format, packed = choose_format(bits, scale_dtype), as_array(packed, name)
-    if packed.ndim != 2:
-        raise ValueError(f"{name} has shape {packed.shape}; it must be 2-D")
-    return Table(packed, format, packed_columns(packed, format, columns, name), name)
+    format, array = choose_format(bits, scale_dtype, layout, (2, 4, 8, 16)), as_array(packed, name)
+    if array.ndim != 2:
+        raise ValueError(f"{name} has shape {array.shape}; it must be 2-D")
+    if format.bits == 16 and array.dtype != np.uint8:
+        if array.dtype != np.float16:
+            held = "bfloat16" if is_bfloat16(packed) else array.dtype
+            raise TypeError(f"{name} holds {held}; with bits=16 it must hold float16, or their bytes as uint8")
+        columns = array.shape[1] if columns is None else columns
+        array = _as_bytes(array)
+    return Table(array, format, packed_columns(array, format, columns, name), name)
 
 
 def as_bags(
     ids: ArrayLike,
     offsets: ArrayLike | None,
     weights: ArrayLike | None,
-    mode: str,
+    mode: str | Sequence[str],
     padding_id: int | None,
     include_last_offset: bool,
+    table_count: int = 1,
 ) -> Bags:
-    ids, mode = as_whole_numbers(ids, "ids"), one_of(mode, "mode", MODES)
+    ids, modes = as_whole_numbers(ids, "ids"), _modes(mode, table_count)
     if ids.ndim != (2 if offsets is None else 1):
         raise ValueError(f"ids has shape {ids.shape}; it must be 2-D with a bag in each row, or 1-D with offsets")
     count = len(ids)
@@ -80,7 +92,7 @@ def as_bags(
             raise ValueError(f"offsets has shape {offsets.shape}; it must be 1-D{ending}")
     if weights is not None:
         weights = as_array(weights, "weights")
-        if mode != "sum":
+        if set(modes) != {"sum"}:
             raise ValueError(f"mode is {mode!r}; with weights it must be 'sum'")
         if weights.dtype.kind == "c":
             raise TypeError(f"weights holds {weights.dtype}; it must hold real numbers")
@@ -88,7 +100,7 @@ def as_bags(
             raise ValueError(f"weights has shape {weights.shape}; it must have that of ids, {ids.shape}")
     if padding_id is not None and (padding_id := whole_number(padding_id, "padding_id", at_least=-(2**63))) >= 2**63:
         raise ValueError(f"padding_id is {padding_id}; it must fit in int64")
-    return Bags(ids, offsets, weights, count, mode, padding_id)
+    return Bags(ids, offsets, weights, count, modes, padding_id)
 
 
 def require_valid(tables: Sequence[Table], bags: Bags) -> None:
@@ -114,6 +126,8 @@ def require_valid(tables: Sequence[Table], bags: Bags) -> None:
 def require_formats(tables: Sequence[Table], bags: Bags) -> None:
     """Raises for the first row that the bags name and that is not in its table's format."""
     for table, own in zip(tables, _ids_of_tables(bags, len(tables)), strict=True):
+        if table.format.bits == 16:  # any bytes are float16
+            continue
         ids = array_module(table.packed).asarray(to_host(bags.ids).ravel()[own])
         require_format(
             table.packed, ids if bags.padding_id is None else ids[ids != bags.padding_id], table.format, table.name
@@ -123,6 +137,22 @@ def require_formats(tables: Sequence[Table], bags: Bags) -> None:
 def _ids_of_tables(bags: Bags, table_count: int) -> list[slice]:
     bounds, each = bags.bounds(), bags.total // table_count
     return [slice(int(bounds[number * each]), int(bounds[(number + 1) * each])) for number in range(table_count)]
+
+
+def _modes(mode: str | Sequence[str], table_count: int) -> tuple[str, ...]:
+    if not isinstance(mode, list | tuple):
+        return (str(one_of(mode, "mode", MODES)),) * table_count
+    if len(mode) != table_count:
+        raise ValueError(f"mode has {len(mode)} entries; it must be one mode, or one for each of {table_count} tables")
+    return tuple(one_of(own, f"mode[{number}]", MODES) for number, own in enumerate(mode))
+
+
+def _as_bytes(table: Array) -> Array:
+    if table.strides[1] != table.itemsize:
+        if is_cupy(table):
+            require_scratch("a call that must copy an input")
+        table = table.copy(order="C")
+    return table.view(np.uint8)
 
 
 def _placed(call: Call, array: Array, dtype: DTypeLike, in_place: bool = False) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from warpbook.ops.bags.arguments import Bags, Table
-from warpbook.ops.quantize import gather, is_plausible, narrow, read_trailers, unpack
+from warpbook.ops.quantize import gather, is_plausible, narrow, read_codes, read_scales_and_biases
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.cores import on_cores
 from warpbook.runtime.streaming import chunk_slices
@@ -24,7 +24,8 @@ def pool(tables: Sequence[Table], bags: Bags, out: Array) -> bool:
 
     def pool_chunk(chunk: tuple[int, Array]) -> bool:
         number, chosen = chunk
-        totals, failed = _pool_even(tables[number], flat, begins[number, chosen], lengths[number, chosen[0]])
+        own = flat._replace(modes=bags.modes[number : number + 1])
+        totals, failed = _pool_even(tables[number], own, begins[number, chosen], lengths[number, chosen[0]])
         narrow(totals, rounded := np.empty(totals.shape, out.dtype))
         outs[number][chosen] = rounded
         return failed
@@ -49,28 +50,38 @@ def _even_chunks(lengths: Array, columns: int) -> Iterator[Array]:
 
 @np.errstate(all="ignore")  # a bad id or row is NaN
 def _pool_even(table: Table, bags: Bags, begins: Array, length: int) -> tuple[Array, bool]:
-    join, nothing = (np.maximum, -np.inf) if bags.mode == "max" else (np.add, 0)
+    (mode,) = bags.modes
+    join, nothing = (np.maximum, -np.inf) if mode == "max" else (np.add, 0)
     totals = np.full((len(begins), table.columns), nothing, np.float32)
     counts, failed = np.full((len(begins), 1), length), False
     for part in chunk_slices(length, max(1, min(MOST_IDS, CHUNK_VALUES // max(1, table.columns)))):
         positions = np.arange(part.start, part.stop)[:, None] + begins  # a row for each place in the bags
         ids = bags.ids[positions]
-        rows = gather(table.packed, ids)
-        scale, bias = read_trailers(rows, table.format)
+        values, scale, bias = _read(table, ids)
         plausible = is_plausible(scale, bias, table.format)
         if bags.weights is not None:
             scale, bias = scale * bags.weights[positions, None], bias * bags.weights[positions, None]
         if bags.padding_id is not None:
             padding = ids == bags.padding_id
             scale[padding], bias[padding], plausible[padding] = 0, nothing, True
+            values[padding] = 0  # a float16 row may hold infinity or NaN
             counts[:, 0] -= padding.sum(axis=0)
         failed |= not plausible.all()
 
-        values = unpack(rows[..., : -table.format.trailer_bytes], table.format.bits)[..., : table.columns].astype("f4")
         values *= scale
         values += bias
         join(totals, join.reduce(values), out=totals)
-    if bags.mode == "mean":
+    if mode == "mean":
         totals /= counts.astype(np.float32)
     totals[counts[:, 0] == 0] = 0
     return totals, failed
+
+
+def _read(table: Table, ids: Array) -> tuple[Array, Array, Array]:
+    """The codes, scales and biases of some rows, as float32. Plain float16 values are their own codes."""
+    rows = gather(table.packed, ids)
+    if table.format.bits == 16:
+        values = np.ascontiguousarray(rows[..., : 2 * table.columns]).view(np.float16).astype(np.float32)
+        return values, np.ones((*ids.shape, 1), np.float32), np.zeros((*ids.shape, 1), np.float32)
+    codes = read_codes(rows, slice(0, table.columns), table.format).astype(np.float32)
+    return codes, *read_scales_and_biases(rows, table.format)

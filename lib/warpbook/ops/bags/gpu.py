@@ -1,7 +1,7 @@
 """Describes tables to pool.cu, and turns a plan into a launcher."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, count
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +12,15 @@ from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import kernel
 from warpbook.runtime.lazy import cp
+from warpbook.runtime.memory import refuse_capture
 from warpbook.runtime.shortcuts import Launcher, capacity
-from warpbook.runtime.structs import Bool, Pointer, Struct, i32, i64, u32
+from warpbook.runtime.structs import Bool, Pointer, Struct, i32, i64, u32, u64
 
 KERNELS = Path(__file__).parent / "kernels"
 POOL, ARGUMENTS = KERNELS / "pool.cu", KERNELS / "arguments.cuh"
+
+TAG_STEP = 0x9E3779B97F4A7D << 8  # leaves the low byte for a count, and gives tags that look like no data
+_tags = count(TAG_STEP, TAG_STEP)
 
 
 class Table(Struct, source=ARGUMENTS):
@@ -26,11 +30,11 @@ class Table(Struct, source=ARGUMENTS):
     columns: i64
     code_bytes: i64
     first_column: i64
+    code_start: i32
     bits: i32
     scale_bytes: i32
     log_lanes: i32
     spans: u32
-    earlier_lanes: u32
 
 
 class Bags(Struct, source=ARGUMENTS):
@@ -46,13 +50,13 @@ class Bags(Struct, source=ARGUMENTS):
     has_padding: Bool
     wide_ids: Bool
     wide_offsets: Bool
-    mean: Bool
 
 
 class Pieces(Struct, source=ARGUMENTS):
     arrivals: Pointer
     partials: Pointer
-    slots: u32
+    tag: u64
+    blocks: u32
     most_spans: u32
     partial_size: u32
     log_size: i32
@@ -61,6 +65,8 @@ class Pieces(Struct, source=ARGUMENTS):
 class Pooling(Struct, source=ARGUMENTS, name="Pooling<float>"):
     table: Table
     tables: Pointer
+    earlier_warps: Pointer
+    modes: Pointer
     bags: Bags
     pieces: Pieces
     out: Pointer
@@ -68,7 +74,9 @@ class Pooling(Struct, source=ARGUMENTS, name="Pooling<float>"):
     out_column_stride: i64
     failed: Pointer
     table_count: u32
-    bag_warps: u32
+    mode: i32
+    prefetched_lanes: i32
+    log_rounds: i32
     log_ids_per_warp: i32
     log_teams: i32
 
@@ -79,12 +87,24 @@ class TableList:
     def __init__(self, tables: Sequence[arguments.Table]) -> None:
         self.splits = [plan.split_row(table.columns) for table in tables]
         first_columns = accumulate((table.columns for table in tables), initial=0)
-        earlier_lanes = accumulate((split.lanes for split in self.splits), initial=0)
-        self.entries = list(map(_entry, tables, self.splits, first_columns, earlier_lanes))
-        self.alignment = min(map(_alignment, self.entries))
+        self.entries = list(map(_entry, tables, self.splits, first_columns))
+        self.alignment = min(map(_alignment, tables))
         self.bits, self.on_card = self.entries[0].bits, None
+        self.earlier_warps: list[Array] = [None] * (plan.MOST_LOG_ROUNDS + 1)  # for each `log_rounds`
         if len(tables) > 1:
             self.bits, self.on_card = 0, cp.asarray(np.frombuffer(b"".join(map(bytes, self.entries)), np.uint8))
+            warps = [[0, *(split.warps(n) for split in self.splits)] for n in range(len(self.earlier_warps))]
+            self.earlier_warps = list(cp.asarray(np.cumsum(warps, axis=1, dtype=np.uint32)))
+        self._modes: dict[tuple[str, ...], Array] = {}
+
+    def modes_on_card(self, modes: tuple[str, ...]) -> Array:
+        """Uploaded on first use, and kept for as long as a launcher may hold its address."""
+        if modes not in self._modes:
+            refuse_capture("the first call with a list of modes")
+            uploaded = cp.asarray([arguments.MODES.index(mode) for mode in modes], np.uint8)
+            cp.cuda.get_current_stream().synchronize()  # so that calls on other streams find it
+            self._modes.setdefault(modes, uploaded)
+        return self._modes[modes]
 
 
 def launcher(card: Card, listed: TableList, bags: arguments.Bags, out: Array) -> Launcher:
@@ -97,6 +117,8 @@ def launcher(card: Card, listed: TableList, bags: arguments.Bags, out: Array) ->
     call = Pooling(
         table=listed.entries[0],
         tables=listed.on_card,
+        earlier_warps=listed.earlier_warps[chosen.log_rounds],
+        modes=listed.modes_on_card(bags.modes) if len(set(bags.modes)) > 1 else None,
         bags=Bags(
             ids=None,
             offsets=None,
@@ -110,12 +132,12 @@ def launcher(card: Card, listed: TableList, bags: arguments.Bags, out: Array) ->
             has_padding=bags.padding_id is not None,
             wide_ids=bags.ids.itemsize == 8,
             wide_offsets=bags.offsets is not None and bags.offsets.itemsize == 8,
-            mean=bags.mode == "mean",
         ),
         pieces=Pieces(
             arrivals=None,
             partials=None,
-            slots=chosen.slots,
+            tag=0,
+            blocks=0,
             most_spans=chosen.most_spans,
             partial_size=chosen.partial_size,
             log_size=chosen.log_piece,
@@ -124,16 +146,20 @@ def launcher(card: Card, listed: TableList, bags: arguments.Bags, out: Array) ->
         out_row_stride=out.strides[0] // out.itemsize,
         out_column_stride=out.strides[1] // out.itemsize,
         failed=None,
-        bag_warps=chosen.bag_warps,
+        mode=arguments.MODES.index(bags.modes[0]),
+        prefetched_lanes=plan.PREFETCHED_LANES,
+        log_rounds=chosen.log_rounds,
         table_count=len(listed.entries),
         log_ids_per_warp=chosen.log_ids_per_warp,
         log_teams=chosen.log_teams,
     )
     operands = "table.data", "bags.ids", "bags.offsets", "bags.weights", "out"
-    fill = call.filler(*operands, "pieces.arrivals", "pieces.partials", "failed", "bags.id_count")
-    pool = "Maximum" if bags.mode == "max" else "Add"
-    enqueue = kernel(card, POOL, f"pool<{listed.bits}, {listed.alignment}, {pool}, {result_c_type(out)}>").enqueue
-    blocks, arrivals_bytes, clear = chosen.blocks, chosen.arrivals_bytes, cp.cuda.runtime.memsetAsync
+    pieces = "pieces.arrivals", "pieces.partials", "pieces.tag", "pieces.blocks"
+    fill = call.filler(*operands, *pieces, "failed", "bags.id_count")
+    pools = sorted({"Maximum" if mode == "max" else "Add" for mode in bags.modes})  # each skips the other's tables
+    names = [f"pool<{listed.bits}, {listed.alignment}, {pool}, {result_c_type(out)}>" for pool in pools]
+    kernels = [kernel(card, POOL, name) for name in names]
+    blocks_for, arrivals_bytes, runtime = chosen.blocks, chosen.arrivals_bytes, cp.cuda.runtime
 
     def run(
         stream: int,
@@ -146,16 +172,19 @@ def launcher(card: Card, listed: TableList, bags: arguments.Bags, out: Array) ->
         failed: int = 0,
         length: int = id_count,
     ) -> None:
-        if arrivals_bytes:
-            clear(scratch, 0, arrivals_bytes, stream)
-        enqueue(
-            stream, blocks, fill(table, ids, offsets, weights, out, scratch, scratch + arrivals_bytes, failed, length)
+        if arrivals_bytes and stream and runtime.streamIsCapturing(stream):  # every replay will have the same tag
+            runtime.memsetAsync(scratch, 0, arrivals_bytes, stream)
+        (bag_blocks, piece_blocks), tag = blocks_for(length), next(_tags) % 2**64
+        filled = fill(
+            table, ids, offsets, weights, out, scratch, scratch + arrivals_bytes, tag, piece_blocks, failed, length
         )
+        for function in kernels:
+            function.enqueue(stream, bag_blocks + piece_blocks, filled)
 
     return Launcher(run, chosen.scratch_bytes)
 
 
-def _entry(table: arguments.Table, split: plan.RowSplit, first_column: int, earlier_lanes: int) -> Table:
+def _entry(table: arguments.Table, split: plan.RowSplit, first_column: int) -> Table:
     return Table(
         data=table.packed.data.ptr,
         rows=len(table.packed),
@@ -163,15 +192,17 @@ def _entry(table: arguments.Table, split: plan.RowSplit, first_column: int, earl
         columns=table.columns,
         first_column=first_column,
         code_bytes=table.format.code_bytes(table.columns),
+        code_start=table.format.code_start,
         bits=table.format.bits,
         scale_bytes=table.format.scale_dtype.itemsize,
         log_lanes=split.log_lanes,
         spans=split.spans,
-        earlier_lanes=earlier_lanes,
     )
 
 
-def _alignment(table: Table) -> int:
-    """What the kernel may assume. Only 8-bit rows are loaded eight bytes at a time, so the others need just 4."""
-    places = table.data | table.row_stride | table.code_bytes
-    return 1 if places % 4 else 4 if places % 8 and table.bits == 8 else 8
+def _alignment(table: arguments.Table) -> int:
+    """What the kernel may assume. Rows of under 8 bits are loaded four bytes at a time, so they need no more."""
+    packed, format = table.packed, table.format
+    last_part = format.code_bytes(table.columns) if format.layout == "fused" else packed.shape[1]
+    places = packed.data.ptr | packed.strides[0] | format.code_start | last_part
+    return 1 if places % 4 else 4 if places % 8 and format.bits >= 8 else 8

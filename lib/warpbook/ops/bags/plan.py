@@ -7,9 +7,13 @@ from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import WARP, ceil_div, round_up
 
 THREADS, VALUES, LOG_WARP = 64, 16, 5  # as in the kernels
+WARPS = THREADS // WARP
 # A bag gets more teams until a warp has about this many ids. Joining teams costs time, but so does waiting for a slow
 # warp. With several tables some warps stay idle, so fewer are launched.
 LOG_IDS, LOG_IDS_OF_EVEN_BAGS, LOG_IDS_OF_SEVERAL = 5, 6, 8  # a call too small to fill the card takes the first
+MOST_LOG_ROUNDS = 3  # Short bags take less time to pool than to find, so a warp takes several sets of them in turn.
+ROUND_WARPS_PER_SM = 64
+PREFETCHED_LANES = 512  # A warp prefetches as many rows as this many lanes would read at once.
 FEW_IDS = 1024  # one warp pools these sooner than the host can allocate scratch for pieces
 # A piece of under 64 ids is mostly overhead, and a warp with over 256 keeps the card waiting at the end.
 LEAST_LOG_PIECE, MOST_LOG_PIECE = 6, 8
@@ -28,11 +32,17 @@ class RowSplit(NamedTuple):
     def lanes(self) -> int:
         return self.spans << self.log_lanes
 
+    def warps(self, log_rounds: int) -> int:
+        """Those that 32 bags take, with so many rounds. No warp takes more bags than it has lanes."""
+        return self.lanes >> min(log_rounds, self.log_lanes)
+
 
 class Plan(NamedTuple):
-    log_teams: int  # of a single table; for several, the kernel applies the same rule to each
+    log_teams: int  # for each bag of a single table; below 0, a team takes several bags in turn
+    log_rounds: int  # of the most bags that a team takes
     log_ids_per_warp: int
-    bag_warps: int
+    fixed_warps: int  # for bags, whatever their ids
+    several: bool  # then there is one more for every 2^log_ids_per_warp ids
     log_piece: int
     slots: int  # for pieces, in each span
     most_spans: int
@@ -40,15 +50,17 @@ class Plan(NamedTuple):
 
     @property
     def arrivals_bytes(self) -> int:
-        return round_up(4 * self.slots * self.most_spans, 16)
+        return round_up(8 * self.slots * self.most_spans, 16)
 
     @property
     def scratch_bytes(self) -> int:
         return self.arrivals_bytes + 4 * self.slots * self.most_spans * self.partial_size
 
-    @property
-    def blocks(self) -> int:
-        return sum(ceil_div(warps, THREADS // WARP) for warps in (self.slots * self.most_spans, self.bag_warps))
+    def blocks(self, id_count: int) -> tuple[int, int]:
+        """Those for bags and those for pieces, in a call with no more ids than were planned for."""
+        bag_warps = self.fixed_warps + (id_count >> self.log_ids_per_warp if self.several else 0)
+        piece_warps = -(-id_count >> self.log_piece) * self.most_spans if self.slots else 0
+        return -(-bag_warps // WARPS), -(-piece_warps // WARPS)
 
 
 def split_row(columns: int) -> RowSplit:
@@ -60,20 +72,32 @@ def plan(card: Card, splits: Sequence[RowSplit], bags: int, id_count: int, lengt
     """For `bags` bags in each table. `length` is that of every bag, or None if they are ragged."""
     most_log_ids = LOG_IDS_OF_SEVERAL if len(splits) > 1 else LOG_IDS if length is None else LOG_IDS_OF_EVEN_BAGS
     log_ids = max(LOG_IDS, min(_log_above(id_count // (2 * WARPS_PER_SM * card.sm_count)), most_log_ids))
-    if len(splits) == 1:
-        least = ceil_div(bags * splits[0].lanes, WARP)
-        log_teams = min((1 + (id_count >> log_ids) // least).bit_length() - 1, LOG_WARP - splits[0].log_lanes)
-        warps = log_teams, log_ids, ceil_div(bags * splits[0].lanes << log_teams, WARP)
+    log_rounds = _log_rounds(card, bags * sum(one.lanes for one in splits) // WARP)
+    least = ceil_div(bags, WARP) * sum(one.warps(log_rounds) for one in splits)
+    if len(splits) == 1:  # The host knows how many ids the table has. For several, the kernel applies this rule.
+        log_lanes, spans = splits[0]
+        doublings = _log_below(1 + (id_count >> log_ids) // least)
+        log_teams = min(doublings - min(log_rounds, log_lanes), LOG_WARP - log_lanes)
+        warps = log_teams, log_rounds, log_ids, ceil_div(bags, WARP >> log_lanes + log_teams) * spans, False
     else:
-        warps = 0, log_ids, ceil_div(bags, WARP) * sum(one.lanes for one in splits) + (id_count >> log_ids)
+        warps = 0, log_rounds, log_ids, least, True
 
     most_spans, partial_size = max(one.spans for one in splits), (VALUES + 2) << max(one.log_lanes for one in splits)
     fills_card = _log_above(id_count * most_spans // (WARPS_PER_SM * card.sm_count))
-    fits_scratch = _log_above(ceil_div(id_count * most_spans * 4 * (partial_size + 1), MOST_SCRATCH_BYTES))
+    fits_scratch = _log_above(ceil_div(id_count * most_spans * 4 * (partial_size + 2), MOST_SCRATCH_BYTES))
     log_piece = max(min(fills_card, MOST_LOG_PIECE), LEAST_LOG_PIECE, fits_scratch)
     if id_count <= FEW_IDS or (id_count if length is None else length) <= 1 << log_piece:
         return Plan(*warps, NO_PIECES, 0, most_spans, partial_size)
     return Plan(*warps, log_piece, ceil_div(id_count, 1 << log_piece), most_spans, partial_size)
+
+
+def _log_rounds(card: Card, rounds: int) -> int:
+    """Each warp's share of all the rounds, if enough warps are left to fill the card."""
+    return min(_log_below(rounds // (ROUND_WARPS_PER_SM * card.sm_count)), MOST_LOG_ROUNDS)
+
+
+def _log_below(count: int) -> int:
+    return max(count.bit_length() - 1, 0)
 
 
 def _log_above(count: int) -> int:

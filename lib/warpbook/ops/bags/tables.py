@@ -21,6 +21,7 @@ class EmbeddingTables:
         tables: For each table `(packed, bits)`, which `scale_dtype` and then `columns` may follow, as for
             `embedding_bag`. A table that already lies on the device is not copied.
         device: "cpu", "cuda" or "cuda:N". By default that of a GPU table, else the GPU if there is one.
+        layout: That of all the tables. With "tbe", each must give its `columns`.
 
     >>> users = wb.quantize_rowwise([[0, 15], [1, 16]], bits=4)
     >>> items = wb.quantize_rowwise([[0, 1, 2, 3], [8, 6, 4, 2]], bits=2)
@@ -29,7 +30,7 @@ class EmbeddingTables:
     array([[ 1., 16.,  8.,  7.,  6.,  5.]], dtype=float32)
     """
 
-    def __init__(self, tables: Iterable[Sequence[Any]], device: str | None = None) -> None:
+    def __init__(self, tables: Iterable[Sequence[Any]], device: str | None = None, layout: str = "fused") -> None:
         if not (tables := list(tables)):
             raise ValueError("tables is empty; it must hold at least one (packed, bits)")
         for number, entry in enumerate(tables):
@@ -37,7 +38,9 @@ class EmbeddingTables:
                 raise TypeError(f"tables[{number}] must be (packed, bits), which scale_dtype and columns may follow")
         with Call(device, *(entry[0] for entry in tables)) as call:
             self._card = call.card
-            self._tables = [as_table(f"table {number}", *entry).placed(call) for number, entry in enumerate(tables)]
+            self._tables = [
+                as_table(f"table {number}", layout, *entry).placed(call) for number, entry in enumerate(tables)
+            ]
             self._listed = gpu.TableList(self._tables) if call.card else None
             if call.card:
                 cp.cuda.get_current_stream().synchronize()  # so that calls on other streams find the tables
@@ -48,7 +51,7 @@ class EmbeddingTables:
         ids: ArrayLike,
         offsets: ArrayLike,
         weights: ArrayLike | None = None,
-        mode: str = "sum",
+        mode: str | Sequence[str] = "sum",
         padding_id: int | None = None,
         *,
         dtype: DTypeLike = "float32",
@@ -60,7 +63,8 @@ class EmbeddingTables:
         Args:
             ids: 1-D row numbers, table after table.
             offsets: In FBGEMM's order: bag b of table t is `ids[offsets[t * B + b] : offsets[t * B + b + 1]]`.
-            weights, mode, padding_id, dtype, check, out: As for `embedding_bag`.
+            mode: "sum", "mean" or "max", or a list with one of those for each table.
+            weights, padding_id, dtype, check, out: As for `embedding_bag`.
 
         Returns:
             B rows with the tables' columns side by side, as the kind of array that `ids` is.
@@ -69,13 +73,14 @@ class EmbeddingTables:
         >>> wb.EmbeddingTables([(table, 4), (table, 4)])([0, 1, 1], [0, 2, 3], mode="mean")
         array([[ 1., 16.,  2., 17.]], dtype=float32)
         """
-        options, operands = (mode, padding_id, dtype), (ids, offsets, weights, out)
+        options = tuple(mode) if mode.__class__ is list else mode, padding_id, dtype
+        operands = ids, offsets, weights, out
         if (result := take_shortcut(self._shortcuts, options, operands, check)) is not None:
             return result
 
         dtype = result_type(dtype)
         with Call(self._card or "cpu", *operands) as call:
-            bags = as_bags(ids, offsets, weights, mode, padding_id, include_last_offset=True)
+            bags = as_bags(ids, offsets, weights, mode, padding_id, include_last_offset=True, table_count=len(self))
             if bags.offsets is None or bags.total % len(self):
                 held = "is None" if bags.offsets is None else f"has {len(bags.offsets)} entries"
                 raise ValueError(f"offsets {held}; B bags in each of {len(self)} tables take {len(self)} × B + 1")
@@ -106,4 +111,4 @@ class EmbeddingTables:
     def __reduce__(self) -> tuple[Any, ...]:
         """Tables that were on a GPU open on the default device, so that a machine without one can open them too."""
         entries = [(to_host(x.packed), x.format.bits, str(x.format.scale_dtype), x.columns) for x in self._tables]
-        return type(self), (entries, None if self._card else "cpu")
+        return type(self), (entries, None if self._card else "cpu", self._tables[0].format.layout)

@@ -1,7 +1,7 @@
 """Row-wise quantization of embedding tables in FBGEMM's formats, and the parts of it that the lookups share."""
 
 from warpbook.ops.quantize.api import as_whole_numbers, dequantize_rowwise, quantize_rowwise
-from warpbook.ops.quantize.cpu import gather, narrow, read_trailers, unpack
+from warpbook.ops.quantize.cpu import gather, narrow, read_codes, read_scales_and_biases
 from warpbook.ops.quantize.encoding import is_plausible
 from warpbook.ops.quantize.errors import require_format
 from warpbook.ops.quantize.flags import Flag, take_shortcut
@@ -19,10 +19,10 @@ __all__ = [
     "narrow",
     "packed_columns",
     "quantize_rowwise",
-    "read_trailers",
+    "read_codes",
+    "read_scales_and_biases",
     "require_format",
     "result_c_type",
     "result_type",
     "take_shortcut",
-    "unpack",
 ]

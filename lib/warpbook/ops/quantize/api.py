@@ -25,6 +25,7 @@ def quantize_rowwise(
     bits: int = 8,
     *,
     scale_dtype: DTypeLike | None = None,
+    layout: str = "fused",
     clip: str = "none",
     check: bool = True,
     out: ArrayLike | None = None,
@@ -38,6 +39,8 @@ def quantize_rowwise(
         x: Real numbers. The last axis is the row.
         bits: 2, 4 or 8 for each value.
         scale_dtype: "float16", or at 8 bits "float32", which is the default there.
+        layout: "fused" puts the scale and bias after the codes, as PyTorch does. "tbe" puts them first, as float16, and
+            pads each row to 16 bytes, as FBGEMM's GPU module and TorchRec do.
         clip: "none" spreads the codes over each row's whole range. "best" searches for the range with the least
             squared error, and is never worse.
         check: Whether a row that the format cannot hold is a ValueError. If not, it is stored so that it decodes to
@@ -52,11 +55,11 @@ def quantize_rowwise(
     >>> wb.quantize_rowwise([0, 1, 2, 3], bits=4).tobytes().hex(" ")  # codes 0, 5, 10 and 15, scale 0.2, bias 0
     '50 fa 66 32 00 00'
     """
-    options, operands = (bits, scale_dtype, clip, device, max_memory, held_arch()), (x, out)
+    options, operands = (bits, scale_dtype, layout, clip, device, max_memory, held_arch()), (x, out)
     if not progress and (result := take_shortcut(_quantize_shortcuts, options, operands, check)) is not None:
         return result
 
-    format, search = choose_format(bits, scale_dtype), one_of(clip, "clip", ("none", "best")) == "best"
+    format, search = choose_format(bits, scale_dtype, layout), one_of(clip, "clip", ("none", "best")) == "best"
     with Call(device, x, out) as call:
         bfloat16, x = is_bfloat16(x), call.reach(as_array(x, "x", bfloat16_bits=True))
         if x.dtype.kind not in "fiu":
@@ -90,6 +93,7 @@ def dequantize_rowwise(
     bits: int,
     *,
     scale_dtype: DTypeLike | None = None,
+    layout: str = "fused",
     columns: int | None = None,
     rows: ArrayLike | None = None,
     dtype: DTypeLike = "float32",
@@ -103,8 +107,8 @@ def dequantize_rowwise(
 
     Args:
         packed: What `quantize_rowwise` returned.
-        bits, scale_dtype: Those that it was packed with. The bytes do not record them.
-        columns: The original width, which drops the padding of a partial last byte.
+        bits, scale_dtype, layout: Those that it was packed with. The bytes do not record them.
+        columns: The original width, which drops the padding of a partial last byte. The layout "tbe" needs it.
         rows: Row numbers of a 2-D table, in any shape.
         dtype: "float32", or "float16" or "bfloat16" rounded from it.
         check: Whether a row that the table lacks is an IndexError, and a scale or bias that betrays another format a
@@ -118,11 +122,14 @@ def dequantize_rowwise(
     >>> wb.dequantize_rowwise(packed, bits=2, rows=[1])
     array([[8., 6., 4., 2.]], dtype=float32)
     """
-    options, operands = (bits, scale_dtype, columns, dtype, device, max_memory, held_arch()), (packed, rows, out)
+    options, operands = (
+        (bits, scale_dtype, layout, columns, dtype, device, max_memory, held_arch()),
+        (packed, rows, out),
+    )
     if not progress and (result := take_shortcut(_dequantize_shortcuts, options, operands, check)) is not None:
         return result
 
-    format, dtype = choose_format(bits, scale_dtype), result_type(dtype)
+    format, dtype = choose_format(bits, scale_dtype, layout), result_type(dtype)
     with Call(device, packed, rows, out) as call:
         packed = call.reach(as_array(packed, "packed"))
         columns = packed_columns(packed, format, columns)

@@ -30,11 +30,13 @@ def quantize(x: Array, out: Array, format: Format, bfloat16: bool, search: bool)
         values = widen(x[:, span], bfloat16)
         codes = encoding.codes(values, format) if needs_clipping else encoding.steps(values)
         _copy_rows(_pack(codes.astype(np.uint8), format.bits), out[:, _bytes_of(span, format)])
-    trailers = np.concatenate([encoding.scale, encoding.bias], axis=1).astype(format.scale_dtype, copy=False)
-    _copy_rows(trailers.view(np.uint8), out[:, -format.trailer_bytes :])
+    pairs = np.concatenate([encoding.scale, encoding.bias], axis=1).astype(format.scale_dtype, copy=False)
+    _copy_rows(pairs.view(np.uint8), out[:, format.pair])
+    if format.layout == "tbe":
+        out[:, format.code_start + format.code_bytes(x.shape[1]) :] = 0
     if failed := bool(bad_rows.any()):
         out[bad_rows] = 0
-        out[bad_rows, -format.trailer_bytes :] = nan_trailer(format)
+        out[bad_rows, format.pair] = nan_scale_bias(format)
     return failed
 
 
@@ -42,19 +44,19 @@ def quantize(x: Array, out: Array, format: Format, bfloat16: bool, search: bool)
 def dequantize(source: Array, out: Array, format: Format, table: Array | None) -> bool:
     """Decodes packed rows, or a column of row numbers in `table`. Says whether it met a row of another format."""
     packed = source if table is None else gather(table, source[:, 0])
-    scale, bias = read_trailers(packed, format)
+    scale, bias = read_scales_and_biases(packed, format)
     for span in spans(out):
-        codes = unpack(packed[:, _bytes_of(span, format)], format.bits)[:, : span.stop - span.start]
+        codes = read_codes(packed, span, format)
         # A code times a float16 is exact in float32, so there the plain sum is already rounded only once.
         exact = format.scale_dtype != FLOAT32
         narrow(codes * scale + bias if exact else _fused_multiply_add(codes, scale, bias), out[:, span])
     return not is_plausible(scale, bias, format).all()
 
 
-def read_trailers(packed: Array, format: Format) -> tuple[Array, Array]:
+def read_scales_and_biases(packed: Array, format: Format) -> tuple[Array, Array]:
     """The scales and the biases, as float32 columns."""
-    trailers = np.ascontiguousarray(packed[..., -format.trailer_bytes :]).view(format.scale_dtype).astype(np.float32)
-    return trailers[..., :1], trailers[..., 1:]
+    pairs = np.ascontiguousarray(packed[..., format.pair]).view(format.scale_dtype).astype(np.float32)
+    return pairs[..., :1], pairs[..., 1:]
 
 
 @np.errstate(all="ignore")  # float16 may overflow
@@ -76,12 +78,12 @@ def gather(table: Array, rows: Array) -> Array:
     return chosen
 
 
-def nan_trailer(format: Format) -> Array:
+def nan_scale_bias(format: Format) -> Array:
     return np.full(2, np.nan, format.scale_dtype).view(np.uint8)
 
 
 def _bytes_of(span: slice, format: Format) -> slice:
-    return slice(format.code_bytes(span.start), format.code_bytes(span.stop))
+    return slice(*(format.code_start + format.code_bytes(column) for column in (span.start, span.stop)))
 
 
 def _copy_rows(source: Array, out: Array) -> None:
@@ -104,8 +106,13 @@ def _pack(codes: Array, bits: int) -> Array:
     return words.astype(np.uint8)
 
 
-def unpack(packed: Array, bits: int) -> Array:
-    """The reverse: shifted copies of each byte put each of its codes at the bottom of its own byte in a word."""
+def read_codes(packed: Array, span: slice, format: Format) -> Array:
+    """The codes of some columns, which start on a whole byte."""
+    return _unpack(packed[..., _bytes_of(span, format)], format.bits)[..., : span.stop - span.start]
+
+
+def _unpack(packed: Array, bits: int) -> Array:
+    """Shifted copies of each byte put each of its codes at the bottom of its own byte in a word."""
     per_byte = 8 // bits
     if per_byte == 1:
         return packed

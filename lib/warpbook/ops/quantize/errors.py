@@ -11,8 +11,8 @@ from warpbook.runtime.arrays import Array, array_module, to_host
 
 
 def explain_bad_row(x: Array, bfloat16: bool, packed: Array, format: Format) -> NoReturn:
-    marker = array_module(packed).asarray(cpu.nan_trailer(format))
-    index = _first((packed[..., -format.trailer_bytes :] == marker).all(axis=-1))
+    marker = array_module(packed).asarray(cpu.nan_scale_bias(format))
+    index = _first((packed[..., format.pair] == marker).all(axis=-1))
     low, high = row_ranges(to_host(x[index])[None], bfloat16)
     name = f"row {_row_number(index)} of x"
     if not np.isfinite([low, high]).all():
@@ -27,15 +27,16 @@ def explain_bad_row(x: Array, bfloat16: bool, packed: Array, format: Format) -> 
 
 
 def require_format(packed: Array, rows: Array | None, format: Format, name: str) -> None:
-    """Raises if one of these rows, or of all, ends in a scale and bias that quantizing to `format` never stores."""
-    trailers = packed[..., -format.trailer_bytes :]
-    scale, bias = cpu.read_trailers(to_host(trailers if rows is None else trailers[rows]), format)
+    """Raises if one of these rows, or of all, has a scale and bias that quantizing to `format` never stores."""
+    pairs = packed[..., format.pair]
+    scale, bias = cpu.read_scales_and_biases(to_host(pairs if rows is None else pairs[rows]), format)
     if not (plausible := is_plausible(scale, bias, format)[..., 0]).all():
         index = _first(~plausible)
         row = _row_number(index) if rows is None else int(rows[index])
         raise ValueError(
-            f"row {row} of {name} ends in the scale {scale[index].item():g} and the bias {bias[index].item():g}, "
-            f"which {format} never stores; give the bits and scale_dtype that it was packed with"
+            f"row {row} of {name} {'begins with' if format.code_start else 'ends in'} the scale "
+            f"{scale[index].item():g} and the bias {bias[index].item():g}, which {format} never stores; "
+            "give the bits, scale_dtype and layout that it was packed with"
         )
 
 

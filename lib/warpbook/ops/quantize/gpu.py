@@ -23,6 +23,8 @@ class Conversion(Struct, source=KERNELS / "tile.cuh", name="Conversion<float>"):
     log_lanes: i64
     span: i64
     spans: i64
+    code_start: i64
+    tail_bytes: i64
     failed: Pointer
     rows: Pointer
     rows_stride: i64
@@ -45,7 +47,7 @@ def quantizer(card: Card, x: Array, out: Array, format: Format, bfloat16: bool, 
             (kernel(card, SPLIT, f"choose_encodings<{types}, {str(search).lower()}>"), rows, 0),
             (kernel(card, SPLIT, f"encode_spans<{types}, {aligned}>"), rows * tile.spans, tile.shared),
         ]
-    fill = _task(tile, x, out).filler("values.data", "packed.data", "failed")
+    fill = _task(tile, x, out, format).filler("values.data", "packed.data", "failed")
 
     def run(stream: int, x: int, out: int, scratch: int, failed: int = 0) -> None:
         task = fill(x, out, failed)
@@ -61,7 +63,7 @@ def dequantizer(card: Card, table: Array, rows: Array | None, out: Array, format
     index_type, stride = ("i64", 0) if rows is None else (c_type(rows.dtype), rows.strides[0] // rows.itemsize)
     name = f"dequantize<{result_c_type(out)}, {_format(format)}, {_is_aligned(out, table, format)}, {index_type}>"
     enqueue, blocks = kernel(card, DEQUANTIZE, name).enqueue, ceil_div(len(out), tile.rows) * tile.spans
-    fill = _task(tile, out, table, stride).filler("packed.data", "rows", "values.data", "failed")
+    fill = _task(tile, out, table, format, stride).filler("packed.data", "rows", "values.data", "failed")
 
     def run(stream: int, table: int, rows: int, out: int, scratch: int, failed: int = 0) -> None:
         enqueue(stream, blocks, fill(table, rows, out, failed), tile.shared)
@@ -87,13 +89,15 @@ def _is_aligned(values: Array, packed: Array, format: Format) -> str:
     return "false" if misaligned else "true"
 
 
-def _task(tile: plan.Plan, values: Array, packed: Array, rows_stride: int = 0) -> Conversion:
+def _task(tile: plan.Plan, values: Array, packed: Array, format: Format, rows_stride: int = 0) -> Conversion:
     return Conversion(
         values=matrix(values),
         packed=matrix(packed),
         log_lanes=tile.log_lanes,
         span=tile.span,
         spans=tile.spans,
+        code_start=format.code_start,
+        tail_bytes=packed.shape[1] - format.code_start - format.code_bytes(values.shape[1]),
         failed=None,
         rows=None,
         rows_stride=rows_stride,

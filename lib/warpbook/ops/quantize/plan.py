@@ -53,7 +53,7 @@ def tiles(card: Card, rows: int, columns: int, itemsize: int, format: Format) ->
 
 def wide_tiles(card: Card, columns: int, itemsize: int, format: Format) -> Plan:
     """Quantizing needs a row's range before its first code, so one block keeps as much of the row as it can."""
-    piece = buffer_bytes(PIECE_BYTES + format.trailer_bytes)
+    piece = buffer_bytes(PIECE_BYTES + format.pair_bytes)
     span = min(columns, (card.max_shared - STATIC_SHARED - piece - buffer_bytes(0)) // itemsize // 16 * 16)
     return Plan(1, span, ceil_div(columns, span), buffer_bytes(span * itemsize) + piece)
 

@@ -7,10 +7,10 @@ struct Table {
   i64 rows, row_stride;
   i64 columns, code_bytes;
   i64 first_column;  // in the output
+  i32 code_start;    // If it is not 0, the scale and bias lie before the codes, and otherwise after them.
   i32 bits, scale_bytes;
   i32 log_lanes;  // A team of this many lanes takes one span of a row,
   u32 spans;      // and this many spans cover it.
-  u32 earlier_lanes;  // for one row of every earlier table
 };
 
 // An int32 or int64 as it was loaded. Widening it only when it is used lets other loads start meanwhile.
@@ -32,7 +32,7 @@ struct Bags {
   i64 id_count, offset_count, length;
   i64 per_table, count;  // of bags
   i64 padding_id;
-  bool has_padding, wide_ids, wide_offsets, mean;
+  bool has_padding, wide_ids, wide_offsets;
 
   // Where a bag begins, as the caller gave it. It ends where the next would begin.
   __device__ i64 offset(i64 bag) const {
@@ -43,22 +43,27 @@ struct Bags {
 
 // A long bag is cut into pieces, each with a warp of its own. There is a slot for every 2^log_size ids and every span.
 struct Pieces {
-  u32* arrivals;    // a counter for each slot, all zero
+  u64* arrivals;    // A counter for each slot. They are not cleared: one that lacks this launch's tag counts as zero.
   float* partials;  // `partial_size` for each slot
-  u32 slots, most_spans, partial_size;
+  u64 tag;
+  u32 blocks, most_spans, partial_size;
   i32 log_size;
 };
+
+enum Mode { SUM, MEAN, MAXIMUM };
 
 template <class Out>
 struct Pooling {
   Table table;          // the only one, or else
   const Table* tables;  // several
+  const u32* earlier_warps;  // for each table, the least that 32 bags of all earlier tables take
+  const u8* modes;      // for each table; if null, all have `mode`
   Bags bags;
   Pieces pieces;
   Out* out;
   i64 out_row_stride, out_column_stride;
   bool* failed;  // If not null, it is set on meeting a bad id, offset or row.
-  u32 table_count, bag_warps;
-  i32 log_ids_per_warp;
-  i32 log_teams;  // for each bag of the only table
+  u32 table_count;
+  i32 mode, prefetched_lanes;
+  i32 log_rounds, log_ids_per_warp, log_teams;  // plan.py explains them
 };

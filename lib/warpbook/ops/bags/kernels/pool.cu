@@ -9,12 +9,15 @@ template <int BITS, int ALIGNMENT> constexpr int BLOCKS_PER_SM = ALIGNMENT == 1 
 constexpr int LOG_WARP = 5;
 constexpr int FAN_IN = 16;   // pieces joined at a time: a million ids take three levels
 
-// What one group pools. A short bag is its own only piece.
+// What a warp pools: one piece of a long bag, or up to 32 bags. It takes those in rounds, with a bag for each group.
 struct Task {
-  i64 bag, begin;  // The bag is numbered within its table.
-  int length, log_teams;
-  u32 table, span, first_slot, piece, pieces;
-  bool writes;
+  i64 bag;  // the first, numbered within its table
+  int bag_count, log_teams;
+  u32 table, span;
+  Mode mode;
+  u32 first_slot, piece, pieces;  // 0, unless it is a piece
+  i64 begin;                      // Lane i holds the ids of bag i,
+  int length;                     // with the length −1 if it is not this warp's to write.
 };
 
 // A bag's ids, kept inside the array whatever the offsets say.
@@ -46,6 +49,13 @@ __device__ Count last_before(i64 position, Count count, Start start_of) {
   return first;
 }
 
+// How many warps of this launch have come here before. The first finds whatever the memory held, and puts in the tag.
+__device__ u32 arrive(u64* counter, u64 tag) {
+  const u64 seen = __ldcg(counter);
+  if (seen / 256 != tag / 256) atomicCAS(counter, seen, tag);
+  return atomicAdd(counter, 1ull) % 256;
+}
+
 // The last warp to reach a node of the tree joins its children and climbs on. Returns whether this one got to the top.
 template <class Pool>
 __device__ bool join_pieces(const Pieces& pieces, const Task& task, Group group, Totals<Pool>& totals) {
@@ -65,7 +75,7 @@ __device__ bool join_pieces(const Pieces& pieces, const Task& task, Group group,
       __threadfence();
       __syncwarp();
       // No other node of any level has the same second child, so that one's counter serves.
-      const u32 earlier = lane() == 0 ? atomicAdd(pieces.arrivals + slot(first + apart), 1) : 0;
+      const u32 earlier = lane() == 0 ? arrive(pieces.arrivals + slot(first + apart), pieces.tag) : 0;
       if (__shfl_sync(ALL_LANES, earlier, 0) != children - 1) return false;
       __threadfence();
 
@@ -78,42 +88,74 @@ __device__ bool join_pieces(const Pieces& pieces, const Task& task, Group group,
         totals.common += __ldcg(from + VALUES * group.lanes);
         totals.count += __ldcg(from + (VALUES + 1) * group.lanes);
       }
-      totals.join_teams(group);
+      totals.join_teams(group, WARP);
     }
     piece = first;
   }
   return true;
 }
 
-// A lane holds its columns in runs of RUN neighbours.
+// Writes bag `number` of the task. A lane holds its columns in runs of RUN neighbours. The whole warp must call it.
 template <int RUN, class Pool, class Out>
-__device__ void write_bag(const Pooling<Out>& call, const Table& table, const Task& task, Group group, Totals<Pool>& totals) {
-  const i64 stride = call.out_column_stride, span_start = i64(task.span) * (VALUES * WARP);
-  const int width = min(table.columns - span_start, i64(VALUES * WARP));
-  Out* out = call.out + task.bag * call.out_row_stride + (table.first_column + span_start) * stride;
-  const float factor = call.bags.mean ? __frcp_rn(max(totals.count, 1.0f)) : 1;
-  const auto column = [&](int i) { return (i / RUN * group.lanes + group.lane) * RUN + i % RUN; };
-  const auto result = [&](int i) {
-    return Out(Pool::IS_LINEAR ? (totals.value[i] + totals.common) * factor : totals.count > 0 ? totals.value[i] : 0);
+__device__ void write_bag(const Pooling<Out>& call, const Table& table, const Task& task, int number, bool writes,
+                          Group group, Totals<Pool>& totals) {
+  const float factor = task.mode == MEAN ? __frcp_rn(max(totals.count, 1.0f)) : 1;
+  float* value = totals.value;
+#pragma unroll
+  for (int i = 0; i < VALUES; i++)
+    value[i] = Pool::IS_LINEAR ? fmaf(value[i], factor, totals.common * factor) : totals.count > 0 ? value[i] : 0;
+
+  // A store of half a 32-byte sector costs as much as a whole one. So two lanes trade halves of their eight floats.
+  const bool trades = RUN > 4 && sizeof(Out) == 4 && group.lanes > 1, odd = group.lane % 2;
+  if (trades) {
+#pragma unroll
+    for (int i = 0; i < VALUES; i++) {
+      if (i % 8 >= 4) continue;
+      const float received = __shfl_xor_sync(ALL_LANES, odd ? value[i] : value[i + 4], 1);
+      value[i] = odd ? received : value[i], value[i + 4] = odd ? value[i + 4] : received;
+    }
+  }
+  const int first = trades ? (group.lane - odd) * RUN + 4 * odd : group.lane * RUN, second_four = trades ? RUN : 4;
+  const auto column = [&](int i) {
+    return first + i / RUN * group.lanes * RUN + i % RUN / 8 * 8 + i % RUN / 4 % 2 * second_four + i % 4;
   };
-  if (stride == 1 && width % 4 == 0 && u64(out) % sizeof(Quad<Out>) == 0) {
+
+  const i64 stride = call.out_column_stride, span_start = i64(task.span) * (VALUES * WARP);
+  const int width = min(table.columns - span_start, i64(VALUES * WARP)), end = writes && group.team == 0 ? width : 0;
+  Out* first_row = call.out + task.bag * call.out_row_stride + (table.first_column + span_start) * stride;
+  Out* out = first_row + number * call.out_row_stride;
+  if (stride == 1 && (width | call.out_row_stride | u64(first_row) / sizeof(Out)) % 4 == 0) {
 #pragma unroll
     for (int i = 0; i < VALUES; i += 4)
-      if (column(i) < width)
-        *reinterpret_cast<Quad<Out>*>(out + column(i)) = {result(i), result(i + 1), result(i + 2), result(i + 3)};
+      if (column(i) < end)
+        *reinterpret_cast<Quad<Out>*>(out + column(i)) = {value[i], value[i + 1], value[i + 2], value[i + 3]};
   } else {
-#pragma unroll
-    for (int i = 0; i < VALUES; i++)
-      if (column(i) < width) out[column(i) * stride] = result(i);
+#pragma unroll 1  // Unrolled, it would keep 16 offsets in registers from round to round.
+    for (int i = 0; i < VALUES; i += 4) {
+      for (int j = 0; j < 4; j++)
+        if (column(i) + j < end) out[(column(i) + j) * stride] = Out(value[j]);
+      for (int j = 4; j < VALUES; j++) value[j - 4] = value[j];
+    }
   }
 }
 
 template <int BITS, int ALIGNMENT, class Pool, class Out>
 __device__ void run_task(const Pooling<Out>& call, const Table& table, const Task& task) {
+  constexpr int RUN = Load<BITS, ALIGNMENT>::CODES;
   const Group group(table.log_lanes, task.log_teams);
-  auto totals = pool_rows<BITS, ALIGNMENT, Pool>(call.bags, table, group, task.span, task.begin, task.length, call.failed);
-  if (join_pieces(call.pieces, task, group, totals) && task.writes && group.team == 0)
-    write_bag<Load<BITS, ALIGNMENT>::CODES>(call, table, task, group, totals);
+  const int log_size = table.log_lanes + task.log_teams;
+#pragma unroll 1
+  for (int first = 0; first < task.bag_count; first += WARP >> log_size) {
+    const int number = first + (lane() >> log_size), length = __shfl_sync(ALL_LANES, task.length, number);
+    const i64 begin = __shfl_sync(ALL_LANES, task.begin, number);
+    auto totals = pool_rows<BITS, ALIGNMENT, Pool>(call.bags, table, group, task.span, begin, length, call.failed);
+    // A piece leaves by a way of its own. Otherwise the compiler doubts that lanes are together in the next round.
+    if (task.pieces) {
+      if (join_pieces(call.pieces, task, group, totals)) write_bag<RUN>(call, table, task, 0, true, group, totals);
+      return;
+    }
+    write_bag<RUN>(call, table, task, number, length >= 0, group, totals);
+  }
 }
 
 template <bool SEVERAL, class Out>
@@ -139,24 +181,24 @@ __device__ bool find_piece(const Pooling<Out>& call, u32 warp, Task& task) {
 
   if (SEVERAL) task.table = task.bag / bags.per_table, task.bag %= bags.per_table;
   const Table& table = table_of<SEVERAL>(call, task.table);
+  task.log_teams = LOG_WARP - table.log_lanes;
   const i64 skipped = i64(task.piece) << log_size;
   task.begin = extent.begin + skipped;
   task.length = task.piece + 1 < task.pieces ? 1 << log_size : extent.length - skipped;
-  task.log_teams = LOG_WARP - table.log_lanes;
-  task.writes = true;
+  task.bag_count = 1;
   return task.span < table.spans;
 }
 
-// Only the card knows how long each table's bags are. So a table gets the warps that give every bag one team, and one
-// more for every so many of its ids, and then has as many teams as those allow. Numbers `warp` within its table.
+// Only the card knows how long each table's bags are. So a table gets the warps that give every team the most bags that
+// it may have, and one more for every so many of its ids. It doubles its teams for as long as those warps suffice.
+// Returns `log_teams` as in plan.py, and numbers `warp` within its table.
 template <class Out>
-__device__ bool find_table(const Pooling<Out>& call, u32& warp, Task& task) {
+__device__ int find_table(const Pooling<Out>& call, u32& warp, Task& task) {
   const Bags& bags = call.bags;
-  const u32 warps_per_lane = ceil_div<i64>(bags.per_table, WARP);
+  const u32 sets = ceil_div<u64>(bags.per_table, WARP);  // of 32 bags
   const auto first_id = [&](u32 table) { return min(max(bags.offset(table * bags.per_table), 0ll), bags.id_count); };
-  const auto first_warp = [&](u32 table) {
-    return call.tables[table].earlier_lanes * warps_per_lane + u32(first_id(table) >> call.log_ids_per_warp);
-  };
+  const auto extra_warps_before = [&](u32 table) { return u32(first_id(table) >> call.log_ids_per_warp); };
+  const auto first_warp = [&](u32 table) { return call.earlier_warps[table] * sets + extra_warps_before(table); };
   if (call.failed && warp == 0)  // Offsets that fall between tables may leave bags without a warp to check them.
     for (u32 table = lane(); table < call.table_count; table += WARP)
       if (bags.offset(table * bags.per_table) > bags.offset((table + 1) * bags.per_table) ||
@@ -165,50 +207,62 @@ __device__ bool find_table(const Pooling<Out>& call, u32& warp, Task& task) {
 
   task.table = last_before(warp, call.table_count, first_warp);
   const Table& table = call.tables[task.table];
-  const u32 least = (table.spans << table.log_lanes) * warps_per_lane;
-  const u32 extra = (first_id(task.table + 1) >> call.log_ids_per_warp) - (first_id(task.table) >> call.log_ids_per_warp);
+  const u32 least = (call.earlier_warps[task.table + 1] - call.earlier_warps[task.table]) * sets;
+  const u64 granted = u64(least) + u32(extra_warps_before(task.table + 1) - extra_warps_before(task.table));
   warp -= first_warp(task.table);
-  while (table.log_lanes + task.log_teams < LOG_WARP && u64(least) << task.log_teams + 1 <= u64(least) + extra)
-    task.log_teams++;
-  return warp < least << task.log_teams;
+  int log_teams = -min(call.log_rounds, table.log_lanes);
+  for (u64 needed = 2ull * least; needed <= granted && table.log_lanes + log_teams < LOG_WARP; needed *= 2) log_teams++;
+  return log_teams;
 }
 
-// Gives each group of a warp its bag, unless that is long.
+// Gives a warp its run of bags, if there is one left.
 template <bool SEVERAL, class Out>
 __device__ bool find_bags(const Pooling<Out>& call, u32 warp, Task& task) {
-  if (warp >= call.bag_warps || (SEVERAL && !find_table(call, warp, task))) return false;
-  if (!SEVERAL) task.log_teams = call.log_teams;
+  const int log_teams = SEVERAL ? find_table(call, warp, task) : call.log_teams;
   const Table& table = table_of<SEVERAL>(call, task.table);
-  task.bag = (i64(warp) * WARP + lane()) >> (table.log_lanes + task.log_teams);
-  if (table.spans > 1) task.bag = warp / table.spans, task.span = warp % table.spans;  // Then a team is a warp.
-  if (task.bag < call.bags.per_table) {
-    const Extent extent(call.bags, task.table * call.bags.per_table + task.bag);
+  if (table.spans > 1) task.span = warp % table.spans, warp /= table.spans;
+  const int most_bags = WARP >> table.log_lanes + log_teams;
+  task.bag = i64(warp) * most_bags;
+  if (task.bag >= call.bags.per_table) return false;
+  task.bag_count = min(call.bags.per_table - task.bag, i64(most_bags));
+  task.log_teams = max(log_teams, 0);
+  task.length = -1;
+  if (lane() < task.bag_count) {
+    const Extent extent(call.bags, task.table * call.bags.per_table + task.bag + lane());
     if (call.failed && !extent.is_valid) *call.failed = true;
-    task.writes = !extent.is_long(call.pieces);
     task.begin = extent.begin;
-    task.length = task.writes ? extent.length : 0;
+    if (!extent.is_long(call.pieces)) task.length = extent.length;
   }
   return true;
 }
 
-// BITS is that of the only table, or 0 for several. Every row and trailer starts on a multiple of ALIGNMENT.
+// BITS is that of the only table, or 0 for several. All codes, scales and biases start on a multiple of ALIGNMENT.
 template <int BITS, int ALIGNMENT, class Pool, class Out>
-__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM<BITS, ALIGNMENT>) pool(const __grid_constant__ Pooling<Out> call) {
+__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM<BITS, ALIGNMENT>)
+pool(const __grid_constant__ Pooling<Out> call) {
   constexpr bool SEVERAL = BITS == 0;
   // The two kinds of block alternate, so that rows are being fetched while most slots are found to be empty.
-  const u32 piece_warps = call.pieces.slots * call.pieces.most_spans, block = blockIdx.x;
-  const u32 piece_blocks = ceil_div<u32>(piece_warps, THREADS / WARP), mixed = min(piece_blocks, gridDim.x - piece_blocks);
-  const bool seeks_piece = block < 2 * mixed ? block % 2 == 0 : mixed < piece_blocks;
+  const u32 block = blockIdx.x, mixed = min(call.pieces.blocks, gridDim.x - call.pieces.blocks);
+  const bool seeks_piece = block < 2 * mixed ? block % 2 == 0 : mixed < call.pieces.blocks;
   // The shuffle shows the compiler that a warp's lanes branch alike.
   const u32 in_block = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
   const u32 warp = (block < 2 * mixed ? block / 2 : block - mixed) * (THREADS / WARP) + in_block;
   Task task = {};
   if (!(seeks_piece ? find_piece<SEVERAL>(call, warp, task) : find_bags<SEVERAL>(call, warp, task))) return;
+  task.mode = Mode(call.modes ? call.modes[task.table] : call.mode);
+  if ((task.mode == MAXIMUM) == Pool::IS_LINEAR) return;  // The other launch takes this table.
 
   const Table& table = table_of<SEVERAL>(call, task.table);
+  if (call.prefetched_lanes) {
+    const i64 begin = __shfl_sync(ALL_LANES, task.begin, 0);
+    const i64 count = __shfl_sync(ALL_LANES, task.begin + task.length, task.bag_count - 1) - begin;
+    const i64 most = call.prefetched_lanes >> table.log_lanes;
+    prefetch_rows(call.bags, table, task.span, begin, max(min(count, most), 0ll));
+  }
   const int bits = SEVERAL ? table.bits : BITS;
   constexpr int OF_WORDS = ALIGNMENT < 4 ? ALIGNMENT : 4;
-  if (bits == 8) run_task<8, ALIGNMENT, Pool>(call, table, task);
+  if (bits == 16) run_task<16, ALIGNMENT, Pool>(call, table, task);
+  else if (bits == 8) run_task<8, ALIGNMENT, Pool>(call, table, task);
   else if (bits == 4) run_task<4, OF_WORDS, Pool>(call, table, task);
   else run_task<2, OF_WORDS, Pool>(call, table, task);
 }

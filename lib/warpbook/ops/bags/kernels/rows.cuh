@@ -13,7 +13,7 @@
 constexpr int VALUES = 16;           // one word of codes at 2 bits
 constexpr int WORDS_IN_FLIGHT = 16;  // that a lane loads before it uses the first; more would cost it resident warps
 
-__device__ const uint2 NO_ROW[VALUES * WARP / 8] = {};  // so that no load needs a condition
+__device__ const uint2 NO_ROW[VALUES * WARP / 4] = {};  // so that no load needs a condition
 
 struct Add {
   static constexpr bool IS_LINEAR = true;
@@ -46,60 +46,96 @@ struct Totals {
     for (float& total : value) total = Pool::nothing();
   }
 
-  // Gives every team the totals of its whole group. Each lane has counted different ids.
-  __device__ void join_teams(Group group) {
+  // Gives every team the totals of its whole group. Each of the first `members` lanes has counted different ids.
+  __device__ void join_teams(Group group, int members) {
 #pragma unroll 1
-    for (int distance = 1; distance < group.size; distance *= 2) {
+    for (int distance = 1; distance < min(members, group.size); distance *= 2) {
       common += __shfl_xor_sync(ALL_LANES, common, distance);
       count += __shfl_xor_sync(ALL_LANES, count, distance);
-      if (distance >= group.lanes)
-        for (float& total : value) total = Pool::join(total, __shfl_xor_sync(ALL_LANES, total, distance));
     }
+    common = __shfl_sync(ALL_LANES, common, lane() - group.member);
+    count = __shfl_sync(ALL_LANES, count, lane() - group.member);
+#pragma unroll 1
+    for (int distance = group.lanes; distance < group.size; distance *= 2)
+      for (float& total : value) total = Pool::join(total, __shfl_xor_sync(ALL_LANES, total, distance));
   }
 };
 
 // The codes that a lane loads at once, from rows that start on a multiple of ALIGNMENT: 1, 4 or 8.
 template <int BITS, int ALIGNMENT>
 struct Load {
-  static constexpr int BYTES = ALIGNMENT == 8 ? 8 : 4, CODES = 8 * BYTES / BITS, PER_LANE = VALUES / CODES;
-  u32 low, high;  // Four unaligned bytes take both, since they straddle two words.
+  static constexpr int BYTES = ALIGNMENT == 8 || BITS == 16 ? 8 : 4;
+  static constexpr int CODES = 8 * BYTES / BITS, PER_LANE = VALUES / CODES;
+  static constexpr int WORDS = BYTES / 4 + (ALIGNMENT == 1);  // Unaligned bytes reach into one more.
+  u32 words[WORDS];
 
   // `start` is a multiple of BYTES and `last` is the span's last byte. Only words that hold some of the span are read.
   __device__ void start_from(u64 row, u32 start, u32 last) {
     if constexpr (ALIGNMENT == 8) {
       const uint2 both = __ldg(reinterpret_cast<const uint2*>(row + start));
-      low = both.x, high = both.y;
+      words[0] = both.x, words[1] = both.y;
     } else {
       const u32 skew = ALIGNMENT == 4 ? 0 : row % 4;
-      low = __ldg(reinterpret_cast<const u32*>(row - skew + start));
-      if (ALIGNMENT == 1) high = __ldg(reinterpret_cast<const u32*>(row - skew + min(start + 4, (last + skew) / 4 * 4)));
+#pragma unroll
+      for (int i = 0; i < WORDS; i++) {
+        const u32 place = i ? min(start + 4 * i, (last + skew) / 4 * 4) : start;
+        words[i] = __ldg(reinterpret_cast<const u32*>(row - skew + place));
+      }
     }
   }
 
   // Code i, less `origin`. Integer conversion is eight times slower than arithmetic, so the code's bits become the
   // mantissa of a float whose exponent gives their lowest bit the value 1.
   __device__ float code(int i, u32 skew, float origin) const {
-    const u32 word = ALIGNMENT == 1 ? __funnelshift_r(low, high, 8 * skew) : i * BITS < 32 ? low : high;
-    const int shift = i * BITS % 16;
-    const u32 mask = (1 << BITS) - 1 << shift, exponent = 127 + 23 - shift << 23;
-    u32 bits;
-    if constexpr (BITS == 8)
-      return __uint_as_float(__byte_perm(word, 127 + 23 << 23, 0x7650 + i % 4)) - (float(1 << 23) + origin);
+    u32 word = words[i * BITS / 32];
+    if constexpr (ALIGNMENT == 1) word = __funnelshift_r(word, words[i * BITS / 32 + 1], 8 * skew);
     const u32 half = i * BITS % 32 < 16 ? word : word >> 16;
-    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(bits) : "r"(half), "r"(mask), "r"(exponent));  // half & mask | exponent
-    return __uint_as_float(bits) - (float(1 << 23 - shift) + origin);
+    if constexpr (BITS == 16) {
+      return __half2float(__ushort_as_half(half));
+    } else if constexpr (BITS == 8) {
+      return __uint_as_float(__byte_perm(word, 127 + 23 << 23, 0x7650 + i % 4)) - (float(1 << 23) + origin);
+    } else {
+      const int shift = i * BITS % 16;
+      const u32 mask = (1 << BITS) - 1 << shift, exponent = 127 + 23 - shift << 23;
+      u32 bits;  // half & mask | exponent
+      asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(bits) : "r"(half), "r"(mask), "r"(exponent));
+      return __uint_as_float(bits) - (float(1 << 23 - shift) + origin);
+    }
   }
 };
 
 template <class Scale, bool ALIGNED>
-__device__ Trailer<float> read_trailer(const u8* from, int bits, bool* failed) {
+__device__ ScaleBias<float> read_scale_bias(const u8* from, int bits, bool* failed) {
   u32 words[sizeof(Scale) / 2];
   for (int i = 0; i < sizeof(Scale) / 2; i++)
     words[i] = ALIGNED ? __ldg(reinterpret_cast<const u32*>(from) + i) : read_bytes<u32>(from + 4 * i, 1);
-  Trailer<Scale> trailer;
-  memcpy(&trailer, words, sizeof trailer);
-  if (failed && !trailer.is_plausible(bits)) *failed = true;
-  return {float(trailer.scale), float(trailer.bias)};
+  ScaleBias<Scale> pair;
+  memcpy(&pair, words, sizeof pair);
+  if (failed && !pair.is_plausible(bits)) *failed = true;
+  return {float(pair.scale), float(pair.bias)};
+}
+
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }
+
+// Starts one span of the rows that `count` ids from `begin` name on its way to the cache. A lane has registers for only
+// a few rows, so without this a warp would wait for the memory again and again. The whole warp must call it.
+__device__ inline void prefetch_rows(const Bags& bags, const Table& table, u32 span, i64 begin, int count) {
+  constexpr int SECTOR = 32;
+  const int span_bytes = VALUES * WARP / 8 * table.bits, pair_bytes = table.bits == 16 ? 0 : 2 * table.scale_bytes;
+  const i64 span_start = i64(span) * span_bytes;
+  const u32 last_byte = min(table.code_bytes - span_start, i64(span_bytes)) + pair_bytes - 1;
+  const i64 spread = begin + lane() * count / WARP;
+  if (count > WARP) prefetch(static_cast<const i32*>(bags.ids) + (spread << bags.wide_ids));
+  if (count > 0 && bags.weights) prefetch(bags.weights + spread);
+#pragma unroll 1
+  for (int place = lane(); place < count; place += WARP) {
+    const i64 id = RawIndex::load(bags.ids, bags.wide_ids, begin + place).value(bags.wide_ids);
+    const u8* first = table.data + id * table.row_stride + span_start;
+    const int end = u64(id) < u64(table.rows) ? last_byte + 1 : -SECTOR;
+#pragma unroll 1
+    for (int byte = -int(u64(first) % SECTOR); byte < end; byte += SECTOR) prefetch(first + max(byte, 0));
+  }
+  __syncwarp();
 }
 
 // The totals of one span of the rows that `length` ids from `begin` name. The whole warp must call it.
@@ -111,11 +147,16 @@ __device__ Totals<Pool> pool_rows(const Bags& bags, const Table& table, Group gr
                                   bool* failed) {
   using Codes = Load<BITS, ALIGNMENT>;
   constexpr int SPAN_BYTES = VALUES * WARP * BITS / 8;
-  constexpr int STEPS = BITS == 8 ? WORDS_IN_FLIGHT / 4 : WORDS_IN_FLIGHT / 2;
-  const i64 span_start = i64(span) * SPAN_BYTES, trailer_start = table.code_bytes - span_start;
-  const u32 last_byte = min(trailer_start, i64(SPAN_BYTES)) - 1;
+  constexpr int STEPS = BITS >= 8 ? WORDS_IN_FLIGHT * 2 / BITS : WORDS_IN_FLIGHT / 2;
+  const i64 span_start = table.code_start + i64(span) * SPAN_BYTES;
+  const i64 pair_start = (table.code_start ? 0 : table.code_bytes) - span_start;
+  const u32 last_byte = min(table.code_bytes - i64(span) * SPAN_BYTES, i64(SPAN_BYTES)) - 1;
   const int batch = min(STEPS, group.lanes) * group.teams;
+#if ARCH >= 80
+  const int longest = __reduce_max_sync(ALL_LANES, length);
+#else
   const int longest = __shfl_sync(ALL_LANES, warp_reduce(length, Max()), 0);
+#endif
   const int first_source = lane() - group.member + group.team;
 
   Totals<Pool> totals;
@@ -142,18 +183,20 @@ __device__ Totals<Pool> pool_rows(const Bags& bags, const Table& table, Group gr
     }
     if (place + batch < length) next_id = RawIndex::load(bags.ids, bags.wide_ids, begin + place + batch);
 
-    Trailer<float> own = {0, Pool::nothing()};
+    ScaleBias<float> own = {0, Pool::nothing()};
     if (exists) {
       const float weight = bags.weights ? __ldg(bags.weights + begin + place) : 1;
-      own = table.scale_bytes == 4 ? read_trailer<float, (ALIGNMENT > 1)>(own_row + trailer_start, BITS, failed)
-                                   : read_trailer<__half, (ALIGNMENT > 1)>(own_row + trailer_start, BITS, failed);
+      if constexpr (BITS == 16) own = {1, 0};
+      else if (table.scale_bytes == 4) own = read_scale_bias<float, (ALIGNMENT > 1)>(own_row + pair_start, BITS, failed);
+      else own = read_scale_bias<__half, (ALIGNMENT > 1)>(own_row + pair_start, BITS, failed);
       own = {own.scale * weight, own.bias * weight};
     } else if (counts) {
       own = own.not_a_number();
       if (failed) *failed = true;
     }
     totals.count += counts;
-    const float own_origin = rintf(__saturatef(__fdividef(-own.bias, own.scale * ((1 << BITS) - 1))) * ((1 << BITS) - 1));
+    constexpr int TOP_CODE = (1 << BITS) - 1;
+    const float own_origin = BITS == 16 ? 0 : rintf(__saturatef(__fdividef(-own.bias, own.scale * TOP_CODE)) * TOP_CODE);
     if (Pool::IS_LINEAR) totals.common += fmaf(own_origin, own.scale, own.bias);
 
 #pragma unroll
@@ -162,7 +205,7 @@ __device__ Totals<Pool> pool_rows(const Bags& bags, const Table& table, Group gr
       const int source = first_source + step * group.teams;
       const float scale = __shfl_sync(ALL_LANES, own.scale, source);
       const float bias = Pool::IS_LINEAR ? 0 : __shfl_sync(ALL_LANES, own.bias, source);
-      const float origin = Pool::IS_LINEAR ? __shfl_sync(ALL_LANES, own_origin, source) : 0;
+      const float origin = Pool::IS_LINEAR && BITS < 16 ? __shfl_sync(ALL_LANES, own_origin, source) : 0;
       const u32 skew = ALIGNMENT > 1 ? 0 : __shfl_sync(ALL_LANES, u32(u64(own_row) % 4), source);
 #pragma unroll
       for (int i = 0; i < VALUES; i++) {
@@ -172,6 +215,6 @@ __device__ Totals<Pool> pool_rows(const Bags& bags, const Table& table, Group gr
       }
     }
   }
-  totals.join_teams(group);
+  totals.join_teams(group, longest);
   return totals;
 }

@@ -29,10 +29,10 @@ struct Errors {
 
 template <int BITS, class Scale>
 __device__ Encoding<BITS, Scale> usable(float scale, Scale bias, Encoding<BITS, Scale> otherwise) {
-  const Trailer<Scale> trailer = {Scale(scale), bias};
-  const float inverse = 1 / float(trailer.scale);
-  const bool works = float(trailer.scale) > 0 && isfinite(inverse) && trailer.is_plausible(BITS);
-  return works ? Encoding<BITS, Scale>{trailer, float(bias), inverse} : otherwise;
+  const ScaleBias<Scale> pair = {Scale(scale), bias};
+  const float inverse = 1 / float(pair.scale);
+  const bool works = float(pair.scale) > 0 && isfinite(inverse) && pair.is_plausible(BITS);
+  return works ? Encoding<BITS, Scale>{pair, float(bias), inverse} : otherwise;
 }
 
 // A row's values as whole numbers, from 0 at its least to GRID_POINTS at its greatest.
@@ -51,7 +51,7 @@ struct Grid {
 template <int BITS, class Scale>
 __device__ double error_and_refit(Encoding<BITS, Scale>& encoding, Sums sums, double count, Grid grid) {
   const double codes = sums.codes, squares = sums.squares, products = sums.products, points = sums.points;
-  double step = times(float(encoding.trailer.scale), grid.density), start = grid.exact_point(encoding.bias);
+  double step = times(float(encoding.pair.scale), grid.density), start = grid.exact_point(encoding.bias);
   const double error = times(step, times(step, squares) + 2 * (times(start, codes) - products)) +
                        times(start, times(count, start) - 2 * points);
 
@@ -96,7 +96,7 @@ __device__ auto best_encoding(AnyRow row, Range range, Encoding<BITS, Scale> ful
   Errors errors = {};
   row.for_each([&](float value) {
     const auto squared_error = [=](Encoding<BITS, Scale> encoding) {
-      const double error = double(value) - fmaf(encoding(value), float(encoding.trailer.scale), encoding.bias);
+      const double error = double(value) - fmaf(encoding(value), float(encoding.pair.scale), encoding.bias);
       return error * error;
     };
     errors.include({squared_error(best), squared_error(full)});

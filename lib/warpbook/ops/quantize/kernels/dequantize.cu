@@ -25,19 +25,22 @@ __global__ void __launch_bounds__(THREADS) dequantize(Conversion<T> task) {
   const Team team(task.log_lanes);
   const u32 tile_rows = THREADS >> team.log_lanes, spans = task.spans;
   const i64 first_row = i64(blockIdx.x / spans) * tile_rows, column = blockIdx.x % spans * task.span;
-  const int height = min(task.values.rows - first_row, i64(tile_rows)), width = min(task.values.dim - column, task.span);
+  const int height = min(task.values.rows - first_row, i64(tile_rows));
+  const int width = min(task.values.dim - column, task.span);
 
-  // Whole packed rows are one run of bytes only with their trailers, so those come along.
-  const int bytes = code_bytes<BITS>(width) + (spans == 1) * sizeof(Trailer<Scale>);
+  // Whole packed rows are one run of bytes only with their scales and biases, so those come along.
+  const int bytes = spans == 1 ? table.dim : code_bytes<BITS>(width), skipped = spans == 1 ? task.code_start : 0;
+  const i64 first_byte = task.code_start - skipped + column * BITS / 8;
   const Tile<T> values(buffer, task.values, first_row, column, height, width);
-  const Tile<u8> packed(values.end(), table, task.rows ? 0 : first_row, column * BITS / 8, height, bytes);
+  const Tile<u8> packed(values.end(), table, task.rows ? 0 : first_row, first_byte, height, bytes);
 
   i64 row = first_row + team.row;
   if (task.rows && team.row < height) row = static_cast<const Index*>(task.rows)[row * task.rows_stride];
   const bool exists = team.row < height && u64(row) < u64(table.rows);
 
-  auto trailer = Trailer<Scale>::not_a_number();
-  if (exists) trailer = read_bytes<Trailer<Scale>>(element(table, row, table.dim - sizeof trailer), table.column_stride);
+  auto pair = ScaleBias<Scale>::not_a_number();
+  const i64 pair_start = task.code_start ? 0 : table.dim - sizeof pair;
+  if (exists) pair = read_bytes<ScaleBias<Scale>>(element(table, row, pair_start), table.column_stride);
   if (task.rows) {
     if (exists) packed.copy_row(team, packed.row(team), 1, packed.global + row * table.row_stride, table.column_stride);
     __syncthreads();
@@ -46,8 +49,8 @@ __global__ void __launch_bounds__(THREADS) dequantize(Conversion<T> task) {
   }
 
   if (team.row < height) {
-    decode_row<BITS, ALIGNED>(team, packed.row(team), trailer.scale, trailer.bias, values.row(team), width);
-    if (task.failed && !(exists && trailer.is_plausible(BITS))) *task.failed = true;
+    decode_row<BITS, ALIGNED>(team, packed.row(team) + skipped, pair.scale, pair.bias, values.row(team), width);
+    if (task.failed && !(exists && pair.is_plausible(BITS))) *task.failed = true;
   }
   values.store(team);
 }

@@ -15,7 +15,7 @@ struct Range {
 template <int BITS, class Scale>
 struct Encoding {
   static constexpr u32 TOP_CODE = (1 << BITS) - 1;
-  Trailer<Scale> trailer;
+  ScaleBias<Scale> pair;
   float bias, inverse;
 
   // Spreads the codes over the whole range. A row that the format cannot hold gets zero codes and decodes to NaN.
@@ -24,16 +24,23 @@ struct Encoding {
     const float extent = range.high - float(bias);
     Scale scale = Scale(extent / TOP_CODE);
     if (sizeof(Scale) == 2 && float(scale) == 0) scale = Scale(1.0f);
-    if (!isfinite(float(scale))) return {Trailer<Scale>::not_a_number(), 0, 0};  // A bad bias spoils the scale too.
+    if (!isfinite(float(scale))) return {ScaleBias<Scale>::not_a_number(), 0, 0};  // A bad bias spoils the scale too.
     return {{scale, bias}, float(bias), sizeof(Scale) == 4 ? TOP_CODE / (extent + 1e-8f) : 1 / float(scale)};
   }
 
   // The conversion rounds to even, and takes negative numbers and NaN to 0.
   __device__ u32 operator()(float value) const { return min(__float2uint_rn((value - bias) * inverse), TOP_CODE); }
 
-  __device__ void end_row(u8* after_codes, bool* failed) const {
-    memcpy(after_codes, &trailer, sizeof trailer);
-    if (failed && isnan(float(trailer.scale))) *failed = true;
+  // Writes all of a row but its codes. The row's first bytes lie `stride` apart.
+  template <class T>
+  __device__ void end_row(const Conversion<T>& task, u8* row, i64 stride, u8* after_codes) const {
+    if (task.code_start) {
+      write_bytes(row, stride, pair);
+      for (int i = 0; i < task.tail_bytes; i++) after_codes[i] = 0;
+    } else {
+      memcpy(after_codes, &pair, sizeof pair);
+    }
+    if (task.failed && isnan(float(pair.scale))) *task.failed = true;
   }
 };
 
@@ -57,6 +64,6 @@ __device__ void encode_row(Row<T, ALIGNED> row, Encoding<BITS, Scale> encode, u8
   if (!ALIGNED && width % 4 && row.team.lane == 0) {
     u32 codes = 0;
     for (int i = 0; i < width % 4; i++) codes += encode(float(row.values[width / 4 * 4 + i])) << i * BITS;
-    write_codes<BITS, false>(packed + width / 4 * (BITS / 2), codes);  // The trailer overwrites any excess.
+    write_codes<BITS, false>(packed + width / 4 * (BITS / 2), codes);  // `end_row` overwrites any excess.
   }
 }

@@ -1,4 +1,4 @@
-// The packed row: its codes, filling each byte from the low bits up, then its scale and its bias, unaligned.
+// The parts of a packed row, none of which need be aligned. format.py has the layouts.
 #pragma once
 #include <cuda_bf16.h>
 
@@ -14,13 +14,12 @@ __device__ inline float max_or_nan(float a, float b) {
   return a;
 }
 
-// The scale and bias that end a row.
 template <class Scale>
-struct Trailer {
+struct ScaleBias {
   Scale scale, bias;
 
   // Marks a row that decodes to NaN throughout. The bits are NumPy's, so that both devices write the same bytes.
-  static __device__ Trailer not_a_number() {
+  static __device__ ScaleBias not_a_number() {
     if constexpr (sizeof(Scale) == 4) return {__uint_as_float(0x7fc00000), __uint_as_float(0x7fc00000)};
     else return {__ushort_as_half(0x7e00), __ushort_as_half(0x7e00)};
   }

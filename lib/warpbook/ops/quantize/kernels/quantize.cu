@@ -20,8 +20,9 @@ __global__ void __launch_bounds__(THREADS) quantize(Conversion<T> task) {
   auto encoding = Encoding<BITS, Scale>::of_full_range(range);
   if constexpr (SEARCH) encoding = best_encoding(row, range, encoding);
   if (team.row < height) {
-    encode_row(row, encoding, packed.row(team));
-    if (team.lane == 0) encoding.end_row(packed.row(team) + code_bytes<BITS>(columns), task.failed);
+    u8* codes = packed.row(team) + task.code_start;
+    encode_row(row, encoding, codes);
+    if (team.lane == 0) encoding.end_row(task, packed.row(team), 1, codes + code_bytes<BITS>(columns));
   }
   packed.store(team);
 }
@@ -53,10 +54,12 @@ __global__ void __launch_bounds__(WIDE_THREADS) quantize_wide(Conversion<T> task
     for (int start = 0; start < values.width; start += PIECE) {
       const int width = min(values.width - start, PIECE), bytes = code_bytes<BITS>(width);
       const bool ends_row = column + start + width == columns;
-      const Tile<u8, WIDE_THREADS> packed(values.end(), task.packed, blockIdx.x, (column + start) * BITS / 8, 1,
-                                          bytes + ends_row * sizeof(Trailer<Scale>));
+      const Tile<u8, WIDE_THREADS> packed(values.end(), task.packed, blockIdx.x,
+                                          task.code_start + (column + start) * BITS / 8, 1,
+                                          bytes + ends_row * task.tail_bytes);
       encode_row(Row<T, ALIGNED>{team, values.shared + start, width}, encoding, packed.shared);
-      if (ends_row && team.lane == 0) encoding.end_row(packed.shared + bytes, task.failed);
+      if (ends_row && team.lane == 0)
+        encoding.end_row(task, element(task.packed, blockIdx.x, 0), task.packed.column_stride, packed.shared + bytes);
       packed.store(team);
       __syncthreads();
     }

@@ -16,7 +16,8 @@ struct Partial {
 
   template <class T>
   __device__ Partial(const Conversion<T>& task, int bits, i64 row, i64 span)
-    : place(element(task.packed, row, span * task.span * bits / 8)), stride(task.packed.column_stride) {
+    : place(element(task.packed, row, task.code_start + span * task.span * bits / 8)),
+      stride(task.packed.column_stride) {
     static_assert(15 + sizeof(uint4) <= SHORTEST_SPAN * 2 / 8, "a span's codes must have room for it");
     if (stride == 1) place += -u64(place) % 16;
   }
@@ -102,11 +103,12 @@ __global__ void __launch_bounds__(THREADS) encode_spans(Conversion<T> task) {
   const Span span(task, gridDim.x - 1 - blockIdx.x);  // backwards, since the cache still holds what was measured last
   const int bytes = code_bytes<BITS>(span.width);
   const Tile<T> values(buffer, task.values, span.row, span.column, 1, span.width);
-  const Tile<u8> packed(values.end(), task.packed, span.row, span.column * BITS / 8, 1,
-                        bytes + span.ends_row * sizeof(Trailer<Scale>));
+  const Tile<u8> packed(values.end(), task.packed, span.row, task.code_start + span.column * BITS / 8, 1,
+                        bytes + span.ends_row * task.tail_bytes);
   const auto encoding = Partial(task, BITS, span.row, span.number).read<Encoding<BITS, Scale>>();
   values.load(team);
   encode_row(Row<T, ALIGNED>{team, values.shared, span.width}, encoding, packed.shared);
-  if (span.ends_row && team.lane == 0) encoding.end_row(packed.shared + bytes, task.failed);
+  if (span.ends_row && team.lane == 0)
+    encoding.end_row(task, element(task.packed, span.row, 0), task.packed.column_stride, packed.shared + bytes);
   packed.store(team);
 }

@@ -113,6 +113,7 @@ struct Conversion {
   Matrix<T> values;
   Matrix<u8> packed;
   i64 log_lanes, span, spans;  // A tile is THREADS >> log_lanes rows by `span` columns; `spans` lie side by side.
+  i64 code_start, tail_bytes;  // Before a row's codes and after them. Its scale and bias come first if there is room.
   bool* failed;                // If not null, it is set on meeting a bad row.
   const void* rows;            // If not null, the values are decoded from these rows of the table.
   i64 rows_stride;
