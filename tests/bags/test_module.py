@@ -1,14 +1,15 @@
-"""QuantizedEmbeddingBag stands in for nn.EmbeddingBag."""
+"""QuantizedEmbeddingBag and QuantizedEmbedding stand in for PyTorch's modules."""
 
 import copy
 import io
+import pickle
 
 import pytest
 
 import warpbook as wb
 
 torch = pytest.importorskip("torch")
-from warpbook.torch.bags import QuantizedEmbeddingBag  # noqa: E402
+from warpbook.torch import QuantizedEmbedding, QuantizedEmbeddingBag  # noqa: E402
 
 
 @pytest.fixture
@@ -91,7 +92,39 @@ def test_ragged_bags_replay_in_a_graph(place):
         assert torch.equal(pooled, bag(ids, offsets))
 
 
+@pytest.mark.parametrize("shape", [(), (0,), (5,), (2, 3, 4)], ids=str)
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_an_embedding_gives_the_decoded_rows(bits, shape, place):
+    trained = torch.nn.Embedding.from_pretrained(torch.randn(6, 13, device=place), padding_idx=2)
+    table = QuantizedEmbedding.from_float(trained, bits)
+    trained.weight.data = wb.dequantize_rowwise(wb.quantize_rowwise(trained.weight, bits), bits, columns=13)
+    ids = torch.randint(6, shape, device=place)
+    for given in (ids, ids.int(), ids.transpose(0, -1), torch.full_like(ids, 2)):
+        torch.testing.assert_close(table(given), trained(given))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_an_embedding_is_stored_compiled_and_traced(place):
+    table = QuantizedEmbedding.from_float(torch.nn.Embedding(50, 16, padding_idx=0, device=place))
+    example, ids = torch.randint(50, (2, 3), device=place), torch.randint(50, (4, 5), device=place)
+    assert not table(example * 0).any()
+    loaded = QuantizedEmbedding(50, 16, device=place)
+    loaded.load_state_dict(table.state_dict())
+    exported = torch.export.export(table, (ids * 0,)).module()
+    compiled = torch.compile(table, fullgraph=True, backend="aot_eager")
+    for other in (loaded, pickle.loads(pickle.dumps(table)), exported, compiled, torch.jit.trace(table, example)):
+        assert torch.equal(other(ids), table(ids))
+
+
 def test_bad_arguments():
+    class Scaled(torch.nn.Embedding):
+        def forward(self, ids):
+            return 2 * super().forward(ids)
+
+    with pytest.raises(TypeError, match="own forward would be lost"):
+        QuantizedEmbedding.from_float(Scaled(2, 2))
+    with pytest.raises(IndexError, match="is 5; packed has 5 rows"):
+        QuantizedEmbedding(5, 4)(torch.tensor([0, 5]))
     with pytest.raises(TypeError, match="module is a Linear"):
         QuantizedEmbeddingBag.from_float(torch.nn.Linear(2, 2))
     with pytest.raises(ValueError, match="padding_idx is 5"):
