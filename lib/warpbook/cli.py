@@ -63,6 +63,9 @@ def build(
     ids: Annotated[
         str | None, Option(metavar="NAME", help="A column of FILE, or another file. By default, row numbers.")
     ] = None,
+    attributes: Annotated[
+        str | None, Option(metavar="NAMES", help="Columns of FILE to filter by, as a,b,c; or another table.")
+    ] = None,
     metric: Annotated[
         str | None, Option(metavar="M", help="l2, inner_product or cosine. By default what FILE states, or l2.")
     ] = None,
@@ -79,7 +82,9 @@ def build(
     with _errors_in_one_line(TypeError):
         from warpbook import commands
 
-        typer.echo(commands.build(vectors, out, ids, metric, recall, k, queries, max_bytes, device, overwrite))
+        typer.echo(
+            commands.build(vectors, out, ids, attributes, metric, recall, k, queries, max_bytes, device, overwrite)
+        )
 
 
 @app.command()
@@ -91,6 +96,8 @@ def search(
         Path | None, Option(metavar="FILE", help="A .parquet, .csv or .npz file. By default, CSV on standard output.")
     ] = None,
     nprobe: Annotated[int | None, Option(metavar="N", help="Lists to probe. By default, the index's own.")] = None,
+    where: Annotated[str | None, Option(metavar="JSON", help="A condition on the attributes.")] = None,
+    distinct: Annotated[bool, Option("--distinct", help="Give each id once, by its best vector.")] = False,
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -98,7 +105,7 @@ def search(
     with _errors_in_one_line(TypeError):
         from warpbook import commands
 
-        typer.echo(commands.search(index, queries, k, out, nprobe, device, overwrite), err=out is None)
+        typer.echo(commands.search(index, queries, k, out, nprobe, where, distinct, device, overwrite), err=out is None)
 
 
 @app.command()

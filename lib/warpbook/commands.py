@@ -1,5 +1,6 @@
 """What `warpbook build`, `search` and `embed` do. Each returns its one-line summary."""
 
+import json
 import sys
 import time
 from importlib.util import find_spec
@@ -22,6 +23,7 @@ def build(
     vectors: str,
     out: Path,
     ids_name: str | None,
+    attribute_names: str | None,
     metric: str | None,
     recall: float,
     k: int,
@@ -31,8 +33,12 @@ def build(
     overwrite: bool,
 ) -> str:
     start, source = time.perf_counter(), Source.parse(vectors)
-    ids_source = _file_of_ids(ids_name)
-    _require_writable(out, overwrite, source.path, *([ids_source.path] if ids_source else []))
+    ids_source, table = _as_file(ids_name), _as_file(attribute_names)
+    _require_writable(out, overwrite, *(each.path for each in (source, ids_source, table) if each))
+    attributes = table.attributes(table.name or table.options.columns) if table else None
+    if attribute_names is not None and table is None:
+        attributes = source.attributes(attribute_names)
+        source = source.without(*attributes)
     ids = ids_source.read() if ids_source else None
     if ids_name is not None and ids_source is None:
         source, ids = source.without(ids_name), source.column(ids_name)
@@ -43,7 +49,7 @@ def build(
         _require_writable(out, overwrite, (asked := Source.parse(queries_name)).path)
         queries = asked.read()
     index, measured = build_and_measure(
-        source.read(), ids, metric, recall, k, max_bytes, device, progress=True, queries=queries
+        source.read(), ids, metric, recall, k, max_bytes, device, progress=True, queries=queries, attributes=attributes
     )
     _require_writable(out, overwrite)
     index.save(out)
@@ -55,9 +61,17 @@ def build(
 
 
 def search(
-    path: Path, queries: str, k: int, out: Path | None, nprobe: int | None, device: str | None, overwrite: bool
+    path: Path,
+    queries: str,
+    k: int,
+    out: Path | None,
+    nprobe: int | None,
+    where: str | None,
+    distinct: bool,
+    device: str | None,
+    overwrite: bool,
 ) -> str:
-    source = Source.parse(queries)
+    source, condition = Source.parse(queries), None if where is None else _as_condition(where)
     if out is not None:
         one_of(out.suffix.lower(), "the extension of --out", (".parquet", ".csv", ".npz"))
         _require_writable(out, overwrite, path, source.path)
@@ -65,7 +79,7 @@ def search(
     if nprobe is not None and not isinstance(index, FlatIndex):
         index.nprobe = nprobe
     start = time.perf_counter()
-    distances, ids = index.search(rows, k, progress=True)
+    distances, ids = index.search(rows, k, where=condition, distinct=distinct, progress=True)
     seconds = time.perf_counter() - start
     _write_results(out, distances, ids, overwrite)
     return (
@@ -95,7 +109,22 @@ def embed(
     )
 
 
-def _file_of_ids(name: str | None) -> Source | None:
+def _as_condition(where: str) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(dict(pairs)) < len(pairs):  # JSON would keep only the last, and so open the filter
+            raise ValueError("--where has a key twice in one object; join such conditions with $and")
+        return dict(pairs)
+
+    try:
+        condition = json.loads(where, object_pairs_hook=without_repeats)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f'--where must be JSON, such as {{"tenant": "acme"}} in single quotes ({error})') from None
+    if condition is None:
+        raise ValueError("--where is null; leave it out to search every vector")
+    return condition
+
+
+def _as_file(name: str | None) -> Source | None:
     """A name with no extension is a column's, whatever files lie around."""
     return Source.parse(name) if name and Path(name.partition(":")[0]).expanduser().is_file() and "." in name else None
 

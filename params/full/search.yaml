@@ -11,3 +11,5 @@ allowed: [0.1, 0.01, 0.0001]
 rounds: 100
 large_rows: 100000000
 large_dim: 96
+callers: [1, 2, 4, 8, 16, 64, 256]
+requests: 8192

@@ -8,3 +8,5 @@ kinds: [flat, float16, pq]
 peers: [faiss]
 allowed: [0.1, 0.0001]
 rounds: 0
+callers: [1, 8, 64, 256]
+requests: 1024

@@ -107,3 +107,47 @@ def test_mistakes_get_one_line_and_write_nothing(run, vectors, words, message):
     last = run(words, status=2).stderr.splitlines()[-1]
     assert last.startswith("Error: ") and message in last
     assert {file: file.read_bytes() for file in Path().iterdir()} == before
+
+
+SHOP = """x,sku,Tenant,day,price,code,sold,y
+0.5,70,acme,2024-01-01,9.5,007,TRUE,1.5
+2.5,80,NA,,N/A,8,,3.5
+4.5,90,"a, b",2024-03-01T12:00,12,,false,5.5
+"""
+
+
+@pytest.mark.parametrize("file", ["shop.csv", "excel.csv", "shop.parquet", "x.npy"])
+def test_attributes_and_where(run, file):
+    Path("shop.csv").write_text(SHOP)
+    european = SHOP.replace(",", ";").replace(".", ",").replace("a; b", "a, b").replace("\n", "\r\n")
+    Path("excel.csv").write_bytes(european.encode("utf-8-sig"))
+    columns = {"Tenant": ["acme", "NA", "a, b"], "day": pd.to_datetime(["2024-01-01 00:00", None, "2024-03-01 12:00"])}
+    columns |= {"price": [9.5, None, 12], "code": ["007", "8", None], "sold": [True, None, False]}
+    pd.DataFrame({"x": [0.5, 2.5, 4.5], "sku": [70, 80, 90], **columns, "y": [1.5, 3.5, 5.5]}).to_parquet(
+        "shop.parquet"
+    )
+    np.save("x.npy", [[0.5, 1.5], [2.5, 3.5], [4.5, 5.5]])
+    if file == "x.npy":
+        run("build x.npy --ids shop.csv:sku --attributes shop.parquet:Tenant..sold --out index")
+    else:
+        run(f"build {file} --ids sku --attributes tenant,day..sold --out index")
+    assert wb.load_index("index").dim == 2
+    for where, ids in {
+        '{"Tenant":{"$ne":"acme"}}': [80, 90],
+        '{"day":{"$gte":"2024-02-01"}}': [90],
+        '{"price":{"$lt":10},"code":"007","sold":true}': [70],
+    }.items():
+        table = pd.read_csv(io.StringIO(run(f"search index x.npy --distinct --where {where}").stdout))
+        assert table["id"][table["query"] == 0].tolist() == ids
+    for where, message in {
+        "tenant=acme": "must be JSON",
+        "null": "leave it out",
+        '{"code":"8","code":"007"}': "a key twice",
+        '{"shop":1}': "not an attribute",
+    }.items():
+        assert message in run(f"search index x.npy --where {where}", status=2).stderr
+
+
+def test_dates_in_an_unknown_order_are_refused(run):
+    Path("shop.csv").write_text("x,day,y\n0.5,03/04/2024,1.5\n2.5,05/04/2024,3.5\n")
+    assert "line 2 has '03/04/2024'" in run("build shop.csv --attributes day --out index", status=2).stderr

@@ -63,12 +63,12 @@ def table_arrays(
         blocks = partial(lambda name: read_column(find(name, names)), column.name)  # which refuses a shared name
         arrays[column.name] = Stored(blocks, column.kind == LISTS and options.columns is None, rows)
     if options.columns is not None:
-        chosen = _chosen(options.columns, names)
+        chosen = chosen_columns(options.columns, names)
         is_list = len(chosen) == 1 and columns[chosen[0]].kind == LISTS
         blocks = partial(read_column, *chosen) if is_list else partial(read_matrix, chosen)
         return arrays | {"vectors": Stored(blocks, True, rows)}
-    ids = find(options.ids, names) if options.ids is not None else None
-    numeric = [place for place, column in enumerate(columns) if column.kind not in (TEXT, LISTS) and place != ids]
+    apart = [find(name, names) for name in options.apart]
+    numeric = [place for place, column in enumerate(columns) if column.kind not in (TEXT, LISTS) and place not in apart]
     lengths = [column.list_length for column in columns if column.kind == LISTS]
     only_ids = len(columns) > 1 and all(columns[place].kind == IDS for place in numeric)
     if not numeric or only_ids or (lengths and len(numeric) <= max(MOST_NOTES, *lengths)):
@@ -104,7 +104,7 @@ def _spelled(columns: Sequence[Column], places: list[int]) -> str:
     return ",".join(run[0] if len(run) == 1 else f"{run[0]}..{run[-1]}" for run in names)
 
 
-def _chosen(wanted: str | Sequence[str], names: Sequence[str]) -> list[int]:
+def chosen_columns(wanted: str | Sequence[str], names: Sequence[str]) -> list[int]:
     """The places of the `wanted` columns: a list or "a,b", where "a..z" stands for those from a to z."""
     if isinstance(wanted, str):
         wanted = [wanted] if wanted in names else wanted.split(",")

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from warpbook.datasets.columns import ENCODED, IDS, LISTS, TEXT, Column, describe, table_arrays
+from warpbook.datasets.columns import ENCODED, IDS, LISTS, TEXT, Column, chosen_columns, describe, table_arrays
 from warpbook.datasets.layout import SAMPLE_LINES
 from warpbook.datasets.stored import BLOCK_VALUES, Options, Stored, listed, quoted, refuse_placeholder
 from warpbook.runtime.arrays import Array
@@ -52,6 +52,17 @@ def open_parquet(path: Path, options: Options) -> dict[str, Stored]:
         lambda places: _side_by_side(parts, [schema.names[place] for place in places]),
         rows=sum(footer.num_rows for footer in footers.values()),
     )
+
+
+def read_columns(path: Path, options: Options, wanted: str | Sequence[str] | None) -> dict[str, Any]:
+    tables = []
+    for part in _parts(path, options) if path.is_dir() else [path]:
+        with _opened(part) as stream:
+            file = pq.ParquetFile(stream)
+            names = file.schema_arrow.names
+            tables.append(file.read([names[place] for place in chosen_columns(wanted or names, names)]))
+    table = pa.concat_tables(tables, promote_options="default")
+    return dict(zip(table.column_names, table.columns, strict=True))
 
 
 def _parts(folder: Path, options: Options) -> list[Path]:

@@ -3,7 +3,7 @@
 import errno
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -95,9 +95,20 @@ class Source:
             distance = containers.hdf5_distance(self.path)
             return distance and METRICS[one_of(distance, "its distance", METRICS)]
 
-    def without(self, ids: str) -> "Source":
-        """The same vectors, of which the column `ids` is no dimension."""
-        return replace(self, options=replace(self.options, ids=ids))
+    def without(self, *names: str) -> "Source":
+        """The same vectors, of which these columns are no dimensions."""
+        return replace(self, options=replace(self.options, apart=(*self.options.apart, *names)))
+
+    def attributes(self, wanted: str | Sequence[str] | None) -> dict[str, Any]:
+        """The `wanted` columns of a table, or all, with their types and missing values. `wanted` is as `columns=`."""
+        with _reading(self.path):
+            if self.path.is_dir() or binary.extension_of(self.path) == ".parquet":
+                from warpbook.datasets.parquet import read_columns
+
+                return read_columns(self.path, self.options, wanted)
+            if binary.extension_of(self.path) not in TEXT_EXTENSIONS:
+                raise ValueError("attributes are read from text and Parquet tables, and it is neither")
+            return text.read_columns(self.path, self.options, wanted)
 
     def column(self, name: str) -> Array:
         """Another array of the same file that has one value for each row, such as the ids."""

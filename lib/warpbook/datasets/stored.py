@@ -26,7 +26,7 @@ class Options:
     columns: str | Sequence[str] | None = None
     decimal: str | None = None
     strict: bool = True
-    ids: str | None = None  # a column that the caller reads apart, and that is no dimension
+    apart: tuple[str, ...] = ()  # columns that the caller reads by themselves, and that are no dimensions
 
     def __post_init__(self) -> None:
         one_of(self.header, "header", (True, False, None))

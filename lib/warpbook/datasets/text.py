@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,12 +12,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from warpbook.datasets.cells import GROUPED, MISSING, NUMBER, TRUTHS, WHOLE, list_items, ungrouped
-from warpbook.datasets.columns import LISTS, TEXT, TRUTH_VALUES, table_arrays
+from warpbook.datasets.columns import LISTS, TEXT, TRUTH_VALUES, chosen_columns, table_arrays
 from warpbook.datasets.layout import ENCODING, Table, lay_out
 from warpbook.datasets.stored import BLOCK_VALUES, Options, Stored, quoted
 from warpbook.runtime.arrays import Array
 
 TOTAL = re.compile(r"\s*((grand )?totals?:?|sum|average|mean)\s*", re.IGNORECASE)
+ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+OTHER_DATE = re.compile(r"(\d\d?([/.-])\d\d?\2\d{4}|\d\d?/\d\d?/\d\d|\d{4}/\d\d?/\d\d?)( .*)?")
 
 
 def open_table(path: Path, options: Options) -> dict[str, Stored]:
@@ -24,6 +27,38 @@ def open_table(path: Path, options: Options) -> dict[str, Stored]:
     if [column.kind for column in table.columns] == [TEXT]:
         raise ValueError(f"line {table.skipped_rows + 1} holds {quoted(table.sample[0][0])}, not a row of numbers")
     return table_arrays(table.columns, options, partial(_column, table), partial(_matrix, table))
+
+
+def read_columns(path: Path, options: Options, wanted: str | Sequence[str] | None) -> dict[str, Any]:
+    table = lay_out(path, options)
+    names = [column.name for column in table.columns]
+    places = chosen_columns(wanted or names, names)
+    frames = [frame[places] for frame in _frames(table, places)]
+    return {
+        names[place]: _typed(table, place, {line: cell for frame in frames for line, cell in _cells(frame, place)})
+        for place in places
+    }
+
+
+def _typed(table: Table, place: int, cells: dict[int, str]) -> list[Any]:
+    """Numbers, booleans or times if all cells are such or missing, and otherwise text. A missing value is None."""
+    filled = {line: cell for line, cell in cells.items() if not MISSING.fullmatch(cell)}
+    values: dict[int, Any] = {line: cell for line, cell in cells.items() if cell}
+    if not filled or any(re.match(r"0\d+$", cell) for cell in filled.values()):  # 007 is a name
+        pass
+    elif all(map(WHOLE.fullmatch, filled.values())):
+        values = {line: int(cell) for line, cell in filled.items()}
+    elif all(NUMBER.fullmatch(cell) or GROUPED.fullmatch(cell) for cell in filled.values()):
+        values = {line: _number(table, cell, line, place) for line, cell in filled.items()}
+    elif all(cell.lower() in TRUTHS for cell in filled.values()):
+        values = {line: bool(TRUTHS[cell.lower()]) for line, cell in filled.items()}
+    elif all(map(ISO_DATE.match, filled.values())):
+        with suppress(ValueError):
+            values = {line: datetime.fromisoformat(cell) for line, cell in filled.items()}
+    elif all(map(OTHER_DATE.fullmatch, filled.values())):  # as text they would compare in the wrong order
+        line, cell = next(iter(filled.items()))
+        _refuse(table, cell, line, place, "is a date whose order is unknown; write dates as 2024-12-31")
+    return [values.get(line) for line in cells]
 
 
 def _frames(table: Table, as_text: Sequence[int] = ()) -> Iterator[Any]:

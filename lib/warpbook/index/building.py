@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from warpbook.index import plan, tuning
+from warpbook.index.attributes.given import as_columns
+from warpbook.index.attributes.table import Table
 from warpbook.index.base import IndexCall, as_recall, as_tuning_queries
 from warpbook.index.codecs import StorageError
 from warpbook.index.flat import FlatIndex
@@ -28,6 +30,7 @@ def build_index(
     max_bytes: int | None = None,
     *,
     queries: ArrayLike | None = None,
+    attributes: Any = None,
     device: str | None = None,
     progress: bool = False,
 ) -> Any:
@@ -36,14 +39,14 @@ def build_index(
     It chooses the kind and its sizes, trains, adds the rows under their `ids`, and tunes it against an exact search:
     for the least time on `queries` if they are given, and else for any queries. Small data gets a `FlatIndex`.
     The index's `nbytes` stays within `max_bytes`; if the recall is then out of reach, it warns and returns the best
-    index that fits.
+    index that fits. `attributes` are as for `add`.
 
     >>> x = np.random.default_rng(0).standard_normal((1000, 8))
     >>> index = wb.build_index(x, ids=np.arange(1000) + 500)
     >>> index.search(x[:2], 1)[1].tolist()
     [[500], [501]]
     """
-    return build_and_measure(x, ids, metric, recall, k, max_bytes, device, progress, queries)[0]
+    return build_and_measure(x, ids, metric, recall, k, max_bytes, device, progress, queries, attributes)[0]
 
 
 def build_and_measure(
@@ -56,6 +59,7 @@ def build_and_measure(
     device: str | None,
     progress: bool,
     queries: Any = None,
+    attributes: Any = None,
 ) -> tuple[Any, float]:
     """The index, and the recall that it was measured to have."""
     metric, recall, k = one_of(metric, "metric", METRICS), as_recall(recall), whole_number(k, "k", at_least=1)
@@ -65,6 +69,11 @@ def build_and_measure(
         x = call.reach(as_vectors(x, "x"))
         rows, dim = len(x), whole_number(x.shape[1], "the number of columns of x", at_least=1)
         ids = None if ids is None else call.place(given_ids(call, ids, rows, "int64")[0])
+        if columns := as_columns(attributes, rows):  # the rows' numbers serve as their keys
+            left = None if max_bytes is None else max(1, max_bytes - Table.bytes_for(rows, columns))
+            index, measured = build_and_measure(x, None, metric, recall, k, left, call.device, progress, queries)
+            index._attach(call, np.arange(rows) if ids is None else ids, columns)
+            return index, measured
         queries = as_tuning_queries(call, queries, dim)
         truth = cache(lambda: measuring.truth_among(call, x, queries, min(k, rows), metric))
         best: tuple[Any, tuning.Tuned] | None = None

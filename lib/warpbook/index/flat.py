@@ -9,18 +9,18 @@ import numpy as np
 
 from warpbook.index.base import Index
 from warpbook.index.files.contents import FlatContents, rows_per_run
+from warpbook.index.ids import first_places
 from warpbook.ops.knn import StoredRows
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, to_host
 from warpbook.runtime.call import Call
-from warpbook.runtime.checks import one_of, whole_number
+from warpbook.runtime.checks import one_of
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.memory import require_host_memory
 from warpbook.runtime.streaming import chunk_slices
-from warpbook.search.filters import RowFilter, as_filter
+from warpbook.search.filters import Filter, RowFilter, is_among
 from warpbook.search.options import check_options
-from warpbook.search.ranges import as_radius
-from warpbook.search.results import Results
-from warpbook.search.vectors import Blocks, as_vectors, distance_type, naming_bad_rows, prepare, require_finite
+from warpbook.search.ranges import Ranges
+from warpbook.search.vectors import Blocks, distance_type, naming_bad_rows, prepare, require_finite
 
 MOST_DEAD = 0.05  # of the rows. A search pays for them, and for the small segments that replaced them.
 POOL_GROWTH = 1.25  # so that adding a row seldom copies the ids, which are small beside the rows
@@ -59,8 +59,7 @@ class FlatStore:
     def ids_of(self, numbers: Array) -> Array:
         return numbers if self.id_pool is None else self.id_pool.take(numbers)
 
-    def permitted(self, allow: Any, deny: Any, queries: int) -> RowFilter:
-        given = as_filter(allow, deny, queries, self.count)
+    def permitted(self, given: Filter) -> RowFilter:
         return RowFilter(given, self._all_ids() if given and self.id_pool is not None else None, self.live)
 
     def added(self, call: Call, x: Array, ids: Array, max_memory: int | None, progress: bool) -> Self:
@@ -104,7 +103,7 @@ class FlatStore:
 
     def without(self, call: Call, ids: Array) -> Self:
         store = self._with_room(len(self.rows))
-        live_pool = ~_among(call, store.id_pool, ids)
+        live_pool = ~is_among(store.id_pool, array_module(ids).sort(ids))
         if store.live_pool is not None:
             live_pool &= store.live_pool
         if (count := int(live_pool[: len(self.rows)].sum())) == self.count:
@@ -122,26 +121,29 @@ class FlatStore:
         kept = prepare(self.rows.take(numbers), self.rows.metric)
         return empty.with_ids(call, self.ids_of(numbers), empty.rows.appended(kept, copy=False))
 
+    def renumbered(self, call: Call) -> Self:
+        if self.live is None:
+            return replace(self, id_pool=None)
+        id_pool = self.xp.full_like(self.id_pool, -1)
+        id_pool[: len(self.rows)] = self.live.cumsum() - 1
+        return replace(self, id_pool=id_pool)
+
     def emptied(self) -> Self:
         return type(self)(StoredRows(self.rows.card, self.rows.dim, self.rows.metric))
 
     def vectors(self, call: Call, ids: Array) -> tuple[Array, Array]:
-        numbers = self._first_rows(call, to_host(ids))
+        numbers = self._first_rows(to_host(ids))
         if not (known := numbers >= 0).all():
             return None, known
         return self._as_stored(self.rows.take(numbers if len(numbers) <= FEW_IDS else call.place(numbers))), known
 
-    def _first_rows(self, call: Call, ids: Array) -> Array:
+    def _first_rows(self, ids: Array) -> Array:
         """The first live row with each id, or -1. Both arrays are on the host."""
         if not self.count or self.id_pool is None:
             return np.where((ids >= 0) & (ids < self.count), ids, -1)
-        found = _among(call, self._all_ids(), ids)
+        found = is_among(self._all_ids(), np.sort(ids))
         numbers = self.xp.flatnonzero(found if self.live is None else found & self.live)
-        held, first = np.unique(to_host(self.ids_of(numbers)), return_index=True)
-        if not len(held):
-            return np.full(len(ids), -1)
-        places = held[:-1].searchsorted(ids)
-        return np.where(held[places] == ids, to_host(numbers)[first[places]], -1)
+        return np.append(to_host(numbers), -1)[first_places(to_host(self.ids_of(numbers)), ids)]
 
     def _segments(self) -> Iterator[tuple[Array, Array | None]]:
         """The rows of each segment, and which of them are live."""
@@ -176,15 +178,6 @@ class FlatStore:
         return self.xp.arange(count, dtype=np.int64) if self.id_pool is None else self.id_pool[:count]
 
 
-def _among(call: Call, held: Array, ids: Array) -> Array:
-    """Which of the ids `held` are among the others."""
-    xp = array_module(held)
-    if len(ids) < 2:
-        return held == ids[0] if len(ids) else xp.zeros(len(held), bool)
-    wanted = call.place(array_module(ids).sort(ids))
-    return wanted[xp.searchsorted(wanted[:-1], held)] == held
-
-
 class FlatIndex(Index[FlatStore]):
     """Exact search among vectors that are checked and packed once. It keeps its own copy, in the type given.
 
@@ -196,6 +189,8 @@ class FlatIndex(Index[FlatStore]):
     >>> [part.tolist() for part in index.search([[3, 3]], 2)]
     [[[1.0, 18.0]], [[20, 10]]]
     """
+
+    _breaks_ties_by_id = False
 
     def __init__(self, dim: int, metric: str = "l2", *, device: str | None = None) -> None:
         super().__init__(dim, metric, device)
@@ -211,6 +206,8 @@ class FlatIndex(Index[FlatStore]):
         allow: Any = None,
         deny: Any = None,
         *,
+        where: Any = None,
+        distinct: bool = False,
         return_distances: bool = True,
         out: ArrayLike | None = None,
         max_memory: int | None = None,
@@ -219,24 +216,17 @@ class FlatIndex(Index[FlatStore]):
         """The distances and ids of each query's nearest `k` vectors, as `knn` gives them, with its options.
 
         Ties go to the vector added first. `allow` and `deny` are ids, an `IdSet`, or a list with one for each query.
+        `where` is a condition on the attributes, or a list of them. With `distinct`, an id comes once, by its best row.
 
         >>> index = wb.FlatIndex(1)
         >>> ids = index.add([[0], [1], [2]])
         >>> index.search([[0]], 3, deny=[0])[1].tolist()
         [[1, 2, -1]]
         """
-        k, store = whole_number(k, "k", at_least=1), self._store
-        with self._call("search", queries) as call:
-            check_options(call, "FlatIndex.search", max_memory)
-            queries = call.reach(as_vectors(queries, "queries", self._dim))
-            permitted, dtype = store.permitted(allow, deny, len(queries)), store.rows.distance_type(queries)
-            results = Results(call, (queries,), k, self._metric, dtype, return_distances, out)
-            if not (store.count and len(queries)):
-                require_finite(queries, "queries")
-                return results.collect([])
-            with naming_bad_rows(queries=queries):
-                blocks = store.rows.nearest(queries, k, permitted, max_memory, progress)
-                return results.collect(blocks if store.id_pool is None else _named(call, store, blocks))
+        options = {"allow": allow, "deny": deny, "where": where, "distinct": distinct, "max_memory": max_memory}
+        return self._together(
+            queries, k, options | {"return_distances": return_distances, "out": out, "progress": progress}
+        )
 
     def range_search(
         self,
@@ -246,6 +236,7 @@ class FlatIndex(Index[FlatStore]):
         deny: Any = None,
         max_results: int | None = None,
         *,
+        where: Any = None,
         max_memory: int | None = None,
         progress: bool = False,
     ) -> tuple[Any, Any, Any]:
@@ -259,14 +250,36 @@ class FlatIndex(Index[FlatStore]):
         >>> [part.tolist() for part in index.range_search([[2], [9]], 1.5)]
         [[0, 2, 2], [0.0, 1.0], [2, 1]]
         """
-        radius, store = as_radius(radius), self._store
-        with self._call("range_search", queries) as call:
-            check_options(call, "FlatIndex.range_search", max_memory)
-            queries = call.reach(as_vectors(queries, "queries", self._dim))
-            permitted = store.permitted(allow, deny, len(queries))
-            with naming_bad_rows(queries=queries):
-                ranges = store.rows.within(queries, radius, permitted, max_results, max_memory, progress)
-            return ranges._replace(ids=store.ids_of(ranges.ids)).result(call)
+        return self._answer_range(
+            queries, radius, allow, deny, where, max_results, max_memory=max_memory, progress=progress
+        )
+
+    def _distance_type(self, store: FlatStore, queries: Array) -> np.dtype[Any]:
+        return store.rows.distance_type(queries)
+
+    def _blocks(self, call: Call, store: FlatStore, queries: Array, k: int, filter: Filter, **options: Any) -> Blocks:
+        check_options(call, "FlatIndex.search", options.get("max_memory"))
+        if not (store.count and len(queries)):
+            require_finite(queries, "queries")
+            return
+        with naming_bad_rows(queries=queries):
+            for rows, (distances, numbers) in store.rows.nearest(queries, k, store.permitted(filter), **options):
+                yield rows, (distances, numbers if store.id_pool is None else store.ids_of(call.place(numbers)))
+
+    def _within(
+        self,
+        call: Call,
+        store: FlatStore,
+        queries: Array,
+        radius: float,
+        filter: Filter,
+        most: int | None,
+        **options: Any,
+    ) -> Ranges:
+        check_options(call, "FlatIndex.range_search", options["max_memory"])
+        with naming_bad_rows(queries=queries):
+            ranges = store.rows.within(queries, radius, store.permitted(filter), most, **options)
+        return ranges._replace(ids=store.ids_of(ranges.ids))
 
     def _tuned(self, call: Call, recall: float, k: int, queries: Array, x: Array, ids: Array) -> float:
         return 1.0
@@ -310,8 +323,3 @@ class FlatIndex(Index[FlatStore]):
 def _joined_counts(counts: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
     groups = groupby((pair for pair in counts if pair[1]), key=lambda pair: pair[0])
     return [(dtype, sum(count for _, count in group)) for dtype, group in groups]
-
-
-def _named(call: Call, store: FlatStore, blocks: Blocks) -> Blocks:
-    for queries, (distances, numbers) in blocks:
-        yield queries, (distances, store.ids_of(call.place(numbers)))

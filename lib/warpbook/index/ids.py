@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array
+from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, to_host
 from warpbook.runtime.call import Call
+from warpbook.runtime.checks import one_of
 from warpbook.runtime.memory import require_host_memory
 from warpbook.search import filters
 
@@ -67,9 +68,33 @@ def require_ids_fit(what: str, lowest: int, highest: int, id_storage: str) -> No
         )
 
 
-def superseded(ids: Array) -> Array:
-    """The places of the ids that come again later."""
-    if len(ids) < 2:
-        return ids[:0]
+def rows_to_keep(given: ArrayLike, ids: Array, repeated: str | None) -> Array | None:
+    """The places, on the host, of the rows that an upsert of these `ids` keeps, or None for all."""
+    if one_of(repeated, "repeated", (None, "all", "last")) == "all" or len(ids) < 2:
+        return None
     order = array_module(ids).argsort(ids, kind="stable")
-    return order[:-1][ids[order[:-1]] == ids[order[1:]]]
+    if not len(superseded := order[:-1][ids[order[:-1]] == ids[order[1:]]]):
+        return None
+    if repeated is None:
+        place = int(superseded.min())
+        raise ValueError(
+            f"ids holds {as_given(given, place, int(ids[place]))} more than once; pass repeated='all' to keep every "
+            "row of such an id, or repeated='last' to keep only its last"
+        )
+    return np.delete(np.arange(len(ids)), to_host(superseded))
+
+
+def first_places(held: Array, wanted: Array) -> Array:
+    """Where each of the `wanted` ids first comes in `held`, or -1. All are on the host."""
+    if not len(held):
+        return np.full(len(wanted), -1)
+    ids, first = np.unique(held, return_index=True)
+    places = ids[:-1].searchsorted(wanted)
+    return np.where(ids[places] == wanted, first[places], -1)
+
+
+def require_known(given: ArrayLike, ids: Array, known: Array) -> None:
+    if not (known := to_host(known)).all():
+        place = int(known.argmin())
+        unknown = as_given(given, place, int(ids[place]))
+        raise IndexError(f"ids holds {unknown}, which is unknown; each id must be in the index")

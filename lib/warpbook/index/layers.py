@@ -1,14 +1,18 @@
 """What `warpbook.faiss` and `warpbook.cluster` need of an index beyond its public calls."""
 
+import threading
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
+from warpbook.index.attributes.given import as_columns
 from warpbook.index.base import Index
+from warpbook.index.batching import Batcher
 from warpbook.index.files.contents import Contents, IVFContents
 from warpbook.index.flat import FlatIndex
 from warpbook.index.ivf.inverted import InvertedIndex
 from warpbook.index.loading import CLASSES
 from warpbook.runtime.arrays import Array
+from warpbook.runtime.forks import released_at_fork
 
 AnyIndex = TypeVar("AnyIndex", bound=Index[Any])
 
@@ -57,3 +61,19 @@ def with_rows(index: FlatIndex, ids: Array) -> FlatIndex:
     with index._call("copying rows") as call:
         new.add(index.reconstruct(call.place(ids)))
     return new
+
+
+def branch(index: AnyIndex) -> AnyIndex:
+    """An index that shares this one's rows. While it is being changed, this one may be searched but not changed."""
+    other = object.__new__(type(index))
+    with index._writing:
+        vars(other).update(vars(index), _writing=released_at_fork(threading.Lock()), _batcher=Batcher())
+    return other
+
+
+def set_known_attributes(index: Index[Any], ids: Array, attributes: Any) -> Array:
+    """Like `set_attributes`, but it skips unknown int64 `ids`, and returns booleans that say which it knew."""
+    with index._writing, index._call("set_attributes") as call:
+        state, known = index._state.changed(call, ids, as_columns(attributes, len(ids)))
+        index._commit(call, state)
+        return known

@@ -111,9 +111,26 @@ def _upload(sets: Sequence[IdSet], gpu: int) -> None:
         start += len(id_set)
 
 
+def sorted_id_set(ids: Array) -> IdSet:
+    """It keeps this int64 array, whose ids ascend and do not repeat."""
+    id_set = IdSet.__new__(IdSet)
+    if (gpu := gpu_of(ids)) is not None:
+        cp.cuda.get_current_stream().synchronize()  # a search may come on another stream
+    id_set._count, id_set._copies = len(ids), {gpu: ids}
+    return id_set
+
+
+def is_among(ids: Array, ascending: Array) -> Array:
+    """Which of the `ids` are among the others, which may lie on the host."""
+    xp = array_module(ids)
+    if len(ascending) < 2:
+        return ids == ascending[0] if len(ascending) else xp.zeros(ids.shape, bool)
+    ascending = xp.asarray(ascending)
+    return ascending[xp.searchsorted(ascending[:-1], ids)] == ids
+
+
 def _holds(id_set: IdSet, ids: Array) -> Array:
-    xp, own = array_module(ids), ids_on(id_set, gpu_of(ids))
-    return own[xp.searchsorted(own[:-1], ids)] == ids if len(own) else xp.zeros(ids.shape, bool)
+    return is_among(ids, ids_on(id_set, gpu_of(ids)))
 
 
 Sets: TypeAlias = IdSet | tuple[IdSet, ...] | None  # one for all queries, one for each, or none

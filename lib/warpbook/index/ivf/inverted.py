@@ -22,9 +22,9 @@ from warpbook.runtime.arrays import Array, ArrayLike, is_cupy, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
 from warpbook.runtime.kernels import ceil_div
-from warpbook.search.filters import Filter, as_filter
-from warpbook.search.ranges import RangeCollector, Ranges, as_radius, farthest_within
-from warpbook.search.vectors import Found, as_vectors, naming_bad_rows, require_finite
+from warpbook.search.filters import Filter
+from warpbook.search.ranges import RangeCollector, Ranges, farthest_within
+from warpbook.search.vectors import Blocks, Found, as_vectors, naming_bad_rows, require_finite
 
 ID_STORAGES = ("int64", "int32", "host")
 OVERFLOW = "queries holds a value whose distance overflows, and so is infinite in float32"
@@ -159,6 +159,8 @@ class InvertedIndex(Index[IVFStore]):
         *,
         allow: Any = None,
         deny: Any = None,
+        where: Any = None,
+        distinct: bool = False,
         max_memory: int | None = None,
         progress: bool = False,
     ) -> tuple[Any, Any]:
@@ -168,6 +170,7 @@ class InvertedIndex(Index[IVFStore]):
         Squared L2 distances ascend, and similarities descend. Where the vectors run out, ids are -1.
         `allow` and `deny` are ids, an `IdSet`, or a list with an `IdSet` for each query. A search gives `k` vectors
         whenever they leave that many. Scratch stays within `max_memory` bytes.
+        `where` is a condition on the attributes, or a list of them. With `distinct`, an id comes once, by its best row.
 
         >>> x = np.arange(8.0)[:, None]
         >>> index = wb.IVFIndex(1, nlist=2)
@@ -176,14 +179,8 @@ class InvertedIndex(Index[IVFStore]):
         >>> index.search([[2.9]], 2, nprobe=2)[1].tolist(), index.search([[2.9]], 2, allow=[0, 7])[1].tolist()
         ([[3, 2]], [[0, 7]])
         """
-        k = whole_number(k, "k", at_least=1)
-        with self._call("search", queries) as call:
-            store, queries = self._trained("search"), call.reach(as_vectors(queries, "queries", self.dim))
-            filter = as_filter(allow, deny, len(queries), len(store))
-            found = self._nearest(
-                call, store, queries, k, filter, nprobe=nprobe, max_memory=max_memory, progress=progress
-            )
-            return call.result(found[0]), call.result(found[1])
+        options = {"allow": allow, "deny": deny, "where": where, "distinct": distinct}
+        return self._together(queries, k, options | {"nprobe": nprobe, "max_memory": max_memory, "progress": progress})  # type: ignore[no-any-return]
 
     def range_search(
         self,
@@ -193,6 +190,7 @@ class InvertedIndex(Index[IVFStore]):
         deny: Any = None,
         max_results: int | None = None,
         *,
+        where: Any = None,
         nprobe: int | None = None,
         max_memory: int | None = None,
         progress: bool = False,
@@ -210,12 +208,11 @@ class InvertedIndex(Index[IVFStore]):
         >>> offsets.tolist(), ids.tolist()
         ([0, 2, 2], [3, 2])
         """
-        radius = as_radius(radius)
-        with self._call("range_search", queries) as call:
-            store, queries = self._trained("range_search"), call.reach(as_vectors(queries, "queries", self.dim))
-            filter = as_filter(allow, deny, len(queries), len(store))
-            options: Any = {"nprobe": nprobe, "max_memory": max_memory, "progress": progress}
-            return self._within(call, store, queries, radius, filter, max_results, **options).result(call)
+        options: Any = {"nprobe": nprobe, "max_memory": max_memory, "progress": progress}
+        return self._answer_range(queries, radius, allow, deny, where, max_results, **options)
+
+    def _blocks(self, call: Call, store: IVFStore, queries: Array, k: int, filter: Filter, **options: Any) -> Blocks:
+        return [(slice(None), self._nearest(call, store, queries, k, filter, **options))]
 
     def _nearest(self, call: Call, store: IVFStore, queries: Array, k: int, filter: Filter, **options: Any) -> Found:
         with naming_bad_rows(OVERFLOW, queries=queries):
@@ -344,8 +341,10 @@ class InvertedIndex(Index[IVFStore]):
     def _add_contents(self, contents: IVFContents, highest_id: int) -> None:
         """Appends the rows of an index that has learnt the same as this one."""
         with self._writing, self._call("merging") as call:
-            runs, rows = _with_whole_codes(contents).runs(), int(contents.sizes.sum())
-            self._commit(call, self._trained("merging").with_runs(call, runs, rows), highest_id)
+            rows = contents.header.total
+            self._append(
+                call, _with_whole_codes(contents), lambda old, new: old.with_runs(call, new.runs(), rows), highest_id
+            )
 
 
 def _with_whole_codes(contents: IVFContents) -> IVFContents:

@@ -11,7 +11,7 @@ from warpbook.index.codecs.rotation import rotated
 from warpbook.index.files.contents import Run
 from warpbook.index.ivf import plan
 from warpbook.index.ivf.engine import Engine
-from warpbook.index.ivf.lists import Batch, Lists, StoredVectors
+from warpbook.index.ivf.lists import Batch, Lists, StoredVectors, beside
 from warpbook.index.ivf.quantizer import Design, Quantizer, train
 from warpbook.index.plan import training
 from warpbook.ops.kmeans import sample_rows
@@ -75,6 +75,13 @@ class IVFStore:
     def reserving(self, rows: int) -> Self:
         lists = self._lists()
         return replace(self, lists=replace(lists.with_room(rows + lists.removed), reserved=max(rows, lists.reserved)))
+
+    def renumbered(self, call: Call) -> Self:
+        if self.lists is None or not len(self):
+            return self
+        ids = array_module(self.lists.ids).zeros_like(self.lists.ids)
+        ids[beside(self.lists.slots(self.lists.dead), ids)] = array_module(ids).arange(len(self), dtype=ids.dtype)
+        return replace(self, lists=replace(self.lists, ids=ids))
 
     def emptied(self) -> Self:
         return self if self.lists is None else replace(self, lists=replace(self.lists, reserved=0).emptied())

@@ -1,0 +1,140 @@
+"""Checks a `where=`, and makes of it plain tuples that cannot change and can be hashed."""
+
+from collections.abc import Iterable, Mapping
+from datetime import UTC, date, datetime, time, timedelta
+from itertools import chain
+from numbers import Integral
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from warpbook.index.attributes.columns import Kind
+
+MOST_DEPTH, MOST_COMPARISONS, MOST_VALUES = 32, 10_000, 1_000_000  # in one query's condition
+COMPARISONS = ("$eq", "$ne", "$lt", "$lte", "$gt", "$gte", "$in", "$nin")
+PLAIN_TYPES = {str, int, np.str_, np.int64, np.int32}  # equal values of these mean the same, unlike 1 and True
+
+
+class Value(NamedTuple):
+    family: str  # as a column's `Kind` has
+    value: Any  # a bool, int, float or str. A time is in nanoseconds.
+
+
+class Comparison(NamedTuple):
+    name: str
+    operator: str  # "$eq" and "$ne" have become "$in" and "$nin"
+    values: tuple[Value, ...]
+
+
+class Combination(NamedTuple):
+    operator: str  # "$and" or "$or"
+    parts: tuple["Condition", ...]
+
+
+Condition: TypeAlias = Comparison | Combination
+
+
+class Where(NamedTuple):
+    conditions: list[Condition | None]  # None leaves a query unfiltered
+    choices: list[int] | None = None  # each query's place in `conditions`, unless all share the only one
+
+    @classmethod
+    def of_each(cls, conditions: Iterable[Condition | None]) -> "Where":
+        return cls(*numbered(conditions))
+
+
+def as_where(where: Any, queries: int) -> Where | None:
+    """None, a dict, or a list with one of those for each query."""
+    if where is None or isinstance(where, Where):
+        return where
+    if not isinstance(where, list | tuple):
+        return Where([as_condition(where)])
+    if len(where) != queries:
+        raise ValueError(f"where has {len(where):,} conditions; it must have {queries:,}, one for each query")
+    if set(map(type, where)) == {dict} and set(map(type, chain.from_iterable(map(dict.values, where)))) <= PLAIN_TYPES:
+        # Many queries often have few different conditions, and this finds them without a step of Python for each.
+        distinct, choices = numbered(map(tuple, map(dict.items, where)))
+        return Where([as_condition(dict(items)) for items in distinct], choices)
+    return Where.of_each(None if each is None else as_condition(each) for each in where)
+
+
+def numbered(items: Iterable[Any]) -> tuple[list[Any], list[int]]:
+    """The different items, and the place of each item among those."""
+    places: dict[Any, int] = {}
+    choices = [places.setdefault(item, len(places)) for item in items]
+    return list(places), choices
+
+
+def as_condition(where: Any) -> Condition:
+    return _Parser().condition(where, MOST_DEPTH)
+
+
+class _Parser:
+    comparisons = values = 0
+
+    def condition(self, where: Any, depth_left: int) -> Condition:
+        if not isinstance(where, Mapping):
+            raise TypeError(f"where has a {type(where).__name__} as a condition; it must be a dict, as {{'name': 1}}")
+        if not where:
+            raise ValueError("where has an empty condition; name an attribute, or pass where=None for no filter")
+        if not depth_left:
+            raise ValueError(f"where nests more than {MOST_DEPTH} conditions deep")
+        parts: list[Condition] = []
+        for key, value in where.items():
+            if key in ("$and", "$or"):
+                if not isinstance(value, list | tuple) or not value:
+                    raise ValueError(f"{key} in where has {value!r:.80}; it must have a list of at least one condition")
+                parts.append(Combination(key, tuple(self.condition(part, depth_left - 1) for part in value)))
+            elif not isinstance(key, str) or key.startswith("$"):
+                raise ValueError(f"where has the key {key!r:.80}; it must be an attribute's name, '$and' or '$or'")
+            elif not isinstance(value, Mapping):
+                parts.append(self.comparison(key, "$eq", value))
+            elif value:
+                parts += (self.comparison(key, *item) for item in value.items())
+            else:
+                raise ValueError(f"where has an empty condition on {key!r}; give a value, or one of {_OPERATORS}")
+        return parts[0] if len(parts) == 1 else Combination("$and", tuple(parts))
+
+    def comparison(self, name: str, operator: Any, operand: Any) -> Comparison:
+        if operator not in COMPARISONS:
+            raise ValueError(f"where has the operator {operator!r:.80} on {name!r}; it must be one of {_OPERATORS}")
+        if operator not in ("$in", "$nin"):
+            operator, operand = {"$eq": "$in", "$ne": "$nin"}.get(operator, operator), (operand,)
+        elif not (isinstance(operand, list | tuple | set | frozenset | range) or len(getattr(operand, "shape", ()))):
+            raise TypeError(f"{operator} on {name!r} in where has {operand!r:.80}; it must have a list of values")
+        self.comparisons, self.values = self.comparisons + 1, self.values + len(operand)
+        if self.comparisons > MOST_COMPARISONS or self.values > MOST_VALUES:
+            raise ValueError(f"where has more than {MOST_COMPARISONS:,} comparisons or {MOST_VALUES:,} values")
+        return Comparison(name, operator, tuple([as_value(name, value) for value in operand]))
+
+
+_OPERATORS = ", ".join(COMPARISONS)
+
+
+def as_value(name: str, value: Any) -> Value:
+    if isinstance(value, str):
+        return Value("strings", str.__str__(value))
+    if isinstance(value, bool | np.bool_):
+        return Value("booleans", bool(value))
+    if isinstance(value, Integral) and not isinstance(value, np.timedelta64):
+        return Value("numbers", int(value))
+    if isinstance(value, float | np.floating | date | np.datetime64):
+        if value != value:
+            raise ValueError(f"where compares {name!r} with {value}; a missing value satisfies no comparison")
+        if isinstance(value, date | np.datetime64):
+            return _as_time(value)
+        return Value("numbers", int(value) if float(value).is_integer() and abs(float(value)) < 2**63 else float(value))
+    raise TypeError(f"where compares {name!r} with {value!r:.80}; a value must be a number, boolean, time or string")
+
+
+def _as_time(value: Any) -> Value:
+    if isinstance(value, np.datetime64):
+        fine = np.datetime_data(value.dtype)[0] in ("ns", "ps", "fs", "as")
+        steps = int(value.astype("datetime64[ns]" if fine else "datetime64[us]").astype(np.int64))
+        return Value(Kind("datetime64[ns]").family, steps * (1 if fine else 1000))
+    moment = value if isinstance(value, datetime) else datetime.combine(value, time())
+    zoned = moment.utcoffset() is not None
+    # datetime's own subtraction, since pandas' overflows beyond 292 years.
+    since = datetime.__sub__(moment, datetime(1970, 1, 1, tzinfo=UTC if zoned else None))
+    nanoseconds = 1000 * (since // timedelta(microseconds=1)) + getattr(moment, "nanosecond", 0)
+    return Value(Kind("datetime64[ns]", zoned).family, nanoseconds)

@@ -1,0 +1,232 @@
+"""Answers the small searches of concurrent callers together, since a batch costs little more than one query does.
+
+A lone caller searches in its own thread. Any other leaves its request in a queue, which one worker thread empties
+a batch at a time. The worker ends when it has been idle for a moment. At exit it answers what is waiting, and no more.
+"""
+
+import atexit
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warpbook.index.attributes.conditions import Where, as_where
+from warpbook.runtime.arrays import ArrayLike, gpu_of, is_torch
+from warpbook.runtime.checks import whole_number
+from warpbook.runtime.forks import released_at_fork
+from warpbook.search.filters import Filter, as_filter
+from warpbook.search.vectors import as_vectors
+
+MOST_QUERIES = 64  # in a request that joins others. A larger one keeps the card busy by itself.
+MOST_TOGETHER = 1024  # requests in a batch
+MOST_WAITING = 4096  # requests in the queue. A further caller waits for room.
+IDLE_SECONDS = 0.1
+RETRY_SECONDS = 0.001
+
+Searcher = Callable[..., Any]  # takes queries, k and options, of which `where` may be a `Where`
+
+
+class _Reply:
+    """What `search` waits on. A Future takes several times as long, which shows when every query has its own."""
+
+    __slots__ = ("_done", "_error", "_result")
+
+    def __init__(self) -> None:
+        self._done, self._error = threading.Lock(), None
+        self._done.acquire()
+
+    def set_running_or_notify_cancel(self) -> bool:
+        return True
+
+    def set_result(self, result: Any) -> None:
+        self._result = result
+        self._done.release()
+
+    def set_exception(self, error: Any) -> None:
+        self._error = error
+        self._done.release()
+
+    def result(self) -> Any:
+        self._done.acquire()
+        if self._error is not None:
+            raise self._error
+        return self._result
+
+
+class _Request(NamedTuple):
+    search: Searcher
+    queries: Any
+    k: int
+    filter: Filter
+    where: Where | None
+    options: dict[str, Any]
+    group: Any  # equal for requests that can be answered by one search
+    reply: _Reply | Future[Any]
+
+
+class Batcher:
+    """It keeps no reference to an index, which is therefore freed as soon as its last name goes."""
+
+    def __init__(self) -> None:
+        self._at_fork_reinit()
+        released_at_fork(self)
+
+    def _at_fork_reinit(self) -> None:
+        """A forked child has neither the worker nor the callers that were waiting."""
+        self._queue: SimpleQueue[_Request] = SimpleQueue()
+        self._worker: threading.Thread | None = None
+        self._starting, self._lone_caller = threading.Lock(), threading.Lock()
+        self._is_crowded = self._is_closed = False
+
+    def search(self, search: Searcher, rows: int, queries: ArrayLike, k: int, options: dict[str, Any]) -> Any:
+        """What `search(queries, k, **options)` returns, for an index of so many `rows`."""
+        if not _can_join(queries, options) or threading.current_thread() is self._worker:
+            return search(queries, k, **options)
+        if not self._is_crowded and self._lone_caller.acquire(blocking=False):
+            try:
+                return search(queries, k, **options)
+            finally:
+                self._lone_caller.release()
+        self._enqueue(_request(search, rows, queries, k, options, reply := _Reply()))
+        return reply.result()
+
+    def submit(self, search: Searcher, rows: int, queries: ArrayLike, k: int, options: dict[str, Any]) -> Future[Any]:
+        future: Future[Any] = Future()
+        try:
+            request = _request(search, rows, queries, k, options, future)
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            self._enqueue(request)
+        return future
+
+    def _enqueue(self, request: _Request) -> None:
+        # A future's callback runs in the worker, which must not wait for itself.
+        while self._queue.qsize() >= MOST_WAITING and threading.current_thread() is not self._worker:
+            time.sleep(RETRY_SECONDS)
+        with self._starting:
+            if self._worker is None and not self._is_closed:
+                self._start()
+            if is_queued := self._worker is not None and not self._is_closed:
+                self._queue.put(request)
+        if not is_queued:
+            _answer([request])
+
+    def _start(self) -> None:
+        """A daemon, since other daemons could keep it busy for ever, and so keep the program from ending."""
+        worker = threading.Thread(target=self._work, name="warpbook search", daemon=True)
+        with suppress(RuntimeError):  # Python may start no thread once its main one has ended
+            worker.start()
+            self._worker = worker
+            atexit.register(self._close)
+
+    def _close(self) -> None:
+        with self._starting:
+            self._is_closed, worker = True, self._worker
+        if worker is not None:
+            worker.join()
+
+    def _work(self) -> None:
+        while True:
+            try:
+                _answer(self._next_batch())
+            except Empty:
+                with self._starting:
+                    if self._queue.empty():
+                        self._worker, self._is_crowded = None, False
+                        atexit.unregister(self._close)
+                        return
+
+    def _next_batch(self) -> list[_Request]:
+        batch = [self._queue.get(timeout=IDLE_SECONDS)]
+        while len(batch) < MOST_TOGETHER and not self._queue.empty():
+            batch.append(self._queue.get())
+        self._is_crowded = len(batch) > 1  # then whoever comes back first should wait for the others too
+        return batch
+
+
+def _can_join(queries: ArrayLike, options: dict[str, Any]) -> bool:
+    """Arrays on a GPU belong to their caller's stream, and the other options to the one call."""
+    small = isinstance(queries, list | tuple) or (type(queries) is np.ndarray and queries.ndim == 2)
+    alone = options.get("out") is not None or options.get("max_memory") is not None or options.get("progress")
+    return small and 0 < len(queries) <= MOST_QUERIES and not alone
+
+
+def _request(
+    search: Searcher, rows: int, queries: ArrayLike, k: int, options: dict[str, Any], reply: _Reply | Future[Any]
+) -> _Request:
+    """It keeps its own filters and queries, unless those are a GPU's or PyTorch's, so the caller may reuse its own."""
+    k, joins, options = whole_number(k, "k", at_least=1), _can_join(queries, options), dict(options)
+    vectors = as_vectors(queries, "queries")
+    if gpu_of(queries) is None and not is_torch(queries):
+        queries = vectors.copy()
+    filter = as_filter(options.pop("allow", None), options.pop("deny", None), len(vectors), rows)
+    where = as_where(options.pop("where", None), len(vectors))
+    group: Any = reply
+    if joins and not (where and None in where.conditions):
+        forms = filter.allow is None, filter.deny is None, where is None
+        hash(group := (search, k, vectors.dtype, vectors.shape[1], forms, *options.items()))
+    return _Request(search, queries, k, filter, where, options, group, reply)
+
+
+def _answer(batch: list[_Request]) -> None:
+    groups = defaultdict(list)
+    for request in batch:
+        if request.reply.set_running_or_notify_cancel():
+            groups[request.group].append(request)
+    for requests in groups.values():
+        _answer_group(requests)
+
+
+def _answer_group(requests: list[_Request]) -> None:
+    """If a search fails, each half is tried again, until only the requests that fail alone are left."""
+    try:
+        results = _results(requests)
+    except BaseException as error:  # whatever it is, its caller must not be left waiting
+        if len(requests) == 1:
+            return requests[0].reply.set_exception(error)
+    else:
+        for request, result in zip(requests, results, strict=True):
+            request.reply.set_result(result)
+        return
+    _answer_group(requests[: len(requests) // 2])
+    _answer_group(requests[len(requests) // 2 :])
+
+
+def _results(requests: list[_Request]) -> list[Any]:
+    search, queries, k, filter, where, options, *_ = requests[0]
+    if len(requests) == 1:
+        return [search(queries, k, allow=filter.allow, deny=filter.deny, where=where, **options)]
+    counts = [len(request.queries) for request in requests]
+    allow = filter.allow if filter.allow is None else _joined([each.filter.allow for each in requests], counts)
+    deny = filter.deny if filter.deny is None else _joined([each.filter.deny for each in requests], counts)
+    if where is not None:
+        where = Where.of_each(condition for request in requests for condition in _each_condition(request))
+    queries = np.concatenate([request.queries for request in requests])
+    found = search(queries, k, allow=allow, deny=deny, where=where, **options)
+    stops = np.cumsum(counts).tolist()
+    spans = list(map(slice, [0, *stops], stops))
+    # Copies, since a view would lead to the other callers' results.
+    if isinstance(found, tuple):
+        return [(found[0][span].copy(), found[1][span].copy()) for span in spans]
+    return [found[span].copy() for span in spans]
+
+
+def _joined(sets: list[Any], counts: list[int]) -> Any:
+    """One IdSet if all queries share it, or else one for each."""
+    each: list[Any] = []
+    for own, count in zip(sets, counts, strict=True):
+        each += own if isinstance(own, tuple) else [own] * count
+    return each[0] if len(set(each)) == 1 else each
+
+
+def _each_condition(request: _Request) -> list[Any]:
+    assert request.where is not None
+    conditions, choices = request.where
+    return conditions * len(request.queries) if choices is None else [conditions[choice] for choice in choices]

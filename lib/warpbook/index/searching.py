@@ -1,0 +1,72 @@
+"""Takes a search from the caller's ids and conditions to a store, and its results back."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from warpbook.index.attributes.conditions import Where
+from warpbook.index.attributes.key_sets import filters_by_key
+from warpbook.index.attributes.matching import no_attributes
+from warpbook.index.attributes.table import Table
+from warpbook.runtime.arrays import Array, array_module
+from warpbook.runtime.call import Call
+from warpbook.search.filters import Filter
+from warpbook.search.ranges import RangeCollector, Ranges
+from warpbook.search.vectors import Blocks
+
+
+class Queries(NamedTuple):
+    """Queries with their filters, and the table of the rows among which they search."""
+
+    vectors: Array
+    filter: Filter
+    where: Where | None
+    table: Table | None
+
+    def some(self, numbers: Array) -> "Queries":
+        """Those with these ascending numbers."""
+        if len(numbers) == len(self.vectors):
+            return self
+        where, listed = self.where, numbers.tolist()
+        if where is not None and where.choices is not None:
+            where = Where.of_each(where.conditions[where.choices[number]] for number in listed)
+        return Queries(_rows(self.vectors, numbers), self.filter.of(listed), where, self.table)
+
+    def nearest(self, call: Call, search: Callable[[Array, Filter], Blocks]) -> Blocks:
+        """`search` is the store's."""
+        if self.table is None:
+            return search(self.vectors, self._filter_by_id())
+        return self._nearest_by_key(call, self.table, search)
+
+    def _nearest_by_key(self, call: Call, table: Table, search: Callable[[Array, Filter], Blocks]) -> Blocks:
+        for members, filter in filters_by_key(table, self.filter, self.where, len(self.vectors)):
+            whole = len(members) == len(self.vectors)
+            for rows, (distances, keys) in search(_rows(self.vectors, members), filter):
+                yield rows if whole else members[rows], (distances, table.ids.take(call.place(keys)))
+
+    def within(
+        self, call: Call, search: Callable[[Array, Filter], Ranges], metric: str, most: int | None, ties_by_id: bool
+    ) -> Ranges:
+        """`search` is the store's, which may order equal distances by what it takes for ids."""
+        if self.table is None:
+            return search(self.vectors, self._filter_by_id())
+        xp, hits = array_module(self.table.ids), None
+        for members, filter in filters_by_key(self.table, self.filter, self.where, len(self.vectors)):
+            offsets, distances, keys = map(call.place, search(_rows(self.vectors, members), filter))
+            ids = self.table.ids.take(keys)
+            if len(members) == len(self.vectors) and not ties_by_id:
+                return Ranges(offsets, distances, ids)
+            hits = hits or RangeCollector(xp, len(self.vectors), metric, distances.dtype, most)
+            hits.add(call.place(members)[xp.searchsorted(offsets[1:], xp.arange(len(ids)), "right")], distances, ids)
+        assert hits is not None
+        return hits.finish()
+
+    def _filter_by_id(self) -> Filter:
+        if self.where is not None and any(condition is not None for condition in self.where.conditions):
+            raise no_attributes()
+        return self.filter
+
+
+def _rows(vectors: Array, numbers: Array) -> Array:
+    return vectors if len(numbers) == len(vectors) else vectors[array_module(vectors).asarray(numbers, np.int64)]
