@@ -22,19 +22,20 @@ from warpbook.ops.gemm import costs, gpu
 from warpbook.ops.gemm.batches import View, product_of_views
 from warpbook.ops.gemm.geometry import Product
 from warpbook.ops.gemm.plan import candidates
-from warpbook.ops.gemm.tilings import Thin, Tiled
+from warpbook.ops.gemm.tilings import Thin, Tiled, Wide
 from warpbook.runtime.devices import Card, choose_card
 from warpbook.runtime.lazy import cp
 
 H100 = Card(0, "NVIDIA H100", 90, 90, 132, 227 << 10, 50 << 20, 80 << 30)
 MOST_VALUES = 1 << 27  # in one array
 MOST_FLOPS = 4e10  # beyond that, time is in proportion to work
-PLANS_PER_SHAPE = 8
+PLANS_OF_A_KIND = 3
 CUBLAS_QUANTILE = 0.25  # its formula should lie above only this share of its times
 # Random shapes are too small to show these: cuBLAS's rate at 4096 cubed, and its least time for 100,000 tiny matrices.
 KEPT = {"blas_work": 19.4, "blas_matrix": 0.1}
 
-Plan = Tiled | Thin | None
+Plan = Tiled | Wide | Thin | None
+KINDS = {kind.__name__: kind for kind in (Tiled, Wide, Thin)}
 app = typer.Typer(help=__doc__)
 
 
@@ -51,7 +52,7 @@ class Case(NamedTuple):
             return View((self.batch, rows, columns), (rows * columns, *((1, rows) if transposed else (columns, 1))))
 
         a, b = view(self.m, self.k, self.transpose_a), view(self.k, self.n, self.transpose_b)
-        return product_of_views(a, b, None, view(self.m, self.n, False), 4)
+        return product_of_views(a, b, None, view(self.m, self.n, False), np.dtype("float32"))
 
 
 def random_cases(seed: int) -> Iterator[Case]:
@@ -69,10 +70,10 @@ def random_cases(seed: int) -> Iterator[Case]:
 def plans_to_time(card: Card, case: Case) -> list[Plan]:
     """cuBLAS, and the most promising of each kind of ours: prices matter only where a choice is close."""
     product = case.product()
-    ranked = sorted(candidates(card, product), key=partial(costs.native, card, product))
-    limit = 4 * costs.native(card, product, ranked[0])
-    kinds = ([plan for plan in ranked if isinstance(plan, kind)][: PLANS_PER_SHAPE // 2] for kind in (Tiled, Thin))
-    return [None, *(plan for kind in kinds for plan in kind if costs.native(card, product, plan) < limit)]
+    times = {plan: costs.native(card, product, plan).best for plan in candidates(card, product)}
+    close = sorted((plan for plan in times if times[plan] < 3 * min(times.values())), key=times.__getitem__)
+    kinds = ([plan for plan in close if isinstance(plan, kind)] for kind in KINDS.values())
+    return [None, *(plan for kind in kinds for plan in kind[:PLANS_OF_A_KIND])]
 
 
 def calls(card: Card, count: int, seed: int) -> Iterator[tuple[Case, Plan, Callable[[], None]]]:
@@ -108,7 +109,7 @@ def fit(file: Path) -> None:
     rows = [json.loads(line) for line in file.read_text().splitlines()]
     products = [Case(*row["case"]).product() for row in rows]
     cards = [replace(H100, name=row["card"]) for row in rows]
-    plans: list[Plan] = [row["plan"] and {"Tiled": Tiled, "Thin": Thin}[row["kind"]](*row["plan"]) for row in rows]
+    plans: list[Plan] = [row["plan"] and KINDS[row["kind"]](*row["plan"]) for row in rows]
     times, is_cublas = np.array([row["us"] for row in rows]), np.array([plan is None for plan in plans])
 
     def estimates(log_prices: np.ndarray) -> np.ndarray:
@@ -116,7 +117,7 @@ def fit(file: Path) -> None:
         each = zip(cards, products, plans, strict=True)
         return np.array(
             [
-                costs.native(card, x, plan, prices) if plan else costs.cublas_at_best(card, x, prices)
+                costs.native(card, x, plan, prices).best if plan else costs.cublas_at_best(card, x, prices)
                 for card, x, plan in each
             ]
         )

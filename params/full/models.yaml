@@ -2,3 +2,6 @@ model: sentence-transformers/all-MiniLM-L6-v2
 sequences: 128
 tokens: 256
 least_gflop: 1
+width: 1024
+windows: 256
+training_steps: 400

@@ -3,3 +3,6 @@ sequences: 128
 tokens: 256
 least_gflop: 1
 every: 5 # a layer has 24, so this meets every kind
+width: 1024
+windows: 256
+training_steps: 100

@@ -129,7 +129,7 @@ def test_mistakes(device, arguments, options, error, message):
 
 def product_of(a, b):
     views = [View(x.shape, tuple(step // 4 for step in x.strides)) for x in (a, b, a @ b)]
-    return product_of_views(views[0], views[1], None, views[2], 4)
+    return product_of_views(views[0], views[1], None, views[2], np.dtype("float32"))
 
 
 def test_a_batch_that_shares_b_is_one_tall_product():

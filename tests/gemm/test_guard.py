@@ -1,7 +1,5 @@
 """Searches for data that breaks the promise: large products among small ones, and values too tiny for float16."""
 
-import itertools
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,27 +7,28 @@ from hypothesis import strategies as st
 
 import warpbook as wb
 from warpbook.datasets.operands import OperandKind, operand
-from warpbook.ops.gemm import gpu
 from warpbook.ops.gemm.plan import with_splits
-from warpbook.ops.gemm.tilings import Tiled
+from warpbook.ops.gemm.tilings import Tiled, Wide
 from warpbook.runtime.devices import Card
 
 pytestmark = pytest.mark.gpu
 
+PROMISE = 2e-6
+SPLITS_WORST = 1 + 2.0**-11 - 3 * 2.0**-23  # its high part is 1, and its low part is the largest that rounds down
 SEEDS = st.integers(0, 2**16)
 LENGTHS = st.sampled_from([20, 64, 68, 200, 1100])
 
 
 @pytest.fixture
-def check(fresh_plans, monkeypatch, assert_accurate):
-    """Multiplies rows of A by rows of Bᵀ on the split tiles, either way round, and with A packed or not."""
+def check(insist_on, assert_accurate):
+    """Multiplies rows of A by rows of Bᵀ on each split, either way round, and with A packed or not."""
 
     def multiply(a, b, columns=64):
         a, b = np.ascontiguousarray(a, np.float32), np.ascontiguousarray(b, np.float32).T
-        for packs_a, swapped in itertools.product((False, True), repeat=2):
-            plan = with_splits(Tiled(columns, packs_a, swapped), len(b), 1)
-            monkeypatch.setattr(gpu, "choose", lambda *_, plan=plan: plan)
-            assert_accurate(wb.gemm(a, b, device="cuda"), a, b)
+        for swapped in (False, True):
+            for plan in (Tiled(columns, False, swapped), Tiled(columns, True, swapped), Wide(columns, swapped)):
+                insist_on(with_splits(plan, len(b), 1))
+                assert_accurate(wb.gemm(a, b, device="cuda"), a, b, float32_tolerance=PROMISE)
 
     return multiply
 
@@ -117,7 +116,7 @@ def lost_beside_peaks(k, distance):
     rows = np.arange(0, 300, 9)
     places = np.r_[k - 1, 4 * rng.integers(k // 4, size=len(rows) - 1) + 3]
     peaks = np.minimum(places ^ distance, k - 2)
-    a[rows] *= np.arange(k) // 32 != places[:, None] // 32  # with more lost values, the whole tile would be redone
+    a[rows] *= np.arange(k) // 32 != places[:, None] // 32
     a[rows, places], a[rows, peaks], b[:, peaks] = 1.1, 2.0**40, 0
     return a, b
 
@@ -159,16 +158,37 @@ def test_the_values_that_split_worst(check, k):
     check(np.repeat(values[:, None], k, 1), np.repeat(values[:, None], k, 1))
 
 
+@pytest.mark.parametrize("k", [32, 256, 2048])
+@pytest.mark.parametrize("period", [16, 32, 128, 4096])
+@pytest.mark.parametrize("later", [2.0**-12, 2.0**-14], ids=["cut off", "rounded away"])
+def test_every_loss_leans_one_way(gpu_path, check, k, period, later):
+    """A product that splits worst, beside ones that the tensor cores cut off, and then chains that each round away."""
+    line, sweep = np.arange(k), 2.0 ** np.linspace(-1.1, 0, 64)[:, None]
+    x = np.where(line % period < 16, 2.0**-12.2 * sweep, later * sweep**0.15)
+    x[:, line % period == 0] = SPLITS_WORST
+    check(x, x)
+
+
+@pytest.mark.parametrize("lead", [1, 2, 4])
+def test_every_loss_leans_one_way_between_even_operands(check, lead):
+    line, small = np.arange(1024) % 32, lead**2 * 2.0 ** np.linspace(-26, -22, 128)[:, None]
+    a, b = np.where(line < 19, SPLITS_WORST, small), np.where(line >= 13, SPLITS_WORST, small[::2])
+    a[:, line == 15] = b[:, line == 15] = lead * SPLITS_WORST
+    check(a, b)
+
+
 @pytest.fixture
 def slow_float64(monkeypatch):
     monkeypatch.setattr(Card, "has_fast_float64", property(lambda card: False))
 
 
 @pytest.mark.sanitize
-def test_a_card_with_slow_float64_redoes_in_float32(slow_float64, check):
+def test_a_card_with_slow_float64_sums_plainly_in_float32(slow_float64, check):
     a, b = np.random.default_rng(0).uniform(1, 2, (2, 70, 300))
-    a[:, ::2] *= 2.0**-60
-    b[:, 1::2] *= 2.0**-60
+    a[:, ::2] *= 2.0**110
+    a[:, 1::2] *= 2.0**-110
+    b[:, ::2] *= 2.0**-110
+    b[:, 1::2] *= 2.0**110
     check(a, b)
 
 

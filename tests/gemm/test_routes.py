@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import warpbook as wb
 from warpbook.datasets.operands import operand
-from warpbook.ops.gemm import gpu
+from warpbook.ops.gemm import costs
 from warpbook.ops.gemm.geometry import Matrix, product_of
 from warpbook.ops.gemm.plan import THIN_TILINGS, choose, describe, scratch_bytes, with_splits
-from warpbook.ops.gemm.tilings import Staged, Thin, Tiled
+from warpbook.ops.gemm.tilings import Staged, Thin, Tiled, Wide
 from warpbook.runtime.devices import Card, choose_card
 
 H100 = Card(0, "NVIDIA H100 80GB HBM3", 90, 90, 132, 227 << 10, 50 << 20, 80 << 30)
@@ -30,7 +30,8 @@ def plain(*sizes, dtype="float32"):
     ("sizes", "dtype", "auto", "native"),
     [
         ((5000, 3000, 2000), "float32", "tiles", "tiles"),
-        ((512, 512, 100_000), "float32", "split-k", "split-k"),
+        ((1024, 1024, 100_000), "float32", "split-k", "split-k"),
+        ((100_000, 64, 256), "float32", "wide tiles", "wide tiles"),
         ((5000, 4, 3000), "float32", "vector", "vector"),
         ((16, 5000, 3000), "float32", "thin", "thin"),
         ((100_000, 300, 2), "float32", "cublas", "thin"),
@@ -46,9 +47,9 @@ def test_routes_on_an_h100(sizes, dtype, auto, native):
 @pytest.mark.parametrize(
     ("name", "capability", "large", "thin"),
     [
-        ("NVIDIA A100-SXM4-40GB", 80, "tiles", "vector"),
+        ("NVIDIA A100-SXM4-40GB", 80, "tiles", "cublas"),
         ("NVIDIA H200", 90, "tiles", "vector"),
-        ("Tesla T4", 75, "tiles", "cublas"),
+        ("Tesla T4", 75, "cublas", "cublas"),
         ("NVIDIA T400", 75, "cublas", "cublas"),
         ("NVIDIA H20", 90, "cublas", "cublas"),
         ("NVIDIA GeForce RTX 4090", 89, "cublas", "cublas"),
@@ -58,6 +59,18 @@ def test_slow_float16_or_float64_goes_to_cublas(name, capability, large, thin):
     card = replace(H100, name=name, capability=capability, arch=90 if capability == 90 else min(capability, 80))
     assert [route_of(card, plain(6000, n, 6000)) for n in (6000, 4)] == [large, thin]
     assert route_of(card, plain(6000, 6000, 6000), "native") == "tiles"
+
+
+@pytest.mark.parametrize("sizes", [(1024, 1024, 1024), (1500, 1400, 20_000), (30_000, 200, 100)], ids=str)
+def test_no_route_is_expected_to_lose_to_cublas_on_hard_values(sizes):
+    product = plain(*sizes)
+    assert costs.native(H100, product, choose(H100, product, "auto")).worst <= costs.cublas_at_best(H100, product)
+
+
+def test_a_slice_of_a_card_has_its_part_of_the_bandwidth():
+    product = plain(50_000, 1, 5000)
+    whole, part = (costs.cublas_at_best(card, product) for card in (H100, replace(H100, sm_count=33)))
+    assert 3.5 < part / whole <= 4
 
 
 def test_strides_that_blas_cannot_read_stay_with_us():
@@ -84,9 +97,9 @@ def test_any_small_shape_by_the_rule(device, assert_accurate, sizes, a_order, b_
 
 
 @pytest.fixture
-def multiply_by(fresh_plans, monkeypatch, assert_accurate):
+def multiply_by(insist_on, assert_accurate):
     def multiply(plan, a, b):
-        monkeypatch.setattr(gpu, "choose", lambda *_: plan)
+        insist_on(plan)
         old = np.ones((len(a), b.shape[1]), a.dtype)
         first, second = (wb.gemm(a, b, old.copy(), alpha=0.3, beta=-2, device="cuda") for _ in range(2))
         assert_accurate(first, a, b, old, 0.3, -2)
@@ -99,6 +112,7 @@ PLANS = {
     "tiles": Tiled(64, packs_a=True, swapped=False, k_per_split=704),
     "as read": Tiled(64, packs_a=False, swapped=False, k_per_split=704),
     "split-k": Tiled(32, packs_a=False, swapped=True, k_per_split=192, splits=4),
+    "wide": Wide(64, swapped=True, k_per_split=384, splits=2),
     "small": Thin(16, 16, 1, 2, 704),
     "vector": Thin(16, 8, 8, 2, 256, 3),
     "staged": Staged(k_per_split=704),
@@ -110,7 +124,7 @@ PLANS = {
 def test_each_kind_of_plan_gives_the_same_answer_every_time(gpu_path, plan, multiply_by):
     rng = np.random.default_rng(0)
     a, b = (rng.standard_normal((rows, 652), "f8" if isinstance(plan, Staged) else "f4") for rows in (150, 140))
-    a[5, 0] = a[-20:, 0] = 1e15  # leaves the guard something to redo
+    a[5, 0] = a[-20:, 0] = 1e15  # leaves the wide split something to do
     b[:100, 0] = 0
     multiply_by(plan, a, b.T)
 
@@ -118,7 +132,7 @@ def test_each_kind_of_plan_gives_the_same_answer_every_time(gpu_path, plan, mult
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["signed", "attention", "loss_gradient", "wide_exponent"])
 @pytest.mark.parametrize(("packs_a", "order"), [(True, "C"), (False, "C"), (False, "F")])
-def test_hoppers_wide_tiles(kind, packs_a, order, multiply_by):
+def test_hoppers_tiles_of_128_columns(kind, packs_a, order, multiply_by):
     if choose_card("cuda").arch != 90:
         pytest.skip("needs Hopper")
     a, b = operand(kind, 152, 1400).copy(order), operand("signed", 140, 1400, seed=1).T

@@ -9,6 +9,7 @@ from itertools import cycle, product
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
 import oracles
 
 from warpbook.index.ivf import plan as ivf_plan
@@ -134,13 +135,15 @@ def gemm(card):
 
     def tiling(count, m, n, k, dtype, layouts):
         a, b, c = view(count, m, k, layouts[0]), view(count, k, n, layouts[1]), view(count, m, n, "rows")
-        plan = gemm_plan.choose(card, product_of_views(a, b, None, c, 4 if dtype == "float32" else 8), "native")
+        plan = gemm_plan.choose(card, product_of_views(a, b, None, c, np.dtype(dtype)), "native")
         return type(plan), plan._replace(k_per_split=0, splits=plan.splits > 1), dtype, layouts
 
     sides, depths = (4, 12, 28, 60, 132, 1100, 4500), (4, 28, 132, 1100, 9004, 70_004)
     grid = (1, 140), sides, sides, depths, ("float32", "float64"), [*product(LAYOUTS, repeat=2)]
     for _, point in choices(tiling, *grid, most=2**34):
         yield Case(oracles.gemm, dict(zip(("count", "m", "n", "k", "dtype", "layouts"), point, strict=True)))
+    for dtype, layouts in product(("complex64", "complex128"), (("rows", "rows"), ("spaced", "columns"))):
+        yield Case(oracles.gemm, {"count": 2, "m": 132, "n": 60, "k": 28, "dtype": dtype, "layouts": layouts})
 
 
 def lower_bound(card):

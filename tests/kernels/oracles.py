@@ -142,10 +142,12 @@ def other_ivf_searches(xp, queries, rows, dim, storage):
 
 def gemm(xp, count, m, n, k, dtype, layouts):
     a, b = normal(xp, count, m, k).astype(dtype), normal(xp, count, k, n, seed=1).astype(dtype)
+    if a.dtype.kind == "c":
+        a, b = a + 1j * a[..., ::-1], b - 2j * b[..., ::-1]
     result = wb.gemm(laid_out(xp, a, layouts[0]), laid_out(xp, b, layouts[1]), route="native")
-    a, b = a.astype(np.float64), b.astype(np.float64)
+    a, b = (x.astype(np.promote_types(dtype, np.float64)) for x in (a, b))
     error = float((abs(result - a @ b) / (abs(a) @ abs(b))).max())
-    assert error <= (1e-6 if dtype == "float32" else 1e-14), f"an error of {error:.2g} of |A||B|"
+    assert error <= (1e-6 if dtype in ("float32", "complex64") else 1e-14), f"an error of {error:.2g} of |A||B|"
 
 
 def searchsorted(xp, haystacks, size, needles, dtype):

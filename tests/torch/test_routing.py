@@ -17,7 +17,7 @@ def whole(device, monkeypatch):
     """Makes small whole numbers, whose products are exact, and has every product count as worth taking."""
     monkeypatch.setattr(routing, "DISPATCH_KEY", device.upper())
     monkeypatch.setattr(routing, "_has_gpu", lambda: True)
-    monkeypatch.setattr(routing, "_pays", lambda a, _, b, __, gpu, rank: routing._is_well_formed(a, b, rank))
+    monkeypatch.setattr(routing, "_pays", lambda a, _, b, __, gpu, rank, dtype: routing._is_well_formed(a, b, rank))
     torch.manual_seed(0)
     yield lambda *shape: torch.randint(-9, 9, shape).float().to(device)
     monkeypatch.setattr(routing, "_is_only_thread", lambda: True)  # the test runner has threads, which do not multiply

@@ -25,6 +25,13 @@ __device__ __forceinline__ void multiply_step(float* d, const u32 (&a)[4], const
 #endif
 }
 
+// The same for bfloat16, which Turing lacks.
+#if ARCH >= 80
+__device__ __forceinline__ void multiply_bfloat16_step(float* d, const u32 (&a)[4], const u32* b) {
+  MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+}
+#endif
+
 // The same for int8, 32 deep.
 __device__ __forceinline__ void multiply_step(int* d, const u32 (&a)[4], const u32* b) {
 #if ARCH >= 80
@@ -111,12 +118,19 @@ __device__ __forceinline__ void start_bit_product(int (&d)[64], u64 a, u64 b, bo
   WGMMA("m64n128k256.s32.b1.b1.and.popc", 64, "+r", "%64, %65, p", "%66", "l"(a));
 }
 
+#define WGMMA_OF_SIZE(types)                                                                                              \
+  if constexpr (SIZE == 16) WGMMA("m64n32k16" types, 16, "+f", "{%16,%17,%18,%19}, %20, p, 1, 1, 0", "%21", A_IN_REGISTERS);      \
+  else if constexpr (SIZE == 32) WGMMA("m64n64k16" types, 32, "+f", "{%32,%33,%34,%35}, %36, p, 1, 1, 0", "%37", A_IN_REGISTERS); \
+  else WGMMA("m64n128k16" types, 64, "+f", "{%64,%65,%66,%67}, %68, p, 1, 1, 0", "%69", A_IN_REGISTERS)
+
 // With A in registers, laid out as for mma.sync. A thread's SIZE sums are its share of 2 * SIZE columns.
 template <int SIZE>
 __device__ __forceinline__ void start_product(float (&d)[SIZE], const u32 (&a)[4], u64 b, bool keep) {
-  if constexpr (SIZE == 16) WGMMA("m64n32k16.f32.f16.f16", 16, "+f", "{%16,%17,%18,%19}, %20, p, 1, 1, 0", "%21", A_IN_REGISTERS);
-  else if constexpr (SIZE == 32) WGMMA("m64n64k16.f32.f16.f16", 32, "+f", "{%32,%33,%34,%35}, %36, p, 1, 1, 0", "%37", A_IN_REGISTERS);
-  else WGMMA("m64n128k16.f32.f16.f16", 64, "+f", "{%64,%65,%66,%67}, %68, p, 1, 1, 0", "%69", A_IN_REGISTERS);
+  WGMMA_OF_SIZE(".f32.f16.f16");
+}
+template <int SIZE>
+__device__ __forceinline__ void start_bfloat16_product(float (&d)[SIZE], const u32 (&a)[4], u64 b, bool keep) {
+  WGMMA_OF_SIZE(".f32.bf16.bf16");
 }
 __device__ __forceinline__ void start_product(int (&d)[64], const u32 (&a)[4], u64 b, bool keep) {
   WGMMA("m64n128k32.s32.s8.s8", 64, "+r", "{%64,%65,%66,%67}, %68, p", "%69", A_IN_REGISTERS);

@@ -112,6 +112,14 @@ class Pipeline {
     next.advance();
   }
 
+  // In place of end_fill, where loaders that gather have also written to the stage themselves.
+  __device__ void end_fill_with_stores() {
+    static_assert(ARCH >= 80 && GATHERS);
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" :: "r"(full(next.stage)) : "memory");
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(full(next.stage)) : "memory");
+    next.advance();
+  }
+
   // Waits for the next filled stage. A consumer may hold up to HELD, but on Turing must be done with earlier ones.
   __device__ u32 acquire() {
     if constexpr (ARCH >= 80) {

@@ -9,7 +9,7 @@ from warpbook.ops.gemm.autograd import differentiable_gemm
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`torch.matmul(a, b)`, computed by `warpbook.gemm`. It works under autograd, `vmap`, `compile` and `export`.
 
-    Types other than float32 and float64, and products under autocast, go to PyTorch.
+    Types other than float32, float64 and their complex forms, and products under autocast, go to PyTorch.
 
     >>> import torch, warpbook.torch as wbt
     >>> a = torch.ones(2, 3, requires_grad=True)
@@ -37,7 +37,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def _is_ours(first: Tensor, *others: Tensor) -> bool:
     """Operands that do not match are left to PyTorch too, whose errors its users know."""
     return (
-        first.dtype in (torch.float32, torch.float64)
+        first.dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128)
         and first.device.type in ("cpu", "cuda")
         and not torch.is_autocast_enabled(first.device.type)
         and all((x.dtype, x.device, x.layout) == (first.dtype, first.device, torch.strided) for x in (first, *others))

@@ -22,6 +22,7 @@ from warpbook.runtime.devices import choose_card, gpu_problem
 from warpbook.runtime.forks import released_at_fork
 
 DISPATCH_KEY = "CUDA"
+TYPES = {torch.float32: "float32", torch.complex64: "complex64"}
 # Each operator, and how many axes its operands have. Inductor calls the `out` forms.
 OPERATORS = {
     f"{name}{form}": rank
@@ -95,7 +96,7 @@ _hide_from_compiler(_Switch.change)
 
 
 def enable() -> Tally:
-    """From now on, in every thread, float32 products on a GPU go to `warpbook.gemm` wherever that is faster.
+    """From now on, in every thread, float32 and complex64 products on a GPU go to `warpbook.gemm` if that is faster.
 
     Other types, TF32 and small products stay with PyTorch, and without a GPU nothing changes. Returns a tally whose
     `taken` and `left` count the products that went each way.
@@ -152,14 +153,15 @@ def _replace_kernels() -> Any:
 
 def _stand_in(name: str, rank: int) -> Callable[..., Tensor]:
     original, in_place = torch.library.get_kernel(f"aten::{name}", DISPATCH_KEY).call_boxed, name.endswith("_")
-    float32 = torch.float32
 
     def kernel(keys: Any, *operands: Tensor, **options: Any) -> Tensor:
         """A small model runs this for every product and gains nothing, so the way out comes first and is short."""
         if not _switch.on:
             return original(keys, *operands, **options)
         a, b, tally = operands[-2], operands[-1], _switch.tally
-        if a.dtype is float32 and _pays(a.shape, a.stride(), b.shape, b.stride(), a.get_device(), rank):
+        if (dtype := TYPES.get(a.dtype)) and _pays(
+            a.shape, a.stride(), b.shape, b.stride(), a.get_device(), rank, dtype
+        ):
             result = _multiply(operands, in_place, **options)
             if result is not None:
                 tally.taken += 1
@@ -172,11 +174,13 @@ def _stand_in(name: str, rank: int) -> Callable[..., Tensor]:
 
 
 @lru_cache(maxsize=4096)
-def _pays(a_shape: Shape, a_strides: Shape, b_shape: Shape, b_strides: Shape, gpu: int, rank: int) -> bool:
+def _pays(a_shape: Shape, a_strides: Shape, b_shape: Shape, b_strides: Shape, gpu: int, rank: int, dtype: str) -> bool:
     if not _is_well_formed(a_shape, b_shape, rank) or math.prod(a_shape) * b_shape[-1] < LEAST_MULTIPLICATIONS:
         return False
     card = choose_card(None, gpu)
-    return card is not None and microseconds_saved(card, a_shape, a_strides, b_shape, b_strides) > LEAST_SAVING_US
+    return (
+        card is not None and microseconds_saved(card, a_shape, a_strides, b_shape, b_strides, dtype) > LEAST_SAVING_US
+    )
 
 
 def _is_well_formed(a_shape: Shape, b_shape: Shape, rank: int) -> bool:
@@ -188,10 +192,10 @@ def _multiply(
     operands: tuple[Tensor, ...], in_place: bool, beta: Any = 1, alpha: Any = 1, out: Tensor | None = None
 ) -> Tensor | None:
     """beta addend + alpha a b. None leaves the product to PyTorch, which then also reports what is wrong with it."""
-    a = operands[-1]
+    a = operands[-2]
     if torch.backends.cuda.matmul.fp32_precision == "tf32":
         return None
-    if any(x.dtype is not torch.float32 or x.device != a.device for x in (*operands, a if out is None else out)):
+    if any(x.dtype is not a.dtype or x.device != a.device for x in (*operands, a if out is None else out)):
         return None
     *addends, a, b = (x.detach() if x.requires_grad else x for x in operands)
     if out is not None and out.shape != (*a.shape[:-1], b.shape[-1]):  # PyTorch resizes it

@@ -28,14 +28,20 @@ class Network:
             return self._embed()
 
     def train(self) -> list[Any]:
-        """One step in which each even sequence must pick out the next. Returns the gradients, and changes nothing."""
+        """Returns the gradients of one step, and changes nothing."""
+        import torch
+
+        learning = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        gradients = torch.autograd.grad(self.loss(), learning, allow_unused=True)
+        return [gradient for gradient in gradients if gradient is not None]
+
+    def loss(self) -> Any:
+        """Each even sequence must pick out the next."""
         import torch
 
         vectors = self._embed()
         scores = TEMPERATURE * vectors[:-1:2] @ vectors[1::2].T
-        loss = torch.nn.functional.cross_entropy(scores, torch.arange(len(scores), device=scores.device))
-        gradients = torch.autograd.grad(loss, list(self.model.parameters()), allow_unused=True)
-        return [gradient for gradient in gradients if gradient is not None]
+        return torch.nn.functional.cross_entropy(scores, torch.arange(len(scores), device=scores.device))
 
     def in_float64(self) -> "Network":
         return replace(self, model=copy.deepcopy(self.model).double())
@@ -46,13 +52,29 @@ class Network:
         return means / means.norm(dim=1, keepdim=True)
 
 
-def load(model: str, sequences: int, tokens: int, device: str) -> Network:
-    """A Hugging Face model by name or from a folder, reading Python's own manual. Raises `Skip` with the reason."""
+def _require_torch(device: str) -> None:
     try:
         import torch
+    except ModuleNotFoundError:
+        raise Skip("torch is not installed: install warpbook's extra `models`") from None
+    if device != "cpu" and not torch.cuda.is_available():
+        raise Skip("this PyTorch was built without CUDA")
 
-        if device != "cpu" and not torch.cuda.is_available():
-            raise Skip("this PyTorch was built without CUDA")
+
+def train(kind: str, width: int, windows: int, steps: int, device: str) -> Network:
+    """One of the networks of networks.py, trained here. Raises `Skip` with the reason."""
+    _require_torch(device)
+    from warpbook.bench.peers.networks import trained
+
+    return trained(kind, width, windows, steps, device)
+
+
+def load(model: str, sequences: int, tokens: int, device: str) -> Network:
+    """A Hugging Face model by name or from a folder, reading Python's own manual. Raises `Skip` with the reason."""
+    _require_torch(device)
+    import torch
+
+    try:
         network, ids = _untrained() if model == UNTRAINED else _pretrained(model)
     except ModuleNotFoundError as error:
         raise Skip(f"{error.name} is not installed: install warpbook's extra `models`") from None
@@ -65,7 +87,7 @@ def load(model: str, sequences: int, tokens: int, device: str) -> Network:
     return Network(network.float().eval().to(device), batch.to(device))  # without dropout, so that passes compare
 
 
-def _text() -> str:
+def manual() -> str:
     return " ".join(topics.values())
 
 
@@ -75,7 +97,7 @@ def _pretrained(model: str) -> tuple[Any, list[int]]:
     source = str(Path(model).expanduser())
     # Fused attention and downloaded kernels would hide the products.
     network = AutoModel.from_pretrained(source, attn_implementation="eager", use_kernels=False)
-    ids = AutoTokenizer.from_pretrained(source)(_text(), verbose=False)["input_ids"]
+    ids = AutoTokenizer.from_pretrained(source)(manual(), verbose=False)["input_ids"]
     return network.get_encoder() if network.config.is_encoder_decoder else network, ids
 
 
@@ -85,7 +107,7 @@ def _untrained() -> tuple[Any, list[int]]:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         layer = torch.nn.TransformerEncoderLayer(64, 2, 256, activation="gelu", batch_first=True)
-        return torch.nn.Sequential(torch.nn.Embedding(256, 64), layer), list(_text().encode())
+        return torch.nn.Sequential(torch.nn.Embedding(256, 64), layer), list(manual().encode())
 
 
 class RecordedProduct(NamedTuple):

@@ -1,7 +1,7 @@
 """`gemm`, and the checks and copies that it shares with `GemmPlan`."""
 
 import math
-from numbers import Real
+from numbers import Complex, Real
 from typing import Any
 
 import numpy as np
@@ -31,19 +31,20 @@ def gemm(
     c: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     *,
-    alpha: float = 1.0,
-    beta: float = 0.0,
+    alpha: complex = 1.0,
+    beta: complex = 0.0,
     out: ArrayLike | None = None,
     route: str = "auto",
     device: str | None = None,
 ) -> Any:
-    """C = alpha A B + beta C + bias, for float32 or float64 arrays of any strides.
+    """C = alpha A B + beta C + bias, for float32, float64, complex64 or complex128 arrays of any strides.
 
     Args:
         a, b: Matrices, batches of them, or vectors, with the shapes that `matmul` takes. Batch axes broadcast.
         c: An array of the result's shape, which is updated in place.
         bias: Added to the result, over which it broadcasts.
-        alpha, beta: Real numbers. With alpha = 0, A and B are never read; with beta = 0, C is never read.
+        alpha, beta: Numbers, which may be complex if the arrays are. With alpha = 0, A and B are never read; with
+            beta = 0, C is never read.
         out: Another name for `c`, where beta is 0.
         route: On a GPU, "native" insists on warpbook's kernels and "cublas" on cuBLAS. "auto" takes whichever is
             faster for the shape and the card.
@@ -73,11 +74,11 @@ def gemm(
     if c is not None:
         refuse_gradient(name, a, b, bias)
     elif not beta and is_torch(a) and (is_tracing() or any(map(needs_gradient, operands))):
-        return _through_pytorch(a, b, bias, as_scalar(alpha, "alpha", a.itemsize), route, device)
+        return _through_pytorch(a, b, bias, alpha, route, device)
     with Call(device, *operands) as call:
         target = None if c is None else as_output(c, name)
         a, b, bias = _of_one_type({"a": a, "b": b, "bias": bias, name: target})[:3]
-        alpha, beta = as_scalar(alpha, "alpha", a.itemsize), as_scalar(beta, "beta", a.itemsize)
+        alpha, beta = as_scalar(alpha, "alpha", a.dtype), as_scalar(beta, "beta", a.dtype)
         shape = result_shape(a.shape, b.shape)
         if bias is not None and not _broadcasts_to(bias.shape, shape):
             raise ValueError(f"bias has shape {bias.shape}; it must broadcast to the result's, {shape}")
@@ -97,33 +98,42 @@ def gemm(
         return result
 
 
-def _through_pytorch(a: Any, b: ArrayLike, bias: ArrayLike | None, alpha: float, route: str, device: str | None) -> Any:
+def _through_pytorch(a: Any, b: ArrayLike, bias: ArrayLike | None, alpha: Any, route: str, device: str | None) -> Any:
     from warpbook.ops.gemm.autograd import as_tensor_beside, differentiable_gemm  # it imports PyTorch
 
     if device is None and not a.is_cuda and (card := choose_card(None)):
         device = f"cuda:{card.index}"
     bias = None if bias is None else as_tensor_beside(a, bias)
-    return differentiable_gemm(a, as_tensor_beside(a, b), bias, alpha, route, device)
+    alpha = as_scalar(alpha, "alpha", np.dtype(f"{'c' if a.is_complex() else 'f'}{max(a.itemsize, 4)}"))
+    if not alpha.imag:
+        return differentiable_gemm(a, as_tensor_beside(a, b), bias, alpha.real, route, device)
+    return differentiable_gemm(a, alpha * as_tensor_beside(a, b), bias, 1.0, route, device)
 
 
 def as_operand(value: ArrayLike, name: str, list_dtype: Any) -> Array:
     """Python's own numbers have no width, so they take the type of the arrays beside them."""
     array = as_array(value, name)
-    return array.astype(list_dtype) if _is_plain(value) and array.dtype.kind != "c" else array
+    fits = array.dtype.kind != "c" or list_dtype.kind == "c"
+    return array.astype(list_dtype) if _is_plain(value) and fits else array
 
 
 def _is_plain(value: ArrayLike) -> bool:
-    return isinstance(value, (list, tuple)) or type(value) in PLAIN_NUMBERS
+    return isinstance(value, (list, tuple)) or type(value) in (*PLAIN_NUMBERS, complex)
 
 
 def _of_one_type(given: dict[str, ArrayLike]) -> list[Array]:
     given_too = {name: x for name, x in given.items() if x is not None or name in ("a", "b")}
     typed = {name: as_array(x, name) for name, x in given_too.items() if not _is_plain(x)}
-    dtype = next(iter(typed.values())).dtype if typed else np.dtype(np.float64)
+    if typed:
+        dtype = next(iter(typed.values())).dtype
+    else:
+        dtype = np.dtype(
+            complex if any(as_array(x, name).dtype.kind == "c" for name, x in given_too.items()) else float
+        )
     arrays = {name: typed[name] if name in typed else as_operand(x, name, dtype) for name, x in given_too.items()}
-    if dtype.char not in "fd" or any(x.dtype.char != dtype.char for x in arrays.values()):
+    if dtype.char not in "fdFD" or any(x.dtype.char != dtype.char for x in arrays.values()):
         held = ", ".join(f"{name} holds {x.dtype}" for name, x in arrays.items())
-        raise TypeError(f"{held}; they must be all float32 or all float64")
+        raise TypeError(f"{held}; they must be all float32 or all float64, or all complex64 or all complex128")
     return [arrays.get(name) for name in given]
 
 
@@ -131,17 +141,22 @@ def _broadcasts_to(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
     return len(shape) <= len(full) and all(x in (1, y) for x, y in zip(shape[::-1], full[::-1], strict=False))
 
 
-def as_scalar(value: Any, name: str, itemsize: int) -> float:
-    if not isinstance(value, (float, int, Real)):  # the plain types first, since Real is slow to test
-        raise TypeError(f"{name} is {value!r}; it must be a real number on the host")
-    number = float(value)
-    if FLOAT32_MAX < abs(number) < math.inf and itemsize == 4:
+def as_scalar(value: Any, name: str, dtype: np.dtype[Any]) -> complex:
+    """A float, unless the matrices are complex."""
+    if isinstance(value, (float, int, Real)):  # the plain types first, since Real is slow to test
+        number: complex = float(value)
+    elif dtype.kind == "c" and isinstance(value, Complex):
+        number = complex(value)
+    else:
+        kind = "a number" if dtype.kind == "c" else "a real number, as the matrices are, and"
+        raise TypeError(f"{name} is {value!r}; it must be {kind} on the host")
+    if dtype.char in "fF" and FLOAT32_MAX < max(abs(number.real), abs(number.imag)) < math.inf:
         raise ValueError(f"{name} is {number!r}; it must lie within float32's range, as the matrices do")
     return number
 
 
 def multiply(
-    call: Call, a: Array, b: Array, bias: Array | None, out: Array, alpha: float, beta: float, route: str
+    call: Call, a: Array, b: Array, bias: Array | None, out: Array, alpha: complex, beta: complex, route: str
 ) -> Launcher | None:
     """Multiplies on the call's device, by way of copies for whatever lies elsewhere or cannot be read in place.
 
@@ -186,7 +201,7 @@ def route_of(a: Array, b: Array, c: Array, bias: Array = None) -> str:
 
 
 def product_of_arrays(a: Array, b: Array, bias: Array | None, c: Array, *, stacks: bool = True) -> Product:
-    return product_of_views(_view(a), _view(b), None if bias is None else _view(bias), _view(c), c.itemsize, stacks)
+    return product_of_views(_view(a), _view(b), None if bias is None else _view(bias), _view(c), c.dtype, stacks)
 
 
 def _view(x: Array) -> View:

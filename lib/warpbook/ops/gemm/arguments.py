@@ -1,10 +1,10 @@
-"""The kernels' structs, and a plan's product stated in them. problem.cuh and split.cuh explain the fields."""
+"""The kernels' structs, and a plan's product stated in them. Their headers explain the fields."""
 
 from pathlib import Path
 
 from warpbook.ops.gemm import geometry
 from warpbook.ops.gemm.geometry import Matrix, Product
-from warpbook.ops.gemm.tilings import Tiling, count_tiles
+from warpbook.ops.gemm.tilings import Tiling, count_tasks
 from warpbook.runtime.kernels import ceil_div
 from warpbook.runtime.structs import Pointer, Struct, f64, i64, u32
 
@@ -62,6 +62,12 @@ class Packed(Struct, source=KERNELS / "split.cuh"):
     b_warps: u32
 
 
+class Doubts(Struct, source=KERNELS / "doubts.cuh"):
+    words: Pointer
+    sample_size: u32
+    is_sample: u32
+
+
 arguments = Arguments(a=0, b=0, bias=0, c=0, alpha=0, beta=0).filler("a", "b", "bias", "c", "alpha", "beta")
 
 
@@ -85,7 +91,7 @@ def shape(product: Product, plan: Tiling) -> bytes:
             tiles_m=ceil_div(m, plan.rows),
             tiles_n=ceil_div(n, plan.columns),
             splits=plan.splits,
-            tasks=count_tiles(plan, product) * plan.splits,
+            tasks=count_tasks(plan, product),
         )
     )
 

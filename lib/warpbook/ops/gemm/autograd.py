@@ -72,8 +72,8 @@ def _gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     """They are products themselves, which gives second gradients."""
     (a, b), needed = ctx.saved_tensors, ctx.needs_input_grad
     return (
-        _summed_product(upstream, b.mT, ctx.options, like=a) if needed[0] else None,
-        _summed_product(a.mT, upstream, ctx.options, like=b) if needed[1] else None,
+        _summed_product(upstream, b.mH, ctx.options, like=a) if needed[0] else None,
+        _summed_product(a.mH, upstream, ctx.options, like=b) if needed[1] else None,
         upstream.sum_to_size(ctx.bias_shape) if ctx.bias_shape is not None and needed[2] else None,
         *[None] * len(ctx.options),
     )

@@ -32,7 +32,9 @@ def result_shape(a: Shape, b: Shape) -> Shape:
 
 
 @lru_cache(maxsize=1024)
-def product_of_views(a: View, b: View, bias: View | None, c: View, itemsize: int, stacks: bool = True) -> Product:
+def product_of_views(
+    a: View, b: View, bias: View | None, c: View, dtype: np.dtype[np.inexact], stacks: bool = True
+) -> Product:
     """With as few batch axes as will do, the longest first. `stacks` may leave strides that BLAS cannot read."""
     added = _broadcast(bias or View((), ()), c.shape)
     if len(b.shape) == 1:
@@ -42,8 +44,8 @@ def product_of_views(a: View, b: View, bias: View | None, c: View, itemsize: int
     batch = c.shape[:-2]
     views = [_broadcast(x, batch + x.shape[-2:]) for x in (a, b, added, c)]
     axes = _merged([Axis(size, *(x.strides[i] for x in views)) for i, size in enumerate(batch) if size != 1])
-    left, right, addend, result = (_matrix(x, itemsize) for x in views)
-    product = Product(left, right, result, itemsize, bias and addend, tuple(sorted(axes, key=lambda x: -x.size)))
+    left, right, addend, result = (_matrix(x, dtype.itemsize) for x in views)
+    product = Product(left, right, result, dtype, bias and addend, tuple(sorted(axes, key=lambda x: -x.size)))
     return _stack_rows(_stack_rows(product).transposed).transposed if stacks else product
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from warpbook.ops.gemm import tilings
 from warpbook.ops.gemm.geometry import Product
-from warpbook.ops.gemm.tilings import SLAB_K, Thin, Tiled, Tiling, count_tiles, in_runs, layout
+from warpbook.ops.gemm.tilings import SLAB_K, WIDE_K, Thin, Tiled, Tiling, Wide, count_tasks, in_runs, layout
 from warpbook.runtime.cards import H100
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import TILE_K, TILE_ROWS, ceil_div
@@ -31,7 +31,8 @@ def _slowness(card: Card) -> Slowness:
     float32, float16, float64 = (H100[i] / H100.sm_count / (own[i] / own.sm_count) for i in range(3))
     if card.arch != 90:
         float16 *= 1.5  # mma.sync waits for its operands, where wgmma runs beside the other work
-    return Slowness(float32, float16, float64, H100.memory / own.memory)
+    own_part = min(card.sm_count / own.sm_count, 1)  # a MIG slice has its part of the bandwidth
+    return Slowness(float32, float16, float64, H100.memory / (own.memory * own_part))
 
 
 class Prices(NamedTuple):
@@ -46,8 +47,8 @@ class Prices(NamedTuple):
     blas_write: float = 0.368
     blas_work: float = 19.4
     blas_matrix: float = 0.1  # each matrix of a batch, on one multiprocessor
-    # the split tiles: both launches, each megabyte packed, and each round that a packing block waits for memory
-    tiled_start: float = 11.3
+    # the float16 split: its launches, each megabyte packed, and each round that a packing block waits for memory
+    tiled_start: float = 13.3
     pack: float = 0.749
     pack_round: float = 0.385
     # each task, and each 128 columns of it, and what is added if they are stored one by one: along rows, or columns
@@ -60,6 +61,13 @@ class Prices(NamedTuple):
     tile_work: float = 1.2
     tile_split: float = 0.584
     tiled_memory: float = 0.412
+    # the wide split: a launch, each task, each TILE_K of k, each 128 columns of that, and reading A or B value by value
+    wide_start: float = 6.0
+    wide_task: float = 0.6
+    wide_tile: float = 0.6
+    wide_work: float = 2.0
+    wide_odd: float = 0.2
+    wide_memory: float = 0.45
     # the thin kernels: a launch, each megabyte, each warp, each 256 results of a warp, and those for each slab
     thin_start: float = 4.61
     thin_memory: float = 0.552
@@ -80,16 +88,44 @@ class Prices(NamedTuple):
     add_memory: float = 1.51
 
 
+class Portable(NamedTuple):
+    """How many times as long as Hopper's own kernels a portable path takes for a tile, measured on an H100."""
+
+    float16_split: float
+    one_stage: float  # the same, where shared memory has no room to load while it multiplies
+    wide_split: float
+
+
 PRICES = Prices()
+PATHS = {90: Portable(1, 1, 1), 80: Portable(1.7, 3.2, 1.7), 75: Portable(5.5, 5.5, 30)}
 MARGIN = 1.2  # on a chip where the prices were not measured, cuBLAS keeps the close calls
+BLAS_ELSEWHERE = 0.8  # cuBLAS reaches three quarters of Hopper's float32 peak, but may reach nearly all of another's
 TILE_AT_BEST = 1.0  # three products of 128 x 128 x 64 on one multiprocessor, at 85% of the float16 peak
+
+
+class Estimate(NamedTuple):
+    """Only the float16 split's time depends on the values."""
+
+    best: float
+    worst: float
+
+    @property
+    def expected(self) -> float:
+        return self.best + HARD_SHARE * (self.worst - self.best)
+
+
+HARD_SHARE = 0.1  # of products, whose values need the wide split
+
+
+def margin(card: Card) -> float:
+    return 1 if card.rates.float16 == H100.float16 and card.arch == 90 else MARGIN
 
 
 def cublas_at_best(card: Card, product: Product, price: Prices = PRICES) -> float:
     """Its time swings widely between similar shapes, so ours are held against the low end."""
     (m, n, k), count, slow = product.sizes, product.count, _slowness(card)
     read, written = (slow.memory * x for x in _traffic(product))
-    chip = H100.sm_count / card.sm_count
+    chip = H100.sm_count / card.sm_count * (1 if card.capability == 90 else BLAS_ELSEWHERE)
     launches = count // product.axes[0].size if product.axes else 1
     extra = price.blas_matrix * (count - 1) / card.sm_count + price.blas_start * (launches - 1)
     if product.bias:
@@ -97,38 +133,81 @@ def cublas_at_best(card: Card, product: Product, price: Prices = PRICES) -> floa
     if min(m, n) == 1:
         return price.vector_start + price.vector_read * read + price.blas_write * written + extra
     reading = (price.blas_thin_read if min(m, n) <= 16 else price.blas_read) * read
-    work = price.blas_work * slow.float32 * chip * 2e-9 * count * m * n * k
+    gflop = 7.4e-9 if product.is_complex else 2e-9  # four times the work, at a slightly better rate
+    work = price.blas_work * slow.float32 * chip * gflop * count * m * n * k
     return price.blas_start + reading + price.blas_write * written + work + extra
 
 
-def native(card: Card, product: Product, plan: Tiled | Thin, price: Prices = PRICES) -> float:
+def native(card: Card, product: Product, plan: Tiled | Wide | Thin, price: Prices = PRICES) -> Estimate:
     seen = tilings.as_seen(plan, product)
-    time = tiled(card, seen, plan, price) if isinstance(plan, Tiled) else thin(card, seen, plan, price)
-    return time if card.rates.float16 == H100.float16 and card.arch == 90 else MARGIN * time
+    if not isinstance(plan, Tiled):
+        time = wide(card, seen, plan, price) if isinstance(plan, Wide) else thin(card, seen, plan, price)
+        return Estimate(time, time)
+    start, tiles = packing(card, seen, plan, price), tiled(card, seen, plan, price)
+    tried = 1 / _waves(card, seen, plan) if tilings.sample_size(card, plan, seen) else 1
+    best = start + tiles + _add_splits(card, seen, plan, price)
+    return Estimate(best, start + tried * tiles + wide(card, seen, plan.fallback, price) - price.wide_start)
+
+
+def copying(card: Card, megabytes: float, launches: int) -> float:
+    return launches * PRICES.add_start + PRICES.pack * _slowness(card).memory * megabytes
+
+
+def packing(card: Card, product: Product, plan: Tiled, price: Prices) -> float:
+    """With the launches of all of the float16 split's kernels."""
+    scratch, k_tiles = tilings.scratch(plan, product), _depth(product, plan, TILE_K)
+    rounds = ceil_div(k_tiles, min(tilings.warps_along(card, plan, product)[not scratch.a :]))
+    moving = price.pack * _slowness(card).memory * 1e-6 * (scratch.a + scratch.b)
+    return price.tiled_start + math.hypot(moving, price.pack_round * rounds)
 
 
 def tiled(card: Card, product: Product, plan: Tiled, price: Prices) -> float:
-    """Packing, and then the longer of the multiprocessors' work and memory's."""
-    slow, scratch = _slowness(card), tilings.scratch(plan, product)
-    k_tiles, width = ceil_div(min(product.a.columns, plan.k_per_split), TILE_K), plan.columns / TILE_ROWS
-    rounds = ceil_div(k_tiles, min(tilings.warps_along(card, plan, product)[not scratch.a :]))
-    pack = math.hypot(price.pack * slow.memory * 1e-6 * (scratch.a + scratch.b), price.pack_round * rounds)
+    """The longer of the multiprocessors' work and memory's."""
+    width, packs_a = plan.columns / TILE_ROWS, tilings.a_layout(plan, product) == "STRIDED"
+    path, stages = PATHS[card.arch], card.max_shared // tilings.stage_bytes(plan.columns, packs_a)
+    adding = price.tile + price.tile_work * width + (0 if packs_a else price.tile_split)
+    tile = _tile(card, adding * (path.float16_split if stages > 1 else path.one_stage), width)
+    task = price.task + _stores(card, product, plan, price) + _depth(product, plan, TILE_K) * tile
+    memory = price.tiled_memory * _slowness(card).memory * sum(_traffic(product))
+    return _longest(_waves(card, product, plan) * task, memory)
+
+
+def wide(card: Card, product: Product, plan: Wide, price: Prices) -> float:
+    width, operands = plan.columns / TILE_ROWS, (product.a, product.b.transposed)
+    odd = (layout(operands[0], 4) == "STRIDED") + (layout(operands[1], 4) != "ALONG_K") * width
+    adding = price.wide_tile + price.wide_work * width + price.wide_odd * odd
+    stage = _tile(card, adding * PATHS[card.arch].wide_split, 2 * width) * WIDE_K / TILE_K
+    task = price.wide_task + _stores(card, product, plan, price) + _depth(product, plan, WIDE_K) * stage
+    memory = price.wide_memory * _slowness(card).memory * sum(_traffic(product))
+    busy = _waves(card, product, plan) * task
+    return price.wide_start + _longest(busy, memory) + _add_splits(card, product, plan, price)
+
+
+def _tile(card: Card, on_h100: float, products: float) -> float:
+    """About half of the instructions beside the tensor cores' own are float32's. `products` counts threes of tiles."""
+    slow = _slowness(card)
+    return max(on_h100 * (1 + slow.float32) / 2, TILE_AT_BEST * products * slow.float16)
+
+
+def _stores(card: Card, product: Product, plan: Tiled | Wide, price: Prices) -> float:
     one_by_one = price.odd_store if product.c.column_stride == 1 or plan.splits > 1 else price.transposed_store
     in_fours = product.c.columns % 4 == 0 if plan.splits > 1 else in_runs(product.c, 4)
-    stores = price.store + (0 if in_fours else one_by_one)
-    adding = price.tile + price.tile_work * width + (0 if scratch.a else price.tile_split)
-    tile = max(adding * slow.float32, TILE_AT_BEST * width * slow.float16)
-    waves = ceil_div(count_tiles(plan, product) * plan.splits, card.sm_count)
-    busy = waves * (price.task + stores * width * slow.float32 + k_tiles * tile)
-    memory = price.tiled_memory * slow.memory * sum(_traffic(product))
-    return price.tiled_start + pack + _longest(busy, memory) + _add_splits(card, product, plan, price)
+    return (price.store + (0 if in_fours else one_by_one)) * plan.columns / TILE_ROWS * _slowness(card).float32
+
+
+def _waves(card: Card, product: Product, plan: Tiling) -> int:
+    return ceil_div(count_tasks(plan, product), card.sm_count)
+
+
+def _depth(product: Product, plan: Tiling, stage_k: int) -> int:
+    return ceil_div(min(product.a.columns, plan.k_per_split), stage_k)
 
 
 def thin(card: Card, product: Product, plan: Thin, price: Prices) -> float:
     """Memory, its latency or the multiprocessors' work may be the limit."""
-    (_, n, k), slow = product.sizes, _slowness(card)
-    warps = ceil_div(count_tiles(plan, product) * plan.splits, card.sm_count) * plan.warps  # on one multiprocessor
-    slabs, area = ceil_div(min(k, plan.k_per_split), SLAB_K * plan.warps), plan.rows * plan.columns / 256
+    n, slow = product.c.columns, _slowness(card)
+    warps = _waves(card, product, plan) * plan.warps  # on one multiprocessor
+    slabs, area = _depth(product, plan, SLAB_K * plan.warps), plan.rows * plan.columns / 256
     operands = (product.a, plan.rows), (product.b.transposed, min(n, plan.columns))
     loads = sum(
         rows * (price.odd_load if layout(x, product.itemsize) == "STRIDED" else price.load) for x, rows in operands
@@ -159,4 +238,5 @@ def _add_splits(card: Card, product: Product, plan: Tiling, price: Prices) -> fl
 def _traffic(product: Product) -> tuple[float, float]:
     """Megabytes that must be read, and written."""
     (m, n, k), (a_count, b_count) = product.sizes, product.distinct
-    return 4e-6 * (a_count * m + b_count * n) * k, 4e-6 * product.count * m * n
+    size = 8e-6 if product.is_complex else 4e-6
+    return size * (a_count * m + b_count * n) * k, size * product.count * m * n

@@ -10,7 +10,7 @@ from warpbook.runtime.streaming import chunk_slices
 BLOCK = 1024  # 8 MB of float64 for each operand, and sums short enough for float64's own error bound
 
 
-def multiply(a: Array, b: Array, bias: Array | None, c: Array, alpha: float, beta: float) -> None:
+def multiply(a: Array, b: Array, bias: Array | None, c: Array, alpha: complex, beta: complex) -> None:
     bias = np.broadcast_to(-0.0 if bias is None else bias, c.shape)  # adding -0 changes nothing
     if b.ndim == 1:
         b, bias, c = b[:, None], bias[..., None], c[..., None]
@@ -27,16 +27,16 @@ def multiply(a: Array, b: Array, bias: Array | None, c: Array, alpha: float, bet
             _multiply_stack(a, b, bias, c, alpha, beta)
 
 
-def _multiply_stack(a: Array, b: Array, bias: Array, c: Array, alpha: float, beta: float) -> None:
-    (_, m, n), k = c.shape, a.shape[-1]
+def _multiply_stack(a: Array, b: Array, bias: Array, c: Array, alpha: complex, beta: complex) -> None:
+    (_, m, n), k, wide = c.shape, a.shape[-1], np.promote_types(c.dtype, np.float64)
     for rows, columns in product(chunk_slices(m, BLOCK), chunk_slices(n, BLOCK)):
         block = c[:, rows, columns]
-        total = np.zeros(block.shape)
+        total = np.zeros(block.shape, wide)
         for depth in chunk_slices(k, BLOCK):
-            total += a[:, rows, depth].astype(np.float64) @ b[:, depth, columns].astype(np.float64)
-        if k:
+            total += a[:, rows, depth].astype(wide) @ b[:, depth, columns].astype(wide)
+        if k and alpha != 1:
             total *= alpha
         if beta:
-            total += beta * block.astype(np.float64)
+            total += beta * block.astype(wide)
         total += bias[:, rows, columns]
         block[...] = total

@@ -1,17 +1,19 @@
-"""Hands a product to cuBLAS's own sgemm or dgemm. `cupy.matmul` would add copies, and has no beta."""
+"""Hands a product to cuBLAS's own gemm. `cupy.matmul` would add copies, and has no beta."""
 
 import ctypes
 import threading
-from array import array
 from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any
+
+import numpy as np
 
 from warpbook.ops.gemm.geometry import Axis, Matrix, Product
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.memory import require_scratch
 
 MAX_SIZE = 2**31 - 1
+LETTERS = {"f": "S", "d": "D", "F": "C", "D": "Z"}  # NumPy's for each type, and BLAS's
 
 
 def leading_dimension(matrix: Matrix) -> int:
@@ -33,13 +35,13 @@ def can_multiply(product: Product) -> bool:
 
 
 class _PerThread(threading.local):
-    def __init__(self, type_code: str) -> None:
-        self._scalars = array(type_code, (0, 0))
+    def __init__(self, dtype: np.dtype[np.inexact]) -> None:
+        self._scalars = np.zeros(2, dtype)
 
     @cached_property
     def parts(self) -> tuple[int, Any, int, int]:
         """CuPy's handle for the current GPU; alpha and beta; their addresses."""
-        at = self._scalars.buffer_info()[0]
+        at = self._scalars.ctypes.data
         return cp.cuda.device.get_cublas_handle(), self._scalars, at, at + self._scalars.itemsize
 
 
@@ -51,8 +53,8 @@ def multiplier(product: Product) -> Callable[..., None]:
     product = product.transposed if swapped else product
     (a_op, lda), (b_op, ldb), (_, ldc) = map(_as_blas_reads, product[:3])
     (m, n, k), (count, a_step, b_step, _, c_step) = product.sizes, (*product.axes, Axis(1, 0, 0, 0, 0))[0]
-    set_stream, gemm = _entry_points("S" if product.itemsize == 4 else "D")
-    current_stream, thread = cp.cuda.get_current_stream, _PerThread("f" if product.itemsize == 4 else "d")
+    set_stream, gemm = _entry_points(LETTERS[product.dtype.char])
+    current_stream, thread = cp.cuda.get_current_stream, _PerThread(product.dtype)
 
     def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: float, beta: float) -> None:
         if swapped:

@@ -53,9 +53,17 @@ class Product(NamedTuple):
     a: Matrix
     b: Matrix
     c: Matrix
-    itemsize: int
+    dtype: np.dtype[np.inexact]
     bias: Matrix | None = None
     axes: tuple[Axis, ...] = ()
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def is_complex(self) -> bool:
+        return self.dtype.kind == "c"
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -75,7 +83,7 @@ class Product(NamedTuple):
     def transposed(self) -> "Product":
         """Cᵀ = Bᵀ Aᵀ: the same sums in the same places."""
         bias, axes = self.bias and self.bias.transposed, tuple(x._replace(a=x.b, b=x.a) for x in self.axes)
-        return Product(self.b.transposed, self.a.transposed, self.c.transposed, self.itemsize, bias, axes)
+        return Product(self.b.transposed, self.a.transposed, self.c.transposed, self.dtype, bias, axes)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -175,7 +183,7 @@ def product_of(geometry: Geometry) -> Product:
         Matrix(rows, columns, 1, ld) if by_column else Matrix(rows, columns, ld, 1)
         for (rows, columns, by_column), ld in zip(geometry._stored(), leading, strict=True)
     )
-    return Product(a, b, c, geometry.dtype.itemsize)
+    return Product(a, b, c, geometry.dtype)
 
 
 def _read_fields(text: str) -> dict[str, int]:

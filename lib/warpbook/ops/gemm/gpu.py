@@ -1,24 +1,29 @@
 """Turns a plan into a `Launcher`, which holds all that can be worked out before the addresses are known."""
 
+import math
+import struct
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import accumulate
+from typing import Any
 
 from warpbook.ops.gemm import cublas, tilings
-from warpbook.ops.gemm.arguments import KERNELS, Packed, arguments, into_partials, shape
+from warpbook.ops.gemm.arguments import KERNELS, Doubts, Packed, arguments, into_partials, shape
 from warpbook.ops.gemm.batches import Offsets, pieces
+from warpbook.ops.gemm.complex import COMBINED_SIDE, AsReal, copies, copy_back, copy_of, real_product, real_type
 from warpbook.ops.gemm.geometry import Product
-from warpbook.ops.gemm.plan import MAX_AXES, MAX_TASKS, Plan, choose, launches, scratch_bytes
-from warpbook.ops.gemm.tilings import PACK_WARP_COLUMNS, PACK_WARPS, Staged, Thin, Tiled, Tiling
+from warpbook.ops.gemm.plan import MAX_AXES, MAX_TASKS, Plan, choose, launches, scratch_bytes, swaps
+from warpbook.ops.gemm.tilings import PACK_WARP_COLUMNS, PACK_WARPS, Staged, Thin, Tiled, Tiling, Wide
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import TILE_K, ceil_div, compile_ahead, kernel, round_up
+from warpbook.runtime.kernels import TILE_K, c_type, ceil_div, compile_ahead, kernel, round_up
 from warpbook.runtime.shortcuts import Launcher
 
-PACK, STAGED, THIN, TILED = (KERNELS / f"{name}.cu" for name in ("pack", "staged", "thin", "tiled"))
-C_TYPES = {4: "float", 8: "double"}
+COMPLEX, PACK, STAGED, THIN, TILED, WIDE = (
+    KERNELS / f"{name}.cu" for name in ("complex", "pack", "staged", "thin", "tiled", "wide")
+)
 
-# Takes the stream; the addresses of A, B, the bias, C and the scratch; alpha and beta.
-Run = Callable[[int, int, int, int, int, int, float, float], None]
+# Takes the stream; the addresses of A, B, the bias, C and the scratch; alpha and beta, complex or real.
+Run = Callable[[int, int, int, int, int, int, Any, Any], None]
 
 
 @lru_cache(maxsize=1024)
@@ -32,7 +37,7 @@ def launcher(card: Card, product: Product, plan: Plan) -> Launcher:
         return Launcher(_through_cublas(card, product))
     run = _in_pieces(launches(card, product, plan), lambda piece: _multiplier(card, piece, plan))
     needed = scratch_bytes(card, product, plan)
-    if not tilings.swaps(plan, product):
+    if not swaps(plan, product):
         return Launcher(run, needed)
     return Launcher(lambda stream, a, b, *others: run(stream, b, a, *others), needed)
 
@@ -42,7 +47,7 @@ def scaler(card: Card, product: Product) -> Launcher:
     if abs(product.c.column_stride) > abs(product.c.row_stride):
         product = product.transposed
     parts = pieces(product, MAX_AXES, lambda piece: piece.count <= MAX_TASKS)
-    add = _in_pieces(parts, lambda piece: _adder(card, piece, 0))
+    add = _in_pieces(parts, lambda piece: _combiner(card, piece) if piece.is_complex else _adder(card, piece, 0))
 
     def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: float, beta: float) -> None:
         if beta != 1 or bias:
@@ -75,9 +80,14 @@ def _through_cublas(card: Card, product: Product) -> Run:
     return run
 
 
-def _multiplier(card: Card, product: Product, plan: Tiling) -> Run:
+def _multiplier(card: Card, product: Product, plan: Tiling | AsReal) -> Run:
+    if isinstance(plan, AsReal):
+        return _as_real(card, product)
     target = into_partials(product, plan.splits) if plan.splits > 1 else product
-    multiply = _tiled(card, target, plan) if isinstance(plan, Tiled) else _direct(card, target, plan)
+    if isinstance(plan, Tiled):
+        multiply = _tiled(card, target, plan)
+    else:
+        multiply = _wide(card, target, plan) if isinstance(plan, Wide) else _direct(card, target, plan)
     if plan.splits == 1:
         return multiply
     add = _adder(card, product, plan.splits)
@@ -90,7 +100,7 @@ def _multiplier(card: Card, product: Product, plan: Tiling) -> Run:
 
 
 def _adder(card: Card, product: Product, splits: int) -> Run:
-    add = kernel(card, THIN, f"add_splits<{C_TYPES[product.itemsize]}>")
+    add = kernel(card, THIN, f"add_splits<{c_type(product.dtype)}>")
     blocks = ceil_div(product.count * product.c.rows * product.c.columns, add.threads)
     fixed = shape(product, Staged(splits=splits))
 
@@ -101,12 +111,12 @@ def _adder(card: Card, product: Product, splits: int) -> Run:
 
 
 def _direct(card: Card, product: Product, plan: Thin | Staged) -> Run:
-    operands, blocks = (product.a, product.b.transposed), tilings.count_tiles(plan, product) * plan.splits
+    operands, blocks = (product.a, product.b.transposed), tilings.count_tasks(plan, product)
     if isinstance(plan, Staged):
-        along_k = ", ".join(str(abs(x.column_stride) <= abs(x.row_stride)).lower() for x in operands)
+        along_k = ", ".join(str(tilings.lies_along_k(x)).lower() for x in operands)
         multiply = kernel(card, STAGED, f"multiply_staged<{along_k}>")
     else:
-        tile = f"{C_TYPES[product.itemsize]}, {plan.rows}, {plan.columns}"
+        tile = f"{c_type(product.dtype)}, {plan.rows}, {plan.columns}"
         layouts = ", ".join(tilings.layout(x, product.itemsize) for x in operands)
         if plan.warps > 1:
             multiply = kernel(card, THIN, f"multiply_thin<{tile}, {plan.warps}, {plan.prefetch}, {layouts}>")
@@ -121,17 +131,34 @@ def _direct(card: Card, product: Product, plan: Thin | Staged) -> Run:
     return run
 
 
+def _wide_kernel(card: Card, product: Product, plan: Wide) -> str:
+    flags = tilings.lies_along_k(product.a), tilings.lies_along_k(product.b.transposed), card.has_fast_float64
+    return f"multiply_wide<{plan.columns}, {', '.join(str(flag).lower() for flag in flags)}>"
+
+
+def _wide(card: Card, product: Product, plan: Wide) -> Run:
+    multiply = kernel(card, WIDE, _wide_kernel(card, product, plan))
+    blocks, shared = min(tilings.count_tasks(plan, product), card.sm_count), card.max_shared
+    fixed = shape(product, plan) + bytes(Doubts(words=None, sample_size=0, is_sample=False))
+
+    def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: float, beta: float) -> None:
+        multiply.enqueue(stream, blocks, arguments(a, b, bias, c, alpha, beta) + fixed, shared)
+
+    return run
+
+
 def _tiled(card: Card, product: Product, plan: Tiled) -> Run:
-    fast_float64 = str(card.has_fast_float64).lower()
-    name = f"multiply_tiles<{plan.columns}, {tilings.a_layout(plan, product)}, {fast_float64}>"
-    compile_ahead(card, (TILED, name))
-    pack, multiply = kernel(card, PACK, "pack"), kernel(card, TILED, name)
+    """Packs, multiplies the sample if there is one and then the rest, and leaves what is in doubt to the wide split."""
+    name = f"multiply_tiles<{plan.columns}, {tilings.a_layout(plan, product)}>"
+    wanted = (PACK, "pack"), (TILED, name), (WIDE, _wide_kernel(card, product, plan.fallback))
+    compile_ahead(card, *wanted)
+    pack, multiply, multiply_wide = (kernel(card, *each) for each in wanted)
 
     sizes, (a_warps, b_warps) = tilings.scratch(plan, product), tilings.warps_along(card, plan, product)
     (a_count, b_count), (m, n, k) = product.distinct, product.sizes
     a_blocks = a_count * plan.splits * ceil_div(m, plan.rows) * a_warps if sizes.a else 0
     b_blocks = b_count * plan.splits * round_up(n, plan.columns) // (PACK_WARPS // b_warps * PACK_WARP_COLUMNS)
-    blocks, shared = min(tilings.count_tiles(plan, product) * plan.splits, card.sm_count), card.max_shared
+    blocks, shared = min(tilings.count_tasks(plan, product), card.sm_count), card.max_shared
     fixed, pack_blocks = shape(product, plan), a_blocks + b_blocks
     packed = Packed(
         a=0,
@@ -143,12 +170,54 @@ def _tiled(card: Card, product: Product, plan: Tiled) -> Run:
         a_warps=a_warps,
         b_warps=b_warps,
     ).filler("a", "b", "stats")
-    to_a, to_b, to_stats = accumulate(sizes[:-1])
+    to_a, to_b, to_stats, to_doubts = accumulate(sizes[:-1])
+    sample_size = tilings.sample_size(card, plan, product)
+    doubts = Doubts(words=0, sample_size=sample_size, is_sample=False).filler("words", "is_sample")
 
     def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: float, beta: float) -> None:
-        places = packed(scratch + to_a, scratch + to_b, scratch + to_stats)
-        given = arguments(a, b, bias, c, alpha, beta) + fixed + places
-        pack.enqueue(stream, pack_blocks, given)
-        multiply.enqueue(stream, blocks, given, shared)
+        given, own_doubts = arguments(a, b, bias, c, alpha, beta) + fixed, doubts(scratch + to_doubts, False)
+        with_packed = given + packed(scratch + to_a, scratch + to_b, scratch + to_stats)
+        pack.enqueue(stream, pack_blocks, with_packed + own_doubts)
+        if sample_size:
+            multiply.enqueue(stream, blocks, with_packed + doubts(scratch + to_doubts, True), shared)
+        multiply.enqueue(stream, blocks, with_packed + own_doubts, shared)
+        multiply_wide.enqueue(stream, blocks, given + own_doubts, shared)
+
+    return run
+
+
+def _combiner(card: Card, product: Product, expands: bool = False) -> Run:
+    """C = alpha A + beta C + bias, for complex matrices of C's shape."""
+    combine = kernel(card, COMPLEX, f"combine<{c_type(real_type(product.dtype))}, {str(expands).lower()}>")
+    squares = Staged(COMBINED_SIDE, COMBINED_SIDE)
+    blocks, fixed = tilings.count_tasks(squares, product), shape(product, squares)
+
+    def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: complex, beta: complex) -> None:
+        given = arguments(a, 0, bias, c, alpha.real, beta.real)
+        combine.enqueue(stream, blocks, given + fixed + struct.pack("dd", alpha.imag, beta.imag))
+
+    return run
+
+
+def _as_real(card: Card, product: Product) -> Run:
+    sizes, multiply = copies(product), prepare(card, real_product(product), "native").run
+    expand, to_b, to_c, to_rest = _combiner(card, copy_of(product, "b"), expands=True), *accumulate(sizes)
+    copy_a, finish = _combiner(card, copy_of(product, "a")), _combiner(card, copy_back(product))
+
+    def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: complex, beta: complex) -> None:
+        # A complex alpha goes into B, all but a power of two, so that it is rounded only once and B keeps its range.
+        real_alpha = 2.0 ** (math.frexp(max(abs(alpha.real), abs(alpha.imag)))[1] - 1) if alpha.imag else alpha.real
+        expand(stream, b, 0, 0, scratch + to_b, 0, alpha / real_alpha if alpha.imag else 1, 0)
+        if sizes.a:
+            copy_a(stream, a, 0, 0, scratch, 0, 1, 0)
+            a = scratch
+        if sizes.c:
+            multiply(stream, a, scratch + to_b, 0, scratch + to_c, scratch + to_rest, real_alpha, 0.0)
+            finish(stream, scratch + to_c, 0, bias, c, 0, 1, beta)
+            return
+        if bias or beta.imag:
+            finish(stream, 0, 0, bias, c, 0, 0, beta)
+            beta = 1
+        multiply(stream, a, scratch + to_b, 0, c, scratch + to_rest, real_alpha, beta.real)
 
     return run

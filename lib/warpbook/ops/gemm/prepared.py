@@ -99,8 +99,8 @@ class GemmPlan:
         array([ 0.,  1.,  2.,  3.,  4., 11.], dtype=float32)
         """
         if not (type(alpha) is float is type(beta) and abs(alpha) + abs(beta) <= FLOAT32_MAX):
-            itemsize = self._product.itemsize
-            alpha, beta = as_scalar(alpha, "alpha", itemsize), as_scalar(beta, "beta", itemsize)
+            dtype = self._geometry.dtype
+            alpha, beta = as_scalar(alpha, "alpha", dtype).real, as_scalar(beta, "beta", dtype).real
         if not alpha or self._shortcuts.take(offsets, (a, b, workspace, c), alpha, beta) is None:
             refuse_gradient("c", a, b)
             self._check_and_run((a, b, workspace, c), offsets, alpha, beta)

@@ -12,15 +12,35 @@ SMALL_WARPS = 4  # in a block of multiply_small
 PACK_WARPS, PACK_WARP_COLUMNS = 8, 8
 RAW_TILE_BYTES, PACKED_TILE_BYTES = 32 << 10, 35 << 10  # of A
 STATS_BYTES = 16
+WIDE_K = 32  # the depth of a stage in multiply_wide
 SCRATCH_ALIGNMENT = 128  # a cache line
+LEAST_WORK_AFTER_SAMPLE = 4096 * TILE_ROWS  # k x columns on each multiprocessor, beside which one more launch is small
 
 
 class Tiled(NamedTuple):
-    """Packs B into float16 pairs, and multiplies tiles of TILE_ROWS x `columns` results on the tensor cores."""
+    """The float16 split, in tiles of TILE_ROWS x `columns` results. B is packed first."""
 
     columns: int
     packs_a: bool  # or else it is split as it is read, where its strides allow that
     swapped: bool  # whether it computes Bᵀ Aᵀ
+    k_per_split: int = 0
+    splits: int = 1
+
+    @property
+    def rows(self) -> int:
+        return TILE_ROWS
+
+    @property
+    def fallback(self) -> "Wide":
+        """What computes the tiles that it cannot vouch for."""
+        return Wide(self.columns, self.swapped, self.k_per_split, self.splits)
+
+
+class Wide(NamedTuple):
+    """The wide split, in the same tiles. It packs nothing, and takes as long on any finite values."""
+
+    columns: int
+    swapped: bool
     k_per_split: int = 0
     splits: int = 1
 
@@ -49,7 +69,7 @@ class Staged(NamedTuple):
     splits: int = 1
 
 
-Tiling = Tiled | Thin | Staged
+Tiling = Tiled | Wide | Thin | Staged
 
 
 class Scratch(NamedTuple):
@@ -59,11 +79,12 @@ class Scratch(NamedTuple):
     a: int = 0
     b: int = 0
     stats: int = 0
+    doubts: int = 0
 
 
 def swaps(plan: Tiling, product: Product) -> bool:
     """Whether the kernel sees the product transposed. The thin ones want the long side down."""
-    return plan.swapped if isinstance(plan, Tiled) else product.c.columns > product.c.rows
+    return plan.swapped if isinstance(plan, Tiled | Wide) else product.c.columns > product.c.rows
 
 
 def as_seen(plan: Tiling, product: Product) -> Product:
@@ -73,6 +94,17 @@ def as_seen(plan: Tiling, product: Product) -> Product:
 
 def count_tiles(plan: Tiling, product: Product) -> int:
     return product.count * ceil_div(product.c.rows, plan.rows) * ceil_div(product.c.columns, plan.columns)
+
+
+def count_tasks(plan: Tiling, product: Product) -> int:
+    return count_tiles(plan, product) * plan.splits
+
+
+def sample_size(card: Card, plan: Tiled, product: Product) -> int:
+    """How many tasks show whether the float16 split suits the values: one wave, or none if no wave could be spared."""
+    later_tasks = count_tasks(plan, product) - card.sm_count
+    later_work = later_tasks / card.sm_count * plan.k_per_split * plan.columns
+    return card.sm_count if 2 * later_tasks >= card.sm_count and later_work >= LEAST_WORK_AFTER_SAMPLE else 0
 
 
 def a_layout(plan: Tiled, product: Product) -> str:
@@ -89,7 +121,8 @@ def scratch(plan: Tiling, product: Product) -> Scratch:
     a_tiles = a_count * ceil_div(m, TILE_ROWS) * k_tiles if a_layout(plan, product) == "STRIDED" else 0
     columns = b_count * round_up(n, plan.columns)
     packed = a_tiles * PACKED_TILE_BYTES, 4 * columns * k_tiles * TILE_K
-    return Scratch(round_up(partials, SCRATCH_ALIGNMENT), *packed, STATS_BYTES * columns * plan.splits)
+    doubts = 4 * (2 + 2 * count_tasks(plan, product))  # the words of doubts.cuh
+    return Scratch(round_up(partials, SCRATCH_ALIGNMENT), *packed, STATS_BYTES * columns * plan.splits, doubts)
 
 
 def stage_bytes(columns: int, packs_a: bool) -> int:
@@ -99,7 +132,7 @@ def stage_bytes(columns: int, packs_a: bool) -> int:
 
 
 def shared_bytes(card: Card, plan: Tiling) -> int:
-    if isinstance(plan, Tiled):
+    if isinstance(plan, Tiled | Wide):
         return card.max_shared
     if isinstance(plan, Thin):
         return 8 * plan.rows * plan.columns * plan.warps if plan.warps > 1 else 0
@@ -113,6 +146,11 @@ def layout(operand: Matrix, itemsize: int) -> str:
     return "ALONG_K" if in_runs(operand, run) else "ALONG_ROWS" if in_runs(operand.transposed, run) else "STRIDED"
 
 
+def lies_along_k(operand: Matrix) -> bool:
+    """Whether a rows × k operand's values are closer together along k than down its rows."""
+    return abs(operand.column_stride) <= abs(operand.row_stride)
+
+
 def in_runs(matrix: Matrix, run: int) -> bool:
     """Whether each row is made of contiguous runs that are all aligned."""
     rows, columns, row_stride, column_stride, aligned = matrix
@@ -124,7 +162,7 @@ def warps_along(card: Card, plan: Tiled, product: Product) -> tuple[int, int]:
 
     def of(operand: Matrix, count: int, warp_rows: int) -> int:
         warps = min(PACK_WARPS, 1 << ceil_div(plan.k_per_split, TILE_K).bit_length() - 1)
-        if abs(operand.row_stride) < abs(operand.column_stride):
+        if not lies_along_k(operand):
             # Adjacent rows share lines of memory, so take more of them as long as that leaves two blocks for each SM.
             while (
                 warps > 2 and count * plan.splits * operand.rows * warps >= 4 * card.sm_count * PACK_WARPS * warp_rows

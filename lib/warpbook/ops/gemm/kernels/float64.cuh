@@ -1,5 +1,5 @@
 // One warp's product, summed in float64 straight from global memory. It needs no scaling and no guard,
-// so it serves float64, thin float32 shapes, and the results that the split tiles cannot vouch for.
+// so it serves float64, thin float32 shapes, and values that are not finite.
 #pragma once
 #include "mma.cuh"
 #include "problem.cuh"

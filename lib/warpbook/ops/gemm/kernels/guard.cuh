@@ -1,9 +1,9 @@
 // Finds the results that the split cannot vouch for.
 //
-// A result may be off by a small fraction of its *size*, the sum of its products' magnitudes. All else that goes wrong on
-// the way is such a fraction on any data. Only what tiny values lose is not, so a result is trusted once it is finite and
-// its size is known to be 2^24 times that loss. Its own magnitude shows a size to be at least so large, and so does
-// the sum of its parts' magnitudes along k, which the main loop has seen. Failing both, redo.cuh sums the size itself.
+// A result may be off by a small fraction of its *size*, the sum of its products' magnitudes. Every rounding error is such
+// a fraction on any data. Only what tiny values lose is not, so a result is trusted once it is finite and its size is
+// known to hide that loss. The size is at least the result's own magnitude, and at least the sum of the magnitudes of
+// its parts along k, which the main loop has seen. If neither is enough, the wide split computes the result again.
 #pragma once
 #include "sums.cuh"
 
@@ -17,6 +17,9 @@ struct RowStats {
     top_scale = fmaxf(top_scale, fabsf(up));
     if (up < 0) tiny_scales = fmaf(up, -steps, tiny_scales);
   }
+
+  // Lets the losses reach `units` times 2^-24 of the size, and not just one.
+  __device__ void allow(float units) { top_scale *= 1 / units, tiny_scales *= 1 / units; }
 
   // The size that hides the losses. Those of A are bounded in two ways, and the lower bound counts.
   __device__ float size_needed(const ColumnStats& column) const {
@@ -36,10 +39,7 @@ struct Guard {
 
   // Settles it for most data, where nothing is tiny or the floors are high enough for the worst column.
   __device__ __forceinline__ bool trusts_at_a_glance(const Own& results, bool b_has_tiny) {
-    float total[4] = {};  // finite only if all of the results are
-#pragma unroll
-    for (int i = 0; i < Own::SIZE; ++i) total[i % 4] += results[i];
-    bool trusted = fabsf(total[0] + total[1] + total[2] + total[3]) < infinity();
+    bool trusted = results.are_finite();
     if (__all_sync(ALL_LANES, trusted && !b_has_tiny && rows[0].tiny_scales + rows[1].tiny_scales == 0)) return true;
     ColumnStats worst = {};
 #pragma unroll
@@ -56,23 +56,17 @@ struct Guard {
     return __all_sync(ALL_LANES, trusted);
   }
 
-  // For this thread's result number i, in the result's own units.
-  __device__ float size_needed(int i) const {
-    const ColumnStats column = columns[Own::column(i)];
-    return (Own::half(i) ? rows[1].size_needed(column) : rows[0].size_needed(column)) * column.up;
-  }
-
-  // After a glance has failed: marks this thread's results that are in doubt.
-  __device__ __forceinline__ u64 doubts_among(const Own& results, int inside_rows, int inside_columns) const {
-    u64 marks = 0;
+  // After a glance has failed: holds each result against its own column. Only so many rows and columns lie inside C.
+  __device__ __forceinline__ bool trusts_each(const Own& results, int inside_rows, int inside_columns) const {
+    bool all = true;
 #pragma unroll
     for (int i = 0; i < Own::SIZE; ++i) {
       const RowStats& row = rows[Own::half(i)];
       const ColumnStats column = columns[Own::column(i)];
       const float needed = row.size_needed(column), magnitude = fabsf(results[i]);
       const bool trusted = (magnitude < infinity()) & ((row.floor >= needed) | (magnitude >= needed * column.up));
-      marks |= u64(!trusted & (Own::row(i) < inside_rows) & (Own::column(i) < inside_columns)) << i;
+      all &= trusted | (Own::row(i) >= inside_rows) | (Own::column(i) >= inside_columns);
     }
-    return marks;
+    return __all_sync(ALL_LANES, all);
   }
 };

@@ -1,7 +1,29 @@
-// Divides a patch of an operand with any strides among a block's threads, on its way to shared memory.
+// Reads operands of any strides from global memory.
 #pragma once
 #include "problem.cuh"
 
+// Whether lines of `length` values, with these strides along and between them, can be read 16 aligned bytes at a time.
+__device__ inline bool in_runs_of_four(const float* data, i64 along, i64 between, i64 length) {
+  return along == 1 && (u64(data) / sizeof(float) | between | length) % 4 == 0;
+}
+
+template <int COUNT>
+__device__ __forceinline__ void load_fours(float (&to)[COUNT], const float* from) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i += 4) {
+    const float4 four = __ldg(reinterpret_cast<const float4*>(from + i));
+    to[i] = four.x, to[i + 1] = four.y, to[i + 2] = four.z, to[i + 3] = four.w;
+  }
+}
+
+// With zeros after the first `left`.
+template <int COUNT>
+__device__ __forceinline__ void load_ones(float (&to)[COUNT], const float* from, i64 stride, int left) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i, from += stride) to[i] = i < left ? __ldg(from) : 0;
+}
+
+// Divides a patch of an operand among a block's threads, on its way to shared memory.
 // A warp's lanes run along k or along the rows: choose whichever has the shorter stride.
 template <class T, int ROWS, int DEPTH, int THREADS, bool LANES_ALONG_K>
 struct PatchLoader {

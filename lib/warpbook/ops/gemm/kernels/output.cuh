@@ -57,15 +57,26 @@ struct OutputTile {
   bool in_fours;
 };
 
+// The product is rounded only once on the way, since beta C and the bias are summed first.
 template <int COLUMNS>
 __device__ __forceinline__ void store_results(const Problem<float>& p, i64 top, i64 left, Results<COLUMNS>& results) {
   const float alpha = p.alpha;
-  if (alpha != 1) {
+  const OutputTile<COLUMNS> in_c(p, p.c, p.c_strides, top, left);
+  if (p.beta != 0 || p.bias) {
+    Results<COLUMNS> addend = {};
+    if (p.bias) OutputTile<COLUMNS>(p, p.bias, p.bias_strides, top, left).add_to(addend, 1);
+    if (p.beta != 0) in_c.add_to(addend, p.beta);
+#pragma unroll
+    for (int i = 0; i < results.SIZE; ++i) results[i] = fmaf(alpha, results[i], addend[i]);
+  } else if (alpha != 1) {
 #pragma unroll
     for (float& result : results.value) result *= alpha;
   }
-  const OutputTile<COLUMNS> in_c(p, p.c, p.c_strides, top, left);
-  if (p.beta != 0) in_c.add_to(results, p.beta);
-  if (p.bias) OutputTile<COLUMNS>(p, p.bias, p.bias_strides, top, left).add_to(results, 1);
   in_c.store(results);
+}
+
+template <int COLUMNS>
+__device__ __forceinline__ void store_results(const Arguments<float>& given, const Shape& shape, u32 index, Results<COLUMNS>& results) {
+  const Task task = shape.task(index);
+  store_results({given, shape, task.batch, task.split}, i64(task.tile_m) * TILE_ROWS, i64(task.tile_n) * COLUMNS, results);
 }

@@ -1,23 +1,9 @@
 // Splits B into tiles, and A too where that is not done as it is read. Their strides, offsets and edges end here.
+#include "doubts.cuh"
+#include "loader.cuh"
 #include "split.cuh"
 
 constexpr int WARPS = CONSUMERS / WARP, WARP_COLUMNS = 8;
-
-template <int COUNT>
-__device__ __forceinline__ void load_fours(float (&to)[COUNT], const float* from) {
-#pragma unroll
-  for (int i = 0; i < COUNT; i += 4) {
-    const float4 four = __ldg(reinterpret_cast<const float4*>(from + i));
-    to[i] = four.x, to[i + 1] = four.y, to[i + 2] = four.z, to[i + 3] = four.w;
-  }
-}
-
-// With zeros after the first `left`.
-template <int COUNT>
-__device__ __forceinline__ void load_ones(float (&to)[COUNT], const float* from, i64 stride, int left) {
-#pragma unroll
-  for (int i = 0; i < COUNT; ++i, from += stride) to[i] = i < left ? __ldg(from) : 0;
-}
 
 // One step of a column. Rows and columns past the last repeat it, and so raise no new doubts.
 __device__ __forceinline__ void load_run(float (&to)[STEP_K], const Operand<float>& x, i64 row, i64 k, i64 k_end) {
@@ -173,7 +159,9 @@ __device__ __forceinline__ void pack_columns(const float* data, const Shape& sha
 }
 
 // A's blocks come first, since they take longer.
-__global__ void __launch_bounds__(CONSUMERS, 3) pack(const Arguments<float> given, const Shape shape, const Packed packed) {
+__global__ void __launch_bounds__(CONSUMERS, 3)
+pack(const Arguments<float> given, const Shape shape, const Packed packed, const Doubts doubts) {
+  doubts.clear(shape);
   if (blockIdx.x < packed.a_blocks) pack_rows(given.a, shape, packed, blockIdx.x);
   else pack_columns(given.b, shape, packed, blockIdx.x - packed.a_blocks);
 }

@@ -35,11 +35,12 @@ struct Scale {
   __device__ u32 key_of_scaled(float scaled) const { return magnitude_key(up) - (magnitude_key(1) - magnitude_key(scaled)); }
 };
 
-// Whether `count` magnitudes are *even*, from their sum and the sum of their squares. Normal values come to 1.57.
-// Between two even rows, the largest product of each run of 32 holds on average at most 0.6 of that run's size.
-__device__ inline bool are_even(float count, float sum, float squares) {
+// Whether `length` magnitudes are *even*, from their sum and the sum of their squares. Normal values come to 1.57.
+// Between two even rows, the largest products of each run of 32 add up to at most 0.6 of the size.
+__device__ inline bool are_even(int length, float sum, float squares) {
   constexpr float MOST_SPREAD = 1.72f, LEAST_MEAN = 0x1p-40f;  // below which squares are lost to underflow
-  return sum == 0 || (sum > LEAST_MEAN * count && count * squares < MOST_SPREAD * sum * sum);
+  const float count = ceil_div(length, 2 * STEP_K) * 2 * STEP_K;  // the zeros that fill the last run count too
+  return sum == 0 || (sum > LEAST_MEAN * count && count * squares < MOST_SPREAD * sum * sum && sum * sum < infinity());
 }
 
 __device__ inline u32 bits_of(__half2 pair) { return reinterpret_cast<const u32&>(pair); }
@@ -70,6 +71,9 @@ struct Step {
     __device__ __forceinline__ float own_peak(int row) const {
       return fmaxf(fmaxf(fabsf(at[row][0]), fabsf(at[row][1])), fmaxf(fabsf(at[row][2]), fabsf(at[row][3])));
     }
+    __device__ __forceinline__ u32 least_key(int row) const {
+      return min(min(magnitude_key(at[row][0]), magnitude_key(at[row][1])), min(magnitude_key(at[row][2]), magnitude_key(at[row][3])));
+    }
   };
 
   // A step that is given its neighbour has the same scale.
@@ -82,8 +86,7 @@ struct Step {
       const Scale scale(peak);
       split_pair(x[0], x[1], scale.down, 1, high[row], low[row]);
       split_pair(x[2], x[3], scale.down, 1, high[2 + row], low[2 + row]);
-      const u32 least = min(min(magnitude_key(x[0]), magnitude_key(x[1])), min(magnitude_key(x[2]), magnitude_key(x[3])));
-      const float factor = least < scale.key_of_scaled(A_TINY) ? -scale.up : scale.up;
+      const float factor = values.least_key(row) < scale.key_of_scaled(A_TINY) ? -scale.up : scale.up;
       up[row] = peak == 0 ? 0 : factor;
     }
   }

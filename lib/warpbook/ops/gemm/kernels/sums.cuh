@@ -2,7 +2,7 @@
 //
 // Tensor cores line their terms up with the largest and cut off the rest, so a long sum beside one large product loses
 // much. Here they sum a short *chain* of steps: the small terms first, and then the 16 products of each step. A chain is
-// one step, or on Hopper two where both operands are even, so that no product can be large beside all of the others.
+// one step, or on Hopper two where both operands are even. docs/internals/gemm.md adds up the errors.
 #pragma once
 #include "pipeline.cuh"
 #include "split.cuh"
@@ -10,6 +10,16 @@
 // The shuffle tells the compiler that a warp agrees on a value, so that it can use uniform registers. The main loop
 // needs them, and loses them to any loop near it that the compiler thinks a warp could part ways in.
 __device__ inline u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
+
+// A block starts with 168 registers for each thread. On Hopper its consumers then wait for those that the loaders give up.
+template <int LOADER, int CONSUMER>
+struct RegisterSplit {
+  static_assert(WARPGROUP * LOADER + CONSUMERS * CONSUMER <= (WARPGROUP + CONSUMERS) * 168,
+                "deadlock: the consumers would wait for registers that the block does not have");
+
+  __device__ __forceinline__ static void for_loaders() { lower_registers<LOADER>(); }
+  __device__ __forceinline__ static void for_consumers() { raise_registers<CONSUMER>(); }
+};
 
 // Hides a value's origin from the compiler.
 __device__ __forceinline__ int opaque(int value) {
@@ -26,10 +36,16 @@ struct Results {
   __device__ float& operator[](int i) { return value[i]; }
   __device__ float operator[](int i) const { return value[i]; }
   __device__ static constexpr int half(int i) { return i / 2 % 2; }  // which of the two rows
-  __device__ static constexpr u64 in_half(int half) { return 0x3333333333333333ull << 2 * half; }  // a bit for each
   __device__ static constexpr int across(int i) { return i / 8 * 16 + i / 4 % 2 * 2 + i % 2; }  // from its first column
   __device__ static int row(int i) { return threadIdx.x / WARP * 16 + lane() / 4 + half(i) * 8; }  // in the block's tile
   __device__ static int column(int i) { return lane() % 4 * 4 + across(i); }
+
+  __device__ __forceinline__ bool are_finite() const {
+    float zeros[4] = {};  // infinity times zero is NaN
+#pragma unroll
+    for (int i = 0; i < SIZE; ++i) zeros[i % 4] = fmaf(value[i], 0, zeros[i % 4]);
+    return zeros[0] + zeros[1] + zeros[2] + zeros[3] == 0;
+  }
 };
 
 // A sum whose error does not grow with its length. Steps are added to `recent`. Now and then that is folded into
@@ -39,14 +55,16 @@ struct Sums {
   using Own = Results<COLUMNS>;
   Own total = {}, recent = {};
 
+  __device__ __forceinline__ void fold(int i) {
+    const float moved = (total[i] + recent[i]) - total[i];
+    total[i] += moved, recent[i] -= moved;
+  }
+
   // Folds one of STEPS equal parts of a row.
   __device__ __forceinline__ void fold(int half, int part) {
 #pragma unroll
-    for (int i = 0; i < Own::SIZE; ++i) {
-      if (Own::half(i) != half || i * STEPS / Own::SIZE != part) continue;
-      const float moved = (total[i] + recent[i]) - total[i];
-      total[i] += moved, recent[i] -= moved;
-    }
+    for (int i = 0; i < Own::SIZE; ++i)
+      if (Own::half(i) == half && i * STEPS / Own::SIZE == part) fold(i);
   }
 
   // The smallest magnitude that a row has gained since its last fold.
@@ -94,10 +112,8 @@ __device__ __forceinline__ void add_chain(Results<COLUMNS>& sum, const Step (&a)
 #else
 
 // Older tensor cores keep one bit less, so they sum half as many products at a time.
-template <int COLUMNS, class Meanwhile>
-__device__ __forceinline__ void add_chain(Results<COLUMNS>& sum, const Step (&chain)[1], u32 b, int step, Meanwhile meanwhile) {
-  const Step& a = chain[0];
-  meanwhile();
+template <int COLUMNS>
+__device__ __forceinline__ void add_step(Results<COLUMNS>& sum, const Step& a, u32 b, int step) {
   u32 shrunk[4], b_high[4], b_low[4];
   shrink(shrunk, a.high);
 #pragma unroll

@@ -1,7 +1,6 @@
 // Float32 products from three float16 ones. split.cuh says how values are split, and guard.cuh when that is trusted.
+#include "doubts.cuh"
 #include "guard.cuh"
-#include "pipeline.cuh"
-#include "redo.cuh"
 #include "output.cuh"
 #include "rows.cuh"
 
@@ -13,7 +12,7 @@ struct Stage {
   static constexpr int STATS_BYTES = TileStats<float>::bytes(COLUMNS), BYTES = STATS_AT + ceil_div(STATS_BYTES, 1024) * 1024;
   static constexpr int COUNT = stages_in(MAX_SHARED, BYTES);
   static constexpr bool MAY_CHAIN = ARCH == 90 && LAYOUT == STRIDED;  // only packing learns whether A is even
-  static constexpr int HELD = COUNT > 1 && ARCH >= 80 ? 2 : 1;  // the second is for looking ahead
+  static constexpr int HELD = ARCH == 90 ? 2 : 1;  // the second is for looking ahead
   using Ring = Pipeline<BYTES, COUNT, CONSUMERS, HELD, LAYOUT != STRIDED>;
 
   u32 address;
@@ -30,16 +29,18 @@ struct Stage {
 template <int COLUMNS, int CHAIN, class Stage>
 __device__ __forceinline__ Results<COLUMNS> sum_products(typename Stage::Ring& ring, Stage& stage, int tiles, bool b_has_tiny,
                                                          RowStats (&rows)[2]) {
-  constexpr bool PREFETCHES = CHAIN == 1 && Stage::HELD > 1;  // which also takes registers
   Sums<COLUMNS> sums;
   const auto raise_floor = [&](int half) {  // only data with tiny values pays for it
     if (b_has_tiny || __any_sync(ALL_LANES, rows[half].tiny_scales > 0)) rows[half].floor += sums.least_recent(half);
   };
-  const auto fold = [&](int half, int step) {
+  const auto fold = [&](int half, int step, int steps) {
     if (step == 0) raise_floor(half);
 #pragma unroll
-    for (int i = 0; i < CHAIN; ++i) sums.fold(half, step + i);
+    for (int i = 0; i < steps; ++i) sums.fold(half, step + i);
   };
+#if ARCH == 90
+  // All other work is spread over the steps, to be done while the tensor cores are busy.
+  constexpr bool PREFETCHES = CHAIN == 1;  // which takes registers
   auto next = stage.fetch(0);
 #pragma unroll 1
   for (; tiles > 0; --tiles) {
@@ -55,24 +56,40 @@ __device__ __forceinline__ Results<COLUMNS> sum_products(typename Stage::Ring& r
         do {  // once; without a branch, ptxas would wait first and work afterwards
           if (PREFETCHES) next = stage.fetch((step + 1) % STEPS);
           rows[0].note(a[0].up[0], CHAIN), rows[1].note(a[0].up[1], CHAIN);
-          // A result is folded after every eight chains.
-          if (tiles % (2 * CHAIN) == 0) fold(0, step);
-          else if (CHAIN == 1 || tiles % (2 * CHAIN) == CHAIN) fold(1, step);
+          if (tiles % 2 == 0) fold(0, step, CHAIN);  // so a result is folded after every eight steps
+          else fold(1, step, CHAIN);
         } while (opaque(tiles) < 0);
       });
       if (moves_on) ring.release();
       if (moves_on && !PREFETCHES) stage = Stage(ring);
     }
   }
+#else
+  // Here a tile's steps have no branch between them, so that the compiler can overlap them.
+#pragma unroll 1
+  for (; tiles > 0; --tiles) {
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+      const Step a = stage.fetch(step);
+      rows[0].note(a.up[0], 1), rows[1].note(a.up[1], 1);
+      add_step(sums.recent, a, stage.address, step);
+    }
+    if (tiles == 1) break;
+    ring.release();
+    if (tiles % 2) fold(0, 0, STEPS), fold(1, 0, STEPS);  // likewise after every eight steps
+    stage = Stage(ring);
+  }
+#endif
   raise_floor(0), raise_floor(1);
+  if (CHAIN == 1) rows[0].allow(3), rows[1].allow(3);  // a short chain leaves that much of the error bound unused
 #pragma unroll
   for (int i = 0; i < sums.total.SIZE; ++i) sums.total[i] += sums.recent[i];
   return sums.total;
 }
 
-template <int COLUMNS, class Stage, bool FAST_FLOAT64>
-__device__ __forceinline__ void run_task(const Arguments<float>& given, const Shape& shape, u32 index,
-                                               typename Stage::Ring& ring) {
+template <int COLUMNS, class Stage>
+__device__ __forceinline__ void run_task(const Arguments<float>& given, const Shape& shape, const Doubts& doubts, u32 index,
+                                         typename Stage::Ring& ring) {
   const int tiles = ceil_div<u32>(shape.task(index).length(), TILE_K);
   Stage stage(ring);
   bool is_even = Stage::MAY_CHAIN && stage.a_is_even(), b_has_tiny = false;
@@ -96,40 +113,30 @@ __device__ __forceinline__ void run_task(const Arguments<float>& given, const Sh
 
   // The task is worked out afresh each time, since there are no registers to keep it in.
   Guard<COLUMNS> guard = {stage.stats(), {rows[0], rows[1]}};
-  if (__builtin_expect(guard.trusts_at_a_glance(results, b_has_tiny), true)) {
-    ring.release();
-  } else {
+  bool is_trusted = guard.trusts_at_a_glance(results, b_has_tiny);
+  if (__builtin_expect(!is_trusted, false)) {
     const Task task = shape.task(uniform(index));
-    const i64 top = i64(task.tile_m) * TILE_ROWS, left = i64(task.tile_n) * COLUMNS;
-    const u64 doubts = guard.doubts_among(results, min(shape.m - top, i64(TILE_ROWS)), min(shape.n - left, i64(COLUMNS)));
-    const Redo<COLUMNS> redo = {{given, shape, uniform(task.batch), task.split}, task, top, left};
-    const bool is_settled = redo.one_by_one(results, redo.without_unmet(results, doubts, guard), guard);
-    ring.release();
-    if (!is_settled) {
-      if constexpr (FAST_FLOAT64) return redo.all_in_float64();
-      else redo.all_in_float32(results);
-    }
+    const i64 rows_left = shape.m - i64(task.tile_m) * TILE_ROWS, columns_left = shape.n - i64(task.tile_n) * COLUMNS;
+    is_trusted = guard.trusts_each(results, min(rows_left, i64(TILE_ROWS)), min(columns_left, i64(COLUMNS)));
   }
-  const Task task = shape.task(uniform(index));
-  store_results({given, shape, task.batch, task.split}, i64(task.tile_m) * TILE_ROWS, i64(task.tile_n) * COLUMNS, results);
+  ring.release();
+  if (is_trusted) store_results(given, shape, uniform(index), results);
+  else doubts.add(shape, index), __syncwarp();
 }
 
-// A block starts with 168 registers for each thread, and the consumers wait until the loaders have given up enough.
-constexpr int LOADER_REGISTERS = 24, CONSUMER_REGISTERS = 240;
-static_assert(WARPGROUP * LOADER_REGISTERS + CONSUMERS * CONSUMER_REGISTERS <= (WARPGROUP + CONSUMERS) * 168,
-              "deadlock: the consumers would wait for registers that the block does not have");
-
 // Each block stays on its multiprocessor and takes one task after another: TILE_ROWS x COLUMNS results.
-template <int COLUMNS, Layout A_LAYOUT, bool FAST_FLOAT64>
+template <int COLUMNS, Layout A_LAYOUT>
 __global__ void __launch_bounds__(CONSUMERS + WARPGROUP, 1)
-multiply_tiles(const Arguments<float> given, const Shape shape, const Packed packed) {
+multiply_tiles(const Arguments<float> given, const Shape shape, const Packed packed, const Doubts doubts) {
+  if (doubts.sample_size && uniform(doubts.sample_failed())) return;
   using Own = Stage<COLUMNS, A_LAYOUT>;
+  using Registers = RegisterSplit<24, 240>;
   typename Own::Ring ring(dynamic_shared());
   const int warpgroup = uniform(threadIdx.x / WARPGROUP);
   if (warpgroup == CONSUMERS / WARPGROUP) {
-    lower_registers<LOADER_REGISTERS>();
+    Registers::for_loaders();
     if (!ring.is_loader()) return;
-    for (u32 index = blockIdx.x; index < shape.tasks; index += gridDim.x) {
+    doubts.for_each_task(shape, [&](u32 index) {
       const Task task = shape.task(index);
       Rows<A_LAYOUT> a(given, shape, packed, task);
       const u32 slot = Packed::slot<&Axis::b>(shape, task.batch);
@@ -145,10 +152,9 @@ multiply_tiles(const Arguments<float> given, const Shape shape, const Packed pac
         a.load_next(ring, shape, stage + Own::B_BYTES, k_left);
         ring.end_fill();
       }
-    }
+    });
   } else {
-    raise_registers<CONSUMER_REGISTERS>();
-    for (u32 index = blockIdx.x; index < shape.tasks; index += gridDim.x)
-      run_task<COLUMNS, Own, FAST_FLOAT64>(given, shape, index, ring);
+    Registers::for_consumers();
+    doubts.for_each_task(shape, [&](u32 index) { run_task<COLUMNS, Own>(given, shape, doubts, index, ring); });
   }
 }

@@ -1,0 +1,109 @@
+// Float32 products from six bfloat16 ones, straight from the caller's arrays. wide.cuh says how values are split, and
+// doubts.cuh which tasks come here.
+#include "doubts.cuh"
+#include "plain.cuh"
+#include "wide.cuh"
+
+// A stage of the ring holds B's tiles, already split, and then A's values as they lie.
+template <int COLUMNS, bool A_ALONG_K>
+struct WideStage {
+  using A = RawRows<A_ALONG_K ? ALONG_K : ALONG_ROWS, WIDE_K>;
+  static constexpr int A_AT = WideTiles<COLUMNS>::BYTES, BYTES = A_AT + A::BYTES;
+  using Ring = Pipeline<BYTES, stages_in(MAX_SHARED, BYTES), CONSUMERS, 2, true>;
+
+  u32 address;
+  Step::Values a[WIDE_STEPS];
+
+  // Waits for the next stage, and fetches this thread's values of A.
+  __device__ __forceinline__ explicit WideStage(Ring& ring) : address(ring.acquire()) {
+    publish_tiles();  // here, since in the loaders it would wait for the loads that they have in flight
+#pragma unroll
+    for (int step = 0; step < WIDE_STEPS; ++step) a[step] = A::fetch(address + A_AT, step);
+  }
+};
+
+// B's loads run one stage ahead of their use, also from one task into the next.
+template <int COLUMNS, bool B_ALONG_K, class Stage>
+__device__ __forceinline__ void fill_stages(const Arguments<float>& given, const Shape& shape, const Doubts& doubts,
+                                            Doubts::Pending next, typename Stage::Ring& ring) {
+  using B = WideColumns<COLUMNS, B_ALONG_K>;
+  const auto columns_of = [&](u32 index) {
+    const Task task = shape.task(index);
+    return B(Problem<float>(given, shape, task.batch, 0).b, task);
+  };
+  B b = columns_of(next.index);
+  typename B::Values loading;
+  b.load_next(loading, shape.b);
+  for (u32 number = blockIdx.x; next.warps;) {
+    const Task task = shape.task(next.index);
+    const Operand<float> a = Problem<float>(given, shape, task.batch, 0).a;
+    typename Stage::A rows(a, task);
+    const bool in_fours = rows.lies_in_fours(a, task);
+    next = doubts.pending(shape, number += gridDim.x);
+#pragma unroll 1
+    for (int k_left = task.length(); k_left > 0; k_left -= WIDE_K) {
+      const u32 stage = ring.begin_fill(0);
+      if (in_fours) rows.load_next(ring, shape, stage + Stage::A_AT, k_left);
+      else rows.load_one_by_one(a, task, stage + Stage::A_AT, k_left);
+      const typename B::Values loaded = loading;
+      if (k_left <= WIDE_K) b = next.warps ? columns_of(next.index) : B();
+      b.load_next(loading, shape.b);
+      B::store(loaded, stage);
+      ring.end_fill_with_stores();
+    }
+  }
+}
+
+// Returns whether the warp's results are good.
+template <int COLUMNS, class Stage, class Turns>
+__device__ __forceinline__ bool sum_products(typename Stage::Ring& ring, const Turns& turns, int length, Results<COLUMNS>& results) {
+  WideSums<COLUMNS> sums;
+  Stage stage(ring);
+#pragma unroll 1
+  for (; length > 0; length -= WIDE_K) {
+    typename WideSums<COLUMNS>::Parts a[WIDE_STEPS];
+    sums.split(stage.a, a);
+    const u32 b = uniform(stage.address);
+    turns.wait();
+    const auto started = [&] {
+      turns.pass_after(0);
+      if (length > WIDE_K) stage = Stage(ring);
+    };
+    sums.add(a, b, started, [&] { ring.release(); });
+  }
+  return sums.finish(results);
+}
+
+// Each block stays on its multiprocessor and takes one task after another. Both operands may have any strides, and
+// A_ALONG_K and B_ALONG_K say whether the one along k is the shorter.
+template <int COLUMNS, bool A_ALONG_K, bool B_ALONG_K, bool FAST_FLOAT64>
+__global__ void __launch_bounds__(CONSUMERS + WARPGROUP, 1)
+multiply_wide(const Arguments<float> given, const Shape shape, const Doubts doubts) {
+  Doubts::Pending own = doubts.pending(shape, blockIdx.x);
+  if (!uniform(own.warps)) return;
+  const auto is_mine = [&] { return uniform(own.warps >> threadIdx.x / WARP & 1); };
+#if ARCH == 75  // Turing has no bfloat16
+  for (u32 number = blockIdx.x; own.warps; own = doubts.pending(shape, number += gridDim.x))
+    if (is_mine()) multiply_plainly<COLUMNS, FAST_FLOAT64>(given, shape, own.index);
+#else
+  using Stage = WideStage<COLUMNS, A_ALONG_K>;
+  using Registers = RegisterSplit<104, 200>;
+  typename Stage::Ring ring(dynamic_shared());
+  const int warpgroup = uniform(threadIdx.x / WARPGROUP);
+  if (warpgroup == CONSUMERS / WARPGROUP) {
+    Registers::for_loaders();
+    fill_stages<COLUMNS, B_ALONG_K, Stage>(given, shape, doubts, own, ring);
+  } else {
+    Registers::for_consumers();
+    const Turns<typename Stage::Ring, ARCH == 90> turns(warpgroup);
+    for (u32 number = blockIdx.x; uniform(own.warps); own = doubts.pending(shape, number += gridDim.x)) {
+      Results<COLUMNS> results;
+      const bool is_good = sum_products<COLUMNS, Stage>(ring, turns, uniform(shape.task(own.index).length()), results);
+      if (!is_mine()) continue;
+      if (is_good) store_results(given, shape, uniform(own.index), results);
+      else multiply_plainly<COLUMNS, FAST_FLOAT64>(given, shape, uniform(own.index));
+    }
+    turns.finish();
+  }
+#endif
+}
