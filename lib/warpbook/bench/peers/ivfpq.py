@@ -40,13 +40,13 @@ class Contents:
     @classmethod
     def of_faiss_file(cls, data: Array) -> Contents:
         file = reading.read(data.data)
-        m, nbits = file.coding.m, file.coding.nbits
-        nothing = np.empty(0, np.int32), np.empty((0, file.coding.code_size(file.dim)), np.uint8), np.empty(0, np.int64)
+        m, nbits = file.codec.m, file.codec.nbits
+        nothing = np.empty(0, np.int32), np.empty((0, file.codec.code_size), np.uint8), np.empty(0, np.int64)
         labels, words, ids = map(np.concatenate, zip(nothing, *(run[:3] for run in file.runs()), strict=True))
         if nbits < 8:
             bits = np.unpackbits(words, axis=1, count=m * nbits, bitorder="little")
             words = np.packbits(bits.reshape(len(ids), m, nbits), axis=2, bitorder="little")[..., 0]
-        return cls(file.centres, file.coding.codebooks, file.metric != "l2", labels, words, ids)
+        return cls(file.centres, file.codec.codebooks, file.metric != "l2", labels, words, ids)
 
     def decode(self, ids: Array) -> Array:
         rows = np.flatnonzero(np.isin(self.ids, ids))
