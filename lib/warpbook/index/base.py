@@ -86,10 +86,11 @@ class Index(ABC, Generic[S]):
 
     _state: State[S]
     _id_storage = "int64"
+    _metrics: tuple[str, ...] = METRICS
     _breaks_ties_by_id = True  # in a range; otherwise by the order of the rows
 
     def __init__(self, dim: int, metric: str, device: str | None) -> None:
-        self._dim, self._metric = whole_number(dim, "dim", at_least=1), one_of(metric, "metric", METRICS)
+        self._dim, self._metric = whole_number(dim, "dim", at_least=1), one_of(metric, "metric", self._metrics)
         self._card = choose_card(device)
         self._writing, self._next_id = released_at_fork(threading.Lock()), 0
         self._batcher = Batcher()
@@ -110,7 +111,7 @@ class Index(ABC, Generic[S]):
 
     @property
     def metric(self) -> str:
-        """One of "l2", "inner_product" and "cosine"."""
+        """One of "l2", "inner_product" and "cosine", or for a `FlatIndex` also "hamming"."""
         return self._metric
 
     @property
@@ -162,7 +163,7 @@ class Index(ABC, Generic[S]):
         ([-5, 40], [41])
         """
         with self._writing, self._call("add", x, ids) as call:
-            state, x = self._ready("add"), call.reach(as_vectors(x, "x", self._dim))
+            state, x = self._ready("add"), call.reach(as_vectors(x, "x", self._dim, self._metric))
             if ids is None:
                 ids, highest = automatic_ids(call, x, self._next_id, self._id_storage)
             else:
@@ -196,7 +197,7 @@ class Index(ABC, Generic[S]):
         (1, [[1.0, 1.0]])
         """
         with self._writing, self._call("upsert", x, ids) as call:
-            state, x = self._ready("upsert"), call.reach(as_vectors(x, "x", self._dim))
+            state, x = self._ready("upsert"), call.reach(as_vectors(x, "x", self._dim, self._metric))
             new_ids, highest = given_ids(call, ids, len(x), self._id_storage)
             columns = as_columns(attributes, len(x))
             if (kept := rows_to_keep(ids, new_ids, repeated)) is not None:
@@ -350,7 +351,7 @@ class Index(ABC, Generic[S]):
             return asked.within(call, within, self._metric, most, self._breaks_ties_by_id).result(call)
 
     def _asked(self, call: IndexCall, queries: ArrayLike, allow: Any, deny: Any, where: Any) -> tuple[S, Queries]:
-        state, vectors = self._ready(call.what), call.reach(as_vectors(queries, "queries", self._dim))
+        state, vectors = self._ready(call.what), call.reach(as_vectors(queries, "queries", self._dim, self._metric))
         filter = as_filter(allow, deny, len(vectors), len(state.store))
         return state.store, Queries(vectors, filter, as_where(where, len(vectors)), state.table)
 
@@ -396,7 +397,7 @@ class Index(ABC, Generic[S]):
             if x is None and ids is not None:
                 raise ValueError("ids is given without x; it names the rows of x")
             if x is not None:
-                x = call.reach(as_vectors(x, "x", self._dim))
+                x = call.reach(as_vectors(x, "x", self._dim, self._metric))
                 if len(x) != len(self):
                     raise ValueError(f"x has {len(x):,} rows; it must have one for each of the {len(self):,} stored")
                 ids = None if ids is None else call.place(given_ids(call, ids, len(x), self._id_storage)[0])

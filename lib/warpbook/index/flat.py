@@ -20,7 +20,7 @@ from warpbook.runtime.streaming import chunk_slices
 from warpbook.search.filters import Filter, RowFilter, is_among
 from warpbook.search.options import check_options
 from warpbook.search.ranges import Ranges
-from warpbook.search.vectors import Blocks, distance_type, naming_bad_rows, prepare, require_finite
+from warpbook.search.vectors import EXACT_METRICS, Blocks, distance_type, naming_bad_rows, prepare, require_finite
 
 MOST_DEAD = 0.05  # of the rows. A search pays for them, and for the small segments that replaced them.
 POOL_GROWTH = 1.25  # so that adding a row seldom copies the ids, which are small beside the rows
@@ -166,7 +166,7 @@ class FlatStore:
                     yield to_host(run)
 
     def _as_stored(self, rows: Array) -> Array:
-        dtype = distance_type(rows.dtype)
+        dtype = np.uint8 if self.rows.metric == "hamming" else distance_type(rows.dtype)
         if self.rows.metric != "cosine":
             return rows.astype(dtype, copy=False)
         wide = rows.astype(np.float64)
@@ -183,6 +183,7 @@ class FlatIndex(Index[FlatStore]):
 
     `dim` is the number of values in a vector, `metric` is "l2" (squared), "inner_product" or "cosine", and `device` is
     "cpu", "cuda" or "cuda:N". Without ids of your own, a vector's id is its position among those added.
+    With the metric "hamming", a vector is `dim` bytes of packed bits.
 
     >>> index = wb.FlatIndex(2)
     >>> ids = index.add([[0, 0], [3, 4]], ids=[10, 20])
@@ -190,6 +191,7 @@ class FlatIndex(Index[FlatStore]):
     [[[1.0, 18.0]], [[20, 10]]]
     """
 
+    _metrics = EXACT_METRICS
     _breaks_ties_by_id = False
 
     def __init__(self, dim: int, metric: str = "l2", *, device: str | None = None) -> None:
@@ -242,7 +244,7 @@ class FlatIndex(Index[FlatStore]):
     ) -> tuple[Any, Any, Any]:
         """Every vector within `radius`, as (offsets, distances, ids): query i owns offsets[i]:offsets[i + 1].
 
-        L2 keeps squared distances below the radius and the others keep scores above it, nearest first. More than
+        L2 and Hamming keep distances below the radius and the others keep scores above it, nearest first. More than
         `max_results` in all is a ValueError that gives the count. The other options are those of `search`.
 
         >>> index = wb.FlatIndex(1)

@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 HEADER = "<iqqq?i"  # dim, total, two that Faiss skips, trained, metric
+BINARY_HEADER = "<iiq?i"  # bits, bytes, total, trained, and a metric that is never read
+BINARY_TAGS = {b"IxF2": b"IBxF", b"IxMp": b"IBMp", b"IxM2": b"IBM2"}  # of the same kinds of index, for packed bits
 UNUSED = 2**20
 COSINE_MARK = int.from_bytes(b"cosine\0\0", "little")  # in the first that Faiss skips, in files of earlier releases
 TRAILER_MARK = int.from_bytes(b"warpbook", "little")  # in the second, in the first header of a file with a trailer
@@ -26,6 +28,10 @@ TAGS = {
     b"IxPT": "an index behind OPQ or another transform",
     b"IxMp": "an id map",
     b"IxM2": "an id map",
+    b"IBxF": "a flat binary index",
+    b"IBMp": "a binary id map",
+    b"IBM2": "a binary id map",
+    b"IBwF": "a binary IVF index",
     b"IxRF": "a refined index",
     b"IxPq": "a PQ index without lists",
     b"IxSQ": "a scalar-quantizer index without lists",
@@ -121,6 +127,13 @@ class Reader:
         name = "l2" if metric == L2 else "cosine" if mark == COSINE_MARK else "inner_product"
         return Header(dim, total, trained, name)
 
+    def binary_header(self, what: str) -> Header:
+        """It has no spare field to say whether a trailer follows. The `dim` that it gives counts bytes."""
+        bits, dim, total, trained, _ = self.fields(BINARY_HEADER, what)
+        whole = bits == 8 * dim > 0 and total >= 0
+        self.require(whole, f"{what} claims {total} vectors of {bits} bits in {dim} bytes")
+        return Header(dim, total, trained, "hamming")
+
 
 class Writer:
     def __init__(self, file: BinaryIO, *, has_trailer: bool = False) -> None:
@@ -156,6 +169,9 @@ class Writer:
 
     def header(self, tag: bytes, header: Header) -> None:
         """Cosine is written as the inner product that it is between rows of unit length."""
+        if header.metric == "hamming":
+            self.fields("4s", BINARY_TAGS[tag])
+            return self.fields(BINARY_HEADER, 8 * header.dim, header.dim, header.total, header.trained, L2)
         metric = L2 if header.metric == "l2" else INNER_PRODUCT
         self.fields("4s", tag)
         self.fields(HEADER, header.dim, header.total, UNUSED, self._next_mark, header.trained, metric)

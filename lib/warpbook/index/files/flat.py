@@ -1,9 +1,10 @@
 """Reads and writes the part of a Faiss file that holds a flat index."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from warpbook.index.files.contents import Floats
+from numpy.typing import NDArray
+
 from warpbook.index.files.fields import Header, Reader, Writer
 
 TAGS = (b"IxF2", b"IxFI")
@@ -11,10 +12,14 @@ TAGS = (b"IxF2", b"IxFI")
 
 class Flat(NamedTuple):
     header: Header
-    runs: Iterable[Floats]  # once read, a single view of the file, which may not be aligned
+    runs: Iterable[NDArray[Any]]  # float32, or packed bits. Once read, it is one unaligned view of the file
 
 
 def read_rows(file: Reader, header: Header, what: str) -> Flat:
+    if header.metric == "hamming":
+        codes, wanted = file.vector("u1", what), header.total * header.dim
+        file.require(len(codes) == wanted, f"{what} hold {len(codes):,} bytes, not {wanted:,}")
+        return Flat(header, [codes.reshape(header.total, header.dim)])
     return Flat(header, [file.floats((header.total, header.dim), what)])
 
 
@@ -25,7 +30,7 @@ def read_flat(file: Reader, what: str, rows: str) -> Flat:
 
 
 def write_flat(file: Writer, flat: Flat) -> None:
-    file.header(b"IxF2" if flat.header.metric == "l2" else b"IxFI", flat.header)
+    file.header(b"IxF2" if flat.header.metric in ("l2", "hamming") else b"IxFI", flat.header)
     file.fields("<Q", flat.header.total * flat.header.dim)
     for rows in flat.runs:
-        file.array(rows, "<f4")
+        file.array(rows, "u1" if flat.header.metric == "hamming" else "<f4")

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warpbook.index.files import row_types, tree
-from warpbook.index.files.contents import Contents, FlatContents, Floats, IVFContents, Run
+from warpbook.index.files.contents import Contents, FlatContents, Floats, IVFContents, Run, rows_per_run
 from warpbook.index.files.fields import Reader
 from warpbook.index.files.flat import Flat
 from warpbook.index.files.tree import IdMap, Linear, Node, Refined, Transform, Transformed
 from warpbook.runtime.checks import one_of
+from warpbook.runtime.streaming import chunk_slices
 
 Origin: TypeAlias = str | os.PathLike[str] | bytes | BinaryIO
 
@@ -32,7 +33,7 @@ def read(origin: Origin, name: str | None = None, metric: str | None = None, kin
     contents = replace(_flattened(file, node), settings=trailer.settings, sections=trailer.sections)
     if kind not in (None, contents.index_class):
         raise ValueError(f"{file.name} holds an index of class {contents.index_class}, not {kind}; load_index opens it")
-    allowed = ("l2",) if contents.metric == "l2" else ("inner_product", "cosine")
+    allowed = (contents.metric,) if contents.metric in ("l2", "hamming") else ("inner_product", "cosine")
     metric = contents.metric if metric is None else one_of(metric, f"metric for {file.name}", allowed)
     if isinstance(contents, IVFContents):
         return replace(
@@ -59,6 +60,10 @@ def bytes_of(origin: Any) -> NDArray[np.uint8]:
 
 def _in_own_types(file: Reader, contents: FlatContents, metric: str) -> FlatContents:
     """Without a trailer, or where cosine is opened as an inner product, the rows are the file's own."""
+    if metric == "hamming":
+        (rows,) = contents.runs()
+        spans = list(chunk_slices(len(rows), rows_per_run(contents.dim)))
+        return replace(contents, row_types=[("uint8", len(rows))], runs=lambda: (rows[span] for span in spans))
     (rows,), types, saved_metric = contents.runs(), contents.settings.get("row_types"), contents.metric
     if types is None or (saved_metric, metric) == ("cosine", "inner_product"):
         types, saved_metric = contents.row_types, "inner_product"

@@ -20,8 +20,9 @@ LARGEST = np.finfo(np.float32).max
 Rows = NDArray[Any]
 
 
-def file_rows(contents: FlatContents) -> Iterator[Floats]:
-    return (_narrowed(rows, contents.metric)[0] for rows in contents.runs())
+def file_rows(contents: FlatContents) -> Iterator[Rows]:
+    """Packed bits stay as they are."""
+    return (rows if contents.metric == "hamming" else _narrowed(rows, contents.metric)[0] for rows in contents.runs())
 
 
 def corrections(contents: FlatContents) -> Iterator[NDArray[Any]]:

@@ -4,7 +4,7 @@ from typing import NamedTuple, TypeAlias
 
 from warpbook.index.files import flat, ivf, trailer
 from warpbook.index.files.contents import Floats, Ids, IVFContents, Trailer
-from warpbook.index.files.fields import Header, Reader, Writer
+from warpbook.index.files.fields import BINARY_TAGS, Header, Reader, Writer
 from warpbook.index.files.flat import Flat
 
 MOST_LAYERS = 16  # far more than any program nests, so that a damaged file cannot exhaust the stack
@@ -61,20 +61,24 @@ Node: TypeAlias = Flat | IVFContents | IdMap | Refined | Transformed
 def read(file: Reader) -> tuple[Node, Trailer]:
     """One index, and its trailer if it has one. No byte beyond them is read."""
     node = _read_node(file, MOST_LAYERS)
+    if file.has_trailer is None:  # a binary index does not say
+        file.has_trailer = file.rest[: len(trailer.START)].tobytes() == trailer.START
     return node, trailer.read(file) if file.has_trailer else Trailer()
 
 
 def _read_node(file: Reader, layers_left: int) -> Node:
     file.require(layers_left, f"it nests more than {MOST_LAYERS} indexes")
-    tag = file.tag("the index", *flat.TAGS, *ivf.TAGS, b"IxMp", b"IxM2", b"IxPT", b"IxRF")
-    header = file.header("the header")
-    if tag in flat.TAGS:
+    tag = file.tag("the index", *flat.TAGS, *ivf.TAGS, b"IxMp", b"IxM2", b"IxPT", b"IxRF", *BINARY_TAGS.values())
+    is_binary = tag in BINARY_TAGS.values()
+    header = file.binary_header("the header") if is_binary else file.header("the header")
+    if tag in (*flat.TAGS, b"IBxF"):
         return flat.read_rows(file, header, "the vectors")
     if tag in ivf.TAGS:
         return ivf.read_ivf(file, tag, header)
 
     transforms = [_read_transform(file) for _ in range(file.fields("<i", "the transforms")[0] if tag == b"IxPT" else 0)]
     inner, dim = _read_node(file, layers_left - 1), header.dim
+    file.require(is_binary == (inner.header.metric == "hamming"), "it nests a binary index and one of floats")
     for transform in transforms:
         file.require(transform.dim_in == dim, f"a transform of {transform.dim_in} dimensions is given {dim}")
         dim = transform.dim_out
@@ -86,7 +90,7 @@ def _read_node(file: Reader, layers_left: int) -> Node:
         return Refined(header, inner, exact, *file.fields("<f", "the refining factor"))
     ids, held = file.vector("<i8", "the id map"), inner.header.total
     file.require(len(ids) == held, f"the id map has {len(ids):,} entries for {held:,} vectors")
-    return IdMap(header, inner, ids, finds_ids=tag == b"IxM2")
+    return IdMap(header, inner, ids, finds_ids=tag in (b"IxM2", b"IBM2"))
 
 
 def _read_transform(file: Reader) -> Transform:
