@@ -45,11 +45,12 @@ test-lowest:
 	$(call scratch_install,lowest) --constraint $(SCRATCH)/lowest/versions.txt --editable ".[$(call commas,$(EXTRAS_test))]"
 	$(SCRATCH)/lowest/bin/pytest $(ARGS)
 
-# The current LangChain, LlamaIndex and datasets, on warpbook.faiss.
+# The current releases of libraries that use Faiss, on warpbook.faiss.
 test-clients:
 	uv venv --quiet --clear --python $(PYTHON) $(SCRATCH)/clients
 	$(call scratch_install,clients) --editable ".[$(call commas,$(EXTRAS_run) test)]" \
-	  faiss-cpu datasets langchain-community llama-index-vector-stores-faiss
+	  faiss-cpu datasets langchain-community llama-index-vector-stores-faiss \
+	  pytorch-metric-learning sentence-transformers txtai
 	$(SCRATCH)/clients/bin/pytest tests/faiss/test_clients.py $(ARGS)
 
 # The API reference, from the docstrings.

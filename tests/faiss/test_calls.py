@@ -47,7 +47,17 @@ def assert_same_answers(index, other):
 
 @pytest.mark.parametrize("metric", [faiss.METRIC_L2, faiss.METRIC_INNER_PRODUCT])
 @pytest.mark.parametrize(
-    "description", ["IVF4,Flat", "IVF4,SQ8", "IVF4,SQfp16,IDMap2", "IVF4,PQ8x4", "IDMap,OPQ2_4,IVF4,PQ4x4,RFlat"]
+    "description",
+    [
+        "IVF4,Flat",
+        "IVF4,SQ8",
+        "IVF4,SQfp16,IDMap2",
+        "IVF4,PQ8x4",
+        "IDMap,OPQ2_4,IVF4,PQ4x4,RFlat",
+        "IDMap,SQ8",
+        "PQ8x4",
+        "PCAWR4,SQfp16",
+    ],
 )
 def test_faiss_opens_what_we_train_and_answers_alike(real, tmp_path, description, metric):
     untrained = real.deserialize_index(faiss.serialize_index(faiss.index_factory(8, description, metric)))
@@ -278,6 +288,120 @@ def test_a_file_that_cannot_be_used_is_a_runtime_error_that_names_it(real, tmp_p
         faiss.read_index("absent")
 
 
+@pytest.mark.parametrize("description", ["Flat", "IDMap,Flat", "IVF4,Flat", "IVF4,PQ8x4", "SQ8", "L2norm,PQ4x4,RFlat"])
+def test_the_metric_of_an_empty_index_can_be_set(real, description):
+    index = faiss.index_factory(8, description)
+    index.metric_type = faiss.METRIC_INNER_PRODUCT
+    index.train(X)
+    index.add_with_ids(X, np.arange(len(X))) if "IDMap" in description else index.add(X)
+    theirs = real.deserialize_index(faiss.serialize_index(index))
+    assert theirs.metric_type == index.metric_type == faiss.METRIC_INNER_PRODUCT
+    assert (np.diff(index.search(QUERIES, 5)[0]) <= 0).all()
+    assert_same_answers(index, theirs)
+
+
+def test_a_negative_seed_is_any_seed():
+    assert not np.array_equal(faiss.rand(9, -1), faiss.rand(9, -1))
+    assert len({faiss.Kmeans(8, 9, niter=1, seed=-1).train(X) for _ in range(3)}) > 1
+    index = faiss.index_factory(8, "IVF4,Flat")
+    index.cp.seed = -1
+    index.train(X)
+    assert index.is_trained
+
+
+def test_a_name_with_nothing_like_it_gets_no_guess():
+    with pytest.raises(AttributeError, match=r"not offered by warpbook.faiss; help\(faiss.IndexFlat\) lists what is"):
+        flat(X).permute_entries  # noqa: B018
+
+
+@pytest.mark.parametrize("description", ["SQ8", "SQfp16", "PQ4x4np", "PQ2x3np"])
+def test_codes_without_lists_are_faisss(real, description):
+    theirs = real.index_factory(8, description)
+    theirs.train(X)
+    index = faiss.deserialize_index(real.serialize_index(theirs)) if "PQ" in description else filled(description)
+    index.reset()
+    for each in (index, theirs):
+        each.add(X)
+        each.remove_ids(np.array([-7, 3, 5000]))
+    codes = index.sa_encode(X)
+    assert (codes == theirs.sa_encode(X)).mean() > 0.995  # a value may lie on the edge between two codes
+    np.testing.assert_array_equal(faiss.vector_to_array(index.codes), np.delete(codes, 3, axis=0).ravel())
+    np.testing.assert_allclose(index.sa_decode(codes), theirs.sa_decode(codes), atol=1e-5, strict=True)
+    assert index.sa_encode(X[:0]).shape == (0, index.code_size) and index.sa_decode(codes[:0]).shape == (0, 8)
+    assert_same_answers(wb.load_index(real.serialize_index(theirs).tobytes()), theirs)
+    whole = faiss.serialize_index(index)
+    for size in (40, 70, len(whole) - 1):
+        with pytest.raises(RuntimeError, match="cut off"):
+            faiss.deserialize_index(whole[:size])
+
+
+@pytest.mark.parametrize(("rows", "power"), [(600, 0), (600, -0.5), (6, 0)])
+def test_pca_finds_faisss_components(real, rows, power):
+    x = (X[:rows] * np.arange(1, 9) + 10).astype(np.float32)
+    mine, theirs = faiss.PCAMatrix(8, 3, power), real.PCAMatrix(8, 3, power)
+    for pca in (mine, theirs):
+        pca.train(x)
+    eigenvalues = faiss.vector_to_array(mine.eigenvalues)
+    np.testing.assert_allclose(eigenvalues[:3], real.vector_to_array(theirs.eigenvalues)[:3], rtol=1e-3)
+    reduced, expected = mine.apply(x), theirs.apply(x)
+    signs = np.sign((reduced * expected).sum(axis=0))
+    np.testing.assert_allclose(reduced * signs, expected, atol=1e-3 * np.abs(expected).max(), strict=True)
+    assert mine.is_orthonormal == theirs.is_orthonormal
+    if not power:
+        np.testing.assert_allclose(mine.reverse_transform(reduced), theirs.reverse_transform(expected), atol=0.05)
+
+
+def test_pca_refuses_what_it_cannot_learn_and_a_rotation_keeps_distances():
+    for pca, x, cause in [
+        (faiss.PCAMatrix(8, 3), X[:2], "fewer than d_out"),
+        (faiss.PCAMatrix(8, 9), X, "fewer than d_out"),
+        (faiss.PCAMatrix(8, 3), X * np.nan, "NaN"),
+        (faiss.PCAMatrix(8, 3, -0.5), 0 * X, "epsilon"),
+    ]:
+        with pytest.raises(RuntimeError, match=cause):
+            pca.train(x)
+    (rotated := faiss.PCAMatrix(8, 8, 0, True)).train(X)
+    turned = rotated.apply(X[:50])
+    np.testing.assert_allclose(*(faiss.pairwise_distances(x, x) for x in (turned, X[:50])), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("offset", [0, 1e4])
+def test_pairwise_distances(offset):
+    queries, rows = (np.float32(x + offset) for x in (QUERIES, X))
+    exact = np.square(queries[:, None] - rows, dtype=np.float64).sum(axis=2)
+    np.testing.assert_allclose(faiss.pairwise_distances(queries, rows), exact, atol=1e-6 * exact.max())
+    out = np.empty(exact.shape, np.float32)
+    assert faiss.pairwise_distance_gpu(None, queries, rows, out, faiss.METRIC_INNER_PRODUCT) is out
+    np.testing.assert_allclose(out, np.float64(queries) @ rows.T, atol=1e-6 * np.abs(out).max())
+    assert faiss.pairwise_distances(queries, rows[:0]).shape == (20, 0)
+
+
+def test_binary_indexes_and_those_of_floats_do_not_mix(real, tmp_path):
+    bits, codes = faiss.IndexBinaryFlat(16), np.packbits(np.hstack([X, X[::-1]]) > 0, axis=1)
+    for mistake, kind in [
+        (lambda: faiss.IndexBinaryFlat(12), RuntimeError),
+        (lambda: bits.add(X[:, :2]), TypeError),
+        (lambda: bits.add(codes[:, :1]), AssertionError),
+        (lambda: bits.merge_from(faiss.IndexFlatL2(16)), RuntimeError),
+        (lambda: faiss.IndexIDMap(bits), TypeError),
+        (lambda: faiss.IndexBinaryIDMap(faiss.IndexFlatL2(16)), TypeError),
+        (lambda: faiss.serialize_index(bits), TypeError),
+        (lambda: faiss.write_index_binary(flat(X), tmp_path / "x"), TypeError),
+        (lambda: faiss.deserialize_index(faiss.serialize_index_binary(bits)), RuntimeError),
+        (lambda: faiss.deserialize_index_binary(faiss.serialize_index(flat(X))), RuntimeError),
+    ]:
+        with pytest.raises(kind):
+            mistake()
+    for found, wanted in zip(*(each.knn_hamming(codes[:9], codes[:4], 6) for each in (faiss, real)), strict=True):
+        np.testing.assert_array_equal(found, wanted, strict=True)
+    own = wb.FlatIndex(2, "hamming")
+    own.add(codes, 7 * np.arange(len(codes)))
+    own.save(tmp_path / "x")
+    index = pickle.loads(pickle.dumps(faiss.read_index_binary(tmp_path / "x")))
+    np.testing.assert_array_equal(index.search(codes[:9], 3), own.search(codes[:9], 3))
+    np.testing.assert_array_equal(index.search_and_reconstruct(codes[:9], 1)[2][:, 0], codes[:9], strict=True)
+
+
 def test_kmeans(real):
     mine, theirs = faiss.Kmeans(8, 5, niter=3), real.Kmeans(8, 5, niter=3)
     assert mine.train(X, init_centroids=X[:5]) == pytest.approx(theirs.train(X, init_centroids=X[:5]), rel=1e-4)
@@ -327,20 +451,28 @@ def test_the_gpu_helpers_give_copies(device):
 @pytest.mark.parametrize(
     ("use", "kind", "nearest"),
     [
-        (lambda: faiss.IndexHNSWFlat, AttributeError, "IndexFlatL2"),
+        (lambda: faiss.IndexHNSWFlat, AttributeError, "IndexFlatL2.*build_index"),
+        (lambda: faiss.IndexBinaryHNSW, AttributeError, "IndexBinaryFlat"),
+        (lambda: faiss.index_binary_factory(8, "BIVF4"), RuntimeError, "'BFlat'"),
+        (
+            lambda: setattr(faiss.index_factory(8, "IDMap,IVF4,Flat"), "nprobe", 2),
+            AttributeError,
+            r".*ivf\(index\).nprobe",
+        ),
+        (lambda: flat(X).hnsw, AttributeError, ".*build_index"),
         (lambda: faiss.IndexIVFPQFastScan, AttributeError, "IndexIVFPQ"),
         (lambda: faiss.ScalarQuantizer(8, 0).QT_4bit, AttributeError, "QT_8bit"),
         (lambda: faiss.ScalarQuantizer.QT_4bit, AttributeError, "QT_8bit"),
         (lambda: flat(X).search_preassigned, AttributeError, "search"),
-        (lambda: faiss.index_factory(8, "HNSW32"), RuntimeError, "'Flat'"),
+        (lambda: faiss.index_factory(8, "HNSW32"), RuntimeError, "'Flat'.*build_index"),
         (lambda: faiss.index_factory(8, "IVF64_HNSW32,Flat"), RuntimeError, "'IVF1024,Flat'"),
         (lambda: faiss.index_factory(8, "IVF4,PQ4x4fs"), RuntimeError, "'IVF1024,PQ16'"),
-        (lambda: faiss.index_factory(8, "PCA4,Flat"), RuntimeError, "'OPQ"),
+        (lambda: faiss.index_factory(8, "ITQ4,Flat"), RuntimeError, "'PCAR"),
         (lambda: faiss.IndexFlat(8, 2), RuntimeError, "METRIC_L2"),
         (lambda: faiss.SearchParametersIVF(max_codes=9), RuntimeError, "nprobe"),
         (lambda: faiss.ParameterSpace().set_index_parameter(flat(X), "efSearch", 9), RuntimeError, "nprobe"),
         (lambda: setattr(faiss.index_factory(8, "IVF4,PQ4"), "polysemous_ht", 9), RuntimeError, "nprobe"),
-        (lambda: setattr(flat(X), "metric_type", 0), RuntimeError, "a new IndexFlat"),
+        (lambda: setattr(flat(X), "metric_type", 0), RuntimeError, "setting it before the first add"),
         (lambda: faiss.copy_array_to_vector(np.uint8([1]), flat(X).codes), RuntimeError, "a new index"),
         (lambda: faiss.Kmeans(8, 2).train(X, weights=X[:, 0]), RuntimeError, "repeating"),
         (lambda: faiss.serialize_index(flat(X), 1), RuntimeError, "0"),
@@ -358,7 +490,17 @@ def test_pickles_name_only_public_paths():
     index.search(X[:1], 1, params=params)
     lists, rotation = faiss.extract_index_ivf(index), index.index.chain.at(0)
     things = [rotation, index, index.id_map, index.index.chain, lists.pq, lists.invlists, lists.cp, lists.direct_map]
-    stored = pickle.dumps([*things, clustering, params, faiss.Kmeans(8, 2), faiss.VectorIOWriter()])
+    stored = pickle.dumps(
+        [
+            *things,
+            faiss.PCAMatrix(8, 2),
+            faiss.GpuIndexIVFPQConfig(),
+            clustering,
+            params,
+            faiss.Kmeans(8, 2),
+            faiss.VectorIOWriter(),
+        ]
+    )
     modules = {word for _, word, _ in pickletools.genops(stored) if isinstance(word, str) and "warpbook" in word}
     assert modules <= {"warpbook", "warpbook.faiss"}
     np.testing.assert_array_equal(pickle.loads(stored)[0].apply(X), rotation.apply(X))
@@ -370,6 +512,7 @@ warpbook.faiss.install()
 warpbook.faiss.install()
 import faiss
 from faiss import IndexFlatL2
+import faiss.contrib
 assert faiss is warpbook.faiss and importlib.util.find_spec("faiss")
 assert pickle.load(sys.stdin.buffer).reconstruct(0).tolist() == [1, 1]
 """

@@ -1,7 +1,8 @@
-"""LangChain, LlamaIndex and `datasets` on warpbook.faiss, and the real Faiss on their files: `make test-clients`."""
+"""Real libraries on warpbook.faiss, checked by the real Faiss: `make test-clients`."""
 
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -90,23 +91,96 @@ def datasets(folder):
     return files
 
 
+def vectors_of(texts):
+    return np.float32([np.random.default_rng(int(text)).normal(size=64) for text in texts])
+
+
+def txtai(folder):
+    from txtai import Embeddings
+
+    os.environ["ALLOW_RESOLVE_TRANSFORM"] = "True"  # so that a saved index may name `vectors_of`
+    answers = {}
+    for name, rows, options in (
+        ("flat", 300, {}),
+        ("int8", 300, {"faiss": {"quantize": True}}),
+        ("binary", 300, {"quantize": 1}),
+        ("lists", 5100, {"faiss": {"nprobe": 999}}),  # all lists, since training finds other centres
+    ):
+        embeddings = Embeddings(transform="__main__.vectors_of", **options)
+        embeddings.index((row, str(row), None) for row in range(rows))
+        assert embeddings.config["backend"] == "faiss"  # if an import fails, it takes NumPy
+        embeddings.upsert((row, str(row), None) for row in range(rows - 5, rows + 5))
+        embeddings.delete([0, 7])
+        embeddings.save(str(folder / name))
+        (loaded := Embeddings()).load(str(folder / name))
+        answers[name] = loaded.batchsearch([str(row) for row in (7, 250, rows + 1, rows + 9)], 5)
+        answers[f"{name} count"] = loaded.count()
+    return answers
+
+
+def metric_learning(folder):
+    import faiss
+    import torch
+    from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
+    from pytorch_metric_learning.utils.inference import FaissKNN, run_pca
+
+    device = "cuda" if torch.cuda.is_available() and faiss.get_num_gpus() else "cpu"
+    labels = torch.arange(300, device=device) % 3
+    rows = torch.tensor(VECTORS, device=device) + labels[:, None]
+    answers = AccuracyCalculator(exclude=("NMI", "AMI"), device=rows.device).get_accuracy(rows, labels)
+    assert AccuracyCalculator(include=("NMI",), device=rows.device).get_accuracy(rows, labels)["NMI"] > 0.5
+    search = FaissKNN(reset_before=False, reset_after=False, index_init_fn=faiss.IndexFlatIP)
+    search.train(rows)
+    search.save(str(folder / "index"))
+    search.load(str(folder / "index"))
+    distances, ids = search(rows[:9], 5, ref_includes_query=True)
+    return answers | {"distances": distances.tolist(), "ids": ids.tolist(), "pca": run_pca(rows, 2).abs().tolist()}
+
+
+def sentence_transformers(folder):
+    from sentence_transformers.util.quantization import quantize_embeddings, semantic_search_faiss
+
+    answers, vectors = {}, np.random.default_rng(0).normal(size=(300, 100)).astype(np.float32)
+    for precision, rescore in (("ubinary", True), ("ubinary", False), ("float32", False)):
+        corpus = quantize_embeddings(vectors, precision)
+        queries = vectors[:9] if rescore else corpus[:9]
+        found, _ = semantic_search_faiss(queries, corpus, corpus_precision=precision, top_k=5, rescore=rescore)
+        answers[f"{precision} {rescore}"] = [[(hit["corpus_id"], hit["score"]) for hit in hits] for hits in found]
+    return answers
+
+
 CLIENTS = {"langchain_community": langchain, "llama_index": llama_index, "datasets": datasets}
+COMPARED = {"txtai": txtai, "pytorch_metric_learning": metric_learning, "sentence_transformers": sentence_transformers}
+
+
+def result_of(package, library, folder):
+    """From a process of its own, since this one has the real Faiss."""
+    if not ((spec := importlib.util.find_spec(package)) and (spec.origin or package == "llama_index")):
+        pytest.skip(f"needs {package}: run `make test-clients`")
+    (folder := folder / library).mkdir()
+    subprocess.run([sys.executable, "-P", __file__, package, library, folder], check=True)
+    return json.loads((folder / "result.json").read_text())
+
+
+@pytest.mark.parametrize("package", COMPARED)
+def test_a_client_gives_the_answers_that_it_gives_on_faiss(real, tmp_path, package):
+    found, expected = (result_of(package, library, tmp_path) for library in ("warpbook", "faiss"))
+    assert found.keys() == expected.keys()
+    for name, wanted in expected.items():
+        np.testing.assert_allclose(found[name], wanted, rtol=1e-5, atol=1e-4, err_msg=name)
 
 
 @pytest.mark.parametrize("package", CLIENTS)
 def test_a_client_adds_searches_deletes_saves_and_reloads(real, tmp_path, package):
-    if not ((spec := importlib.util.find_spec(package)) and (spec.origin or package == "llama_index")):
-        pytest.skip(f"needs {package}: run `make test-clients`")
-    subprocess.run([sys.executable, "-P", __file__, package, tmp_path], check=True)  # this process has the real Faiss
-    for path, (count, id_of_row_250) in json.loads((tmp_path / "written.json").read_text()).items():
+    for path, (count, id_of_row_250) in result_of(package, "warpbook", tmp_path).items():
         index = real.read_index(path)
         assert (index.ntotal, index.search(VECTORS[250:251], 1)[1][0, 0]) == (count, id_of_row_250)
 
 
 if __name__ == "__main__":
-    import warpbook.faiss
-
-    warpbook.faiss.install()
-    files = CLIENTS[sys.argv[1]](folder := Path(sys.argv[2]))
-    assert sys.modules["faiss"] is warpbook.faiss
-    (folder / "written.json").write_text(json.dumps({str(path): expected for path, expected in files.items()}))
+    package, library, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
+    if library == "warpbook":
+        importlib.import_module("warpbook.faiss").install()
+    result = (CLIENTS | COMPARED)[package](folder)
+    assert sys.modules["faiss"].__name__.startswith(library)
+    (folder / "result.json").write_text(json.dumps({str(name): value for name, value in result.items()}))

@@ -23,7 +23,13 @@ KINDS = [
     "IVF4,PQ4x4np",
     "OPQ2_4,IVF4,Flat",
     "IVF4,SQ8,RFlat",
+    "SQ8",
+    "IDMap2,SQfp16",
+    "PQ4x4np",
+    "PCA4,Flat",
+    "IDMap,PCAWR4,SQ8",
 ]
+BINARY_KINDS = ["BFlat", "IDMap,BFlat", "IDMap2,BFlat"]
 SELECTORS = [
     lambda faiss, ids: faiss.IDSelectorBatch(ids),
     lambda faiss, ids: faiss.IDSelectorArray(ids),
@@ -56,7 +62,7 @@ class Program:
         return rng.normal(size=(rng.integers(least, most), D))
 
     def params(self, rng):
-        if rng.random() < 0.4:
+        if rng.random() < 0.4 or self.kind.startswith("PQ"):  # where Faiss takes no selector
             return None
         faiss, nprobe = self.faiss, int(rng.integers(1, 6))
         sel = self.selector(rng) if rng.random() < 0.7 else None
@@ -143,6 +149,54 @@ class Program:
 STEPS = [name for name in vars(Program) if name[0] != "_" and name not in ("rows", "params", "selector", "fill")]
 
 
+class BinaryProgram(Program):
+    def __init__(self, faiss, kind, metric):
+        self.faiss, self.kind, self.index, self.unused_id = faiss, kind, faiss.index_binary_factory(24, kind), 0
+
+    def rows(self, rng, least=0, most=12):
+        return rng.integers(0, 256, (rng.integers(least, most), 3), np.uint8)
+
+    def merge_from(self, rng):
+        other = self.faiss.index_binary_factory(24, self.kind)
+        self.fill(other if self.faiss is ours else self.index, rng)  # Faiss cannot merge these, so it adds
+        if self.faiss is ours:
+            self.index.merge_from(other)
+        return other.search(self.rows(rng), 1)
+
+    def set_nprobe(self, rng):
+        return hasattr(self.index, "nprobe")
+
+    def clone(self, rng):
+        if self.faiss is ours or self.kind == "BFlat":  # Faiss clones no other
+            self.index = self.faiss.clone_binary_index(self.index)
+
+    def pass_through_the_other_library(self, rng):
+        other = real if self.faiss is ours else ours
+        there = other.deserialize_index_binary(self.faiss.serialize_index_binary(self.index))
+        self.index = self.faiss.deserialize_index_binary(other.serialize_index_binary(there))
+        return type(self.index).__name__
+
+
+class GpuProgram(Program):
+    """Before each add, the index becomes one of our GPU classes, in one of the three ways."""
+
+    def add(self, rng):
+        way, resources, config = self.index.ntotal // 3 % 3, ours.StandardGpuResources(), ours.GpuIndexIVFConfig()
+        config.indicesOptions = (ours.INDICES_CPU, ours.INDICES_32_BIT, ours.INDICES_64_BIT)[self.index.ntotal % 3]
+        moved = ours.index_cpu_to_gpu(resources, 0, self.index)
+        if way:
+            moved = type(moved)(resources, self.index if way == 1 else ours.deserialize_index(self.empty), config)
+        if way == 2:
+            moved.copyFrom(self.index)
+        self.index = moved
+        super().add(rng)
+
+    def clone(self, rng):
+        if isinstance(self.index, ours.GpuIndex):
+            self.index.copyTo(copied := ours.deserialize_index(self.empty))
+            self.index = copied
+
+
 def outcome(program, step, seed):
     try:
         result = getattr(program, step)(np.random.default_rng(seed))
@@ -151,12 +205,17 @@ def outcome(program, step, seed):
     return *(result if isinstance(result, tuple) else [result]), program.index.ntotal
 
 
-@pytest.mark.parametrize("metric", [ours.METRIC_L2, ours.METRIC_INNER_PRODUCT], ids=["l2", "ip"])
-@pytest.mark.parametrize("kind", KINDS)
+CASES = [(Program, kind, metric) for kind in KINDS for metric in (ours.METRIC_L2, ours.METRIC_INNER_PRODUCT)]
+CASES += [(BinaryProgram, kind, None) for kind in BINARY_KINDS]
+CASES += [(GpuProgram, kind, place % 2) for place, kind in enumerate(["Flat", "IVF4,Flat", "IVF4,SQ8", "IVF4,PQ4x4np"])]
+
+
+@pytest.mark.parametrize(("program", "kind", "metric"), CASES)
 @settings(max_examples=25, phases=[Phase.generate])
 @given(st.lists(st.tuples(st.sampled_from([*STEPS, "add", "search"]), st.integers(0, 999)), min_size=8, max_size=20))
-def test_the_same_calls_give_the_same_results(kind, metric, steps):
-    theirs, mine = Program(real, kind, metric), Program(ours, kind, metric)
+def test_the_same_calls_give_the_same_results(program, kind, metric, steps):
+    theirs = (Program if program is GpuProgram else program)(real, kind, metric)
+    mine = program(ours, kind, metric)
     for place, (step, seed) in enumerate([("add", 0), *steps, ("search", 1)]):
         expected, found = outcome(theirs, step, (seed, place)), outcome(mine, step, (seed, place))
         assert [type(value) for value in found] == [type(value) for value in expected], (step, found, expected)

@@ -127,9 +127,9 @@ def test_untrained_indexes_are_saved_too(untrained, kind, faiss, vectors, saved)
     ("factory", "named"),
     [
         ("HNSW8", "HNSW"),
-        ("PQ4", "PQ index without lists"),
+        ("SQ4", "of type 1"),
         ("IVF4,SQ4", "type 1"),
-        ("PCA4,Flat", "PCA"),
+        ("PCA4,Flat", "dimensions to 4"),
         ("OPQ2_4,IVF4,PQ2", "8 dimensions to 4"),
         ("RR8,IVF4,Flat", "rotated IVFIndex"),
         ("IVF4,SQ8,RFlat", "refined IVFIndex"),

@@ -2,14 +2,23 @@
 
 # ruff: noqa: F401
 import inspect
-import re
 import sys
 import typing
 import warnings
 
 from warpbook import released
+from warpbook.faiss import conventions
 from warpbook.faiss.base import Index
+from warpbook.faiss.binary import (
+    IndexBinary,
+    IndexBinaryFlat,
+    IndexBinaryIDMap,
+    IndexBinaryIDMap2,
+    index_binary_factory,
+    knn_hamming,
+)
 from warpbook.faiss.clustering import Clustering, ClusteringParameters, Kmeans
+from warpbook.faiss.coded import IndexPQ, IndexScalarQuantizer
 from warpbook.faiss.conventions import (
     METRIC_INNER_PRODUCT,
     METRIC_L2,
@@ -20,8 +29,6 @@ from warpbook.faiss.conventions import (
     swig_ptr,
     vector_to_array,
 )
-from warpbook.faiss.conventions import nearest_name as _nearest_name
-from warpbook.faiss.conventions import not_offered as _not_offered
 from warpbook.faiss.factory import (
     ParameterSpace,
     downcast_index,
@@ -37,9 +44,13 @@ from warpbook.faiss.files import (
     IO_FLAG_SKIP_PRECOMPUTE_TABLE,
     clone_index,
     deserialize_index,
+    deserialize_index_binary,
     read_index,
+    read_index_binary,
     serialize_index,
+    serialize_index_binary,
     write_index,
+    write_index_binary,
 )
 from warpbook.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2
 from warpbook.faiss.functions import (
@@ -48,24 +59,43 @@ from warpbook.faiss.functions import (
     normalize_L2,
     omp_get_max_threads,
     omp_set_num_threads,
+    pairwise_distances,
     rand,
     randn,
 )
 from warpbook.faiss.gpu import (
     GpuClonerOptions,
-    GpuIndexFlat,
-    GpuIndexFlatConfig,
-    GpuIndexFlatIP,
-    GpuIndexFlatL2,
     GpuMultipleClonerOptions,
-    StandardGpuResources,
-    get_num_gpus,
     index_cpu_to_all_gpus,
     index_cpu_to_gpu,
     index_cpu_to_gpu_multiple_py,
     index_cpu_to_gpus_list,
     index_gpu_to_cpu,
     knn_gpu,
+    pairwise_distance_gpu,
+)
+from warpbook.faiss.gpu_indexes import (
+    INDICES_32_BIT,
+    INDICES_64_BIT,
+    INDICES_CPU,
+    INDICES_IVF,
+    GpuIndex,
+    GpuIndexBinaryFlat,
+    GpuIndexConfig,
+    GpuIndexFlat,
+    GpuIndexFlatConfig,
+    GpuIndexFlatIP,
+    GpuIndexFlatL2,
+    GpuIndexIVF,
+    GpuIndexIVFConfig,
+    GpuIndexIVFFlat,
+    GpuIndexIVFFlatConfig,
+    GpuIndexIVFPQ,
+    GpuIndexIVFPQConfig,
+    GpuIndexIVFScalarQuantizer,
+    GpuIndexIVFScalarQuantizerConfig,
+    StandardGpuResources,
+    get_num_gpus,
 )
 from warpbook.faiss.ivf import (
     DirectMap,
@@ -77,6 +107,7 @@ from warpbook.faiss.ivf import (
     ProductQuantizer,
     ScalarQuantizer,
 )
+from warpbook.faiss.pca import PCAMatrix
 from warpbook.faiss.selectors import (
     IDSelector,
     IDSelectorAll,
@@ -111,21 +142,27 @@ from warpbook.faiss.wrappers import IndexIDMap, IndexIDMap2, IndexPreTransform, 
 __version__ = "1.16.1"  # of the Faiss whose behaviour this follows; other libraries compare it
 
 # Faiss's second names for the same things.
+GpuIndexBinaryFlatConfig = GpuIndexConfig
 GpuParameterSpace = ParameterSpace
 IVFSearchParameters = SearchParametersIVF
-downcast_VectorTransform = downcast_index
+clone_binary_index = clone_index
+downcast_IndexBinary = downcast_VectorTransform = downcast_index
+index_binary_cpu_to_gpu = index_cpu_to_gpu
+index_binary_gpu_to_cpu = index_gpu_to_cpu
 vector_float_to_array = vector_to_array
 
 # Faiss's pickles name one of these modules, after the processor that they were made on.
 _BUILDS = ("swigfaiss", "swigfaiss_avx2", "swigfaiss_avx512", "swigfaiss_avx512_spr", "swigfaiss_sve")
 # Where spelling would point to the wrong thing. The first that matches counts.
 _NEAREST = {
-    r"^Index.*(HNSW|NSG|NNDescent|Cagra|SVS)": "IndexFlatL2, which is exact and on a GPU quick, or IndexIVFFlat",
+    r"^(Gpu)?IndexBinary": "IndexBinaryFlat, which is exact and on a GPU quick",
+    r"HNSW|NSG|NNDescent|Cagra|SVS": f"IndexFlatL2, which is exact and on a GPU quick, or {conventions.NO_GRAPHS}",
     r"^Index(Shards|Replicas)": "one index on one GPU, or warpbook.cluster",
-    r"^IndexBinary": "IndexFlatL2 over np.unpackbits of the codes, whose distance is Hamming's",
-    r"^(IndexPQ|IndexLSH|Index.*RaBitQ)": "IndexIVFPQ",
-    r"^(PCAMatrix|RandomRotationMatrix|ITQ)": "OPQMatrix",
+    r"^IndexLSH": "IndexBinaryFlat over np.packbits(x > 0, axis=1)",
+    r"^Index.*RaBitQ": "IndexIVFPQ",
+    r"^(RandomRotationMatrix|ITQ)": "PCAMatrix with random_rotation, or OPQMatrix",
     r"^SearchParameters": "SearchParametersIVF",
+    r"^contrib$": "`import faiss.contrib.torch_utils`",
     r"^METRIC_": "METRIC_L2 or METRIC_INNER_PRODUCT",
 }
 
@@ -145,8 +182,7 @@ def install() -> None:
 def __getattr__(name: str) -> typing.Any:
     if name in _BUILDS:
         return sys.modules[__name__]
-    advice = (advice for family, advice in _NEAREST.items() if re.search(family, name))
-    raise AttributeError(_not_offered(f"faiss.{name}", next(advice, None) or _nearest_name(name, __all__)))
+    raise conventions.unknown_name("faiss", name, __all__, _NEAREST)
 
 
 __all__ = [name for name, value in globals().items() if name[0] != "_" and not inspect.ismodule(value)]

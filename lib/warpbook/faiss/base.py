@@ -3,23 +3,28 @@
 import copy
 import threading
 from importlib import import_module
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from warpbook.faiss import tensors
 from warpbook.faiss.conventions import (
     FARTHEST,
+    METRIC_INNER_PRODUCT,
+    METRIC_L2,
     Strict,
     as_ids,
-    as_rows,
+    as_placed_rows,
     into_output,
     metric_name,
+    refusal,
     runtime_errors,
     set_once,
 )
 from warpbook.faiss.selectors import IDSelector, IDSelectorArray, SearchParameters
+from warpbook.faiss.tensors import keeps_kind
 from warpbook.index import layers
-from warpbook.runtime.arrays import Array, ArrayLike
+from warpbook.runtime.arrays import Array, ArrayLike, is_cupy, to_host
 from warpbook.runtime.forks import released_at_fork
 
 Found = tuple[Array, Array]
@@ -32,7 +37,8 @@ SAFE_VALUE = 3e4  # every storage can hold smaller values, so an add that waits 
 class Index(Strict):
     """What every index does. `d` is the length of a vector, and `ntotal` the number of vectors.
 
-    Arrays come in as NumPy arrays, are converted to float32 and int64, and go out as such.
+    Arrays are converted to float32 and int64. CUDA tensors and CuPy arrays give results of their own kind, as do
+    tensors on the CPU once `contrib.torch_utils` is imported. All else gives NumPy arrays.
 
     >>> index = faiss.IndexFlatL2(2)
     >>> index.add(np.float32([[0, 0], [3, 4]]))
@@ -42,15 +48,35 @@ class Index(Strict):
     """
 
     d: int = set_once()
-    metric_type: int = set_once()
     metric_arg = 0.0  # neither metric reads it
     verbose = False
     own_fields = False
     referenced_objects = ()
 
-    def __init__(self, d: int, metric: int) -> None:
-        metric_name(metric)
-        self.d, self.metric_type = d, metric
+    _row_type: ClassVar[type] = np.float32
+    _advice: ClassVar = {
+        r"^(hnsw|nsg|efSearch|efConstruction)$": "an IVF index's nprobe, which warpbook.build_index sets for a recall",
+        r"^(nprobe|nlist|quantizer|invlists|.*direct_map.*)$": (
+            "faiss.extract_index_ivf(index).{name}, if it wraps an IVF index; without one, all vectors are searched"
+        ),
+        r"^k_factor$": 'ParameterSpace().set_index_parameter(index, "k_factor_rf", factor), if it is refined',
+    }
+
+    def __init__(self, d: int) -> None:
+        self.d = d
+
+    @property
+    def metric_type(self) -> int:
+        """`METRIC_L2` or `METRIC_INNER_PRODUCT`. It can be set while the index is empty."""
+        return self._metric()
+
+    @metric_type.setter
+    def metric_type(self, metric: int) -> None:
+        if metric != self.metric_type:
+            metric_name(metric)
+            if self.ntotal:
+                raise refusal("changing metric_type of an index that holds vectors", "setting it before the first add")
+            self._set_metric(metric)
 
     @property
     def ntotal(self) -> int:
@@ -65,24 +91,28 @@ class Index(Strict):
         if trained != self.is_trained:
             raise self._not_implemented("setting is_trained")
 
+    @keeps_kind
     def train(self, x: ArrayLike) -> None:
         """Learns whatever the index needs before vectors can be added, from the n × d sample `x`."""
-        rows = as_rows(x, self.d)
+        rows = self._as_rows(x)
         with runtime_errors:
             self._train(rows)
 
+    @keeps_kind
     def add(self, x: ArrayLike) -> None:
         """Adds the rows of `x`, with ids that count on from `ntotal`."""
-        rows = as_rows(x, self.d)
+        rows = self._as_rows(x)
         with runtime_errors:
             self._add(rows, None)
 
+    @keeps_kind
     def add_with_ids(self, x: ArrayLike, ids: ArrayLike) -> None:
         """Adds the rows of `x` under `ids`. Only an IVF index and an id map can."""
-        rows = as_rows(x, self.d)
+        rows = self._as_rows(x)
         with runtime_errors:
             self._add(rows, as_ids(ids, len(rows)))
 
+    @keeps_kind
     def search(
         self,
         x: ArrayLike,
@@ -96,13 +126,14 @@ class Index(Strict):
 
         Where vectors run out, or a query is not finite, the id is -1 and the distance is the worst float32.
         """
-        queries = as_rows(x, self.d)
+        queries = self._as_rows(x)
         if not k > 0:
             raise AssertionError(f"k is {k}; it must be at least 1")
         with runtime_errors:
             try:
                 distances, ids = self._search(queries, k, params)
             except ValueError:
+                queries = to_host(queries)
                 if (finite := np.isfinite(queries).all(axis=1)).all():
                     raise
                 distances = np.full((len(queries), k), FARTHEST[self.metric_type])
@@ -114,12 +145,14 @@ class Index(Strict):
         """The ids that `search` gives."""
         return self.search(x, k, I=labels)[1]
 
+    @keeps_kind
     def range_search(self, x: ArrayLike, thresh: float, *, params: SearchParameters | None = None) -> Ranges:
         """`(lims, D, I)`: query i has `lims[i]:lims[i + 1]`, with a distance below `thresh` or a product above it."""
-        queries = as_rows(x, self.d)
+        queries = self._as_rows(x)
         with runtime_errors:
             return self._range_search(queries, float(thresh), params)
 
+    @keeps_kind
     def search_and_reconstruct(
         self,
         x: ArrayLike,
@@ -132,15 +165,19 @@ class Index(Strict):
     ) -> tuple[Array, Array, Array]:
         """What `search` gives, and the n × k × d vectors that it found; NaN where the id is -1."""
         distances, ids = self.search(x, k, params=params, D=D, I=I)
-        vectors, found = np.full((*ids.shape, self.d), np.nan, np.float32), ids != -1
+        wanted = as_ids(ids.reshape(-1)).reshape(ids.shape)
         with runtime_errors:
-            vectors[found] = self._vectors(ids[found])
+            found = self._vectors(wanted[wanted != -1])
+        vectors = np.empty((*wanted.shape, found.shape[1]), found.dtype)
+        vectors.view(np.uint8).fill(255)  # as a float32, all ones is NaN
+        vectors[wanted != -1] = found
         return distances, ids, into_output(vectors, R, "R")
 
     def reconstruct(self, key: int, x: Array | None = None) -> Array:
         """The stored vector with the id `key`, in `x` if that is given."""
-        return into_output(self.reconstruct_batch([key])[0], x, "x")
+        return self._reconstructed(self.reconstruct_batch([int(key)])[0], x)
 
+    @keeps_kind
     def reconstruct_batch(self, key: ArrayLike, x: Array | None = None) -> Array:
         """The stored vector of each id in `key`."""
         self._require_lookup()
@@ -151,7 +188,7 @@ class Index(Strict):
         """The `ni` stored vectors whose ids count on from `n0`; by default, all."""
         count = self.ntotal - n0 if ni == -1 else ni
         with runtime_errors:
-            return into_output(self._vectors_in_range(n0, count), x, "x")
+            return self._reconstructed(self._vectors_in_range(n0, count), x)
 
     def remove_ids(self, x: IDSelector | ArrayLike) -> int:
         """Removes the ids of an array or a selector, and returns how many vectors went. A flat index renumbers."""
@@ -181,10 +218,10 @@ class Index(Strict):
 
     def __getstate__(self) -> dict[str, bytes]:
         """The same state as in Faiss, so that its pickles open here too."""
-        return {"this": import_module("warpbook.faiss").serialize_index(self).tobytes()}
+        return {"this": import_module("warpbook.faiss.files").to_array(self).tobytes()}
 
     def __setstate__(self, state: dict[str, bytes]) -> None:
-        vars(self).update(vars(import_module("warpbook.faiss").deserialize_index(state["this"])))
+        vars(self).update(vars(import_module("warpbook.faiss.files").from_bytes(state["this"])))
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
         clone = object.__new__(type(self))
@@ -193,6 +230,31 @@ class Index(Strict):
 
     def _not_implemented(self, what: str) -> RuntimeError:
         return RuntimeError(f"{what} not implemented for this type of index, {type(self).__name__}")
+
+    def _refuse_ids(self, ids: Array | None) -> None:
+        if ids is not None:
+            raise RuntimeError(f"{self._not_implemented('add_with_ids')}; wrap it in an id map")
+
+    def _refuse_offset(self, add_id: int) -> None:
+        if add_id:
+            raise RuntimeError(f"add_id is {add_id}; this index numbers its rows itself, so it must be 0")
+
+    def _as_rows(self, x: ArrayLike) -> Array:
+        return as_placed_rows(x, self.d)
+
+    def _reconstructed(self, vectors: Array, out: Array | None) -> Array:
+        if out is None and tensors.torch_utils_imported and vectors.dtype == np.float32:
+            out = tensors.new_tensor(vectors.shape, self._tensor_device())
+        return into_output(vectors, out, "x")
+
+    def _tensor_device(self) -> str:
+        return "cpu"
+
+    def _metric(self) -> int:
+        raise NotImplementedError
+
+    def _set_metric(self, metric: int) -> None:
+        raise NotImplementedError
 
     def _train(self, x: Array) -> None:
         pass
@@ -231,8 +293,8 @@ class Index(Strict):
 class NativeBacked(Index):
     """Keeps its vectors in a native index, one of warpbook's. Small adds wait on the host, and go in together."""
 
-    def __init__(self, d: int, metric: int, native: Any) -> None:
-        super().__init__(d, metric)
+    def __init__(self, d: int, native: Any) -> None:
+        super().__init__(d)
         self._lock = released_at_fork(threading.RLock())
         self._set_native(native)
 
@@ -251,6 +313,9 @@ class NativeBacked(Index):
         memo[id(self._lock)] = released_at_fork(threading.RLock())
         return super().__deepcopy__(memo)
 
+    def _metric(self) -> int:
+        return METRIC_INNER_PRODUCT if self._native.metric == "inner_product" else METRIC_L2
+
     def _set_native(self, native: Any) -> None:
         """Called after every change but an add that waits. `_version` is a new object whenever the ids may differ."""
         self._native = native
@@ -259,7 +324,7 @@ class NativeBacked(Index):
 
     def _append(self, x: Array, ids: Array | None) -> None:
         with self._lock:
-            if 0 < x.size < WAITING_VALUES and np.abs(x).max() < SAFE_VALUE:
+            if 0 < x.size < WAITING_VALUES and not is_cupy(x) and np.abs(x).max() < SAFE_VALUE:
                 if self._waiting_values >= WAITING_VALUES:
                     self._flushed()
                 self._waiting.append((x.copy(), ids))
@@ -283,7 +348,7 @@ class NativeBacked(Index):
         return self._flushed().ids
 
     def _vectors(self, ids: Array) -> Array:
-        return self._flushed().reconstruct(ids) if len(ids) else np.empty((0, self.d), np.float32)
+        return self._flushed().reconstruct(ids) if len(ids) else np.empty((0, self._native.dim), self._row_type)
 
     def _filter(self, params: SearchParameters | None) -> dict[str, Any]:
         return {} if params is None or params.sel is None else params.sel._filter(self)
@@ -299,5 +364,6 @@ def padded(found: Found, metric: int) -> Found:
 
 def in_order_of_id(offsets: Array, distances: Array, ids: Array) -> Ranges:
     """Faiss gives a range in the order stored, and programs rely on that for a flat index."""
+    offsets, distances, ids = map(to_host, (offsets, distances, ids))
     order = np.lexsort((ids, np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))))
     return offsets.astype(np.uint64), distances[order], ids[order]

@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 
 from warpbook.faiss.base import Found, Index
-from warpbook.faiss.conventions import METRIC_L2, DefaultOnly, Objects, Strict, Vector, as_rows, refusal, runtime_errors
+from warpbook.faiss.conventions import (
+    METRIC_L2,
+    DefaultOnly,
+    Objects,
+    Strict,
+    Vector,
+    as_rows,
+    as_seed,
+    refusal,
+    runtime_errors,
+)
 from warpbook.faiss.flat import IndexFlatIP, IndexFlatL2
 from warpbook.ops.kmeans import sample, steps_for
 from warpbook.ops.knn import knn
@@ -42,9 +52,10 @@ def cluster(x: Array, k: int, cp: ClusteringParameters, metric: str, start: Arra
     if len(x) < k or len(start) > k:
         raise RuntimeError(f"{k} centroids need {k} training points, and at most as many to start from; x has {len(x)}")
     require_finite(x, "x")
-    with Call(None) as call:
-        rows = call.place(sample(x, k * max(1, cp.max_points_per_centroid), abs(cp.seed)))
-        runs = [_run(rows, k, cp, metric, call.place(start), abs(cp.seed) + redo) for redo in range(cp.nredo)]
+    seed = as_seed(cp.seed)
+    with Call(None, x) as call:
+        rows = call.place(sample(x, k * max(1, cp.max_points_per_centroid), seed))
+        runs = [_run(rows, k, cp, metric, call.place(start), seed + redo) for redo in range(cp.nredo)]
     sign = 1 if metric == "l2" else -1
     return min(runs, key=lambda run: sign * run[1][-1].obj if run[1] else 0)
 

@@ -1,18 +1,22 @@
 """How Faiss's objects behave, whatever they are: its errors, its strict attributes, its arrays and its vectors."""
 
 import difflib
-from collections.abc import Iterable
+import re
+import secrets
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from warpbook.runtime.arrays import Array, ArrayLike
+from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, as_output, is_cupy, is_torch, to_host
+from warpbook.runtime.call import Call
 
 METRIC_INNER_PRODUCT, METRIC_L2 = 0, 1
 METRIC_NAMES = {METRIC_INNER_PRODUCT: "inner_product", METRIC_L2: "l2"}
 FARTHEST = {METRIC_INNER_PRODUCT: np.finfo(np.float32).min, METRIC_L2: np.finfo(np.float32).max}  # beside the id -1
+NO_GRAPHS = "warpbook.build_index, which chooses and tunes an index for the recall that you ask for"
 
 
 def not_offered(what: str, nearest: str) -> str:
@@ -24,11 +28,21 @@ def refusal(what: str, nearest: str) -> NotImplementedError:
     return NotImplementedError(not_offered(what, nearest))
 
 
-def nearest_name(name: str, names: Iterable[str]) -> str:
-    """The longest name that starts this one, as Faiss names variants, or else the one spelt most like it."""
+def unknown_name(owner: str, name: str, names: Iterable[str], advice: Mapping[str, str]) -> AttributeError:
+    """Its advice is that of the first pattern in `advice` to match, or else a like name, or else where to look."""
     public = [known for known in names if not known.startswith("_")]
-    stems = [known for known in public if name.startswith(known) and 2 * len(known) > len(name)]
-    return max(stems, key=len) if stems else difflib.get_close_matches(name, public, 1, 0)[0]
+    nearest = [text.format(name=name) for pattern, text in advice.items() if re.search(pattern, name)]
+    # Faiss names a variant by adding to the name of the plain thing.
+    stems = [known for known in public if name.startswith(known if 2 * len(known) > len(name) else f"{known}_")]
+    nearest += sorted(stems, key=len, reverse=True) + difflib.get_close_matches(name, public, 1, 0.75)
+    if not nearest:
+        return AttributeError(f"{owner}.{name} is not offered by warpbook.faiss; help({owner}) lists what is")
+    return AttributeError(not_offered(f"{owner}.{name}", nearest[0]))
+
+
+def as_seed(seed: int) -> int:
+    """A negative one means any."""
+    return seed if seed >= 0 else secrets.randbits(31)
 
 
 def metric_name(metric: int) -> str:
@@ -58,14 +72,16 @@ class _StrictClass(type):
         raise _unknown(cls, name, dir(cls))
 
 
-def _unknown(kind: type, name: str, known: Iterable[str]) -> AttributeError:
+def _unknown(kind: Any, name: str, known: Iterable[str]) -> AttributeError:
     if name[0] == "_":
         return AttributeError(name)
-    return AttributeError(not_offered(f"{kind.__name__}.{name}", nearest_name(name, known)))
+    return unknown_name(f"faiss.{kind.__name__}", name, known, kind._advice)
 
 
 class Strict(metaclass=_StrictClass):
     """Refuses an attribute that its class does not have, since setting one would silently do nothing."""
+
+    _advice: ClassVar[Mapping[str, str]] = {}  # for names that Faiss has, by a pattern
 
     # Programs use these to say who frees a C++ object, as in `quantizer.this.disown()`. Here Python always does.
     thisown = True
@@ -117,8 +133,17 @@ def set_once() -> Any:
     return SetOnce()
 
 
+def as_placed(x: ArrayLike, name: str) -> Array:
+    """A tensor or a CuPy array stays where it is, so the caller must be `keeps_kind`."""
+    return as_array(x, name) if is_torch(x) or is_cupy(x) else np.asarray(x)
+
+
+def as_placed_rows(x: ArrayLike, d: int | None, name: str = "x") -> Array:
+    return as_rows(as_placed(x, name), d, name)
+
+
 def as_rows(x: ArrayLike, d: int | None, name: str = "x") -> Array:
-    rows = np.ascontiguousarray(x, np.float32)
+    rows = array_module(x).ascontiguousarray(x, np.float32)
     if rows.ndim != 2:
         raise ValueError(f"{name} has shape {rows.shape}; it must be n × d")
     if d is not None and rows.shape[1] != d:
@@ -127,7 +152,7 @@ def as_rows(x: ArrayLike, d: int | None, name: str = "x") -> Array:
 
 
 def as_ids(ids: ArrayLike, rows: int | None = None) -> Array:
-    values = np.asarray(ids)
+    values = np.asarray(ids.cpu() if is_torch(ids) else to_host(ids))
     if values.ndim != 1 or rows not in (None, len(values)):
         raise AssertionError(f"ids has shape {values.shape}; it must be ({'n' if rows is None else rows},)")
     if values.dtype.kind == "f" and not (exact := np.abs(values) < 2 ** (np.finfo(values.dtype).nmant + 1)).all():
@@ -139,12 +164,13 @@ def into_output(result: Array, out: Array | None, name: str) -> Array:
     """The result, in the caller's array if there is one."""
     if out is None:
         return result
-    if out.shape != result.shape:
-        raise AssertionError(f"{name} has shape {out.shape}; it must be {result.shape}")
-    if out.dtype != result.dtype:
-        raise TypeError(f"{name} holds {out.dtype}; it must hold {result.dtype}")
-    out[...] = result
-    return out
+    with Call("cpu", result, out) as call:
+        result, view = as_array(result, "the result"), as_output(out, name)
+        if view.shape != result.shape:
+            raise AssertionError(f"{name} has shape {view.shape}; it must be {result.shape}")
+        if view.dtype != result.dtype:
+            raise TypeError(f"{name} holds {view.dtype}; it must hold {result.dtype}")
+        return call.result(result, out)
 
 
 class Vector(Strict):

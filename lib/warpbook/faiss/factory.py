@@ -4,9 +4,11 @@ import re
 from typing import Any, TypeVar
 
 from warpbook.faiss.base import Index
-from warpbook.faiss.conventions import METRIC_L2, Strict, refusal
+from warpbook.faiss.coded import IndexPQ, IndexScalarQuantizer
+from warpbook.faiss.conventions import METRIC_L2, NO_GRAPHS, Strict, refusal
 from warpbook.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2
 from warpbook.faiss.ivf import IndexIVF, IndexIVFFlat, IndexIVFPQ, IndexIVFScalarQuantizer, ScalarQuantizer
+from warpbook.faiss.pca import PCAMatrix
 from warpbook.faiss.transforms import NormalizationTransform, OPQMatrix, VectorTransform
 from warpbook.faiss.wrappers import IndexIDMap, IndexIDMap2, IndexPreTransform, IndexRefineFlat, innermost, layers
 
@@ -18,11 +20,11 @@ MULTIPLES = {"": 1, "k": 1 << 10, "M": 1 << 20}
 # For each family that is not offered, the first that matches.
 NEAREST = {
     r"IVF\d+[kM]?[_(]|IMI": "'IVF1024,Flat', whose centres are searched exactly",
-    r"HNSW|NSG|NNDescent|SVS|Cagra": "'Flat', which is exact and on a GPU quick, or 'IVF1024,Flat'",
-    r"PCA|RR|ITQ|Pad": "'OPQ16_64', which also keeps 64 dimensions",
+    r"HNSW|NSG|NNDescent|SVS|Cagra": f"'Flat', which is exact and on a GPU quick, 'IVF1024,Flat', or {NO_GRAPHS}",
+    r"RR|ITQ|Pad": "'PCAR64' or 'OPQ16_64', which keep 64 dimensions",
     r"Refine": "'RFlat'",
-    r"SQ": "'IVF1024,SQ8' or 'IVF1024,SQfp16'",
-    r"Q|LSH": "'IVF1024,PQ16'",
+    r"SQ": "'SQ8' or 'SQfp16', alone or after 'IVF1024,'",
+    r"Q|LSH": "'IVF1024,PQ16' or 'PQ16'",
     r"": "'Flat' or 'IVF1024,Flat'",
 }
 
@@ -30,8 +32,8 @@ NEAREST = {
 def index_factory(d: int, description: str, metric: int = METRIC_L2) -> Any:
     """The index for vectors of `d` values that a string names, its parts separated by commas.
 
-    The index is `Flat`, or `IVF1024` and then `Flat`, `SQ8`, `SQfp16`, `PQ16` or `PQ16x4`. Before it may stand
-    `L2norm` and `OPQ16` or `OPQ16_64`, after it `RFlat`, and at either end `IDMap` or `IDMap2`.
+    The index is `Flat`, `SQ8`, `SQfp16`, `PQ16` or `PQ16x4`, alone or after `IVF1024`. Before it may stand `L2norm`,
+    `OPQ16`, `OPQ16_64` or `PCA64` (also with W, R or WR), after it `RFlat`, and at either end `IDMap` or `IDMap2`.
 
     >>> index = faiss.index_factory(64, "IDMap,OPQ16,IVF256,PQ16,RFlat")
     >>> faiss.extract_index_ivf(index).nlist
@@ -52,6 +54,10 @@ def index_factory(d: int, description: str, metric: int = METRIC_L2) -> Any:
         return inner
     if description == "Flat":
         return IndexFlat(d, metric)
+    if description in SCALAR_TYPES:
+        return IndexScalarQuantizer(d, SCALAR_TYPES[description], metric)
+    if codes := re.fullmatch(r"PQ(\d+)(?:x(\d+))?(?:np)?", description):
+        return IndexPQ(d, int(codes[1]), int(codes[2] or 8), metric)
     if lists := re.fullmatch(r"IVF(\d+)([kM]?),(Flat|SQ8|SQfp16|PQ(\d+)(?:x(\d+))?(np)?)", description):
         return _ivf_index(d, lists, metric)
     nearest = next(advice for family, advice in NEAREST.items() if re.search(family, description))
@@ -61,6 +67,8 @@ def index_factory(d: int, description: str, metric: int = METRIC_L2) -> Any:
 def _transform(d: int, name: str) -> VectorTransform | None:
     if rotation := re.fullmatch(r"OPQ(\d+)(?:_(\d+))?", name):
         return OPQMatrix(d, int(rotation[1]), int(rotation[2] or -1))
+    if pca := re.fullmatch(r"PCA(W?)(R?)(\d+)", name):
+        return PCAMatrix(d, int(pca[3]), -0.5 if pca[1] else 0, bool(pca[2]))
     return NormalizationTransform(d) if name in ("L2norm", "L2Norm") else None
 
 

@@ -5,7 +5,7 @@ A change that those have no call for is made to their `Contents`, the plain data
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from warpbook.faiss.conventions import (
     Strict,
     Vector,
     as_ids,
-    as_rows,
+    as_seed,
     metric_name,
     refusal,
     runtime_errors,
@@ -25,9 +25,11 @@ from warpbook.faiss.conventions import (
 )
 from warpbook.faiss.flat import IndexFlat
 from warpbook.faiss.selectors import IDSelector, IDSelectorArray, SearchParameters, SearchParametersIVF
+from warpbook.faiss.tensors import keeps_kind
 from warpbook.index import layers
 from warpbook.index.codecs import CODECS, Codec, Float32Codec, ProductCodec
 from warpbook.index.files.contents import IVFContents, Run
+from warpbook.index.ids import require_ids_fit
 from warpbook.runtime.arrays import Array, ArrayLike
 
 TRAINING_SETTINGS = ("niter", "nredo", "spherical", "int_centroids", "max_points_per_centroid")
@@ -79,6 +81,7 @@ class IndexIVF(NativeBacked):
     quantizer_trains_alone = 0
     parallel_mode = 0
     own_invlists = True
+    _reserved = 0  # vectors, for which each new native index makes room
 
     def __init__(self, quantizer: Index, d: int, nlist: int, metric: int, codec: Codec, by_residual: bool) -> None:
         self.d, self.nlist, self.quantizer = d, nlist, quantizer
@@ -98,7 +101,7 @@ class IndexIVF(NativeBacked):
             runs=list,
         )
         with runtime_errors:
-            super().__init__(d, metric, native_index(untrained, None))
+            super().__init__(d, native_index(untrained, None))
         self._codec, self._by_residual = codec, by_residual
 
     @property
@@ -171,9 +174,10 @@ class IndexIVF(NativeBacked):
             raise RuntimeError("direct map supported only for sequential ids; use DirectMap.Hashtable")
         self.direct_map = DirectMap(type)
 
+    @keeps_kind
     def update_vectors(self, keys: ArrayLike, x: ArrayLike) -> None:
         """Replaces the vectors of the ids in `keys` by the rows of `x`."""
-        rows = as_rows(x, self.d)
+        rows = self._as_rows(x)
         self.reconstruct_batch(ids := as_ids(keys, len(rows)))  # refuses an unknown id
         with self._lock, runtime_errors:
             self._flushed().upsert(rows, ids, repeated="last")
@@ -185,18 +189,17 @@ class IndexIVF(NativeBacked):
     def _centres(self) -> Array:
         if (held := self.quantizer.ntotal) != self.nlist:
             raise RuntimeError(f"the quantizer holds {held} centres; it must hold nlist = {self.nlist}")
-        return self.quantizer.reconstruct_n()
+        return self.quantizer._all_vectors()
 
     def _given_codec(self) -> Codec:
         """What the codes mean, as far as that is known without training."""
         return self._codec
 
     def _train(self, x: Array) -> None:
-        filled, seed = self.quantizer.ntotal == self.nlist, abs(self.cp.seed)
+        filled, seed = self.quantizer.ntotal == self.nlist, as_seed(self.cp.seed)
         if self.is_trained and filled and isinstance(self, IndexIVFFlat):
             return
-        if self.ntotal:
-            raise RuntimeError(f"the index holds {self.ntotal:,} vectors; call reset() before training it again")
+        self._require_empty()
         centres = self._centres() if filled else None
         if not filled and self._training_settings() != self._default_settings:
             metric = "inner_product" if self.cp.spherical else "l2"
@@ -205,7 +208,7 @@ class IndexIVF(NativeBacked):
         layers.train_with(native, x, seed, centres)
         if not filled:
             self.quantizer.reset()
-            self.quantizer.add(_contents_of(native).centres)
+            self.quantizer.add(contents_without_rows(native).centres)
         self._adopt(native)
 
     def _flushed(self) -> Any:
@@ -218,8 +221,8 @@ class IndexIVF(NativeBacked):
     def _native_with(self, runs: Iterable[Run] | None = None, **changes: Any) -> Any:
         """Another of warpbook's indexes, like this one but for `changes` to its contents and the rows in `runs`."""
         native = super()._flushed()
-        contents = replace(_contents_of(native), centres_inner_product=self.quantizer.metric_type != METRIC_L2)
-        run = _joined(_runs_of(native) if runs is None else list(runs))
+        contents = replace(contents_without_rows(native), centres_inner_product=self.quantizer.metric_type != METRIC_L2)
+        run = _joined(runs_of(native) if runs is None else list(runs))
         sizes = np.bincount(run[0].labels, minlength=self.nlist) if run else np.zeros(self.nlist, np.int64)
         return native_index(replace(contents, sizes=sizes, runs=lambda: run, **changes), native.device)
 
@@ -228,6 +231,8 @@ class IndexIVF(NativeBacked):
 
     def _adopt(self, native: Any) -> None:
         """Takes a native index whose centres are the quantizer's present ones."""
+        if self._reserved:
+            native.reserve(self._reserved)
         self._set_native(native)
         self._centres_version = self.quantizer._version
 
@@ -236,9 +241,22 @@ class IndexIVF(NativeBacked):
         layers.act_like_faiss(clone._native)
         return clone
 
+    def _set_metric(self, metric: int) -> None:
+        self._rebuild(metric=metric_name(metric))
+
+    def _store_ids(self, id_storage: str) -> None:
+        if id_storage != self._native.id_storage:
+            with self._lock, runtime_errors:
+                require_ids_fit("the index", *_bounds(self._ids()), id_storage)
+                self._rebuild(settings={"id_storage": id_storage})
+
+    def _require_empty(self) -> None:
+        if self.ntotal:
+            raise RuntimeError(f"the index holds {self.ntotal:,} vectors; call reset() before training it again")
+
     def _require_trained(self) -> None:
         if not self._native.is_trained:
-            raise RuntimeError("the IVF index is not trained (is_trained is False); call train() first")
+            raise RuntimeError("the index is not trained (is_trained is False); call train() first")
 
     def _add(self, x: Array, ids: Array | None) -> None:
         self._require_trained()
@@ -246,6 +264,8 @@ class IndexIVF(NativeBacked):
             raise RuntimeError("cannot have array direct map and add with ids; use DirectMap.Hashtable")
         if ids is not None and (ids == -1).any():
             raise RuntimeError("ids holds -1, which marks a missing result; any other id will do")
+        if ids is not None and self._native.id_storage == "int32":  # now, since the add may wait
+            require_ids_fit("ids", *_bounds(ids), "int32")
         with self._lock:
             if self._quantizer._version is not self._centres_version:
                 self._flushed()
@@ -285,13 +305,13 @@ class IndexIVF(NativeBacked):
             self._set_native(self._native)
             if renumber and removed:
                 gone = np.unique(ids)
-                self._rebuild(run._replace(ids=run.ids - gone.searchsorted(run.ids)) for run in _runs_of(self._native))
+                self._rebuild(run._replace(ids=run.ids - gone.searchsorted(run.ids)) for run in runs_of(self._native))
             return int(removed)
 
     def _merge_key(self) -> tuple[Any, ...]:
         if not self.direct_map.no():
             raise RuntimeError("merging an index with a direct map is not implemented; call make_direct_map(False)")
-        contents = _contents_of(self._flushed())
+        contents = contents_without_rows(self._flushed())
         learnt = [
             np.asarray(part).tolist() for part in (contents.centres, contents.codec.c_name, *contents.codec.learnt)
         ]
@@ -300,9 +320,11 @@ class IndexIVF(NativeBacked):
     def _merge(self, other: Self, add_id: int) -> None:
         if not other.ntotal:
             return
-        moved = [run._replace(ids=run.ids + add_id) for run in _runs_of(other._flushed())]
+        moved = [run._replace(ids=run.ids + add_id) for run in runs_of(other._flushed())]
         with self._lock:
-            layers.add_contents(self._flushed(), replace(_contents_of(other._native), runs=lambda: moved))
+            for run in moved:
+                require_ids_fit("otherIndex", *_bounds(run.ids), self._native.id_storage)
+            layers.add_contents(self._flushed(), replace(contents_without_rows(other._native), runs=lambda: moved))
             self._set_native(self._native)
         other.reset()
 
@@ -312,15 +334,18 @@ def native_index(contents: IVFContents, device: str | None) -> Any:
     return native
 
 
-def _contents_of(native: Any) -> IVFContents:
-    """All but the rows."""
+def contents_without_rows(native: Any) -> IVFContents:
     with layers.contents_of(native) as contents:
         return replace(contents, runs=list)  # type: ignore[no-any-return]
 
 
-def _runs_of(native: Any) -> list[Run]:
+def runs_of(native: Any) -> list[Run]:
     with layers.contents_of(native) as contents:
         return list(contents.runs())
+
+
+def _bounds(ids: Array) -> tuple[int, int]:
+    return int(ids.min(initial=0)), int(ids.max(initial=0))
 
 
 def _joined(runs: list[Run]) -> list[Run]:
@@ -333,7 +358,7 @@ def _joined(runs: list[Run]) -> list[Run]:
 
 
 class IndexIVFFlat(IndexIVF):
-    """An IVF index that keeps the vectors themselves. SetOnce a filled quantizer, it needs no training.
+    """An IVF index that keeps the vectors themselves. Given a filled quantizer, it needs no training.
 
     >>> quantizer = faiss.IndexFlatL2(1)
     >>> quantizer.add(np.float32([[0], [10]]))
@@ -390,6 +415,7 @@ class ProductQuantizer(Strict):
     """An index's `pq`: `M` slices of `dsub` values, each with `ksub` codewords in `centroids`."""
 
     verbose = False
+    _advice: ClassVar = {r"^(train|compute_codes|decode)$": "an IndexPQ's train, sa_encode and sa_decode"}
 
     def __init__(self, d: int, M: int, nbits: int, codebooks: Array | None = None) -> None:
         centroids = Vector(np.zeros(d << nbits) if codebooks is None else codebooks, np.float32, copy_of="pq.centroids")
@@ -398,7 +424,7 @@ class ProductQuantizer(Strict):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "verbose":
-            raise refusal(f"changing pq.{name}", "a new IndexIVFPQ")
+            raise refusal(f"changing pq.{name}", "a new index")
         super().__setattr__(name, value)
 
 
@@ -423,7 +449,7 @@ class IndexIVFPQ(IndexIVF):
 
     @property
     def pq(self) -> ProductQuantizer:
-        codec: Any = _contents_of(self._native).codec if self.is_trained else self._given or self._codec
+        codec: Any = contents_without_rows(self._native).codec if self.is_trained else self._given or self._codec
         return ProductQuantizer(self.d, codec.m, codec.nbits, codec.codebooks)
 
     @pq.setter

@@ -3,13 +3,14 @@
 import numpy as np
 
 from warpbook.faiss.conventions import DefaultOnly, Strict, Vector, as_rows, runtime_errors, set_once
-from warpbook.faiss.functions import normalize_L2
+from warpbook.faiss.functions import product, scale_to_unit_length
 from warpbook.index import IVFPQIndex, layers
-from warpbook.ops.gemm import gemm
 from warpbook.ops.kmeans import sample
-from warpbook.runtime.arrays import Array, ArrayLike
+from warpbook.runtime.arrays import Array, ArrayLike, array_module, to_host
+from warpbook.runtime.streaming import chunk_slices
+from warpbook.search.vectors import require_finite
 
-HOST_PRODUCTS = 1 << 22  # NumPy does so many in about the time of a trip to the GPU
+SUMMED_ROWS = 1 << 15  # at a time, as float64
 
 
 class VectorTransform(Strict):
@@ -28,7 +29,7 @@ class VectorTransform(Strict):
 
     def apply(self, x: ArrayLike) -> Array:
         """The transformed rows of `x`."""
-        raise NotImplementedError
+        return self._apply(as_rows(x, self.d_in))
 
     def apply_py(self, x: ArrayLike) -> Array:
         """An older name for `apply`."""
@@ -36,6 +37,10 @@ class VectorTransform(Strict):
 
     def reverse_transform(self, x: ArrayLike) -> Array:
         """The rows that `apply` would turn into those of `x`, as far as it loses nothing."""
+        raise NotImplementedError
+
+    def _apply(self, x: Array) -> Array:
+        """On the device of `x`."""
         raise NotImplementedError
 
     def _merge_key(self) -> tuple[object, ...]:
@@ -51,9 +56,8 @@ class NormalizationTransform(VectorTransform):
         super().__init__(d, d)
         self.norm = norm
 
-    def apply(self, x: ArrayLike) -> Array:
-        rows = as_rows(x, self.d_in).copy()
-        normalize_L2(rows)
+    def _apply(self, x: Array) -> Array:
+        scale_to_unit_length(rows := x.copy())
         return rows
 
     def reverse_transform(self, x: ArrayLike) -> Array:
@@ -76,15 +80,16 @@ class LinearTransform(VectorTransform):
         product = matrix @ matrix.T if self.d_out <= self.d_in else matrix.T @ matrix
         self.is_orthonormal = bool(np.allclose(product, np.eye(len(product)), atol=1e-3))
 
-    def apply(self, x: ArrayLike) -> Array:
-        turned = _product(as_rows(x, self.d_in), self._matrix().T)
-        return turned + self.b.data() if self.have_bias else turned
+    def _apply(self, x: Array) -> Array:
+        xp = array_module(x)
+        turned = product(x, xp.asarray(self._matrix()).T)
+        return turned + xp.asarray(self.b.data()) if self.have_bias else turned
 
     def reverse_transform(self, x: ArrayLike) -> Array:
         rows, matrix = as_rows(x, self.d_out), self._matrix()
         if not self.is_orthonormal:
             raise RuntimeError("reverse transform not implemented for non-orthonormal matrices")
-        return _product(rows - self.b.data() if self.have_bias else rows, matrix)
+        return product(rows - self.b.data() if self.have_bias else rows, matrix)
 
     def _matrix(self) -> Array:
         if not self.is_trained or self.A.size() != self.d_out * self.d_in:
@@ -95,8 +100,15 @@ class LinearTransform(VectorTransform):
         return *super()._merge_key(), self.A.data().tobytes(), self.b.data().tobytes()
 
 
-def _product(x: Array, matrix: Array) -> Array:
-    return x @ matrix if len(x) * matrix.size < HOST_PRODUCTS else gemm(x, matrix)
+def principal_axes(centred: Array) -> tuple[Array, Array]:
+    """The rows' sum of squares along each of the directions in which they vary, largest first, and those directions."""
+    require_finite(centred, "x")
+    scatter = np.zeros((centred.shape[1],) * 2)
+    for span in chunk_slices(len(centred), SUMMED_ROWS):
+        rows = centred[span].astype(np.float64)  # squaring would leave float32 too few digits for the small directions
+        scatter += product(rows.T, rows)
+    eigenvalues, axes = np.linalg.eigh(scatter)
+    return eigenvalues[::-1].clip(0), axes.T[::-1]
 
 
 class OPQMatrix(LinearTransform):
@@ -116,13 +128,13 @@ class OPQMatrix(LinearTransform):
         self.M = M
 
     def train(self, x: ArrayLike) -> None:
-        rows = sample(as_rows(x, self.d_in), self.max_train_points, seed=0)
+        rows = sample(to_host(as_rows(x, self.d_in)), self.max_train_points, seed=0)
         with runtime_errors:
             basis = np.eye(self.d_out, self.d_in, dtype=np.float32)
-            if self.d_out < self.d_in:  # the directions in which the rows vary most
-                basis = np.linalg.eigh(np.cov(rows, rowvar=False))[1].T[-self.d_out :].astype(np.float32)
+            if self.d_out < self.d_in:
+                basis = principal_axes(rows - rows.mean(axis=0))[1][: self.d_out].astype(np.float32)
             learner = IVFPQIndex(self.d_out, 1, self.M, rotate=True)
-            learner.train(_product(rows, basis.T))
+            learner.train(product(rows, basis.T))
             with layers.contents_of(learner) as contents:
                 rotation: Array = contents.rotation
         self.A._replace(rotation @ basis)

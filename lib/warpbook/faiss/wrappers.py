@@ -7,6 +7,7 @@ import numpy as np
 from warpbook.faiss.base import Found, Index, Ranges
 from warpbook.faiss.conventions import METRIC_L2, Objects, Vector, as_rows, set_once
 from warpbook.faiss.flat import IndexFlat
+from warpbook.faiss.ivf import IndexIVF
 from warpbook.faiss.selectors import (
     IDSelector,
     IDSelectorBatch,
@@ -16,14 +17,17 @@ from warpbook.faiss.selectors import (
     selector_of,
 )
 from warpbook.faiss.transforms import VectorTransform
-from warpbook.runtime.arrays import Array, ArrayLike
+from warpbook.runtime.arrays import Array, ArrayLike, gpu_of, is_cupy, to_host
+from warpbook.runtime.lazy import cp
 
 
 class Wrapper(Index):
     """Passes to the inner index whatever a subclass does not change."""
 
     def __init__(self, inner: Index, d: int) -> None:
-        super().__init__(d, inner.metric_type)
+        if not isinstance(inner, Index) or inner._row_type is not self._row_type:
+            raise TypeError(f"index is {inner!r}, which an {type(self).__name__} cannot wrap")
+        super().__init__(d)
         self._inner = inner
 
     @property
@@ -40,6 +44,12 @@ class Wrapper(Index):
 
     def reset(self) -> None:
         self._inner.reset()
+
+    def _metric(self) -> int:
+        return self._inner.metric_type
+
+    def _set_metric(self, metric: int) -> None:
+        self._inner.metric_type = metric
 
     def _train(self, x: Array) -> None:
         self._inner._train(x)
@@ -66,6 +76,7 @@ class IndexIDMap(Wrapper):
         super().__init__(index, index.d)
         self.index, self.id_map = index, Vector(ids, np.int64)
         self._sorted: tuple[object, Array, Array] = (None, None, None)
+        self._on_card: tuple[object, Array] = (None, None)
         return self
 
     def reset(self) -> None:
@@ -92,8 +103,20 @@ class IndexIDMap(Wrapper):
     def _ids_of(self, rows: Array) -> Array:
         if not self.id_map._size:
             return rows
+        if is_cupy(rows):
+            return self._ids_on_card(rows)
         ids = self.id_map._room.take(rows)
         ids[rows < 0] = -1
+        return ids
+
+    def _ids_on_card(self, rows: Array) -> Array:
+        """A copy of the map stays on the card of `rows` until the map changes."""
+        wanted, (held, id_map) = (self.id_map._version, gpu_of(rows)), self._on_card
+        if held != wanted:
+            id_map = cp.asarray(np.append(self.id_map.data(), -1))  # the row -1 has the id -1
+        ids = id_map.take(rows)
+        cp.cuda.get_current_stream().synchronize()  # the next call may use or free the copy on another stream
+        self._on_card = wanted, id_map
         return ids
 
     def _search(self, x: Array, k: int, params: SearchParameters | None) -> Found:
@@ -105,7 +128,7 @@ class IndexIDMap(Wrapper):
         return limits, distances, self._ids_of(rows)
 
     def _require_lookup(self) -> None:
-        raise RuntimeError(f"{self._not_implemented('reconstruct')}; use IndexIDMap2")
+        raise RuntimeError(f"{self._not_implemented('reconstruct')}; use {type(self).__name__}2")
 
     def _vectors(self, ids: Array) -> Array:
         if self._sorted[0] is not self.id_map._version:
@@ -128,7 +151,7 @@ class IndexIDMap(Wrapper):
 
     def _merge(self, other: Self, add_id: int) -> None:
         ids = other.id_map.data() + add_id
-        self._inner._merge(other._inner, 0 if isinstance(innermost(self), IndexFlat) else self.ntotal)
+        self._inner._merge(other._inner, self.ntotal if isinstance(innermost(self), IndexIVF) else 0)
         self.id_map._extend(ids)
         other.id_map._replace([])
 
@@ -179,14 +202,14 @@ class IndexPreTransform(Wrapper):
     def _train(self, x: Array) -> None:
         for transform in self.chain:
             if not transform.is_trained:
-                transform.train(x)
-            x = transform.apply(x)
+                transform.train(to_host(x))
+            x = transform._apply(x)
         if not self._inner.is_trained:
             self._inner._train(x)
 
     def _forward(self, x: Array) -> Array:
         for transform in self.chain:
-            x = transform.apply(x)
+            x = transform._apply(x)
         return as_rows(x, self._inner.d)
 
     def _back(self, x: Array) -> Array:
@@ -251,10 +274,12 @@ class IndexRefineFlat(Wrapper):
         self.refine_index.reset()
 
     def _add(self, x: Array, ids: Array | None) -> None:
-        if ids is not None:
-            raise RuntimeError(f"{self._not_implemented('add_with_ids')}; wrap it in an IndexIDMap")
+        self._refuse_ids(ids)
         self._inner._add(x, None)
         self.refine_index._add(x, None)
+
+    def _set_metric(self, metric: int) -> None:
+        self._inner.metric_type = self.refine_index.metric_type = metric
 
     def _base_params(self, params: SearchParameters | None) -> SearchParameters | None:
         if params is None:
@@ -278,7 +303,7 @@ class IndexRefineFlat(Wrapper):
         """As in Faiss, the base index is asked for `k_factor` times the radius, whichever the metric."""
         limits, _, ids = self._inner._range_search(x, radius * float(self._factor(params)), self._base_params(params))
         queries = np.repeat(np.arange(len(x)), np.diff(limits).astype(np.int64))
-        distances = self.refine_index._rerank(x[queries], ids[:, None], 1)[0][:, 0]
+        distances = self.refine_index._rerank(to_host(x)[queries], ids[:, None], 1)[0][:, 0]
         within = distances < radius if self.metric_type == METRIC_L2 else distances > radius
         return queries[within].searchsorted(np.arange(len(x) + 1)).astype(np.uint64), distances[within], ids[within]
 

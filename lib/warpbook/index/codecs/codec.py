@@ -155,6 +155,7 @@ class Codec(ABC):
     # Files
 
     tag: ClassVar[bytes]
+    unlisted_tag: ClassVar[bytes] = b""  # of Faiss's index of these codes without lists, if we read that
     subtype: ClassVar[int | None] = None  # the first field, where codecs share a tag
 
     @classmethod
@@ -164,6 +165,14 @@ class Codec(ABC):
 
     @abstractmethod
     def write(self, file: Writer, by_residual: bool) -> None: ...
+
+    @classmethod
+    def read_quantizer(cls, file: Reader, header: Header) -> Self:
+        """From the fields that an index without lists has too. Only a codec with an `unlisted_tag` needs it."""
+        raise NotImplementedError
+
+    def write_quantizer(self, file: Writer) -> None:
+        raise NotImplementedError
 
     def check(self, file: Reader, codes: Array, what: str) -> None:  # noqa: B027
         """Refuses a file's codes if they stand for no row."""

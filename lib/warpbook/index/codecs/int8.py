@@ -29,6 +29,7 @@ class Int8Codec(ScalarCodec):
 
     storage, value_bytes, subtype, training_rows = "int8", 1, 0, 1
     encode_kernels = ((KERNELS / "int8.cu", "encode_int8"),)
+    unlisted_tag = b"IxSQ"
     has_tail, has_byte_tiles, staged_tables = True, True, 2
     _tables: Array  # as int8.cu reads them
 

@@ -17,6 +17,7 @@ class ProductCodec(Codec):
 
     storage, index_class, tag, piece_bytes = "pq", "IVFPQIndex", b"IwPQ", 1
     by_tables, direct_rows, keeps_neighbours = True, 2048, False
+    unlisted_tag = b"IxPq"
     _encoder: Any
 
     def __init__(self, dim: int, m: int, nbits: int, codebooks: Array = None) -> None:
@@ -108,17 +109,26 @@ class ProductCodec(Codec):
 
     @classmethod
     def read(cls, file: Reader, header: Header) -> tuple[Self, bool]:
-        by_residual, code_size, dim, m, nbits = file.fields("<?QQQQ", "the codebooks")
+        by_residual, code_size = file.fields("<?Q", "the codebooks")
+        codec = cls.read_quantizer(file, header)
+        file.require(code_size == codec.code_size, f"{codec.m} x {codec.nbits} bits are not {code_size} bytes")
+        return codec, by_residual
+
+    @classmethod
+    def read_quantizer(cls, file: Reader, header: Header) -> Self:
+        dim, m, nbits = file.fields("<QQQ", "the codebooks")
         file.require(1 <= nbits <= 8, f"its codes have {nbits} bits, and at most 8 are supported")
         file.require(dim == header.dim, f"the codebooks have dimension {dim}, the index {header.dim}")
         file.require(m > 0 and dim % m == 0, f"m = {m} does not divide the dimension {dim}")
         codebooks = file.floats((m, 2**nbits, dim // m), "the codebooks")
-        codec = cls(dim, m, nbits, np.array(codebooks, np.float32) if header.trained else None)
-        file.require(code_size == codec.code_size, f"{m} x {nbits} bits are not {code_size} bytes")
-        return codec, by_residual
+        return cls(dim, m, nbits, np.array(codebooks, np.float32) if header.trained else None)
 
     def write(self, file: Writer, by_residual: bool) -> None:
-        file.fields("<?QQQQ", by_residual, self.code_size, self.dim, self.m, self.nbits)
+        file.fields("<?Q", by_residual, self.code_size)
+        self.write_quantizer(file)
+
+    def write_quantizer(self, file: Writer) -> None:
+        file.fields("<QQQ", self.dim, self.m, self.nbits)
         file.vector(np.zeros(self.dim << self.nbits) if self.codebooks is None else self.codebooks, "<f4")
 
 

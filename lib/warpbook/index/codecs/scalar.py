@@ -54,13 +54,17 @@ class ScalarCodec(Codec):
 
     @classmethod
     def read(cls, file: Reader, header: Header) -> tuple[Self, bool]:
-        what = "the scalar quantizer"
-        _, _, dim, code_size = file.fields("<ifQQ", what)  # the two skipped say how it was trained
-        file.require(dim == header.dim, f"{what} has dimension {dim}, the index {header.dim}")
-        codec = cls._read_learnt(file, header)
-        again, by_residual = file.fields("<Q?", what)
-        file.require(code_size == again == codec.code_size, f"{dim} values of {cls.storage} are not {again} bytes")
+        codec = cls.read_quantizer(file, header)
+        code_size, by_residual = file.fields("<Q?", "the scalar quantizer")
+        file.require(code_size == codec.code_size, f"{codec.dim} values of {cls.storage} are not {code_size} bytes")
         return codec, by_residual
+
+    @classmethod
+    def read_quantizer(cls, file: Reader, header: Header) -> Self:
+        _, _, dim, code_size = file.fields("<ifQQ", "the scalar quantizer")  # the two skipped say how it was trained
+        file.require(dim == header.dim, f"the scalar quantizer has dimension {dim}, the index {header.dim}")
+        file.require(code_size == dim * cls.value_bytes, f"{dim} values of {cls.storage} are not {code_size} bytes")
+        return cls._read_learnt(file, header)
 
     @classmethod
     def _read_learnt(cls, file: Reader, header: Header) -> Self:
@@ -68,9 +72,12 @@ class ScalarCodec(Codec):
         return cls(header.dim)
 
     def write(self, file: Writer, by_residual: bool) -> None:
+        self.write_quantizer(file)
+        file.fields("<Q?", self.code_size, by_residual)
+
+    def write_quantizer(self, file: Writer) -> None:
         file.fields("<ifQQ", 0, 0.0, self.dim, self.code_size)
         file.vector(np.array(self.learnt), "<f4")
-        file.fields("<Q?", self.code_size, by_residual)
 
     def check(self, file: Reader, codes: Array, what: str) -> None:
         if self.value_bytes > 1:  # every byte stands for a number
@@ -112,7 +119,7 @@ class Float32Codec(ScalarCodec):
 
 
 class Float16Codec(ScalarCodec):
-    storage, value_bytes, subtype = "float16", 2, 4
+    storage, value_bytes, subtype, unlisted_tag = "float16", 2, 4, b"IxSQ"
     encode_kernels = ((KERNELS / "float16.cu", "encode_float16"),)
 
     def trained(self, x: Array, coarse: Centres, seed: int) -> Self:

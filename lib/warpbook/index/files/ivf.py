@@ -36,7 +36,7 @@ def read_ivf(file: Reader, tag: bytes, header: Header) -> IVFContents:
     if direct_map == HASHED_MAP:
         file.vector("V16", "the direct map")
 
-    codec, by_residual = _read_codec(file, tag, header)
+    codec, by_residual = read_codec_class(file, [kind for kind in CODECS if kind.tag == tag]).read(file, header)
     lists = _read_lists(file, nlist, codec.code_size)
     held = sum(len(stored.ids) for stored in lists)
     file.require(held <= total, f"its lists hold {held:,} vectors, and its header says {total:,}")
@@ -57,18 +57,18 @@ def read_ivf(file: Reader, tag: bytes, header: Header) -> IVFContents:
         centres=np.array(centres, np.float32) if trained else None,
         centres_inner_product=coarse.metric != "l2",
         sizes=sizes,
-        runs=lambda: _list_runs(lists, rows_per_run(4 * dim)),
+        runs=lambda: list_runs(lists, dim),
         id_range=(lowest, highest),
         direct_map=direct_map,
     )
 
 
-def _read_codec(file: Reader, tag: bytes, header: Header) -> tuple[Codec, bool]:
-    kinds = {kind.subtype: kind for kind in CODECS if kind.tag == tag}
+def read_codec_class(file: Reader, with_the_tag: list[type[Codec]]) -> type[Codec]:
+    kinds = {kind.subtype: kind for kind in with_the_tag}
     subtype = None if None in kinds else file.fields("<i", "the codes' type")[0]
     known = " or ".join(f"{number} ({kind.storage})" for number, kind in kinds.items())
     file.require(subtype in kinds, f"its codes are of type {subtype}, not {known}")
-    return kinds[subtype].read(file, header)
+    return kinds[subtype]
 
 
 def _read_lists(file: Reader, nlist: int, code_size: int) -> list[StoredList]:
@@ -92,10 +92,10 @@ def _read_lists(file: Reader, nlist: int, code_size: int) -> list[StoredList]:
     return lists
 
 
-def _list_runs(lists: list[StoredList], rows: int) -> Iterator[Run]:
-    """Joins short lists and cuts long ones, so that each run but the last has from `rows` to twice as many."""
+def list_runs(lists: list[StoredList], dim: int) -> Iterator[Run]:
+    """Joins short lists and cuts long ones, so that each run but the last has one to two times the usual rows."""
     pieces: list[tuple[Any, ...]] = []
-    count = 0
+    rows, count = rows_per_run(4 * dim), 0
     for number, codes, ids in lists:
         for span in chunk_slices(len(ids), rows):
             pieces.append((np.full(len(ids[span]), number, np.int32), codes[span], ids[span]))

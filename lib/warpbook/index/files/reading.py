@@ -14,6 +14,7 @@ from warpbook.index.files.contents import Contents, FlatContents, Floats, IVFCon
 from warpbook.index.files.fields import Reader
 from warpbook.index.files.flat import Flat
 from warpbook.index.files.tree import IdMap, Linear, Node, Refined, Transform, Transformed
+from warpbook.index.files.unlisted import Unlisted
 from warpbook.runtime.checks import one_of
 from warpbook.runtime.streaming import chunk_slices
 
@@ -78,6 +79,8 @@ def _flattened(file: Reader, node: Node) -> Contents:
         case Flat(header, runs):
             ids, types = np.arange(header.total), [("float32", header.total)]
             return FlatContents(header.dim, header.metric, ids, types, lambda: runs)
+        case Unlisted():
+            return node.as_one_list()
         case IVFContents():
             return node
         case IdMap():

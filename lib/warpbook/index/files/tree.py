@@ -2,11 +2,13 @@
 
 from typing import NamedTuple, TypeAlias
 
-from warpbook.index.files import flat, ivf, trailer
+from warpbook.index.files import flat, ivf, trailer, unlisted
 from warpbook.index.files.contents import Floats, Ids, IVFContents, Trailer
 from warpbook.index.files.fields import BINARY_TAGS, Header, Reader, Writer
 from warpbook.index.files.flat import Flat
+from warpbook.index.files.unlisted import Unlisted
 
+WRAPPER_TAGS = (b"IxMp", b"IxM2", b"IxPT", b"IxRF")
 MOST_LAYERS = 16  # far more than any program nests, so that a damaged file cannot exhaust the stack
 
 
@@ -19,6 +21,18 @@ class Normalization(NamedTuple):
     trained: bool = True
 
 
+class Components(NamedTuple):
+    """What PCA has learnt, and the settings with which it made a `Linear` of that."""
+
+    eigen_power: float
+    epsilon: float
+    random_rotation: bool
+    balanced_bins: int
+    mean: Floats
+    eigenvalues: Floats
+    axes: Floats
+
+
 class Linear(NamedTuple):
     dim_in: int
     dim_out: int
@@ -26,6 +40,7 @@ class Linear(NamedTuple):
     bias: Floats | None = None  # dim_out values, once trained
     has_bias: bool = False
     trained: bool = True
+    components: Components | None = None
 
 
 Transform: TypeAlias = Normalization | Linear
@@ -55,7 +70,7 @@ class Transformed(NamedTuple):
     inner: "Node"
 
 
-Node: TypeAlias = Flat | IVFContents | IdMap | Refined | Transformed
+Node: TypeAlias = Flat | Unlisted | IVFContents | IdMap | Refined | Transformed
 
 
 def read(file: Reader) -> tuple[Node, Trailer]:
@@ -68,11 +83,13 @@ def read(file: Reader) -> tuple[Node, Trailer]:
 
 def _read_node(file: Reader, layers_left: int) -> Node:
     file.require(layers_left, f"it nests more than {MOST_LAYERS} indexes")
-    tag = file.tag("the index", *flat.TAGS, *ivf.TAGS, b"IxMp", b"IxM2", b"IxPT", b"IxRF", *BINARY_TAGS.values())
+    tag = file.tag("the index", *flat.TAGS, *unlisted.TAGS, *ivf.TAGS, *WRAPPER_TAGS, *BINARY_TAGS.values())
     is_binary = tag in BINARY_TAGS.values()
     header = file.binary_header("the header") if is_binary else file.header("the header")
     if tag in (*flat.TAGS, b"IBxF"):
         return flat.read_rows(file, header, "the vectors")
+    if tag in unlisted.TAGS:
+        return unlisted.read_unlisted(file, tag, header)
     if tag in ivf.TAGS:
         return ivf.read_ivf(file, tag, header)
 
@@ -94,18 +111,20 @@ def _read_node(file: Reader, layers_left: int) -> Node:
 
 
 def _read_transform(file: Reader) -> Transform:
-    what = "a transform"
-    if file.tag(what, b"LTra", b"rrot", b"VNrm") == b"VNrm":
+    what, components = "a transform", None
+    if (tag := file.tag(what, b"LTra", b"rrot", b"Pcam", b"VNrm")) == b"VNrm":
         norm, dim_in, dim_out, trained = file.fields("<fii?", what)
         file.require(dim_in == dim_out, f"scaling to unit length takes {dim_in} dimensions to {dim_out}")
         return Normalization(dim_in, dim_out, norm, trained)
+    if tag == b"Pcam":
+        components = Components._make([*file.fields("<ff?i", what), *(file.vector("<f4", what) for _ in range(3))])
     (has_bias,), matrix, bias = file.fields("?", what), file.vector("<f4", what), file.vector("<f4", what)
     dim_in, dim_out, trained = file.fields("<ii?", what)
     if not trained:
-        return Linear(dim_in, dim_out, None, None, has_bias, trained)
+        return Linear(dim_in, dim_out, None, None, has_bias, trained, components)
     whole = len(matrix) == dim_in * dim_out and len(bias) >= has_bias * dim_out
     file.require(whole, f"its transform holds {len(matrix):,} values, for {dim_in} dimensions to {dim_out}")
-    return Linear(dim_in, dim_out, matrix, bias, has_bias)
+    return Linear(dim_in, dim_out, matrix, bias, has_bias, trained, components)
 
 
 def write(file: Writer, node: Node) -> None:
@@ -113,6 +132,8 @@ def write(file: Writer, node: Node) -> None:
     match node:
         case Flat():
             flat.write_flat(file, node)
+        case Unlisted():
+            unlisted.write_unlisted(file, node)
         case IVFContents():
             ivf.write_ivf(file, node)
         case IdMap():
@@ -134,7 +155,14 @@ def write(file: Writer, node: Node) -> None:
 
 def _write_transform(file: Writer, transform: Transform) -> None:
     if isinstance(transform, Linear):
-        file.fields("<4s?", b"LTra", transform.has_bias)
+        if transform.components is None:
+            file.fields("4s", b"LTra")
+        else:
+            *settings, mean, eigenvalues, axes = transform.components
+            file.fields("<4sff?i", b"Pcam", *settings)
+            for values in (mean, eigenvalues, axes):
+                file.vector(values, "<f4")
+        file.fields("?", transform.has_bias)
         file.vector(transform.matrix, "<f4")
         file.vector(transform.bias, "<f4")
     else:

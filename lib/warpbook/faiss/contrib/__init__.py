@@ -1,0 +1,1 @@
+"""Of Faiss's extras, `torch_utils`."""
