@@ -38,6 +38,7 @@ def test_changes_filters_ranges_and_copies(device):
     assert index.nbytes <= 1.5 * ROWS.nbytes + 2 * ids.nbytes
     assert_array_equal(np.diff(index.range_search(QUERIES, 76)[0]), (counts(ROWS) < 76).sum(axis=1))
     assert_array_equal(index.search(QUERIES, 1, allow=ids[::2])[1][:, 0], 6 * counts(ROWS[::2]).argmin(axis=1))
+    assert_array_equal(index.submit(QUERIES.tolist(), 3, distinct=True).result(), index.search(QUERIES, 3))
     for kept in (690, 500):  # first marked, then repacked
         index.remove(ids[kept:])
         for each in (wb.load_index(saved(index), device=device), copy.copy(index), pickle.loads(pickle.dumps(index))):

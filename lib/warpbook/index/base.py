@@ -93,7 +93,7 @@ class Index(ABC, Generic[S]):
         self._dim, self._metric = whole_number(dim, "dim", at_least=1), one_of(metric, "metric", self._metrics)
         self._card = choose_card(device)
         self._writing, self._next_id = released_at_fork(threading.Lock()), 0
-        self._batcher = Batcher()
+        self._batcher = Batcher(self._metric)
 
     @property
     def _store(self) -> S:

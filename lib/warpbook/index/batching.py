@@ -73,7 +73,8 @@ class _Request(NamedTuple):
 class Batcher:
     """It keeps no reference to an index, which is therefore freed as soon as its last name goes."""
 
-    def __init__(self) -> None:
+    def __init__(self, metric: str) -> None:
+        self._metric = metric
         self._at_fork_reinit()
         released_at_fork(self)
 
@@ -93,13 +94,13 @@ class Batcher:
                 return search(queries, k, **options)
             finally:
                 self._lone_caller.release()
-        self._enqueue(_request(search, rows, queries, k, options, reply := _Reply()))
+        self._enqueue(_request(search, self._metric, rows, queries, k, options, reply := _Reply()))
         return reply.result()
 
     def submit(self, search: Searcher, rows: int, queries: ArrayLike, k: int, options: dict[str, Any]) -> Future[Any]:
         future: Future[Any] = Future()
         try:
-            request = _request(search, rows, queries, k, options, future)
+            request = _request(search, self._metric, rows, queries, k, options, future)
         except Exception as error:
             future.set_exception(error)
         else:
@@ -159,11 +160,17 @@ def _can_join(queries: ArrayLike, options: dict[str, Any]) -> bool:
 
 
 def _request(
-    search: Searcher, rows: int, queries: ArrayLike, k: int, options: dict[str, Any], reply: _Reply | Future[Any]
+    search: Searcher,
+    metric: str,
+    rows: int,
+    queries: ArrayLike,
+    k: int,
+    options: dict[str, Any],
+    reply: _Reply | Future[Any],
 ) -> _Request:
     """It keeps its own filters and queries, unless those are a GPU's or PyTorch's, so the caller may reuse its own."""
     k, joins, options = whole_number(k, "k", at_least=1), _can_join(queries, options), dict(options)
-    vectors = as_vectors(queries, "queries")
+    vectors = as_vectors(queries, "queries", metric=metric)
     if gpu_of(queries) is None and not is_torch(queries):
         queries = vectors.copy()
     filter = as_filter(options.pop("allow", None), options.pop("deny", None), len(vectors), rows)
