@@ -27,7 +27,7 @@ def long_add(x, device):
 # Each makes a call that runs for well over the two seconds in which Ctrl-C must end it.
 LONG_CALLS = {
     "knn": lambda x, device: lambda: wb.knn(x, repeated(x[0], 10**9), 1, device=device),
-    "kmeans": lambda x, device: lambda: wb.kmeans(x, 500, iterations=10**6, device=device),
+    "kmeans": lambda x, device: lambda: wb.kmeans(repeated(x[0], 10**8), 500, device=device, max_memory=50 << 20),
     "add": long_add,
     "quantize": lambda x, device: (
         lambda: wb.quantize_rowwise(repeated(x.ravel(), 10**4), 2, device=device, max_memory=1 << 22)

@@ -88,10 +88,10 @@ def separated_blobs(count, dim, sizes, seed):
 
 
 @pytest.mark.parametrize(("count", "dim", "sizes"), [(20, 16, 50), (60, 24, 15), (8, 32, [600, 300, 5, 4, 3, 2, 2, 1])])
-def test_kmeans_plus_plus_finds_every_separate_cluster(device, count, dim, sizes):
+def test_the_default_start_finds_every_separate_cluster(device, count, dim, sizes):
     for seed in range(3):
         x, true_error = separated_blobs(count, dim, sizes, seed)
-        assert error(x, *wb.kmeans(x, count, iterations=2, seed=seed, init="k-means++", device=device)) <= true_error
+        assert error(x, *wb.kmeans(x, count, iterations=2, seed=seed, device=device)) <= true_error
 
 
 @pytest.mark.parametrize(("distinct", "k"), [(1, 1), (1, 5), (7, 7), (7, 20), (30, 30), (30, 4)])
@@ -158,8 +158,18 @@ def test_values_that_are_not_finite_in_float32_are_refused(device, value, init, 
         (np.ones((3, 2)), {"k": 1.5}, TypeError, "k is 1.5"),
         (np.ones((3, 2)), {"k": 1, "iterations": -1}, ValueError, "iterations is -1"),
         (np.ones((3, 2)), {"k": 1, "seed": -1}, ValueError, "seed is -1"),
-        (np.ones((3, 2)), {"k": 1, "init": "++"}, ValueError, r"init is '\+\+'; it must be one of 'random'"),
-        (np.ones((3, 2)), {"k": 1, "init": np.ones((1, 2))}, ValueError, "init is .*ndarray"),
+        (np.ones((3, 2)), {"k": 1, "init": "++"}, ValueError, r"init is '\+\+'; it must be one of 'k-means"),
+        (np.ones((3, 2)), {"k": 1, "init": np.ones((2, 2))}, ValueError, r"init has shape \(2, 2\)"),
+        (np.ones((3, 2)), {"k": 1, "init": [[1, 1e300]]}, ValueError, "row 0 of init holds NaN or infinity"),
+        (np.ones((3, 2)), {"k": 1, "init": None}, ValueError, "init is None"),
+        (np.ones((3, 2)), {"k": 1, "metric": "inner_product"}, ValueError, "metric is 'inner_product'"),
+        (np.ones((3, 2)), {"k": 1, "weights": [1, 2]}, ValueError, r"weights has shape \(2,\)"),
+        (np.ones((3, 2)), {"k": 1, "weights": [1, -2, 1]}, ValueError, "weights holds -2"),
+        (np.ones((3, 2)), {"k": 1, "weights": [1, np.nan, 1]}, ValueError, "weights holds nan"),
+        (np.ones((3, 2)), {"k": 1, "weights": [1, np.inf, 1]}, ValueError, "weights holds inf"),
+        (np.ones((3, 2)), {"k": 1, "weights": [0, 0, 0]}, ValueError, "weights holds only zeros"),
+        (np.ones((3, 2)), {"k": 1, "weights": [1j, 1, 1]}, TypeError, "weights holds complex"),
+        (np.ones((3, 2)), {"k": 1, "max_memory": 99}, MemoryError, "max_memory is 99 bytes"),
         (np.ones(3), {"k": 1}, ValueError, r"vectors has shape \(3,\)"),
         (np.ones((3, 0)), {"k": 1}, ValueError, r"vectors has shape \(3, 0\)"),
         (np.ones((3, 2), complex), {"k": 1}, TypeError, "complex128"),

@@ -22,7 +22,11 @@ def scratch_budget(card: Card | None, max_memory: int | None) -> int:
         return whole_number(max_memory, "max_memory", at_least=1)
     if card is None:
         return DEFAULT_SCRATCH_BYTES
-    enough = 2 * DEFAULT_SCRATCH_BYTES
+    return min(DEFAULT_SCRATCH_BYTES, available_bytes(2 * DEFAULT_SCRATCH_BYTES) // 2)
+
+
+def available_bytes(enough: int) -> int:
+    """What this call could allocate on the current GPU. It looks no further once it has found `enough`."""
     free = int(cp.get_default_memory_pool().free_bytes())
     if free < enough:  # asking the driver is slow, so only when the pool cannot tell
         free = free_gpu_bytes()
@@ -33,7 +37,7 @@ def scratch_budget(card: Card | None, max_memory: int | None) -> int:
         elif idle > free:  # CuPy cannot allocate what PyTorch has cached
             torch.cuda.empty_cache()
             free = free_gpu_bytes()
-    return min(DEFAULT_SCRATCH_BYTES, free // 2)
+    return free
 
 
 def free_gpu_bytes() -> int:

@@ -1,20 +1,13 @@
 """k-means and product quantization in NumPy: the CPU's `Steps`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warpbook.ops.kmeans import steps
-from warpbook.ops.kmeans.sampling import (
-    CODEBOOK_ITERATIONS,
-    NOT_FINITE,
-    PROBE_STRIDE,
-    PROBES,
-    ROWS_PER_CENTRE,
-    draw,
-    sample,
-)
+from warpbook.ops.kmeans.sampling import CODEBOOK_ITERATIONS, NOT_FINITE, ROWS_PER_CENTRE, draw, sample
+from warpbook.ops.kmeans.updating import as_centres, last, moved_centres
 from warpbook.runtime.kernels import ceil_div
 from warpbook.runtime.streaming import chunk_slices
 
@@ -123,47 +116,53 @@ class Centres:
         return np.asarray(costs.argmin(axis=1))
 
 
+class Rows:
+    def __init__(self, values: Floats, k: int, spherical: bool) -> None:
+        if not all(np.isfinite(values[block]).all() for block in _blocks(*values.shape)):
+            raise ValueError(NOT_FINITE)
+        self.values, self._spherical = values, spherical
+
+    def nearest(self, centres: Floats, exact: bool = True) -> Labels:
+        return Centres(centres, self._spherical).nearest(self.values)
+
+    def iterate(self, centres: Floats, probe_starts: Iterable[int]) -> Iterator[Floats]:
+        x = self.values
+
+        def probe(numbers: NDArray[np.intp]) -> tuple[Floats, NDArray[np.float64]]:
+            return x[numbers], _costs(x[numbers], centres[labels[numbers]], inner_product=False)
+
+        for probe_start in probe_starts:
+            labels = self.nearest(centres)
+            sums = cluster_sums(x, labels, len(centres), None)
+            centres = moved_centres(sums, self._spherical, len(x), probe_start, probe)
+            yield centres
+
+
 def train_centres(
     x: Floats, k: int, *, iterations: int = 10, seed: int = 0, spherical: bool = False, start: Floats | None = None
 ) -> Floats:
-    if not all(np.isfinite(x[block]).all() for block in _blocks(*x.shape)):
-        raise ValueError(NOT_FINITE)
-    first_rows, probe_starts = draw(len(x), k, iterations, seed)
-    centres = _rounded(x[first_rows].astype(np.float64), spherical) if start is None else start.copy()
-    for probe_start in probe_starts:
-        labels = Centres(centres, spherical).nearest(x)
-        counts = np.bincount(labels, minlength=k)
-        means = _sums(x, labels, k) / np.maximum(counts, 1)[:, None]
-        empty = np.flatnonzero(counts == 0)
-        for block in _blocks(len(empty), PROBES * x.shape[1]):
-            means[empty[block]] = x[_farthest_probes(x, centres, labels, empty[block], probe_start)]
-        centres = _rounded(means, spherical)
-    return centres
+    rows, (first_rows, probe_starts) = Rows(x, k, spherical), draw(len(x), k, iterations, seed)
+    start = as_centres(x[first_rows].astype(np.float64), spherical) if start is None else start.copy()
+    return np.asarray(last(rows.iterate(start, probe_starts), start))
 
 
-def _rounded(centres: NDArray[np.float64], spherical: bool) -> Floats:
-    if spherical:
-        norms = np.linalg.norm(centres, axis=1, keepdims=True)
-        centres = centres / np.where(norms > 0, norms, 1)
-    return centres.astype(np.float32)
-
-
-def _sums(x: Floats, labels: Labels, k: int) -> NDArray[np.float64]:
-    dim = x.shape[1]
-    sums = np.zeros(k * dim)
+def squared_distances(x: Floats, centres: Floats, labels: Labels | None) -> NDArray[np.float64]:
+    squares = np.empty(len(x))
     for block in _blocks(*x.shape):
-        places = labels[block, None] * np.int64(dim) + np.arange(dim)
-        np.add.at(sums, places.ravel(), x[block].astype(np.float64).ravel())
-    return sums.reshape(k, dim)
+        differences = np.subtract(x[block], centres if labels is None else centres[labels[block]], dtype=np.float64)
+        squares[block] = np.vecdot(differences, differences)
+    return squares
 
 
-def _farthest_probes(
-    x: Floats, centres: Floats, labels: Labels, empty: NDArray[np.intp], start: int
-) -> NDArray[np.intp]:
-    """For each empty cluster, the one of its probed rows that is farthest from its own centre."""
-    probes = (start + (empty[:, None] * PROBES + np.arange(PROBES)) * PROBE_STRIDE) % len(x)
-    costs = _costs(x[probes.ravel()], centres[labels[probes.ravel()]], inner_product=False)
-    return np.asarray(probes[np.arange(len(empty)), costs.reshape(probes.shape).argmax(axis=1)])
+def cluster_sums(x: Floats, labels: Labels, k: int, weights: NDArray[np.float64] | None) -> NDArray[np.float64]:
+    dim = x.shape[1]
+    sums = np.zeros((k, dim + 1))
+    for block in _blocks(*x.shape):
+        places = labels[block, None] * np.int64(dim + 1) + np.arange(dim)
+        terms = x[block].astype(np.float64) if weights is None else x[block] * weights[block, None]
+        np.add.at(sums.reshape(-1), places.ravel(), terms.ravel())
+    sums[:, dim] = np.bincount(labels, weights, k)
+    return sums
 
 
 def train_codebooks(x: Floats, coarse: steps.Centres, m: int, nbits: int, *, seed: int = 0) -> Floats:

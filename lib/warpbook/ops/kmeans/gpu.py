@@ -1,21 +1,24 @@
 """k-means and product quantization on the current GPU: its `Steps`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from warpbook.ops.kmeans import plan, steps
+from warpbook.ops.kmeans.gpu_clusters import CLUSTERS, cluster_sums, squared_distances
 from warpbook.ops.kmeans.gpu_nearest import KERNELS, Centres, card_of, find_origin, kernels_for, pack_rows
 from warpbook.ops.kmeans.sampling import CODEBOOK_ITERATIONS, NOT_FINITE, ROWS_PER_CENTRE, draw, sample
+from warpbook.ops.kmeans.updating import last
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import WARP, c_type, ceil_div, compile_ahead, kernel, launch
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.structs import Bool, Pointer, Struct, i32, i64
 
-__all__ = ["Centres", "Encoder", "compile_training", "train_centres", "train_codebooks"]
+__all__ = ["Centres", "Encoder", "Rows", "cluster_sums", "squared_distances", "train_centres", "train_codebooks"]
 
 UPDATE, ENCODE = KERNELS / "update.cu", KERNELS / "encode.cu"
 
@@ -82,25 +85,51 @@ def _update_kernels(label: str) -> list[tuple[Path, str]]:
     return [(UPDATE, name) for name in ("measure_exponents<>", f"move_centres<{label}>", f"accumulate<{label}>")]
 
 
+def compile_clustering(card: Card, dim: int, spherical: bool) -> None:
+    """The same for `kmeans`, with its start."""
+    compile_training(card, dim, spherical)
+    distances = f"squared_distances<{'ROWS' if dim % 4 else 'ALIGNED_ROWS'}>"
+    names = distances, "sum_spans<float>", "sum_spans<double>", "sum_clusters<>"
+    compile_ahead(card, *((CLUSTERS, name) for name in names))
+
+
+class Rows:
+    """Holds the rows' float16 tiles. With `check` it waits for the GPU, to refuse rows that are not finite."""
+
+    def __init__(self, values: Array, k: int, spherical: bool, check: bool = True) -> None:
+        self.values, self._spherical, self._card = values, spherical, card_of(values)
+        self._origin, bad = None if spherical else find_origin(values), cp.zeros(1, np.int32) if check else None
+        chunks = plan.row_chunks(len(values), k)
+        self._packed = [(chunk, pack_rows(self._card, values[chunk], self._origin, bad)) for chunk in chunks]
+        if bad is not None and bad[0]:
+            raise ValueError(NOT_FINITE)
+
+    def nearest(self, centres: Array, exact: bool = True) -> Array:
+        labels = cp.empty(len(self.values), np.int32)
+        self.assign(centres[None], labels, exact)
+        return labels
+
+    def assign(self, centres: Array, labels: Array, exact: bool = False) -> None:
+        """`centres` is 1 × k × dim, as `_lloyd` holds them."""
+        # The window allows for rounding errors that all point the same way. Independent ones are sqrt(dim) times
+        # smaller, and a rare second-nearest centre does training no harm.
+        window_share = 1.0 if exact else min(1.0, 2 / math.sqrt(self.values.shape[1]))
+        prepared = Centres(centres[0], self._spherical, self._origin)
+        for chunk, rows in self._packed:
+            prepared.assign(rows, labels[chunk], window_share)
+
+    def iterate(self, centres: Array, probe_starts: Iterable[int]) -> Iterator[Array]:
+        moves = _lloyd(self.values, 1, np.int32, self.assign, centres[None].copy(), probe_starts, self._spherical)
+        return (moved[0] for moved in islice(moves, 1, None))
+
+
 def train_centres(
     x: Array, k: int, *, iterations: int = 10, seed: int = 0, spherical: bool = False, start: Array | None = None
 ) -> Array:
-    card = card_of(x)
-    compile_training(card, x.shape[1], spherical)
-    origin = None if spherical else find_origin(x)
-    chunks = [(chunk, pack_rows(card, x[chunk], origin)) for chunk in plan.row_chunks(len(x), k) if iterations]
-
-    # The window allows for rounding errors that all point the same way. Independent ones are sqrt(dim) times
-    # smaller, and a rare second-nearest centre does training no harm.
-    window_share = min(1.0, 2 / math.sqrt(x.shape[1]))
-
-    def assign(centres: Array, labels: Array) -> None:
-        prepared = Centres(centres[0], spherical, origin)
-        for chunk, rows in chunks:
-            prepared.assign(rows, labels[chunk], window_share)
-
-    first = None if start is None else start[None].copy()
-    return _lloyd(card, x, 1, k, np.int32, assign, iterations, seed, spherical, first)[0]
+    compile_training(card_of(x), x.shape[1], spherical)
+    rows, (first_rows, probe_starts) = Rows(x, k, spherical, check=False), draw(len(x), k, iterations, seed)
+    first = first_rows if start is None else start[None].copy()
+    return last(_lloyd(x, 1, np.int32, rows.assign, first, probe_starts, spherical))[0]
 
 
 def train_codebooks(x: Array, coarse: steps.Centres, m: int, nbits: int, *, seed: int = 0) -> Array:
@@ -116,24 +145,26 @@ def train_codebooks(x: Array, coarse: steps.Centres, m: int, nbits: int, *, seed
     def assign(codebooks: Array, labels: Array) -> None:
         _encode_narrow(card, residuals, None, None, codebooks, labels)
 
-    return _lloyd(card, residuals, m, 2**nbits, np.uint8, assign, CODEBOOK_ITERATIONS, seed)
+    return last(_lloyd(residuals, m, np.uint8, assign, *draw(len(x), 2**nbits, CODEBOOK_ITERATIONS, seed)))
 
 
 def _lloyd(
-    card: Card,
     x: Array,
     parts: int,
-    k: int,
     label_type: type,
     assign: Callable[[Array, Array], None],
-    iterations: int,
-    seed: int,
+    start: Array,
+    probe_starts: Iterable[int],
     spherical: bool = False,
-    centres: Array | None = None,
-) -> Array:
-    """k centres for each of `parts` slices of the columns. `assign(centres, labels)` fills in the labels."""
-    rows, width, label = len(x), x.shape[1] // parts, c_type(label_type)
-    first_rows, probe_starts = draw(rows, k, iterations, seed)
+) -> Iterator[Array]:
+    """k centres for each of `parts` slices of the columns: at the start, and after each iteration.
+
+    `start` is the numbers of k rows, or the parts × k × width centres, which are overwritten.
+    `assign(centres, labels)` fills in the labels.
+    """
+    card, rows, width, label = card_of(x), len(x), x.shape[1] // parts, c_type(label_type)
+    from_rows = start.ndim == 1
+    k = len(start) if from_rows else start.shape[1]
     lowest, top = _exponents(card, x)
     copies, bins, span, warp_pieces = plan.sums(rows, parts, width, k, lowest, top)
     first = Update(
@@ -144,15 +175,15 @@ def _lloyd(
         old_labels=None,
         labels=None,
         old_centres=None,
-        centres=cp.empty((parts, k, width), np.float32),
-        first_rows=cp.asarray(first_rows),
+        centres=cp.empty((parts, k, width), np.float32) if from_rows else start,
+        first_rows=cp.asarray(start) if from_rows else None,
         probe_start=0,
         warp_pieces=warp_pieces,
         spherical=spherical,
     )
-    if centres is None:
+    if from_rows:
         launch(card, UPDATE, f"move_centres<{label}>", WARP * parts * k, first)
-        centres = first.centres
+    yield (centres := first.centres)
 
     fill = first.filler("old_labels", "labels", "old_centres", "centres", "first_rows", "probe_start")
     labels, old_labels = (cp.empty(rows * parts, label_type) for _ in range(2))
@@ -166,7 +197,7 @@ def _lloyd(
         centres, moved, labels, old_labels = moved, centres, old_labels, labels
         if x.size * k > LONG_ITERATION:
             cp.cuda.get_current_stream().synchronize()
-    return centres
+        yield centres
 
 
 def _exponents(card: Card, x: Array) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from warpbook.runtime.cards import MAX_THREADS_PER_SM
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import TILE_BYTES, TILE_K, TILE_ROWS, WARP, ceil_div
+from warpbook.runtime.kernels import TILE_BYTES, TILE_K, TILE_ROWS, WARP, ceil_div, round_up
 from warpbook.runtime.streaming import chunk_slices
 
 OCTET = 8  # the lanes that pack a vector
@@ -23,6 +23,13 @@ MAX_NARROW_WIDTH = 40  # The codebook of a wider piece outgrows static shared me
 SPREAD_SUMS = 2**15  # Atomics on fewer addresses than this wait for each other.
 MAX_COPIES = 64  # Moving a centre reads every copy.
 WARP_VALUES = 512  # A warp that adds more than this is the last to finish.
+
+DISTANCE_LANES, SUM_SPAN = 8, 128  # as in clusters.cu
+
+SEEDING_ROUNDS = 3  # after the first k rows. Of k equal clusters one is missed for every 3, then 40, then millions.
+MIN_DRAWS = 128  # in a round. They fill one tile, so fewer would be no quicker.
+BOOKKEEPING_BYTES = 96  # for a row: labels, distances, chances, and sorting by label
+FIXED_SCRATCH_BYTES = 8 << 20  # for padding, a block of the CPU's scores, and probed rows
 
 
 class AssignmentPlan(NamedTuple):
@@ -82,6 +89,27 @@ def assignment(card: Card, rows: int, k: int, dim: int) -> AssignmentPlan:
 def row_chunks(rows: int, k: int) -> list[slice]:
     """Cuts rows so that their candidates stay small, however many centres there are."""
     return list(chunk_slices(rows, max(1, MAX_CANDIDATE_SETS // ceil_div(k, MAX_SLICE_TILES * TILE_ROWS))))
+
+
+def scratch_bytes(card: Card | None, rows: int, k: int, dim: int) -> int:
+    """The most that `kmeans` needs for so many float32 rows, besides themselves."""
+    if card is None:
+        return rows * BOOKKEEPING_BYTES
+    tiles, partial_sums = 2 * round_up(dim, TILE_K) + ROW_SIZES_BYTES, ceil_div(8 * (dim + 1), SUM_SPAN)
+    slices = max(ceil_div(k, MAX_SLICE_TILES * TILE_ROWS), min(8 * dim // CANDIDATES_BYTES, ceil_div(k, TILE_ROWS)))
+    candidates = min(rows * slices, 4 * MAX_CANDIDATE_SETS) * CANDIDATES_BYTES
+    return rows * (tiles + partial_sums + BOOKKEEPING_BYTES) + candidates
+
+
+def centre_bytes(rows: int, k: int, dim: int) -> int:
+    """The most that `kmeans` needs for its centres. That is while it starts, with float64 sums of several times k."""
+    groups = min(rows + k, k + SEEDING_ROUNDS * max(k, MIN_DRAWS))
+    return FIXED_SCRATCH_BYTES + 4 * 8 * groups * (dim + 1) + graph_bytes(groups, dim)
+
+
+def graph_bytes(groups: int, dim: int) -> int:
+    """The budget for finding each group's nearest neighbour."""
+    return FIXED_SCRATCH_BYTES + 8 * groups * dim
 
 
 class Sums(NamedTuple):

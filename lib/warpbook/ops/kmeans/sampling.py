@@ -1,5 +1,6 @@
 """What training shares on both devices. Random choices are made on the host, so both make the same ones."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ def sample(x: Any, limit: int, seed: int) -> Any:
     return x if len(x) <= limit else x[sample_rows(len(x), limit, seed)]
 
 
-def draw(rows: int, k: int, iterations: int, seed: int) -> tuple[NDArray[np.int64], list[int]]:
+def draw(rows: int, k: int, iterations: int, seed: int) -> tuple[NDArray[np.int64], Iterator[int]]:
     """The rows where the centres start, and for each iteration the row where its probes start."""
     random = np.random.default_rng([seed, 1])
-    return spread_rows(rows, k, random), random.integers(rows, size=iterations).tolist()
+    return spread_rows(rows, k, random), (int(random.integers(rows)) for _ in range(iterations))

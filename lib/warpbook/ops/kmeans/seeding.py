@@ -1,78 +1,109 @@
 """Starting centres by the parallel form of k-means++, on either device.
 
 Each round draws k rows at once, with chances that follow the squared distance from the nearest row drawn so far. That
-reaches every cluster, however small or remote, but leaves too many. Each stands for the rows nearest to it, and
-such groups are then merged where that adds the least squared error, as in Ward's method, until k are left.
+reaches every cluster, however small or remote, but draws too many. The rows nearest to each drawn row form a group, and
+groups are then merged where that adds the least squared error, as in Ward's method, until k are left.
+
+Every step that reads vectors runs on the device. The host sees a few numbers for each group, and picks the mergers.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
-from warpbook.ops.kmeans.sampling import NOT_FINITE, spread_rows
-from warpbook.ops.kmeans.steps import Steps
+from warpbook.ops.kmeans import plan
+from warpbook.ops.kmeans.dataset import Dataset
+from warpbook.ops.kmeans.sampling import spread_rows
+from warpbook.ops.kmeans.updating import as_centres, means_of
 from warpbook.ops.knn import knn_graph
-from warpbook.runtime.arrays import Array, array_module, is_cupy, to_host
-from warpbook.runtime.kernels import ceil_div
-from warpbook.runtime.streaming import chunk_slices
+from warpbook.runtime.arrays import Array, array_module, to_host
 
-ROUNDS = 4  # after the first k rows. Of k equal clusters one is missed for every 3, then 40, then millions.
-MIN_DRAWS = 128  # in a round. They fill one tile, so fewer would be no quicker.
-REPEAT_WEIGHT = 2.0**-60  # A row that repeats another stands for none, and is the first to go.
 CHANCE_UNITS = 2**30  # Chances are whole numbers, whose running sum is the same in any order.
-BLOCK_VALUES = 2**24  # of float64 differences at a time
 
 
-def spread_centres(steps: Steps, x: Array, k: int, seed: int) -> Array:
-    """k rows of `x`."""
-    drawn, counts = _draw(steps, x, k, np.random.default_rng([seed, 2]))
-    means, weights = to_host(x[drawn]).astype(np.float64), np.maximum(counts, REPEAT_WEIGHT)
-    while len(drawn) > k:
-        rows = x[drawn].astype(np.float64)  # in which no scale overflows
-        neighbours = to_host(knn_graph(rows, 1, return_distances=False, device=None if is_cupy(x) else "cpu"))[:, 0]
-        # Only half of the excess goes at once, since each merger makes others dearer.
-        kept = _merge(means, weights, neighbours, ceil_div(len(drawn) - k, 2))
-        drawn, means, weights = drawn[kept], means[kept], weights[kept]
-    return x[drawn]
+class Groups(NamedTuple):
+    drawn: Array  # the number of a row in each, on the host
+    weights: Array  # on the host
+    means: Array  # float64, on the device
 
 
-def _draw(steps: Steps, x: Array, k: int, random: "np.random.Generator") -> tuple[Array, Array]:
-    """The numbers of at least k rows, and how many rows each is the nearest of; both on the host."""
-    xp, drawn = array_module(x), spread_rows(len(x), k, random)
-    labels, costs = _nearest(steps, x, x[drawn])
-    for _ in range(ROUNDS):
-        if not (highest := float(costs.max())):
-            break
-        chances = (costs / highest * CHANCE_UNITS).astype(np.int64).cumsum()
-        tickets = (random.random(max(k, MIN_DRAWS)) * int(chances[-1])).astype(np.int64)
-        new = np.unique(to_host(xp.searchsorted(chances, xp.asarray(tickets), side="right")))
-        new_labels, new_costs = _nearest(steps, x, x[new])
-        labels, costs = xp.where(new_costs < costs, new_labels + len(drawn), labels), xp.minimum(new_costs, costs)
+def random_rows(data: Dataset, k: int, random: "np.random.Generator") -> Array:
+    """The number of one row from each of k stretches of equal weight."""
+    if data.weights is None:
+        return spread_rows(len(data), k, random)
+    return _rows_at(data.weights, (np.arange(k) + random.random(k)) / k)
+
+
+def spread_centres(data: Dataset, k: int, random: "np.random.Generator") -> tuple[Array, Array]:
+    """k centres on the device, and the numbers of k rows: one from each centre's group."""
+    drawn, labels = _draw(data, k, random)
+    sums = data.sums(labels, len(drawn))
+    groups = Groups(drawn, to_host(sums[:, -1]), means_of(sums))
+    del sums
+    # A row that repeats another has an empty group. Those are kept only if there are fewer than k distinct rows.
+    kept = np.sort(np.argsort(groups.weights == 0, kind="stable")[: max(k, np.count_nonzero(groups.weights))])
+    if len(kept) < len(drawn):
+        groups = Groups(drawn[kept], groups.weights[kept], groups.means.take(data.call.place(kept), axis=0))
+    if len(empty := np.flatnonzero(groups.weights == 0)):
+        groups.means[data.call.place(empty)] = data.take(groups.drawn[empty])
+    while len(groups.drawn) > k:
+        groups = _merged(data, groups, k)
+    return as_centres(groups.means, data.spherical), groups.drawn
+
+
+def _draw(data: Dataset, k: int, random: "np.random.Generator") -> tuple[Array, Array]:
+    """The numbers of at least k rows, and for every row the place among them of its nearest."""
+    xp, drawn, new = data.xp, np.arange(0), random_rows(data, k, random)
+    labels, distances = xp.zeros(len(data), np.int32), xp.full(len(data), np.inf)
+    for rounds_left in range(plan.SEEDING_ROUNDS, -1, -1):
+        centres = data.take(new)
+        for numbers, rows, _ in data.chunks():
+            nearest = rows.nearest(centres, exact=False)
+            new_distances = data.beside_rows(data.steps.squared_distances(rows.values, centres, nearest))
+            xp.copyto(labels[numbers], data.beside_rows(nearest) + len(drawn), where=new_distances < distances[numbers])
+            xp.minimum(distances[numbers], new_distances, out=distances[numbers])
         drawn = np.concatenate([drawn, new])
-    return drawn, to_host(xp.bincount(labels, minlength=len(drawn)))
+        if rounds_left:
+            chances = distances if data.weights is None else distances * data.weights
+            new = np.unique(_rows_at(chances, random.random(max(k, plan.MIN_DRAWS))))
+            if not len(new):
+                break
+    return drawn, labels
 
 
-def _nearest(steps: Steps, x: Array, centres: Array) -> tuple[Array, Array]:
-    """Each row's nearest centre, and its squared distance in float64, where no scale overflows."""
-    xp = array_module(x)
-    bad, costs = xp.zeros(1, np.int32), xp.empty(len(x), np.float64)
-    if not xp.isfinite(centres).all():
-        raise ValueError(NOT_FINITE)
-    labels = steps.Centres(centres, False).nearest(x, bad)
-    if bad[0]:
-        raise ValueError(NOT_FINITE)
-    for block in chunk_slices(len(x), max(1, BLOCK_VALUES // x.shape[1])):
-        differences = xp.subtract(x[block], centres[labels[block]], dtype=np.float64)
-        costs[block] = xp.square(differences, out=differences).sum(axis=1)
-    return labels, costs
+def _rows_at(chances: Array, fractions: Array) -> Array:
+    """The rows at these fractions of the running sum of `chances`, on the host. There are none if all are 0."""
+    xp, highest = array_module(chances), float(chances.max())
+    if not highest:
+        return np.arange(0)
+    running = (chances / highest * CHANCE_UNITS).astype(np.int64).cumsum()
+    total = int(running[-1])
+    tickets = np.minimum((fractions * total).astype(np.int64), total - 1)
+    return to_host(xp.searchsorted(running, xp.asarray(tickets), side="right"))
 
 
-def _merge(means: Array, weights: Array, neighbours: Array, most: int) -> Array:
-    """Merges between 1 and `most` groups into their neighbours, in place. Returns a mask of those that are left."""
-    differences = means - means[neighbours]
-    added_errors = np.vecdot(differences, differences) / (1 / weights + 1 / weights[neighbours])
-    kept, has_grown = np.ones(len(means), bool), np.zeros(len(means), bool)
-    for group in np.argsort(added_errors, kind="stable")[:most].tolist():
-        if kept[other := neighbours[group]] and not has_grown[group]:  # or else its figure is out of date
-            kept[group], has_grown[other] = False, True
-            weights[other] += weights[group]
-            means[other] += (means[group] - means[other]) * (weights[group] / weights[other])
-    return kept
+def _merged(data: Dataset, groups: Groups, k: int) -> Groups:
+    """Joins the groups that cost least to join with their nearest neighbours. At least k are left.
+
+    While a cluster that lies apart has g > 1 groups, all g are cheap to join, and g - 1 of them are too many. So there
+    are always more cheap groups than there are too many, and taking only that number never joins two such clusters.
+    """
+    count, weights = len(groups.drawn), groups.weights
+    budget = None if data.max_memory is None else plan.graph_bytes(count, data.dim)
+    found = knn_graph(groups.means, 1, device=None if data.call.card else "cpu", max_memory=budget)
+    distances, neighbours = (to_host(array)[:, 0] for array in found)
+    added_errors = distances * weights * (weights[neighbours] / (weights + weights[neighbours]))
+    cheapest = np.argsort(added_errors, kind="stable")[: min(count - k, count // 2)][::-1]
+
+    # The lighter of each pair points to the heavier, so there is no cycle. Of several pairs the cheapest comes last.
+    others = neighbours[cheapest]
+    is_lighter = np.where(weights[cheapest] == weights[others], cheapest > others, weights[cheapest] < weights[others])
+    roots = np.arange(count)
+    roots[np.where(is_lighter, cheapest, others)] = np.where(is_lighter, others, cheapest)
+    while (roots != (next_roots := roots[roots])).any():
+        roots = next_roots
+
+    is_root = roots == np.arange(count)
+    labels, place = (is_root.cumsum() - 1).astype(np.int32)[roots], data.call.place
+    sums = data.steps.cluster_sums(groups.means, place(labels), int(is_root.sum()), place(weights))
+    return Groups(groups.drawn[is_root], np.bincount(labels, weights), means_of(sums))

@@ -3,7 +3,7 @@
 Arrays are C-contiguous float32, and lie on the module's device. Labels are int32.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from warpbook.runtime.arrays import Array
@@ -20,6 +20,18 @@ class Centres(Protocol):
 
     def nearest(self, x: Array, bad: Array | None = None) -> Array:
         """Ties go to the lower id. A row with NaN or infinity gets 0, and sets the int32 `bad[0]`."""
+
+
+class Rows(Protocol):
+    """Finite rows that are prepared for meeting many sets of centres."""
+
+    values: Array
+
+    def nearest(self, centres: Array, exact: bool = True) -> Array:
+        """Each row's nearest centre. Unless `exact`, a near tie may go to either."""
+
+    def iterate(self, centres: Array, probe_starts: Iterable[int]) -> Iterator[Array]:
+        """The centres after each iteration of Lloyd's algorithm. Each array is left alone until the second next."""
 
 
 class Encoder(Protocol):
@@ -43,6 +55,19 @@ class Steps(Protocol):
     @property
     def Encoder(self) -> Callable[[Array], Encoder]:
         """From the codebooks."""
+
+    @property
+    def Rows(self) -> Callable[[Array, int, bool], Rows]:
+        """From the values, the most centres that they will meet, and whether those are spherical."""
+
+    def squared_distances(self, x: Array, centres: Array, labels: Array | None) -> Array:
+        """Of each row from its centre, in float64. Without labels, there is one centre."""
+
+    def cluster_sums(self, x: Array, labels: Array, k: int, weights: Array | None) -> Array:
+        """k × (dim + 1) in float64: the weighted sum of each cluster's rows, and last its total weight.
+
+        The weights are float64, and `x` may be too.
+        """
 
     def train_centres(
         self,

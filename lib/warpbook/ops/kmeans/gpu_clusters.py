@@ -1,0 +1,58 @@
+"""Distances and sums of labelled rows on the GPU, in float64."""
+
+import numpy as np
+
+from warpbook.ops.kmeans import plan
+from warpbook.ops.kmeans.gpu_nearest import KERNELS, card_of
+from warpbook.runtime.arrays import Array
+from warpbook.runtime.kernels import c_type, ceil_div, launch
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.matrix import Matrix, layout, matrix
+from warpbook.runtime.structs import Pointer, Struct, i64
+
+CLUSTERS = KERNELS / "clusters.cu"
+
+
+class Distances(Struct, source=CLUSTERS):
+    rows: Matrix
+    centres: Matrix
+    labels: Pointer
+    squares: Pointer
+
+
+class Summing(Struct, source=CLUSTERS):
+    rows: Matrix
+    weights: Pointer
+    order: Pointer
+    labels: Pointer
+    starts: Pointer
+    partial_sums: Pointer
+    sums: Pointer
+    k: i64
+
+
+def squared_distances(x: Array, centres: Array, labels: Array | None) -> Array:
+    squares = cp.empty(len(x), np.float64)
+    both = "ALIGNED_ROWS" if layout(x) == layout(centres) == "ALIGNED_ROWS" else "ROWS"
+    arguments = Distances(rows=matrix(x), centres=matrix(centres), labels=labels, squares=squares)
+    launch(card_of(x), CLUSTERS, f"squared_distances<{both}>", plan.DISTANCE_LANES * len(x), arguments)
+    return squares
+
+
+def cluster_sums(x: Array, labels: Array, k: int, weights: Array | None) -> Array:
+    card, dim, spans = card_of(x), x.shape[1], ceil_div(len(x), plan.SUM_SPAN)
+    order = cp.argsort(labels)  # which is stable
+    in_order = labels.take(order)
+    arguments = Summing(
+        rows=matrix(x),
+        weights=weights,
+        order=order,
+        labels=in_order,
+        starts=cp.searchsorted(in_order, cp.arange(k + 1, dtype=np.int32)),
+        partial_sums=cp.empty((spans + k, dim + 1), np.float64),
+        sums=cp.empty((k, dim + 1), np.float64),
+        k=k,
+    )
+    launch(card, CLUSTERS, f"sum_spans<{c_type(x.dtype)}>", spans * dim, arguments)
+    launch(card, CLUSTERS, "sum_clusters<>", k * (dim + 1), arguments)
+    return arguments.sums
