@@ -3,11 +3,12 @@
 from warpbook import released
 from warpbook.datasets import iter_vectors, read_vectors
 from warpbook.index import FlatIndex, IVFIndex, IVFPQIndex, build_index, load_index
+from warpbook.index.graph import knn_graph
 from warpbook.index.sorted import SortedIndex
 from warpbook.ops.bags import EmbeddingTables, embedding_bag
 from warpbook.ops.gemm import GemmPlan, Geometry, gemm
 from warpbook.ops.kmeans import kmeans
-from warpbook.ops.knn import knn, knn_graph, range_search, rerank
+from warpbook.ops.knn import knn, range_search, rerank
 from warpbook.ops.lower_bound import binary_search, lower_bound, searchsorted, upper_bound
 from warpbook.ops.quantize import dequantize_rowwise, quantize_rowwise
 from warpbook.search.filters import IdSet
