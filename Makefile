@@ -18,7 +18,7 @@ endif
 LOCK := $(if $(filter cu12,$(TARGET)),requirements-cu12.lock,requirements.lock)
 EXTRAS_run := $(filter-out cpu,$(TARGET))
 EXTRAS_lab := $(EXTRAS_run) lab
-EXTRAS_test := $(or $(EXTRAS_run),compile) dask test $(if $(filter cu12,$(TARGET)),,peers)
+EXTRAS_test := $(or $(EXTRAS_run),compile) dask sklearn test $(if $(filter cu12,$(TARGET)),,peers)
 comma := ,
 commas = $(subst $() $(),$(comma),$(strip $(1)))
 
@@ -45,18 +45,18 @@ test-lowest:
 	$(call scratch_install,lowest) --constraint $(SCRATCH)/lowest/versions.txt --editable ".[$(call commas,$(EXTRAS_test))]"
 	$(SCRATCH)/lowest/bin/pytest $(ARGS)
 
-# The current releases of libraries that use Faiss, on warpbook.faiss.
+# The current releases of libraries that use Faiss, on warpbook.faiss; and UMAP and scanpy, on warpbook.sklearn.
 test-clients:
 	uv venv --quiet --clear --python $(PYTHON) $(SCRATCH)/clients
 	$(call scratch_install,clients) --editable ".[$(call commas,$(EXTRAS_run) test)]" \
 	  faiss-cpu datasets langchain-community llama-index-vector-stores-faiss \
-	  pytorch-metric-learning sentence-transformers txtai
-	$(SCRATCH)/clients/bin/pytest tests/faiss/test_clients.py $(ARGS)
+	  pytorch-metric-learning scanpy sentence-transformers txtai umap-learn
+	$(SCRATCH)/clients/bin/pytest tests/faiss/test_clients.py tests/sklearn/test_clients.py $(ARGS)
 
 # The API reference, from the docstrings.
 reference: .venv/installed-$(TARGET)-test
 	$(BIN)/pip install --quiet pdoc
-	$(BIN)/pdoc --docformat google --output-directory build/reference warpbook $(addprefix warpbook.,torch faiss cluster bench)
+	$(BIN)/pdoc --docformat google --output-directory build/reference warpbook $(addprefix warpbook.,torch faiss sklearn cluster bench)
 
 lab: .venv/installed-$(TARGET)-lab
 	$(BIN)/jupyter lab notebooks $(ARGS)
@@ -68,7 +68,7 @@ lab: .venv/installed-$(TARGET)-lab
 
 # Needs uv. Keeps the pinned versions where it can; ARGS=--upgrade moves them on.
 COMPILE_LOCK := uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-header --no-annotate \
-  --extra dask --extra lab --extra test
+  --extra dask --extra lab --extra sklearn --extra test
 lock:
 	$(COMPILE_LOCK) --extra cu13 --extra compile --extra peers -o requirements.lock $(ARGS)
 	$(COMPILE_LOCK) --extra cu12 -o requirements-cu12.lock $(ARGS)

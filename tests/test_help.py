@@ -9,7 +9,7 @@ import pytest
 
 import warpbook as wb
 
-MODULES = [importlib.import_module(f"warpbook{part}") for part in ("", ".bench", ".cluster", ".torch")]
+MODULES = [importlib.import_module(f"warpbook{part}") for part in ("", ".bench", ".cluster", ".sklearn", ".torch")]
 PUBLIC = {f"{module.__name__}.{name}": getattr(module, name) for module in MODULES for name in module.__all__}
 DEFINED = {name: item for name, item in PUBLIC.items() if inspect.isclass(item) or inspect.isfunction(item)}
 
