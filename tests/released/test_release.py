@@ -139,14 +139,15 @@ def test_every_public_class_has_an_example_or_holds_nothing_of_ours(examples):
     for package in map(pkgutil.resolve_name, PACKAGES):
         for kind in (getattr(package, name) for name in package.__all__):
             if isinstance(kind, type) and kind.__name__ not in examples.keys() | WITHOUT_EXAMPLE:
+                if kind.__getstate__ is faiss.IndexFlat.__getstate__:
+                    continue  # which gives a file's bytes
                 recording = Recording(pickle.dumps(kind()))
                 recording.load()
                 assert {module for module, _ in recording.names} <= set(PACKAGES), kind
 
 
 WITHOUT_EXAMPLE = {
-    *("Index", "IndexIVF", "VectorTransform"),  # abstract
-    *("GpuIndexFlat", "GpuIndexFlatIP", "GpuIndexFlatL2"),  # pickled as the other flat indexes are
+    "VectorTransform",  # abstract
     *("FileIOReader", "FileIOWriter", "PyCallbackIOReader", "PyCallbackIOWriter"),  # hold only a path or a function
     *("ShardedIVFIndex", "ShardedIVFPQIndex", "Suite"),  # belong to a running cluster or notebook
 }
