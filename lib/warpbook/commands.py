@@ -48,8 +48,9 @@ def build(
     if queries_name is not None:
         _require_writable(out, overwrite, (asked := Source.parse(queries_name)).path)
         queries = asked.read()
+    x = source.mapped(out.expanduser().parent)
     index, measured = build_and_measure(
-        source.read(), ids, metric, recall, k, max_bytes, device, progress=True, queries=queries, attributes=attributes
+        x, ids, metric, recall, k, max_bytes, device, progress=True, queries=queries, attributes=attributes
     )
     _require_writable(out, overwrite)
     index.save(out)

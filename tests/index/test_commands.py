@@ -1,6 +1,7 @@
 """`warpbook build`, `warpbook search` and `warpbook --version`."""
 
 import io
+import tracemalloc
 from pathlib import Path
 
 import h5py
@@ -10,7 +11,9 @@ import pytest
 from typer.testing import CliRunner
 
 import warpbook as wb
+from warpbook import commands
 from warpbook.cli import app
+from warpbook.datasets import parquet, stored, text
 from warpbook.index import plan
 
 
@@ -151,3 +154,29 @@ def test_attributes_and_where(run, file):
 def test_dates_in_an_unknown_order_are_refused(run):
     Path("shop.csv").write_text("x,day,y\n0.5,03/04/2024,1.5\n2.5,05/04/2024,3.5\n")
     assert "line 2 has '03/04/2024'" in run("build shop.csv --attributes day --out index", status=2).stderr
+
+
+@pytest.mark.parametrize("file", ["x.npy", "x.parquet", "x.h5", "x.csv"])
+def test_build_maps_its_vectors_instead_of_holding_them(run, vectors, monkeypatch, file):
+    for module, name in ((parquet, "BLOCK_ROWS"), (stored, "BLOCK_VALUES"), (text, "BLOCK_VALUES")):
+        monkeypatch.setattr(module, name, 2000)
+    x = vectors(20_000).astype(np.float64)
+    np.save("x.npy", x)
+    pd.DataFrame({"embedding": list(x)}).to_parquet("x.parquet")
+    np.savetxt("x.csv", x, delimiter=",")
+    with h5py.File("x.h5", "w") as container:
+        container.create_dataset("train", data=x, compression="gzip")
+    held, build_and_measure = [], commands.build_and_measure
+
+    def noting_memory(*arguments, **options):
+        held.append(tracemalloc.get_traced_memory()[0])
+        tracemalloc.stop()
+        return build_and_measure(*arguments, **options)
+
+    monkeypatch.setattr(commands, "build_and_measure", noting_memory)
+    before = set(Path().iterdir())
+    run(f"build {file} --recall 1 --out index --device cpu")  # so that all imports are done
+    tracemalloc.start()
+    run(f"build {file} --recall 1 --out index --device cpu --overwrite")
+    assert held[1] < x.nbytes / 4 and set(Path().iterdir()) == before | {Path("index")}
+    np.testing.assert_array_equal(wb.load_index("index").reconstruct(np.arange(len(x))), x)

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -77,6 +78,26 @@ class Source:
                 vectors[start : start + len(block)] = block
                 start += len(block)
             return vectors
+
+    def mapped(self, folder: Path) -> Array:
+        """The vectors as a map of a file, whose pages the system can drop again, so they may exceed the memory.
+
+        If this file does not hold them as one array, they are first copied to a nameless file in `folder`.
+        """
+        with _reading(self.path):
+            stored = _choose(_open(self.path, self.options), self.name)
+            blocks = _blocks(stored, whole=True)
+            first = next(blocks)
+        if len(first) == stored.rows or first.dtype.kind not in "biuf":  # the caller refuses what is not numbers
+            return first
+        with tempfile.TemporaryFile(dir=folder) as copy:
+            block: Array | None = first
+            while block is not None:
+                copy.write(block.astype(first.dtype, order="C", casting="safe", copy=False).data)
+                with _reading(self.path):  # and not around the writing, whose errors are not this file's
+                    block = next(blocks, None)
+            copy.flush()
+            return np.memmap(copy, first.dtype, "r").reshape(-1, first.shape[1])
 
     def batches(self, batch_size: int = 100_000) -> Iterator[Array]:
         batch_size = whole_number(batch_size, "batch_size", at_least=1)
