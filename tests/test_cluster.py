@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 
@@ -79,6 +80,12 @@ def test_knn_equals_one_machines_with_ties(client, device, metric, rows, k):
     assert_same(found, wb.knn(queries, tied, k, metric=metric, device="cpu"))
 
 
+def test_knn_of_packed_bits(client, device):
+    bits, queries = np.packbits(ROWS > 0, axis=1), np.packbits(QUERIES > 0, axis=1)
+    found = cluster.knn(queries, da.from_array(bits, chunks=(400, 2)).persist(), 5, "hamming", device=device)
+    assert_same(found, wb.knn(queries, bits, 5, "hamming", device="cpu"))
+
+
 def test_the_database_stays_on_the_workers(client, device):
     def made_on_a_worker(block):
         distributed.get_worker()  # raises anywhere else
@@ -99,9 +106,11 @@ def test_the_database_stays_on_the_workers(client, device):
 
 
 def test_quantize_is_lazy_and_gives_the_same_bytes(client, device):
-    packed = cluster.quantize_rowwise(da.from_array(ROWS, chunks=(400, 5)), 4, device=device)
-    assert isinstance(packed, da.Array) and packed.shape == (1500, 12)
-    np.testing.assert_array_equal(packed.compute(), wb.quantize_rowwise(ROWS, 4, device="cpu"), strict=True)
+    packed = cluster.quantize_rowwise(da.from_array(ROWS, chunks=(400, 5)), 4, layout="tbe", device=device)
+    assert isinstance(packed, da.Array) and packed.shape == packed.compute().shape
+    np.testing.assert_array_equal(
+        packed.compute(), wb.quantize_rowwise(ROWS, 4, layout="tbe", device="cpu"), strict=True
+    )
 
 
 def test_errors_name_the_row_of_the_whole_array(client):
@@ -198,6 +207,258 @@ def test_other_kinds_and_filters(client, device, kind, options, tmp_path, monkey
         (cluster.ShardedIVFPQIndex if kind == "IVFIndex" else cluster.ShardedIVFIndex).load("~/index")
 
 
+def assert_answers_alike(sharded, single, **options):
+    assert len(sharded) == len(single) and sorted(sharded.ids) == sorted(single.ids)
+    assert_same(sharded.search(QUERIES, 7, **options), single.search(QUERIES, 7, **options))
+
+
+def changed(index, wrap=lambda array: array):
+    """The same changes to one index or a sharded one. Ids are out of order, repeat, and reach 2**62."""
+    ids = np.random.default_rng(0).permutation(1500) * 2**51 - 5
+    index.train(wrap(ROWS))
+    index.nprobe = 3
+    index.add(wrap(ROWS[:1200]), wrap(ids[:1200]))
+    assert index.remove([*ids[100:400], 17]) == 300
+    index.upsert(wrap(ROWS[1200:1400]), wrap(ids[1100:1300]))
+    index.upsert(QUERIES[:3], [ids[100], 7, 7], repeated="all")
+    index.upsert(QUERIES[3:6], [8, ids[5], 8], repeated="last")
+    assert index.remove(wrap(ids[1250:1260])) == 10
+    index.add(ROWS[1400:])
+    return index
+
+
+def in_blocks(array):
+    return da.from_array(array, chunks=170)
+
+
+def test_own_ids_and_changes_are_those_of_one_index_and_are_saved(client, device, tmp_path):
+    single = changed(wb.IVFIndex(16, 4, storage="int8", device=device))
+    sharded = changed(cluster.ShardedIVFIndex(16, 4, storage="int8", device=device), in_blocks)
+    assert_answers_alike(sharded, single)
+    assert_same(sharded.range_search(QUERIES, 20.0, deny=[7]), single.range_search(QUERIES, 20.0, deny=[7]))
+    for index in (sharded, single):
+        index.remove([single.ids.max()])
+    sharded.save(tmp_path / "first")
+    shutil.rmtree(tmp_path / "first")  # the workers still hold it all
+    sharded.save(tmp_path / "second")
+    loaded = cluster.ShardedIVFIndex.load(tmp_path / "second", device=device)
+    assert list(loaded.add(ROWS[:2] + 1)) == single.add(ROWS[:2] + 1).tolist()
+    assert_answers_alike(loaded, single)
+    assert loaded.remove(loaded.ids) == len(single)
+    loaded.save(tmp_path / "second")
+    assert (cluster.ShardedIVFIndex.load(tmp_path / "second").search(QUERIES, 2)[1] == -1).all()
+
+
+DAYS = np.datetime64("2024-01-01") + np.arange(1500) % 30
+TENANTS = np.array(["ant", "bee", "cow"])[np.arange(1500) // 500]  # so that a worker may never see one
+
+
+def with_attributes(index, wrap=lambda array: array):
+    """Each id has three rows, which lie far apart."""
+    index.train(ROWS)
+    index.nprobe = 4
+    index.add(wrap(ROWS[:300]), np.arange(300))
+    index.add(
+        wrap(ROWS[300:]), np.arange(300, 1500) % 500, attributes={"tenant": TENANTS[300:], "day": wrap(DAYS[300:])}
+    )
+    index.upsert(QUERIES[:3], [1, 900, 900], attributes=pd.DataFrame({"price": [1, 2, 3.5]}), repeated="last")
+    index.set_attributes([5, 900], {"tenant": ["doe", "ant"], "sale": True})
+    assert index.remove(where={"tenant": "cow", "day": {"$lt": DAYS[3]}}) == 48
+    return index
+
+
+def assert_attributes_alike(sharded, single):
+    recent = {"tenant": {"$in": ["ant", "cow"]}, "day": {"$gte": DAYS[20]}}
+    for where in ({"tenant": "doe"}, {"price": {"$gt": 2}}, recent, [recent, {"sale": True}] * 10):
+        assert_answers_alike(sharded, single, where=where)
+    assert_same(*(index.search(QUERIES + 1, 60, distinct=True) for index in (sharded, single)))
+    np.testing.assert_equal(sharded.attributes([900, 1, 900]), single.attributes([900, 1, 900]))
+
+
+def test_attributes_are_those_of_one_index_and_are_saved(client, device, tmp_path):
+    single = with_attributes(wb.IVFIndex(16, 4, device=device))
+    sharded = with_attributes(cluster.ShardedIVFIndex(16, 4, device=device), in_blocks)
+    for error, call in [
+        (ValueError, lambda: sharded.search(QUERIES, 1, where={"tenat": "ant"})),
+        (ValueError, lambda: sharded.remove(where={"tenat": "ant"})),
+        (TypeError, lambda: sharded.add(ROWS[:1], attributes={"tenant": 5})),
+        (IndexError, lambda: sharded.set_attributes([5, 901], {"tenant": "eel"})),
+        (IndexError, lambda: sharded.attributes([901])),
+    ]:
+        with pytest.raises(error):
+            call()
+    assert_attributes_alike(sharded, single)
+    sharded.save(tmp_path)
+    assert_attributes_alike(cluster.ShardedIVFIndex.load(tmp_path, device=device), single)
+
+
+def test_submitted_searches_get_what_they_would_alone(client):
+    index = with_attributes(cluster.ShardedIVFIndex(16, 4), in_blocks)
+    asked = [(query[None], 3 + row % 2, {"tenant": TENANTS[row * 70]}) for row, query in enumerate(QUERIES)]
+    bad = index.submit(QUERIES[:1] * np.nan, 3, where={"tenant": "ant"})
+    futures = [index.submit(queries, k, where=where) for queries, k, where in asked]
+    for future, (queries, k, where) in zip(futures, asked, strict=True):
+        assert_same(future.result(), index.search(queries, k, where=where))
+    assert isinstance(bad.exception(), ValueError)
+
+
+def test_tuning_reaches_the_recall_and_is_saved(client, device, tmp_path):
+    rows, queries = blobs(6000, 16), blobs(400, 16, seed=1)
+    index = cluster.ShardedIVFIndex(16, 64, device=device)
+    index.train(rows)
+    index.add(da.from_array(rows, chunks=(1000, 16)))
+    index.nprobe = 1
+    assert index.tune(0.9, 5) >= 0.9 and index.recall == 0.9
+    found = index.search(queries, 5)
+    assert (found[1][:, :, None] == wb.knn(queries, rows, 5)[1][:, None]).any(axis=2).mean() >= 0.9
+    index.save(tmp_path)
+    assert_same(cluster.ShardedIVFIndex.load(tmp_path, device=device).search(queries, 5), found)
+
+
+def retrained(index):
+    index.retrain(nlist=9)
+    assert (index.nlist, index.nprobe) == (9, 9)
+    return index
+
+
+def test_retraining_keeps_every_row_and_attribute(client, device, tmp_path):
+    index = retrained(with_attributes(cluster.ShardedIVFIndex(16, 4, device=device), in_blocks))
+    single = with_attributes(wb.IVFIndex(16, 4, device=device))
+    with pytest.raises(ValueError, match="retraining it needs at least"):
+        index.retrain(nlist=5000)
+    for each in (index, single):
+        each.add(QUERIES / 2)
+    assert_attributes_alike(index, single)
+    index.save(tmp_path)
+    assert_attributes_alike(cluster.ShardedIVFIndex.load(tmp_path, device=device), single)
+
+
+def test_a_change_that_fails_changes_nothing(client):
+    index = small_index()
+    before = index.search(QUERIES, 5)
+    for rows, ids, cause in [
+        ([ROWS[0], ROWS[1] * np.nan], [0, 1], "row 1 of x"),
+        (ROWS[:2], [3, 3], "repeated="),
+        (ROWS[:2], [3], "each row needs one id"),
+        (ROWS[:2], da.from_array(np.array([3, -1])), "-1"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            index.upsert(rows, ids)
+    with pytest.raises(AttributeError, match="cannot be set"):
+        index.storage = "int8"
+    assert len(index) == 1500
+    assert_same(index.search(QUERIES, 5), before)
+
+
+def test_a_search_sees_all_of_a_change_or_none(client):
+    index, ids = small_index(), np.arange(0, 1500, 100)  # on both workers
+
+    def move():
+        for step in range(1, 8):
+            index.upsert(np.full((len(ids), 16), 50.0 + step), ids)
+
+    index.upsert(np.full((len(ids), 16), 50.0), ids)
+    with ThreadPoolExecutor(1) as pool:
+        moving = pool.submit(move)
+        while not moving.done():
+            distances, found = index.search(np.full((1, 16), 50.0), len(ids), nprobe=4)
+            assert sorted(found[0]) == ids.tolist() and len(set(distances[0])) == 1
+        moving.result()
+
+
+@pytest.mark.parametrize("direct", [None, False])
+def test_a_search_is_one_call_to_each_worker_and_no_task(client, direct):
+    def counts(dask_scheduler):
+        return dask_scheduler.n_tasks
+
+    with distributed.Client(client.scheduler.address, set_as_default=False, direct_to_workers=direct) as other:
+        index, rows = cluster.ShardedIVFIndex(16, 4, client=other), other.persist(da.from_array(ROWS, chunks=(50, 16)))
+        filled(index, rows)
+        assert sorted(held.rows for held in index._state.held.values())[0] > 600
+        before = client.run_on_scheduler(counts)
+        assert_same(index.search(QUERIES, 5), filled(wb.IVFIndex(16, 4), ROWS).search(QUERIES, 5))
+        assert_same(cluster.knn(QUERIES, rows, 5, client=other), wb.knn(QUERIES, ROWS, 5))
+        assert client.run_on_scheduler(counts) == before
+        with pytest.raises(ValueError, match="row 0 of queries"):
+            index.search(QUERIES * np.nan, 5)
+
+
+def test_workers_free_what_no_client_holds(client):
+    def kept():
+        return {
+            key
+            for keys in client.run(lambda dask_worker: [*dask_worker.plugins["warpbook"].kept]).values()
+            for key in keys
+        }
+
+    def becomes(count):
+        deadline = time.monotonic() + 30
+        while len(kept() - others) != count and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return len(kept() - others) == count
+
+    cluster.ShardedIVFIndex(16, 4)
+    others, index = kept(), small_index()
+    index.remove([3])
+    assert becomes(2)
+    del index
+    assert becomes(0)
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine"])
+def test_kmeans_takes_lloyds_steps_however_the_rows_are_split(client, device, metric):
+    weights, x = np.random.default_rng(0).integers(0, 4, 1500), ROWS.astype("f8")
+    x = x / np.linalg.norm(x, axis=1, keepdims=True) if metric == "cosine" else x
+    centres = x[:6]
+    for _ in range(4):
+        labels = np.square(x[:, None] - centres).sum(axis=2).argmin(axis=1)
+        last, centres = centres, np.array([np.average(x[labels == c], 0, weights[labels == c]) for c in range(6)])
+        centres /= np.linalg.norm(centres, axis=1, keepdims=True) if metric == "cosine" else 1
+    options = {"iterations": 3, "init": ROWS[:6], "weights": weights, "metric": metric, "device": device}
+    found, other = (cluster.kmeans(da.from_array(ROWS, chunks=chunks), 6, **options) for chunks in [(400, 5), 77])
+    np.testing.assert_allclose(found[0], last, atol=1e-6)
+    assert_same((found[0], found[1].compute()), (other[0], labels))
+
+
+def test_kmeans_finds_clusters_that_lie_apart_and_names_a_bad_row(client, device):
+    truth = np.sort(np.arange(1500) % 5)
+    x = ROWS + 100 * np.eye(16, dtype="f4")[truth]
+    centres, labels = cluster.kmeans(da.from_array(x, chunks=(400, 16)), 5, device=device)
+    means = np.array([x[truth == c].mean(axis=0, dtype="f8") for c in range(5)])
+    np.testing.assert_allclose(centres[labels.compute()], means[truth], atol=1e-4)
+    x[1234, 3] = np.inf
+    with pytest.raises(ValueError, match="row 1234 of vectors"):
+        cluster.kmeans(da.from_array(x, chunks=(400, 16)), 5, device=device)
+
+
+def test_changes_survive_the_loss_of_three_workers_in_four(device, tmp_path):
+    single = changed(wb.IVFIndex(16, 4, storage="int8", device=device))
+    copies = np.tile(ROWS[:10], (150, 1))  # whose ties must fall as before
+    with start_cluster(4) as local, distributed.Client(local, set_as_default=False) as other:
+        options = {"storage": "int8", "client": other, "device": device}
+        index = changed(cluster.ShardedIVFIndex(16, 4, **options), in_blocks)
+        tied = filled(cluster.ShardedIVFIndex(16, 4, **options), in_blocks(copies))
+        tagged = retrained(with_attributes(cluster.ShardedIVFIndex(16, 4, client=other, device=device), in_blocks))
+        assert len(index._state.held) == 4
+        assert_same(
+            tied.search(QUERIES, 7),
+            ties := filled(wb.IVFIndex(16, 4, "l2", "int8", device=device), copies).search(QUERIES, 7),
+        )
+        (_, first), (_, second), (retired, _), _ = other.run(os.getpid).items()
+
+        os.kill(first, signal.SIGKILL)
+        assert_answers_alike(index, single)
+        index.save(tmp_path)
+        os.kill(second, signal.SIGKILL)
+        for each in (index, single):
+            each.upsert(ROWS[:30] / 2, single.ids[::30][:30])
+        assert_answers_alike(index, single)
+        assert list(other.retire_workers([retired])) == [retired]
+        assert_answers_alike(index, single)
+        assert_same(tied.search(QUERIES, 7), ties)
+        assert_attributes_alike(tagged, with_attributes(wb.IVFIndex(16, 4, device=device)))
+
+
 def test_a_failed_save_leaves_the_earlier_index_and_a_whole_one_replaces_it(client, tmp_path, tmp_path_factory):
     first, second = (filled(cluster.ShardedIVFPQIndex(16, 4, m, 4), da.from_array(ROWS)) for m in (4, 8))
     first.save(tmp_path)
@@ -215,7 +476,7 @@ def test_a_failed_save_leaves_the_earlier_index_and_a_whole_one_replaces_it(clie
     (tmp_path / manifest["shards"][0]["file"]).unlink()
     with pytest.raises(FileNotFoundError):
         cluster.ShardedIVFPQIndex.load(tmp_path)
-    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"format_version": 3}))
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"format_version": 4}))
     with pytest.raises(ValueError, match="format_version"):
         cluster.ShardedIVFPQIndex.load(tmp_path)
 
@@ -260,7 +521,7 @@ with distributed.Client({client.scheduler.address!r}):
     index.save({str(tmp_path)!r})
 """
     assert subprocess.run([sys.executable, "-c", killed_before_its_manifest]).returncode == -signal.SIGKILL
-    assert len(strays(tmp_path)) == 4
+    assert len(strays(tmp_path)) == 3
     assert_same(cluster.ShardedIVFIndex.load(tmp_path).search(QUERIES, 5), index.search(QUERIES, 5))
     for name in (mine := {"notes.txt", "shard-mine.faiss"}):
         (tmp_path / name).touch()
@@ -268,7 +529,7 @@ with distributed.Client({client.scheduler.address!r}):
     assert strays(tmp_path) == mine
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 3])
 def test_a_folder_that_is_not_as_saved_is_refused(client, tmp_path, version):
     index = small_index()
     index.save(folder := tmp_path / "index")
@@ -277,7 +538,8 @@ def test_a_folder_that_is_not_as_saved_is_refused(client, tmp_path, version):
     if version == 1:
         for entry in (manifest["trained"], first, second, third):
             del entry["sha256"]
-        del manifest["checksum"]
+        manifest["nprobe"] = 3
+        del manifest["checksum"], manifest["next_id"]
 
     def load(**changes):
         (folder / "manifest.json").write_text(json.dumps(manifest | changes))
@@ -285,7 +547,7 @@ def test_a_folder_that_is_not_as_saved_is_refused(client, tmp_path, version):
 
     assert_same(load().search(QUERIES, 5), index.search(QUERIES, 5))
     changed = [[second, third], [first, third], [second, first, third], [first, second, third, third]]
-    for shards in changed + [[first, second], []] * (version - 1):
+    for shards in changed + [[first, second], []] * (version > 1):
         with pytest.raises(ValueError, match=r"a shard is missing or out of place|dropped, added or moved"):
             load(shards=shards)
     with pytest.raises(ValueError, match="its storage is 'float32', not 'int8'"):
@@ -383,8 +645,6 @@ def test_what_comes_back_when_a_worker_dies(device, tmp_path, monkeypatch):
         os.kill(doomed, signal.SIGKILL)
 
         assert_same(saved.search(QUERIES, 5), expected)
-        size = other.nbytes(summary=False)[saved._shards[0].future.key]
-        assert size > ROWS[:1000].nbytes if device == "cpu" else size < 10_000
         with pytest.raises(OSError, match="was lost, and the rows that it was made from have changed"):
             unsaved.search(QUERIES, 5)
         database = da.concatenate([da.from_array(ROWS[:7]), scattered])

@@ -1,18 +1,23 @@
-"""Exact neighbours and quantization, block by block."""
+"""Exact neighbours and quantization of a Dask array."""
 
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
+import dask
 import distributed
 import numpy as np
 from numpy.typing import DTypeLike
 
 import warpbook
 from warpbook.cluster import tasks
+from warpbook.cluster.workers import Plugin, Workers, surviving_losses
 from warpbook.ops.quantize import choose_format
-from warpbook.runtime.arrays import Array, ArrayLike, array_module
+from warpbook.runtime.arrays import Array, ArrayLike, array_module, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
-from warpbook.search.vectors import METRICS, Found
+from warpbook.search.merging import extend, merge
+from warpbook.search.vectors import EXACT_METRICS, Found
 
 
 def knn(
@@ -29,6 +34,7 @@ def knn(
 ) -> Any:
     """What `warpbook.knn` gives for a Dask array, each block of which is searched where it lies.
 
+    A persisted array takes one call to each worker. Any other is computed block by block, and is never held whole.
     `client` defaults to the current one. `timeout` is how many seconds the cluster may be without any worker.
     `device` and `max_memory` apply on each worker.
 
@@ -39,14 +45,23 @@ def knn(
     ...     cluster.knn([[7.2]], da.arange(10.0, chunks=4)[:, None], 2)[1].tolist()
     [[7, 8]]
     """
-    k, metric = whole_number(k, "k", at_least=1), one_of(metric, "metric", METRICS)
-    blocks, options = tasks.row_blocks(database, "database"), {"device": device, "max_memory": max_memory}
-    with Call("cpu", queries) as call:
-        queries, client = tasks.host_queries(call, queries, database.shape[1]), client or distributed.get_client()
+    k, metric = whole_number(k, "k", at_least=1), one_of(metric, "metric", EXACT_METRICS)
+    database, client = tasks.whole_rows(database, "database"), client or distributed.get_client()
+    blocks = tasks.row_blocks(database, "database")
+    search = partial(_search, k=k, metric=metric, device=device, max_memory=max_memory)
+
+    def attempt(lost: set[str]) -> Any:
+        if (resident := tasks.resident_blocks(client, database, blocks, timeout)) is not None:
+            requests = {worker: partial(_search_resident, search, queries, own) for worker, own in resident.items()}
+            return merge(Workers.of(client).call(requests), k, metric)
         shared = tasks.shared(client, queries)
-        parts = [(block, shared, rows, k, metric, options) for rows, block in blocks]
+        found = [dask.delayed(search)(shared, [(rows, block)]) for rows, block in blocks]
+        return tasks.gather(client, [tasks.merge_tree(found, k, metric)], timeout)[0]
+
+    with Call("cpu", queries) as call:
+        queries = tasks.host_queries(call, queries, database.shape[1])
         with tasks.naming_the_lost(tasks.labelled(blocks, "database")):
-            distances, ids = tasks.search_all(client, _search, parts, database, k, metric, timeout)
+            distances, ids = surviving_losses(attempt)
         return (call.result(distances), call.result(ids)) if return_distances else call.result(ids)
 
 
@@ -55,6 +70,7 @@ def quantize_rowwise(
     bits: int = 8,
     *,
     scale_dtype: DTypeLike | None = None,
+    layout: str = "fused",
     check: bool = True,
     device: str | None = None,
     max_memory: int | None = None,
@@ -69,19 +85,39 @@ def quantize_rowwise(
     (100, 24)
     """
     x = tasks.whole_rows(x, "x")
+    options = {"bits": bits, "scale_dtype": scale_dtype, "layout": layout, "check": check}
     return x.map_blocks(
         _quantize,
-        {"bits": bits, "scale_dtype": scale_dtype, "check": check, "device": device, "max_memory": max_memory},
-        chunks=(*x.chunks[:-1], (choose_format(bits, scale_dtype).row_bytes(x.shape[-1]),)),
+        options | {"device": device, "max_memory": max_memory},
+        chunks=(*x.chunks[:-1], (choose_format(bits, scale_dtype, layout).row_bytes(x.shape[-1]),)),
         meta=array_module(x._meta).empty((0,) * x.ndim, np.uint8),
     )
 
 
-def _search(block: Array, queries: Array, rows: range, k: int, metric: str, options: dict[str, Any]) -> Found:
-    tasks.require_shape(block, rows, queries.shape[1:], "database")
-    with tasks.counting_rows_from(rows.start):
-        distances, ids = warpbook.knn(queries, block, k, metric=metric, **options)
-    return distances, np.where(ids < 0, ids, rows.start + ids)
+def _search_resident(
+    search: Callable[..., Found], queries: Array, own: list[tuple[range, Any]], plugin: Plugin
+) -> Found:
+    return search(queries, ((rows, plugin.block(key)) for rows, key in own))
+
+
+def _search(
+    queries: Array,
+    blocks: Iterable[tuple[range, Array]],
+    k: int,
+    metric: str,
+    device: str | None,
+    max_memory: int | None,
+) -> Found:
+    """The queries go to the card once, and the blocks' results are merged there."""
+    with Call(device) as call:
+        queries, best = call.place(queries), None
+        for rows, block in blocks:
+            tasks.require_shape(block, rows, queries.shape[1:], "database")
+            with tasks.counting_rows_from(rows.start):
+                found = warpbook.knn(queries, block, k, metric, device=device, max_memory=max_memory)
+            best = extend(best, found, rows.start, k, metric)
+        assert best is not None
+        return to_host(best[0]), to_host(best[1])
 
 
 def _quantize(block: Array, options: dict[str, Any], block_info: Any = None) -> Array:

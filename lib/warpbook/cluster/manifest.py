@@ -24,10 +24,11 @@ class IndexFile(BaseModel):
     file: FileName
     rows: NonNegativeInt
     sha256: str | None = None  # version 1 has none
+    part: NonNegativeInt | None = None  # equal for the shards that one worker held
 
 
 class Manifest(BaseModel):
-    format_version: Literal[1, 2] = 2
+    format_version: Literal[1, 2, 3] = 3
     dim: PositiveInt
     nlist: PositiveInt
     storage: str | None = None  # an IVF index has this, and an IVF-PQ index the next four
@@ -36,7 +37,8 @@ class Manifest(BaseModel):
     rotate: bool | None = None
     refine: NonNegativeInt | NonNegativeFloat | None = None
     metric: str
-    nprobe: PositiveInt
+    nprobe: PositiveInt | None = None  # from version 3 on, the file `trained` says how the index probes
+    next_id: int | None = None  # before version 3, ids were row numbers
     trained: IndexFile  # what training learnt, without rows, from which later shards are made
     shards: list[IndexFile]
     checksum: str | None = None  # of the list of files; version 1 has none
@@ -66,7 +68,8 @@ class Manifest(BaseModel):
         return [self.trained, *self.shards]
 
     def _checksum(self) -> str:
-        return hashlib.sha256("".join(str(entry.sha256) for entry in self.entries).encode()).hexdigest()
+        text = "".join(str(entry.sha256) for entry in self.entries) + str(self.next_id or "")
+        return hashlib.sha256(text.encode()).hexdigest()
 
 
 def not_its_file(path: Path, cause: str) -> ValueError:

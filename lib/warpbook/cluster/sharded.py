@@ -1,103 +1,246 @@
-"""IVF indexes in immutable shards. Each is the result of a task, so Dask can make it again on another worker."""
+"""IVF indexes over a Dask cluster. The client keeps the training and a log, and each worker one index of its rows."""
 
 import os
 import threading
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import dask
 import distributed
+import numpy as np
 
-from warpbook.cluster import shards, tasks
+from warpbook.cluster import blocks, placement, shards, tasks
 from warpbook.cluster.manifest import IndexFile, Manifest, not_its_file, saving_to
-from warpbook.index import IVFIndex, IVFPQIndex
+from warpbook.cluster.placement import Builder, State, Step
+from warpbook.cluster.workers import Plugin, Workers, surviving_losses
+from warpbook.index import IVFIndex, IVFPQIndex, layers, load_index
+from warpbook.index.attributes.conditions import as_where
+from warpbook.index.batching import Batcher
+from warpbook.index.distinct import first_of_each_id
+from warpbook.index.ids import as_ids, given_ids, require_known, rows_to_keep
+from warpbook.index.plan import list_count
 from warpbook.ops.kmeans import ROWS_PER_CENTRE, sample_rows
-from warpbook.runtime.arrays import ArrayLike
+from warpbook.runtime.arrays import Array, ArrayLike, gpu_of
 from warpbook.runtime.call import Call
 from warpbook.runtime.checks import whole_number
 from warpbook.runtime.forks import released_at_fork
 from warpbook.search.filters import as_filter
+from warpbook.search.merging import merge
+from warpbook.search.ranges import RangeCollector
+from warpbook.search.vectors import as_vectors
 
-
-class Shard(NamedTuple):
-    future: Any
-    rows: int
-    checksum: int
-    name: str  # for errors
+SETTINGS = {"dim", "nlist", "metric", "storage", "m", "nbits", "rotate", "refine"}  # those that a manifest repeats
+OF_THE_ROWS = {"nbytes", "host_nbytes", "list_sizes", "device"}  # which the empty index cannot tell
+FEW_ROWS = 10  # a worker with so many times fewer rows than another has no say in the tuning
 
 
 class Sharded:
-    """All but the constructor of a sharded index. Changes take turns, and replace the list of shards whole."""
+    """All but the constructor of a sharded index. Changes take turns, and replace its state whole."""
 
     _kind: ClassVar[Any]
-    _settings: ClassVar[tuple[str, ...]]  # its constructor's arguments, which are attributes here too
-    dim: int
-    nlist: int
-    metric: str
 
-    def __init__(self, *, client: Any, timeout: float, device: str | None, **options: Any) -> None:
-        template = self._kind(**options, device="cpu")  # which checks them
-        self._options = {name: getattr(template, name) for name in self._settings}
-        vars(self).update(self._options)
-        self.nprobe, self.timeout = template.nprobe, timeout
-        self._client, self._device = client or distributed.get_client(), device
-        self._trained: Shard | None = None
-        self._shards: list[Shard] = []
-        self._writing = released_at_fork(threading.Lock())
+    def __init__(self, empty: Any, client: Any, timeout: float, device: str | None) -> None:
+        self._empty = empty  # an index on the CPU with the settings and the training, and no rows
+        self._client, self.timeout, self._device = client or distributed.get_client(), timeout, device
+        self._workers, self._state = Workers.of(self._client), State()
+        self._batcher = Batcher(empty.metric)
+        self._trained: Any = None  # the future of `_empty`'s file
+        self._writing = released_at_fork(threading.RLock())
+
+    def __getattr__(self, name: str) -> Any:
+        """Settings such as `dim` and `storage` are those of one index."""
+        if not isinstance(getattr(self._kind, name, None), property) or name in OF_THE_ROWS:
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        return getattr(self._empty, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("nprobe", "recall"):  # which travel with each search
+            setattr(self._empty, name, value)
+        elif isinstance(getattr(self._kind, name, None), property):
+            raise AttributeError(f"the {name} of a sharded index cannot be set")
+        else:
+            super().__setattr__(name, value)
 
     def __len__(self) -> int:
-        return sum(shard.rows for shard in self._shards)
+        return self._state.rows
+
+    def __repr__(self) -> str:
+        probing = f"nprobe={self.nprobe}" if self.recall is None else f"recall={self.recall}"
+        return f"<{type(self).__name__} of {len(self):,} vectors on {len(self._state.held)} workers, {probing}>"
 
     @property
-    def is_trained(self) -> bool:
-        """Whether vectors can be added."""
-        return self._trained is not None
+    def ids(self) -> Array:
+        """Every vector's id, in a NumPy array on the client."""
+        return np.concatenate([np.empty(0, np.int64), *self._ask("__getattribute__", "ids")])
 
     def train(self, x: Any, *, seed: int = 0) -> None:
-        """Trains on one worker, on at most 256 rows of the Dask array `x` for each centre, chosen by `seed`."""
+        """Trains on one worker, on at most 256 rows of `x` for each centre, chosen by `seed`."""
         with self._writing:
             if len(self):
                 raise ValueError(f"the index already holds {len(self):,} vectors; only an empty index can be trained")
-            blocks, centres = tasks.row_blocks(x, "x", self.dim), max(self.nlist, 2 ** self._options.get("nbits", 0))
-            chosen, samples = sample_rows(len(x), ROWS_PER_CENTRE * centres, whole_number(seed, "seed")), []
-            for rows, block in blocks:
-                wanted = chosen[slice(*chosen.searchsorted([rows.start, rows.stop]))]
-                samples.append(dask.delayed(shards.take)(block, rows, self.dim, wanted))
-            task = dask.delayed(shards.train)(partial(self._kind, **self._options), samples, seed, self._device)
-            with tasks.naming_the_lost(tasks.labelled(blocks, "x")):
-                (self._trained,) = self._keep([task])
+            x = blocks.as_dask(x, self.dim)
+            parts = tasks.row_blocks(x, "x", self.dim)
+            chosen = sample_rows(len(x), self._training_rows(self.nlist), whole_number(seed, "seed"))
+            samples = tasks.rows_at(parts, self.dim, chosen)
+            task = dask.delayed(shards.train)(shards.as_bytes(self._empty), samples, seed, self._device)
+            with tasks.naming_the_lost(tasks.labelled(parts, "x")):
+                (trained,) = tasks.gather(self._client, [task], self.timeout)
+            self._empty, self._trained = load_index(trained, device="cpu"), None
+            self._state = State(next_id=self._state.next_id)
 
-    def add(self, x: Any) -> range:
-        """Makes a shard of each block of the Dask array `x`, or none if one fails, and returns the new ids."""
+    def retrain(self, nlist: int | None = None, seed: int = 0) -> None:
+        """Learns new centres and codes from a sample of the vectors held now, and has each worker move its own.
+
+        Searches go on meanwhile, and a failure changes nothing. `nlist` has the default that one index's has.
+        """
         with self._writing:
-            trained, first_id = self._require_trained("add"), len(self)
-            blocks = tasks.row_blocks(x, "x", self.dim)
-            fill = partial(dask.delayed(shards.fill), trained.future, trained.checksum)
-            builds = [fill(block, rows, first_id) for rows, block in blocks if rows]
-            check = dask.delayed(tasks.require_shape)
-            empty = [check(block, rows, (self.dim,), "x") for rows, block in blocks if not rows]
-            with tasks.naming_the_lost(_labelled([trained]) | tasks.labelled(blocks, "x")):
-                tasks.gather(self._client, empty, self.timeout)
-                self._shards = self._shards + self._keep(builds, first_id)
-            return range(first_id, len(self))
+            if not len(self):
+                raise ValueError("the index is empty; add vectors before retrain()")
+            nlist = max(list_count(len(self)), min(self.nlist, len(self))) if nlist is None else nlist
+            share = self._training_rows(whole_number(nlist, "nlist", at_least=1)) / len(self)
+            samples = list(self._on_workers(lambda *_: partial(shards.sample, share, seed)).values())
+            task = dask.delayed(partial(shards.retrain, shards.as_bytes(self._empty), samples))(
+                nlist, seed, self._device
+            )
+            (trained,) = tasks.gather(self._client, [task], self.timeout)
+            self._state = replace(self._state, first_training=self._state.first_training or self._trained_future())
+            self._commit([Step(partial(shards.recode, trained))])
 
-    def search(
-        self, queries: ArrayLike, k: int, nprobe: int | None = None, *, allow: Any = None, deny: Any = None
-    ) -> tuple[Any, Any]:
-        """The distances and ids of each query's best `k` vectors over all shards. The options are one index's."""
-        held, k = self._shards or [self._require_trained("search")], whole_number(k, "k", at_least=1)
-        nprobe = whole_number(self.nprobe if nprobe is None else nprobe, "nprobe", at_least=1)
+    def _training_rows(self, nlist: int) -> int:
+        return ROWS_PER_CENTRE * max(nlist, 1 << getattr(self, "nbits", 0))
+
+    def add(self, x: Any, ids: Any = None, *, attributes: Any = None) -> Any:
+        """Adds all rows of `x` or, if it fails, none, and returns their ids: a `range` unless you give your own.
+
+        `x`, `ids` and each attribute are Dask arrays, whose blocks the workers read, or arrays that the client sends.
+        """
+        with self._writing:
+            first_id, x = self._state.next_id, blocks.as_dask(x, self.dim)
+            self._commit(*self._coded("add", x, ids, attributes))
+            return range(first_id, first_id + len(x)) if ids is None else ids
+
+    def upsert(self, x: Any, ids: Any, *, attributes: Any = None, repeated: str | None = None) -> None:
+        """Replaces all the vectors that have one of `ids` by the rows of `x`, as one index does.
+
+        A search sees all of the change or none of it. The ids pass through the client.
+        """
+        with self._writing, Call("cpu") as call:
+            x, ids = blocks.as_dask(x, self.dim), blocks.on_client(self._client, ids)
+            own_ids, highest = given_ids(call, ids, len(x), self.id_storage)
+            marked, unwanted = own_ids, -1
+            if (kept := rows_to_keep(ids, own_ids, repeated)) is not None:
+                unwanted = int(np.setdiff1d(np.arange(len(x) + 1), own_ids)[0])
+                marked = np.full(len(x), unwanted)
+                marked[kept] = own_ids[kept]
+            steps, _ = self._coded("upsert", x, marked, attributes, unwanted)
+            self._commit([Step(partial(shards.remove, own_ids, None)), *steps], highest + 1)
+
+    def remove(self, ids: Any = None, *, where: Any = None) -> int:
+        """Removes every vector that has one of `ids` and satisfies `where`, and returns how many there were."""
+        with self._writing, Call("cpu") as call:
+            before, ids = len(self), None if ids is None else as_ids(call, blocks.on_client(self._client, ids))
+            self._commit([Step(partial(shards.remove, ids, deepcopy(where)))])
+            return before - len(self)
+
+    def attributes(self, ids: Any) -> dict[str, Array]:
+        """Each attribute's values for `ids`. An id that has several vectors gives those of one of them."""
+        with Call("cpu") as call:
+            wanted = as_ids(call, ids)
+        found = list(self._on_workers(lambda *_: partial(shards.attributes, wanted)).values())
+        found = found or [(wanted[:0], self._empty.attributes(wanted))]
+        places, firsts = np.unique(np.concatenate([places for places, _ in found]), return_index=True)
+        require_known(ids, wanted, np.isin(np.arange(len(wanted)), places))
+        return {name: np.concatenate([values[name] for _, values in found])[firsts] for name in found[0][1]}
+
+    def set_attributes(self, ids: Any, attributes: Any) -> None:
+        """Sets these attributes for every vector of each id. They pass through the client."""
+        with self._writing, Call("cpu") as call:
+            wanted = as_ids(call, ids := blocks.on_client(self._client, ids))
+            change = partial(shards.set_attributes, wanted, blocks.on_client(self._client, attributes))
+            known = self._on_workers(lambda *_: partial(shards.rehearse, change)).values()
+            require_known(ids, wanted, np.any([np.zeros(len(wanted), bool), *known], axis=0))
+            self._commit([Step(change)])
+
+    def tune(self, recall: float = 0.95, k: int = 10, queries: ArrayLike | None = None) -> float:
+        """Tunes each worker's rows as one index would, and has all probe as the hardest need.
+
+        Returns the lowest recall that a worker measured.
+        """
+        with self._writing, Call("cpu", queries) as call:
+            queries = None if queries is None else call.place(as_vectors(queries, "queries", self.dim))
+            options = {"recall": recall, "k": k, "queries": queries}
+            if not len(self):
+                return float(self._empty.tune(**options))  # which says why it cannot
+
+            def tune(worker: str, state: State) -> Any:
+                return partial(shards.tune, options, max(1, max(held.rows for held in state.held.values()) // FEW_ROWS))
+
+            probings, recalls, messages = zip(*filter(None, self._on_workers(tune).values()), strict=True)
+            for message in max(messages, key=len):
+                warnings.warn(message, stacklevel=2)
+            layers.set_probing(self._empty, max(probings, key=lambda probing: probing.nprobe))
+            return float(min(recalls))
+
+    def search(self, queries: ArrayLike, k: int, nprobe: int | None = None, **options: Any) -> tuple[Any, Any]:
+        """The distances and ids of each query's best `k` vectors, by one call to each worker.
+
+        The options are those of one index's `search`. Small searches of several threads travel together.
+        """
+        return self._batcher.search(self._answer, len(self), queries, k, options | {"nprobe": nprobe})  # type: ignore[no-any-return]
+
+    def submit(self, queries: ArrayLike, k: int, **options: Any) -> Future[Any]:
+        """Starts `search(queries, k, **options)`, and returns a future for its result or its error."""
+        if gpu_of(queries) is not None:  # another thread knows nothing of the caller's stream
+            with Call("cpu", queries) as call:
+                queries = call.place(as_vectors(queries, "queries"))
+        return self._batcher.submit(self._answer, len(self), queries, k, options)
+
+    def _answer(self, queries: ArrayLike, k: int, allow: Any = None, deny: Any = None, **options: Any) -> Any:
         with Call("cpu", queries) as call:
-            queries = tasks.host_queries(call, queries, self.dim)
-            permitted = as_filter(allow, deny, len(queries), len(self))
-            options = {"nprobe": nprobe, "allow": permitted.allow, "deny": permitted.deny}
-            shared, shared_options = tasks.shared(self._client, queries), tasks.shared(self._client, options)
-            parts = [(shard.future, shard.checksum, shard.name, shared, k, shared_options) for shard in held]
-            with tasks.naming_the_lost(futures := _labelled(held)):
-                found = tasks.search_all(self._client, shards.search, parts, futures, k, self.metric, self.timeout)
-            return call.result(found[0]), call.result(found[1])
+            queries, k = call.place(as_vectors(queries, "queries", self.dim)), whole_number(k, "k", at_least=1)
+            best, *others = self._search("search", queries, allow, deny, options | {"k": k})
+            if others and options.get("distinct"):  # an id may have rows on several workers
+                best = first_of_each_id(*merge([best, *others], k * (1 + len(others)), self.metric), k, self.metric)
+            elif others:
+                best = merge([best, *others], k, self.metric)
+            return call.result(best[0]), call.result(best[1])
+
+    def range_search(
+        self,
+        queries: ArrayLike,
+        radius: float,
+        allow: Any = None,
+        deny: Any = None,
+        max_results: int | None = None,
+        **options: Any,
+    ) -> tuple[Any, Any, Any]:
+        """The offsets, distances and ids of all vectors within `radius` of each query, as one index gives them."""
+        with Call("cpu", queries) as call:
+            queries = call.place(as_vectors(queries, "queries", self.dim))
+            hits = RangeCollector(np, len(queries), self.metric, np.float32, max_results)
+            options |= {"radius": radius, "max_results": max_results}
+            for offsets, distances, ids in self._search("range_search", queries, allow, deny, options):
+                hits.add(np.repeat(np.arange(len(queries)), np.diff(offsets)), distances, ids)
+            return hits.finish().result(call)
+
+    def _search(self, method: str, queries: Array, allow: Any, deny: Any, options: dict[str, Any]) -> list[Any]:
+        self._require_trained(method)
+        permitted = as_filter(allow, deny, len(queries), len(self))
+        options |= {
+            "allow": permitted.allow,
+            "deny": permitted.deny,
+            "where": as_where(options.get("where"), len(queries)),
+        }
+        if options.get("nprobe") is None:
+            options["nprobe"] = layers.probing_of(self._empty)
+        return self._ask(method, queries, **options) or [getattr(self._empty, method)(queries, **options)]
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Workers write a Faiss file per shard into a folder that all share. Keep it: it now rebuilds a lost shard.
@@ -106,24 +249,24 @@ class Sharded:
         take turns, and each removes the files that earlier ones left.
         """
         folder = Path(folder).expanduser().absolute()
-        with self._writing:
-            held, save = [self._require_trained("save"), *self._shards], dask.delayed(shards.save)
-            nprobe = whole_number(self.nprobe, "nprobe", at_least=1)
-            writes = [save(shard.future, shard.checksum, shard.name, folder) for shard in held]
-            with saving_to(folder), tasks.naming_the_lost(_labelled(held)):
-                entries = tasks.gather(self._client, writes, self.timeout)
-                backed = self._backed_by(folder, entries, held)
-                Manifest(**self._options, nprobe=nprobe, trained=entries[0], shards=entries[1:]).write(folder)
-                self._trained, *self._shards = backed
 
-    def _backed_by(self, folder: Path, entries: list[IndexFile], held: list[Shard]) -> list[Shard]:
-        """The same shards, as results of tasks that need only their files, on the workers where they are."""
-        holders, reads = self._client.who_has([shard.future for shard in held]), []
-        for entry, (future, _, checksum, _) in zip(entries, held, strict=True):
-            with dask.annotate(workers=list(holders.get(future.key, ())) or None, allow_other_workers=True):
-                read = partial(shards.read, twin=future.key)  # Dask would take a bare key for a dependency
-                reads.append(dask.delayed(read)(folder, entry, self._options, checksum, self._device))
-        return self._keep(reads)
+        def write(worker: str, state: State) -> Any:
+            return partial(shards.save, folder, [rows for own, rows in placement.files(state.log) if own == worker])
+
+        self._require_trained("save")
+        with self._writing, saving_to(folder):
+            written = {worker: iter(entries) for worker, entries in self._on_workers(write).items()}
+            files = [(next(written[worker]), worker) for worker, _ in placement.files(self._state.log)]
+            files = [(entry, worker) for entry, worker in files if entry.rows]
+            Manifest(
+                **{name: getattr(self, name) for name in SETTINGS if hasattr(self, name)},
+                next_id=self._state.next_id,
+                trained=shards.write(self._empty, folder, "trained"),
+                shards=[entry.model_copy(update={"part": list(written).index(worker)}) for entry, worker in files],
+            ).write(folder)
+            log = tuple(replace(_file(folder, entry), worker=worker) for entry, worker in files)
+            held = {worker: index for worker, index in self._state.held.items() if index.rows}
+            self._state = replace(self._state, log=log, held=held, first_training=None)
 
     @classmethod
     def load(
@@ -141,9 +284,9 @@ class Sharded:
         kind = ShardedIVFPQIndex if saved.storage is None else ShardedIVFIndex
         if not issubclass(cls, kind):
             raise ValueError(f"{folder} holds a {kind.__name__}; open it with {kind.__name__}.load")
-        options = saved.model_dump(include=set(cls._settings), exclude_none=True)
-        index = cls(**options, client=client, timeout=timeout, device=device)
+        index = cls.__new__(cls)
         try:
+            Sharded.__init__(index, _training(folder, saved), client, timeout, device)
             index._read(folder, saved)
         except FileNotFoundError:
             if Manifest.read(folder) == saved:
@@ -152,40 +295,95 @@ class Sharded:
         return index
 
     def _read(self, folder: Path, saved: Manifest) -> None:
-        reads = [dask.delayed(shards.read)(folder, entry, self._options, 0, self._device) for entry in saved.entries]
-        held = self._keep(reads)
-        if saved.format_version == 1:
-            self._require_one_index(held, [folder / entry.file for entry in saved.entries])
-        self._trained, *self._shards = held
-        self.nprobe = saved.nprobe
+        *first_ids, rows = accumulate((entry.rows for entry in saved.shards), initial=0)
+        steps = [
+            _file(folder, entry, first_id if saved.format_version == 1 else None)
+            for entry, first_id in zip(saved.shards, first_ids, strict=True)
+        ]
+        parts, workers = {entry.part for entry in saved.shards}, self._workers.present(self.timeout)
+        if None not in parts and len(parts) == len(workers):  # the same rows together, and so the very same answers
+            worker_of = dict(zip(parts, workers, strict=True))
+            steps = [
+                replace(step, worker=worker_of[entry.part]) for step, entry in zip(steps, saved.shards, strict=True)
+            ]
+        self._commit(steps, rows if saved.next_id is None else saved.next_id)
 
-    def _require_one_index(self, held: list[Shard], paths: list[Path]) -> None:
-        """Without checksums, shards that belong together are known by their centres and their ids."""
-        futures, first_ids = [shard.future for shard in held], accumulate((shard.rows for shard in held), initial=0)
-        asks = list(map(dask.delayed(shards.centres_checksum), futures, paths, first_ids))
-        checksums = tasks.gather(self._client, asks, self.timeout)
-        for path, checksum in zip(paths, checksums, strict=True):
-            if checksum != checksums[0]:
-                raise not_its_file(path, f"its centres are not those of {paths[0].name}")
+    def _ask(self, method: str, *arguments: Any, **options: Any) -> list[Any]:
+        """What that method of each worker's index returns."""
+        return list(self._on_workers(lambda *_: partial(shards.ask, method, arguments, options)).values())
 
-    def _keep(self, builds: list[Any], first_id: int = 0) -> list[Shard]:
-        """Runs the tasks and leaves their indexes on the workers."""
-        futures = self._client.compute(builds)
-        asks, kept = [dask.delayed(shards.summary)(future) for future in futures], []
-        for future, (rows, checksum) in zip(futures, tasks.gather(self._client, asks, self.timeout), strict=True):
-            name = f"the shard with {tasks.describe(range(first_id, first_id + rows))}"
-            kept.append(Shard(future, rows, checksum, name if rows else "the index's training"))
-            first_id += rows
-        return kept
+    def _on_workers(self, request_for: Callable[[str, State], Callable[[str, Plugin], Any]]) -> dict[str, Any]:
+        """One call to each worker, which gets the key of its index. Whatever is lost is made again first."""
+        keys: dict[str, str] = {}
 
-    def _require_trained(self, what: str) -> Shard:
-        if self._trained is None:
-            raise ValueError(f"the index is not trained; call train() before {what}()")
+        def attempt(lost: set[str]) -> Any:
+            if lost or not (state := self._state).is_whole:
+                with self._writing:
+                    self._state = self._state.without({keys[worker] for worker in lost if worker in keys})
+                    self._commit([])
+                    state = self._state
+            keys.clear()
+            keys.update({worker: index.future.key for worker, index in state.held.items()})
+            requests = {worker: partial(request_for(worker, state), key) for worker, key in keys.items()}
+            return dict(zip(keys, self._workers.call(requests), strict=True))
+
+        return dict(surviving_losses(attempt))
+
+    def _commit(self, steps: Sequence[Step], next_id: int = 0) -> None:
+        """Makes again what was lost, and then takes these steps on every worker or on none."""
+        empty = layers.branch(self._empty)
+        for step in steps:
+            if not step.rows:
+                step.apply(empty, None)  # which refuses a bad change, and learns of new attributes
+        is_same = _is_like(empty, self._empty)
+
+        def attempt(lost: set[str]) -> None:
+            workers = self._workers.present(self.timeout)
+            gone = {held.future.key for worker, held in self._state.held.items() if worker in lost}
+            self._state = self._state.without(gone).placed(workers)
+            row_bytes = 4 * self.dim * (2 if getattr(self, "refine", 0) else 1)  # at most
+            start = self._state.first_training or self._trained_future()
+            builder = Builder(self._client, start, row_bytes, self._device, self.timeout)
+            state = builder.extended(self._state, steps, workers)
+            if not is_same:
+                self._empty, self._trained = empty, None
+            self._state = replace(state, next_id=max(state.next_id, next_id))
+
+        surviving_losses(attempt)
+
+    def _coded(self, what: str, x: Any, ids: Any, attributes: Any, unwanted: int = -1) -> tuple[list[Step], int]:
+        """The steps that add a shard for each block, and the id after their highest."""
+        self._require_trained(what)
+        parts = tasks.row_blocks(x, "x", self.dim)
+        spans, code = [rows for rows, _ in parts], partial(dask.delayed(shards.code), self._trained_future())
+        each_ids = [self._state.next_id] * len(spans) if ids is None else blocks.id_blocks(ids, x, self.id_storage)
+        each = zip(parts, each_ids, blocks.attribute_blocks(attributes, x, spans), strict=True)
+        with tasks.naming_the_lost(tasks.labelled(parts, "x")):
+            futures = self._client.compute(
+                [code(block, rows, own, values, unwanted, self._device) for (rows, block), own, values in each]
+            )
+            summaries = tasks.gather(self._client, list(map(dask.delayed(shards.summary), futures)), self.timeout)
+        blanks = {repr(summary.blank.settings.get("attributes")): summary.blank for summary in summaries}
+        blanks.pop(repr(_attributes_of(self._empty)), None)
+        steps = [Step(partial(shards.declare, list(blanks.values())))] if blanks else []
+        for rows, future, summary in zip(spans, futures, summaries, strict=True):
+            if summary.rows:
+                name = f"the shard with {tasks.describe(rows)} of its array"
+                steps.append(Step(partial(shards.add_coded, summary.checksum, name), summary.rows, name, future))
+        return steps, max(summary.next_id for summary in summaries)
+
+    def _trained_future(self) -> Any:
+        if self._trained is None or self._trained.status in ("cancelled", "error"):
+            self._trained = tasks.shared(self._client, shards.as_bytes(self._empty))
         return self._trained
+
+    def _require_trained(self, what: str) -> None:
+        if not self.is_trained:
+            raise ValueError(f"the index is not trained; call train() before {what}()")
 
 
 class ShardedIVFIndex(Sharded):
-    """`IVFIndex` over Dask arrays, with one shard for each block that is added. Ids are global row numbers.
+    """An `IVFIndex` over a Dask cluster, of which each worker holds a part as one index.
 
     `client` defaults to the current one. `timeout` is how many seconds the cluster may be without any worker.
     `device` applies on each worker. The other arguments are those of `IVFIndex`.
@@ -201,7 +399,7 @@ class ShardedIVFIndex(Sharded):
     (range(0, 100), [[70, 71]])
     """
 
-    _kind, _settings = IVFIndex, ("dim", "nlist", "metric", "storage")
+    _kind = IVFIndex
 
     def __init__(
         self,
@@ -213,14 +411,13 @@ class ShardedIVFIndex(Sharded):
         client: Any = None,
         timeout: float = tasks.DEFAULT_TIMEOUT,
         device: str | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(
-            client=client, timeout=timeout, device=device, dim=dim, nlist=nlist, metric=metric, storage=storage
-        )
+        super().__init__(IVFIndex(dim, nlist, metric, storage, **options, device="cpu"), client, timeout, device)
 
 
 class ShardedIVFPQIndex(Sharded):
-    """`IVFPQIndex` over Dask arrays, with one shard for each block that is added. Ids are global row numbers.
+    """An `IVFPQIndex` over a Dask cluster, of which each worker holds a part as one index.
 
     `client`, `timeout` and `device` are as for `ShardedIVFIndex`, and the other arguments are those of `IVFPQIndex`.
 
@@ -235,7 +432,7 @@ class ShardedIVFPQIndex(Sharded):
     range(0, 100)
     """
 
-    _kind, _settings = IVFPQIndex, ("dim", "nlist", "m", "nbits", "metric", "rotate", "refine")
+    _kind = IVFPQIndex
 
     def __init__(
         self,
@@ -244,24 +441,39 @@ class ShardedIVFPQIndex(Sharded):
         m: int,
         nbits: int = 8,
         *,
-        metric: str = "l2",
-        rotate: bool = False,
-        refine: float = 0,
         client: Any = None,
         timeout: float = tasks.DEFAULT_TIMEOUT,
         device: str | None = None,
+        **options: Any,
     ) -> None:
-        options = {
-            "dim": dim,
-            "nlist": nlist,
-            "m": m,
-            "nbits": nbits,
-            "metric": metric,
-            "rotate": rotate,
-            "refine": refine,
-        }
-        super().__init__(client=client, timeout=timeout, device=device, **options)
+        super().__init__(IVFPQIndex(dim, nlist, m, nbits, **options, device="cpu"), client, timeout, device)
 
 
-def _labelled(held: list[Shard]) -> dict[str, Any]:
-    return {shard.name: shard.future for shard in held}
+def _is_like(one: Any, other: Any) -> bool:
+    """Whether two empty indexes have the same centres and attributes."""
+    with layers.contents_of(one) as first, layers.contents_of(other) as second:
+        return _attributes_of(one) == _attributes_of(other) and np.array_equal(first.centres, second.centres)
+
+
+def _attributes_of(index: Any) -> Any:
+    with layers.contents_of(index) as contents:
+        return contents.settings.get("attributes")
+
+
+def _file(folder: Path, entry: IndexFile, first_id: int | None = None) -> Step:
+    return Step(partial(shards.add_file, folder, entry, first_id), entry.rows)
+
+
+def _training(folder: Path, saved: Manifest) -> Any:
+    path = shards.verified(folder, saved.trained)
+    index = load_index(path, metric=saved.metric, device="cpu")
+    if saved.refine and getattr(index, "refine", 0) == np.float32(saved.refine):  # older files round it
+        index.refine = saved.refine
+    for name, value in saved.model_dump(include=SETTINGS, exclude_none=True).items():
+        if (found := getattr(index, name, None)) != value:
+            raise not_its_file(path, f"its {name} is {found!r}, not {value!r}")
+    if len(index):
+        raise not_its_file(path, f"it holds {len(index):,} vectors, not 0")
+    if saved.nprobe is not None:
+        index.nprobe = saved.nprobe
+    return index

@@ -1,119 +1,247 @@
-"""A shard as it lies on a worker, and the tasks that make, search and save one."""
+"""What workers do for a sharded index: code a block of rows, keep one index of all their shards, search and save it."""
 
 import hashlib
+import io
+import math
 import secrets
+import threading
+import warnings
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import distributed
 import numpy as np
-from dask.sizeof import sizeof
 
 from warpbook.cluster import tasks
 from warpbook.cluster.manifest import IndexFile, not_its_file
+from warpbook.cluster.workers import NAME, Lost, Plugin
 from warpbook.index import layers, load_index
-from warpbook.index.base import Index
-from warpbook.runtime.arrays import Array, array_module, to_host
+from warpbook.index.files import reading
+from warpbook.index.files.contents import IVFContents
+from warpbook.ops.kmeans import sample_rows
+from warpbook.runtime.arrays import Array, to_host
 from warpbook.runtime.streaming import chunk_slices
-from warpbook.search.vectors import Found, require_finite
 
-HOST_BYTES_OF_A_GPU_INDEX = 4096  # about what its Python objects take
 CHECKSUMMED_VALUES = 1 << 22  # at a time, so that a block on a GPU is never copied whole
+_catching_warnings = threading.Lock()  # which changes the whole process's settings
+
+Apply = Callable[[Any, Any], object]  # changes an index, given the result of the task that it needs
 
 
 @dataclass(frozen=True)
-class Held:
-    """An index, and a checksum of the rows that it was made from. Dask may make it again from rows that changed."""
+class Coded:
+    """A block's rows as an index stores them, on the host, and a checksum of the input.
 
-    index: Any
+    It is an ordinary result, which Dask may spill, move, or make again from rows that have changed.
+    """
+
+    contents: IVFContents
+    blank: IVFContents  # no rows, but the same attributes
     checksum: int
-    device: str | None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Dask pickles what it moves or spills, and an index alone would open on the default device."""
-        return _unpickled, (type(self.index), self.index.__getstate__(), self.checksum, self.device)
-
-    def checked(self, checksum: int, name: str) -> Any:
-        if self.checksum != checksum:
-            raise OSError(f"{name} was lost, and the rows that it was made from have changed since; build it again")
-        return self.index
+    def __sizeof__(self) -> int:
+        parts = (*self.contents.runs(), *self.contents.sections.values())
+        return sum(array.nbytes for part in parts for array in part if array is not None)
 
 
-def _unpickled(kind: Any, state: dict[str, Any], checksum: int, device: str | None) -> Held:
-    return Held(layers.from_state(kind, state, device), checksum, device)
+class Summary(NamedTuple):
+    rows: int
+    checksum: int
+    next_id: int
+    blank: IVFContents
 
 
-# Dask spills and pauses a worker by these sizes, which are about host memory. A worker that runs one of the tasks
-# below has imported this module, so it knows them.
-sizeof.register(Index, lambda index: index.nbytes if index.device == "cpu" else HOST_BYTES_OF_A_GPU_INDEX)
-sizeof.register(Held, lambda held: sizeof(held.index))
+def train(template: bytes, samples: list[Array], seed: int, device: str | None) -> bytes:
+    index = load_index(template, device=device)
+    index.train(np.concatenate(samples), seed=seed)
+    return as_bytes(index)
 
 
-def take(block: Array, rows: range, dim: int, wanted: Array) -> Array:
-    """The block's share of the training rows, on the host."""
-    tasks.require_shape(block, rows, (dim,), "x")
-    numbers = array_module(block).asarray(wanted - rows.start)
+def retrain(trained: bytes, samples: list[Array], nlist: int, seed: int, device: str | None) -> bytes:
+    """An empty index that has learnt from these rows what one that held them would."""
+    index = load_index(trained, device=device)
+    index.add(np.concatenate(samples))
+    index.retrain(nlist, seed)
+    index.reset()
+    return as_bytes(index)
+
+
+def as_bytes(index: Any) -> bytes:
+    index.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def code(
+    trained: bytes, block: Array, rows: range, ids: Array | int, attributes: Any, unwanted: int, device: str | None
+) -> Coded:
+    """`ids` are the rows' own, or the id of the whole array's first row. Rows with the id `unwanted` are left out."""
+    index = load_index(trained, device=device)
+    tasks.require_shape(block, rows, (index.dim,), "x")
+    ids = ids + np.arange(rows.start, rows.stop) if isinstance(ids, int) else to_host(ids)
+    index.reserve(len(rows))
     with tasks.counting_rows_from(rows.start):
-        require_finite(block, "x", numbers)
-    return to_host(block[numbers])
+        index.add(block, ids, attributes=attributes)
+    index.remove([unwanted])
+    contents = _on_host(index)
+    index.reset()
+    return Coded(contents, _on_host(index), _checksum(block, ids, contents.sections))
 
 
-def train(new: Callable[..., Any], samples: list[Array], seed: int, device: str | None) -> Held:
-    index, rows = new(device=device), np.concatenate(samples)
-    index.train(rows, seed=seed)
-    return Held(index, _checksum(rows, 0), device)
+def _on_host(index: Any) -> IVFContents:
+    """Without the training, which every shard would repeat."""
+    with layers.contents_of(index) as contents:
+        sections = {name: list(arrays) for name, arrays in contents.sections.items()}
+        return replace(contents, runs=list(contents.runs()).copy, sections=sections, centres=None, rotation=None)  # type: ignore[no-any-return]
 
 
-def fill(trained: Held, checksum: int, block: Array, rows: range, first_id: int) -> Held:
-    shard = layers.copy_to(trained.checked(checksum, "the index's training"), trained.device)
-    tasks.require_shape(block, rows, (shard.dim,), "x")
-    shard.reserve(len(rows))
-    with tasks.counting_rows_from(rows.start):
-        shard.add(block, first_id + np.arange(rows.start, rows.stop))
-    return Held(shard, _checksum(block, checksum), trained.device)
+def _checksum(block: Array, ids: Array, sections: Mapping[str, Iterable[Array]]) -> int:
+    spans = chunk_slices(len(block), max(1, CHECKSUMMED_VALUES // block.shape[1]))
+    checksum = 0
+    for array in chain((to_host(block[span]) for span in spans), [ids], *sections.values()):
+        checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
+    return checksum
 
 
-def read(
-    folder: Path,
-    entry: IndexFile,
-    settings: dict[str, Any],
-    checksum: int,
-    device: str | None,
-    twin: str | None = None,
-) -> Held:
-    """A saved shard. Where the worker holds the one that was saved, under the key `twin`, it need not read the file."""
-    held: Held | None = distributed.get_worker().data.get(twin) if twin else None
-    if held is not None and held.checksum == checksum:
-        return held
+def summary(coded: Coded) -> Summary:
+    contents = coded.contents
+    return Summary(contents.header.total, coded.checksum, contents.settings["next_id"], coded.blank)
+
+
+def add_coded(checksum: int, name: str, index: Any, coded: Coded) -> None:
+    if coded.checksum != checksum:
+        raise OSError(f"{name} was lost, and the rows that it was made from have changed since; build it again")
+    layers.add_contents(index, coded.contents)
+
+
+def add_file(folder: Path, entry: IndexFile, first_id: int | None, index: Any, _: None) -> None:
+    """A file without a checksum is known by its centres, and by its ids, which run on from `first_id`."""
+    path = verified(folder, entry)
+    contents = reading.read(path, metric=index.metric, kind=type(index).__name__)
+    if contents.header.total != entry.rows:
+        raise not_its_file(path, f"it holds {contents.header.total:,} vectors, not {entry.rows:,}")
+    if first_id is not None:
+        if contents.id_range != (first_id, first_id + entry.rows - 1):
+            raise not_its_file(path, f"its ids do not run on from {first_id:,}, so a shard is missing or out of place")
+        with layers.contents_of(index) as own:
+            if not np.array_equal(contents.centres, own.centres):
+                raise not_its_file(path, "its centres are not those of the other shards")
+    layers.add_contents(index, contents)
+
+
+def remove(ids: Array | None, where: Any, index: Any, _: None) -> None:
+    index.remove(ids, where=where)
+
+
+def set_attributes(ids: Array, attributes: Any, index: Any, _: None) -> Array:
+    return layers.set_known_attributes(index, ids, attributes)
+
+
+def declare(blanks: list[IVFContents], index: Any, _: None) -> None:
+    """Every worker knows every attribute, so that a condition may name one that none of its own rows has."""
+    for blank in blanks:
+        layers.add_contents(index, blank)
+
+
+def recode(trained: bytes, index: Any, _: None) -> None:
+    empty = load_index(trained, device=index.device)
+    layers.set_probing(index, layers.probing_of(empty))
+    layers.recode(index, empty)
+
+
+def verified(folder: Path, entry: IndexFile) -> Path:
     path = folder / entry.file
     if entry.sha256 not in (None, _sha256(path)):
         raise not_its_file(path, "its checksum differs")
-    index = load_index(path, metric=settings["metric"], device=device)
-    if len(index) != entry.rows:
-        raise not_its_file(path, f"it holds {len(index):,} vectors, not {entry.rows:,}")
-    for name, value in settings.items():
-        found = getattr(index, name, None)
-        if found != value and not (name == "refine" and found == np.float32(value)):  # older files round it
-            raise not_its_file(path, f"its {name} is {found!r}, not {value!r}")
-    return Held(index, checksum, device)
+    return path
 
 
-def centres_checksum(held: Held, path: Path, first_id: int) -> int:
-    """For a manifest without checksums. It refuses a shard whose ids are not those of its place."""
-    index = held.index
-    if not np.array_equal(np.sort(index.ids), np.arange(first_id, first_id + len(index))):
-        raise not_its_file(path, f"its ids do not run on from {first_id:,}, so a shard is missing or out of place")
-    with layers.contents_of(index) as contents:
-        return _checksum(contents.centres, 0)
+@dataclass
+class Line:
+    """Successive versions of one worker's index share their memory, so they are made one at a time, and in order."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    latest: int = 0
 
 
-def save(held: Held, checksum: int, name: str, folder: Path) -> IndexFile:
+@dataclass(frozen=True)
+class Version:
+    """How to make a worker's next index. Searches go on in the one before until the client switches."""
+
+    key: str
+    earlier: str | None  # the key of the version to go on from; by default it starts empty
+    number: int
+    steps: list[Apply]
+    room: int  # rows to reserve in one that starts empty
+    device: str | None
+
+    def make(self, trained: bytes, inputs: list[Any], after: object) -> int:
+        """Returns its number of rows. `after` makes Dask wait for the version before."""
+        plugin: Plugin = distributed.get_worker().plugins[NAME]
+        if self.earlier is None:
+            index, line = load_index(trained, device=self.device), Line()
+            index.reserve(self.room)
+        else:
+            index, line = plugin.get(self.earlier)
+        with line.lock:
+            if self.number < line.latest:  # its call was interrupted, and a later one has overtaken it
+                raise Lost
+            index, line.latest = layers.branch(index), self.number
+            for apply, given in zip(self.steps, inputs, strict=True):
+                apply(index, given)
+        plugin.kept[self.key] = index, line
+        return len(index)
+
+
+def ask(method: str, arguments: tuple[Any, ...], options: dict[str, Any], key: str, plugin: Plugin) -> Any:
+    return getattr(plugin.get(key)[0], method)(*arguments, **options)
+
+
+def rehearse(apply: Apply, key: str, plugin: Plugin) -> Any:
+    """What a change returns or raises, without making it."""
+    return apply(layers.branch(plugin.get(key)[0]), None)
+
+
+def attributes(ids: Array, key: str, plugin: Plugin) -> tuple[Array, dict[str, Array]]:
+    """The places of the ids that this worker has, and their attributes."""
+    places = np.flatnonzero(rehearse(partial(set_attributes, ids, {}), key, plugin))
+    return places, plugin.get(key)[0].attributes(ids[places])
+
+
+def sample(share: float, seed: int, key: str, plugin: Plugin) -> Any:
+    index = plugin.get(key)[0]
+    return index.reconstruct(np.sort(index.ids)[sample_rows(len(index), math.ceil(share * len(index)), seed)])
+
+
+def tune(options: dict[str, Any], least_rows: int, key: str, plugin: Plugin) -> tuple[Any, float, list[str]] | None:
+    """How this worker's rows need to be probed, the recall that they get, and any warnings."""
+    index = layers.branch(plugin.get(key)[0])
+    if len(index) < least_rows:
+        return None
+    with _catching_warnings, warnings.catch_warnings(record=True, action="always") as caught:
+        recall = index.tune(**options)
+    return layers.probing_of(index), recall, [str(each.message) for each in caught if each.category is UserWarning]
+
+
+def save(folder: Path, shares: list[int], key: str, plugin: Plugin) -> list[IndexFile]:
+    """Cuts a worker's index by id into files of these relative sizes, so that they can be spread again."""
+    index = plugin.get(key)[0]
+    ids, entries = np.sort(index.ids), []
+    places = [len(ids) * share // sum(shares) for share in accumulate(shares, initial=0)]
+    edges = [np.searchsorted(ids, ids[place]) if place < len(ids) else place for place in places]  # ids may repeat
+    for start, end in pairwise(edges):
+        part = layers.branch(index)
+        part.remove(np.concatenate([ids[:start], ids[end:]]))
+        entries.append(write(part, folder, "shard"))
+    return entries
+
+
+def write(index: Any, folder: Path, stem: str) -> IndexFile:
     """A file is named after its content, so that saving never spoils an earlier save."""
-    index = held.checked(checksum, name)
-    stem = "shard" if len(index) else "trained"
     draft = folder / f"{stem}-{secrets.token_hex(8)}.faiss"
     index.save(draft)
     digest = _sha256(draft)
@@ -124,18 +252,3 @@ def save(held: Held, checksum: int, name: str, folder: Path) -> IndexFile:
 def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def search(held: Held, checksum: int, name: str, queries: Array, k: int, options: dict[str, Any]) -> Found:
-    found: Found = held.checked(checksum, name).search(queries, k, **options)
-    return found
-
-
-def summary(held: Held) -> tuple[int, int]:
-    return len(held.index), held.checksum
-
-
-def _checksum(rows: Array, start: int) -> int:
-    for span in chunk_slices(len(rows), max(1, CHECKSUMMED_VALUES // rows.shape[1])):
-        start = zlib.crc32(np.ascontiguousarray(to_host(rows[span])).data, start)
-    return start

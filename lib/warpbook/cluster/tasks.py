@@ -3,7 +3,8 @@
 import math
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Set
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from itertools import accumulate
@@ -13,18 +14,16 @@ import dask
 import dask.array
 import distributed
 
-from warpbook.runtime.arrays import Array, ArrayLike
+from warpbook.cluster.workers import POLL_SECONDS, Lost, Workers
+from warpbook.runtime.arrays import Array, ArrayLike, array_module, to_host
 from warpbook.runtime.call import Call
 from warpbook.search.merging import merge
-from warpbook.search.vectors import Found, as_vectors, require_finite
+from warpbook.search.vectors import as_vectors, require_finite
 
 DEFAULT_TIMEOUT = 60.0
-POLL_SECONDS = 0.25
 MERGE_WIDTH = 8  # results that one task merges
 
-
-class _WorkerLeft(Exception):
-    pass
+Resident = Mapping[str, list[tuple[range, Any]]]  # for each worker, the rows and the key of each block that it holds
 
 
 def whole_rows(array: Any, name: str) -> Any:
@@ -66,33 +65,33 @@ def labelled(blocks: list[tuple[range, Any]], name: str) -> dict[str, Any]:
     return {f"block {number} of {name} ({describe(rows)})": block for number, (rows, block) in enumerate(blocks)}
 
 
-def search_all(
-    client: Any,
-    search: Callable[..., Found],
-    parts: list[tuple[Any, ...]],
-    stored: Any,
-    k: int,
-    metric: str,
-    timeout: float,
-) -> Found:
-    """The nearest k of `search(*part)` over the parts, each run by the worker that holds its first item.
+def resident_blocks(client: Any, array: Any, blocks: list[tuple[range, Any]], timeout: float) -> Resident | None:
+    """The blocks of a persisted array by the worker that holds them, or None if the array is not persisted."""
+    futures = {future.key: future for future in distributed.futures_of(array)}
+    if not all(block.key in futures for _, block in blocks):
+        return None
+    wait(client, list(futures.values()), timeout)
+    holders, resident = client.who_has(list(futures.values())), defaultdict[str, list[tuple[range, Any]]](list)
+    for rows, block in blocks:
+        if not holders[block.key]:
+            time.sleep(POLL_SECONDS)  # for the client to hear that Dask is making it again
+            raise Lost
+        resident[min(holders[block.key], key=lambda worker: len(resident.get(worker, ())))].append((rows, block.key))
+    return resident
 
-    Left alone, Dask would as soon bring a block of `stored` to the worker with the queries, if that seems less busy.
-    So the tasks are tied to their workers, and only if one of those leaves are they run again, wherever Dask likes.
-    """
-    holders = client.who_has(distributed.futures_of(stored))
-    free, tied, needed = [dask.delayed(search)(*part) for part in parts], [], set()
-    for part in parts:
-        task = dask.delayed(search)(*part)
-        if workers := list(holders.get(part[0].key, ())):  # its arguments are futures, so nothing else is tied
-            task = client.compute(task, workers=workers)
-        tied.append(dask.delayed(task))
-        needed.update(workers)
-    try:
-        ((distances, ids),) = gather(client, [_merge_tree(tied, k, metric)], timeout, needed)
-    except _WorkerLeft:
-        ((distances, ids),) = gather(client, [_merge_tree(free, k, metric)], timeout)
-    return distances, ids
+
+def rows_at(blocks: list[tuple[range, Any]], dim: int, chosen: Array) -> list[Any]:
+    """A task for each block that gives its share of the `chosen` rows, on the host."""
+    shares = (chosen[slice(*chosen.searchsorted([rows.start, rows.stop]))] for rows, _ in blocks)
+    return [dask.delayed(_take)(block, rows, dim, share) for (rows, block), share in zip(blocks, shares, strict=True)]
+
+
+def _take(block: Array, rows: range, dim: int, wanted: Array) -> Array:
+    require_shape(block, rows, (dim,), "x")
+    numbers = array_module(block).asarray(wanted - rows.start)
+    with counting_rows_from(rows.start):
+        require_finite(block, "x", numbers)
+    return to_host(block[numbers])
 
 
 def host_queries(call: Call, queries: ArrayLike, dim: int) -> Array:
@@ -116,16 +115,12 @@ def counting_rows_from(first_row: int) -> Iterator[None]:
         raise ValueError(message) from None
 
 
-def _merge_tree(found: list[Any], k: int, metric: str) -> Any:
+def merge_tree(found: list[Any], k: int, metric: str) -> Any:
     """The task that gives the nearest k of all the (distances, ids) that these tasks give."""
     while len(found) > 1:
         groups = (found[start : start + MERGE_WIDTH] for start in range(0, len(found), MERGE_WIDTH))
-        found = [dask.delayed(_merge)(group, k, metric) for group in groups]
+        found = [dask.delayed(merge)(group, k, metric) for group in groups]
     return found[0]
-
-
-def _merge(found: list[tuple[Array, Array]], k: int, metric: str) -> Found:
-    return merge(found, k, metric)
 
 
 @contextmanager
@@ -140,29 +135,45 @@ def naming_the_lost(sources: Mapping[str, Any]) -> Iterator[None]:
         ) from error
 
 
-def gather(client: Any, tasks: list[Any], timeout: float, needed: Set[str] = frozenset()) -> list[Any]:
-    """All results, or an error. Dask redoes a dead worker's tasks, but with no worker it would wait for ever.
-
-    `needed` are the workers that they are tied to.
-    """
-    futures, last_worker_seen = [], time.monotonic()
+def gather(client: Any, tasks: list[Any], timeout: float) -> list[Any]:
+    """The results of delayed tasks, which do not outlive the call."""
+    futures = client.compute(tasks)
     try:
-        futures = client.compute(tasks)
-        while waiting := [future for future in futures if not future.done()]:
-            with suppress(TimeoutError):
-                waiting[0].exception(POLL_SECONDS)  # `distributed.wait` knows only the default client
-                continue
-            workers = client.nthreads()
-            if not needed <= workers.keys():
-                raise _WorkerLeft
-            if workers:
-                last_worker_seen = time.monotonic()
-            elif time.monotonic() - last_worker_seen > timeout:
-                raise TimeoutError(f"the cluster has had no worker for {timeout:g} s, which is the timeout")
-        return [future.result(timeout) for future in futures]
+        return results(client, futures, timeout)
     finally:
         for future in futures:
             future.release()
+
+
+def results(client: Any, futures: list[Any], timeout: float, needed: Set[str] = frozenset()) -> list[Any]:
+    """All results, or an error. `needed` are the workers that the tasks are tied to."""
+
+    async def fetch() -> Any:
+        return await client.gather(futures, asynchronous=True)
+
+    wait(client, futures, timeout, needed)
+    while True:
+        with suppress(TimeoutError):
+            return list(client.sync(fetch, callback_timeout=max(1, timeout)))
+        wait(client, futures, timeout, needed)  # a worker died after its task had ended
+
+
+def wait(client: Any, futures: list[Any], timeout: float, needed: Set[str] = frozenset()) -> None:
+    """Dask redoes a dead worker's tasks, but without a worker to run them it would wait for ever."""
+    for future in futures:
+        while future.status != "finished":
+            try:
+                error = future.exception(POLL_SECONDS)  # `distributed.wait` knows only the default client
+            except TimeoutError:
+                if needed and (gone := needed - client.nthreads().keys()):
+                    raise Lost(*gone) from None
+                Workers.of(client).present(timeout)
+            else:
+                if error is not None:
+                    raise error
+                if future.status != "finished":
+                    future.result(timeout)  # raises, since it was cancelled
+                break
 
 
 def _first_lost(sources: Mapping[str, Any]) -> str:

@@ -11,8 +11,12 @@ from warpbook.index.files.contents import Contents, IVFContents
 from warpbook.index.flat import FlatIndex
 from warpbook.index.ivf.inverted import InvertedIndex
 from warpbook.index.loading import CLASSES
+from warpbook.index.stopping import Probing
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.forks import released_at_fork
+from warpbook.runtime.streaming import chunk_slices
+
+RECODED_VALUES = 1 << 25  # at a time
 
 AnyIndex = TypeVar("AnyIndex", bound=Index[Any])
 
@@ -43,6 +47,26 @@ def copy_to(index: AnyIndex, device: str | None) -> AnyIndex:
 def train_with(index: InvertedIndex, x: Array, seed: int, centres: Array | None) -> None:
     """With `centres`, only the codec is learnt."""
     index._train(x, seed, centres)
+
+
+def probing_of(index: InvertedIndex) -> Probing:
+    """How it probes. Any index's `search` takes this as `nprobe`."""
+    return index._probing
+
+
+def set_probing(index: InvertedIndex, probing: Probing) -> None:
+    index._probing = probing
+
+
+def recode(index: InvertedIndex, empty: InvertedIndex) -> None:
+    """Moves its rows to the centres and codes of an empty index on the same device, which is used up."""
+    with index._writing, index._call("retrain") as call:
+        old, new = index._store, empty._store.reserving(len(index))
+        lists = old.parts[1]
+        slots = lists.slots(lists.dead)
+        for part in chunk_slices(len(slots), max(1, RECODED_VALUES // index.dim)):
+            new = new.added(call, old.rows_at(slots[part]), lists.ids_at(slots[part]), None, False)
+        index._commit(call, new)
 
 
 def act_like_faiss(index: InvertedIndex) -> None:

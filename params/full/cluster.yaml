@@ -1,0 +1,7 @@
+rows: 4000000
+dim: 128
+nlist: 4096
+nprobe: 32
+queries: [10000, 100, 1]
+workers: [1, 2, 4]
+blocks: [16, 64, 256]
