@@ -19,6 +19,7 @@ KINDS = {
     "pq": lambda **options: wb.IVFPQIndex(DIM, NLIST, 4, 4, **options),
     "opq": lambda **options: wb.IVFPQIndex(DIM, NLIST, 4, 4, rotate=True, **options),
     "refined": lambda **options: wb.IVFPQIndex(DIM, NLIST, 4, 4, refine=50, **options),
+    "refined-on-host": lambda **options: wb.IVFPQIndex(DIM, NLIST, 4, 4, refine=50, refine_on="host", **options),
     "refined-opq": lambda **options: wb.IVFPQIndex(DIM, NLIST, 4, 4, rotate=True, refine=50, **options),
 }
 _trained_files = {}

@@ -132,7 +132,7 @@ def test_untrained_indexes_are_saved_too(untrained, kind, faiss, vectors, saved)
         ("PCA4,Flat", "dimensions to 4"),
         ("OPQ2_4,IVF4,PQ2", "8 dimensions to 4"),
         ("RR8,IVF4,Flat", "rotated IVFIndex"),
-        ("IVF4,SQ8,RFlat", "refined IVFIndex"),
+        ("Flat,RFlat", "refined FlatIndex"),
         ("IVF4,PQ4,Refine(SQ8)", "refining index is 'IxSQ'"),
         ("L2norm,Flat", "L2 distances between unit vectors"),
     ],

@@ -131,8 +131,13 @@ class Index(ABC, Generic[S]):
 
     @property
     def nbytes(self) -> int:
-        """The memory that the index holds, reserved room and ids on the host included."""
+        """The memory that the index holds, reserved room and ids on the host included, but not `host_nbytes`."""
         return self._state.nbytes
+
+    @property
+    def host_nbytes(self) -> int:
+        """The host memory that the full vectors take, where `refine` keeps them off the device."""
+        return 0
 
     @property
     def ids(self) -> Array:

@@ -3,6 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -115,8 +116,8 @@ class Codec(ABC):
         `pages` is (pages, rows, bytes of a code), which it may overwrite, and `labels` holds each page's list.
         """
 
-    def rounding(self, pool: Pool, slots: Array) -> tuple[Array, Array] | None:
-        """If rounding costs recall: the variance that it adds to each dimension, and a factor on that for each row."""
+    def rounding(self, batches: Iterable[Array]) -> tuple[Array, Array] | None:
+        """If rounding costs recall: the variance that it adds to each dimension, and a factor on that for each code."""
         return None
 
     # Kernels

@@ -1,5 +1,6 @@
 """Eight bits for each value: Faiss's scalar quantizer, with room for rows that are unlike the training's."""
 
+from collections.abc import Iterable
 from typing import Self
 
 import numpy as np
@@ -124,8 +125,8 @@ class Int8Codec(ScalarCodec):
         sizes = np.square(counts, out=counts) @ np.square(steps) + squares(targets)[:, None]
         return sizes - products - products, error * (sizes + (squares(midpoints) + UNDERFLOW * np.square(stretches)))
 
-    def rounding(self, pool: Pool, slots: Array) -> tuple[Array, Array]:
-        stretches = to_host(pool.tails_at(slots)).view(np.float32)
+    def rounding(self, batches: Iterable[Array]) -> tuple[Array, Array]:
+        stretches = np.concatenate([codes[:, self.dim :] for codes in batches]).view(np.float32)[:, 0]
         return np.square(self.range / np.float64(255)) / 12, np.square(stretches, dtype=np.float64)
 
     def kernel_tables(self) -> Array:

@@ -1,6 +1,7 @@
 """Rows of bytes in small pages, as a codec lays them out."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,11 @@ class Pool:
     pages: Array  # uint8 (pages, pieces, PAGE, piece bytes)
     body_bytes: int  # of a row in `pages`, without the padding
     tails: Array | None = None  # uint32, by slot
+
+    @classmethod
+    def of_numbers(cls, xp: Any) -> "Pool":
+        """An empty one for a uint32 in each slot."""
+        return cls(xp.empty((0, 1, PAGE, 4), np.uint8), 4)
 
     @property
     def row_bytes(self) -> int:

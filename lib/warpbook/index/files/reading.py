@@ -104,7 +104,9 @@ def _with_ids(file: Reader, inner: Contents, node: IdMap) -> Contents:
 
 
 def _refined(file: Reader, inner: Contents, node: Refined) -> IVFContents:
-    base, (exact, (rows,)) = _product_index(file, inner, "refined"), node.exact
+    if not isinstance(base := inner, IVFContents):
+        raise file.refusal(f"it holds a refined {inner.index_class}, and only an IVF index can be refined")
+    exact, (rows,) = node.exact
     file.require(not base.refine, "it is refined twice")
     found, wanted = (exact.dim, exact.metric), (base.dim, base.metric)
     file.require(found == wanted, f"the refining index's dimension and metric are {found}, not {wanted}")

@@ -1,4 +1,4 @@
-"""The last round: each query's best rows in all lists, from the most exact storage. Every way gives the same answer."""
+"""The last round: each query's best rows in all lists. Every way gives the same answer."""
 
 import numpy as np
 
@@ -16,22 +16,23 @@ from warpbook.search.vectors import Found, NotFiniteError
 
 
 def search(call: Call, engine: Engine, view: SearchView, queries: Array, out: Found, budget: int) -> None:
-    count, lists, xp = len(queries), view.lists, engine.xp
-    route = plan.all_lists_route(
-        count, view.permitted, lists.stored, view.codes.codec.dim, on_gpu=call.card is not None
-    )
+    lists, xp, on_host = view.lists, engine.xp, view.vectors.host_rows is not None
+    route = plan.all_lists_route(len(queries), view.permitted, lists.stored, queries.shape[1], on_gpu=xp is not np)
+    if route == "decode" and budget < plan.exact_search_bytes(queries.shape[1], out[1].shape[1]):
+        route = "scan"
+    route = "decode" if on_host else route
     if isinstance(view.filter.allow, tuple):
         engine.nearest_allowed(view, queries, out)
     elif route == "scan":
-        engine.nearest(view, queries, 0, 0, out, budget)
+        engine.nearest(view, queries, 0, out, budget)
     elif route == "measure":
         if not xp.isfinite(queries).all():
             raise NotFiniteError
-        engine.rescore(view, queries, lists.slots(view.hidden)[None], out)
-    elif len(unsure := _by_exact_search(call, engine, view, queries, out, budget)):
+        engine.rescore(view, queries, lists.slots(view.hidden)[None], out, budget)
+    elif len(unsure := _by_exact_search(call, engine, view, queries, out, budget)) and not on_host:
         numbers = call.place(unsure)
         again = out[0][numbers], out[1][numbers]
-        engine.nearest(view._replace(filter=view.filter.of(unsure.tolist())), queries[numbers], 0, 0, again, budget)
+        engine.nearest(view._replace(filter=view.filter.of(unsure.tolist())), queries[numbers], 0, again, budget)
         out[0][numbers], out[1][numbers] = again
 
 
@@ -40,8 +41,9 @@ def _by_exact_search(call: Call, engine: Engine, view: SearchView, queries: Arra
 
     The two round differently, so it returns the queries for which a row that `knn` left out could be among the best.
     """
-    (vectors, turned), lists, xp, metric = (
-        view.most_exact_storage(queries),
+    vectors, turned, lists, xp, metric = (
+        view.vectors,
+        view.turned(queries),
         view.lists,
         engine.xp,
         view.quantizer.metric,
@@ -60,7 +62,7 @@ def _by_exact_search(call: Call, engine: Engine, view: SearchView, queries: Arra
         best = extend(best, (distances, numbers), part.start, min(wanted, part.stop), metric)
         del rows, stored  # the next ones take their place
     assert best is not None
-    engine.rescore(view, queries, xp.where(best[1] < 0, -1, every[best[1]]), out)
+    engine.rescore(view, queries, xp.where(best[1] < 0, -1, every[best[1]]), out, budget)
     if len(every) <= wanted:
         return np.arange(0)
 

@@ -1,15 +1,12 @@
 """The two indexes that keep inverted lists. They differ in how a vector is coded."""
 
 import os
-from numbers import Real
 from typing import Self, cast
 
 from warpbook.index.codecs import STORAGES, ProductCodec
 from warpbook.index.files import reading
 from warpbook.index.ivf.inverted import InvertedIndex
 from warpbook.runtime.checks import one_of, whole_number
-
-MOST_REFINE = 2**32  # an index holds fewer vectors
 
 
 class IVFIndex(InvertedIndex):
@@ -19,6 +16,8 @@ class IVFIndex(InvertedIndex):
     lists. `metric` is "l2", "inner_product" or "cosine". `storage` is "float32", or "float16" or "int8" to round
     each vector's difference from its centre. Distances are those of the vectors as stored.
     `id_storage` is "int64" or "int32" to keep ids beside the vectors, or "host" to keep them off the GPU.
+    With `refine`, the full vectors are kept too, and a search orders its best `refine` × k by their distances.
+    `refine_storage` is "float32", "float16" or "int8", and `refine_on` is "device" or "host".
 
     >>> x = np.random.default_rng(0).standard_normal((500, 16))
     >>> index = wb.IVFIndex(16, nlist=8, storage="int8")
@@ -37,9 +36,13 @@ class IVFIndex(InvertedIndex):
         *,
         id_storage: str = "int64",
         device: str | None = None,
+        refine: float = 0,
+        refine_storage: str = "float32",
+        refine_on: str = "device",
     ) -> None:
         super().__init__(dim, metric, device)
-        self._begin(nlist, STORAGES[one_of(storage, "storage", [*STORAGES])](self.dim), id_storage)
+        full = self._refining(refine, refine_storage, refine_on)
+        self._begin(nlist, STORAGES[one_of(storage, "storage", [*STORAGES])](self.dim), id_storage, **full)
 
     @property
     def storage(self) -> str:
@@ -55,8 +58,7 @@ class IVFPQIndex(InvertedIndex):
 
     Each vector of `dim` values is kept in the list of its nearest of `nlist` centres, and a search reads the nearest
     lists. `metric` is "l2", "inner_product" or "cosine". With `rotate`, training also learns a rotation that makes
-    the codes more exact (OPQ). With `refine`, the float32 vectors are kept too, and a search orders its best
-    `refine` × k by their true distances.
+    the codes more exact (OPQ). `refine`, `refine_storage` and `refine_on` are as for `IVFIndex`.
     `id_storage` is "int64" or "int32" to keep ids beside the codes, or "host" to keep them off the GPU.
 
     >>> x = np.random.default_rng(0).standard_normal((500, 16))
@@ -80,15 +82,15 @@ class IVFPQIndex(InvertedIndex):
         device: str | None = None,
         rotate: bool = False,
         refine: float = 0,
+        refine_storage: str = "float32",
+        refine_on: str = "device",
     ) -> None:
         super().__init__(dim, metric, device)
         m, nbits = whole_number(m, "m", at_least=1), one_of(whole_number(nbits, "nbits"), "nbits", range(4, 9))
         if self.dim % m:
             raise ValueError(f"m is {m}; it must divide dim, which is {dim}")
-        self._refine = _as_refine(refine)
-        self._begin(
-            nlist, ProductCodec(self.dim, m, nbits), id_storage, rotates=bool(one_of(rotate, "rotate", (False, True)))
-        )
+        full, rotates = self._refining(refine, refine_storage, refine_on), one_of(rotate, "rotate", (False, True))
+        self._begin(nlist, ProductCodec(self.dim, m, nbits), id_storage, rotates=bool(rotates), **full)
 
     @property
     def _codec(self) -> ProductCodec:
@@ -109,21 +111,8 @@ class IVFPQIndex(InvertedIndex):
         """Whether vectors are rotated before they are coded."""
         return self._store.design.rotates
 
-    @property
-    def refine(self) -> float:
-        """How many times k a search measures from the kept vectors, or 0 if none are kept. Above 0 it can be set."""
-        return self._refine
-
-    @refine.setter
-    def refine(self, value: float) -> None:
-        if bool(value := _as_refine(value)) != bool(self._refine):
-            kept = "keeps its vectors, so it must be at least 1" if self._refine else "was made to keep no vectors"
-            raise ValueError(f"refine is {value}, but the index {kept}")
-        self._refine = value
-
     def __repr__(self) -> str:
-        options = "rotate=True, " * self.rotate + f"refine={self.refine}, " * bool(self.refine)
-        return self._described(f"{self.m}, {self.nbits}, ", options)
+        return self._described(f"{self.m}, {self.nbits}, ", "rotate=True, " * self.rotate)
 
     @classmethod
     def load(
@@ -145,13 +134,3 @@ class IVFPQIndex(InvertedIndex):
         4
         """
         return cls._opened(reading.read(path, metric=metric, kind="IVFPQIndex"), os.fspath(path), id_storage, device)
-
-
-def _as_refine(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"refine is {value!r}; it must be a number")
-    if value != 0 and not 1 <= cast(float, value) <= MOST_REFINE:
-        raise ValueError(
-            f"refine is {value}; it must be at least 1 and at most {MOST_REFINE:,}, or 0 to keep no vectors"
-        )
-    return int(number) if (number := float(value)).is_integer() else number

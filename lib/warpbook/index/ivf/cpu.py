@@ -80,56 +80,50 @@ class CpuEngine:
         return slots[places], (lists.ids[slots[places]] == ids) & (places < len(slots) - 1)
 
     def decode(self, vectors: StoredVectors, slots: Array) -> Array:
-        codec, pool, lists = vectors
+        codec, _, lists = vectors
         require_host_memory((len(slots), codec.dim), np.float32, "the result")
         rows = np.empty((len(slots), codec.dim), np.float32)
         for part in chunk_slices(len(slots), max(1, BLOCK_VALUES // codec.dim)):
-            rows[part] = codec.decode(pool.rows_at(slots[part]), lists.labels_at(slots[part]))
+            rows[part] = codec.decode(vectors.codes_at(slots[part]), lists.labels_at(slots[part]))
         return rows
 
-    def nearest(self, view: SearchView, queries: Array, shortlist: int, watched: int, out: Found, budget: int) -> Array:
-        lists, turned, k = view.lists, view.quantizer.rotated(queries), out[1].shape[1]
-        kept, probes, late = min(max(shortlist or k, watched), lists.count), _probes(view, turned, budget), None
-        scan = _Scan(view, *(view.most_exact_storage(queries) if view.is_exact else (view.codes, turned)), budget)
-        best = _best(scan.probed(probes, k=kept), len(queries), kept)
-        addresses = np.where(best == NOTHING, -1, best.astype(np.uint32).astype(np.int64))
-        if watched:
-            labels = lists.directory.first_page.searchsorted(addresses // PAGE, "right") - 1
-            offsets = (lists.nlist + 1) * np.arange(len(queries))[:, None]
-            late = 1 - np.isin(labels + offsets, probes[:, : view.nprobe // 2] + offsets).mean(axis=1) * (
-                labels[:, -1] >= 0
-            )
-        if shortlist:
-            source, metric = RowSource(self, view.most_exact_storage(queries)[0]), view.quantizer.metric
-            found = nearest_among(
-                Call("cpu"), queries, source, addresses[:, :shortlist], min(k, shortlist), metric, budget
-            )
-            best = np.where(found[1] < 0, NOTHING, _keys(found[0] if metric == "l2" else -found[0], found[1]))
-        _report(view, best[:, :k], out)
-        return late
+    def probed_lists(self, view: SearchView, queries: Array, budget: int) -> Array:
+        return _probes(view, view.quantizer.rotated(queries), budget)
 
-    def rescore(self, view: SearchView, queries: Array, slots: Array, out: Found) -> None:
-        scan, k = (
-            _Scan(view, *view.most_exact_storage(queries), 64 * BLOCK_VALUES),
-            min(out[1].shape[1], slots.shape[1]),
-        )
-        each = (own[own >= 0] for own in np.broadcast_to(slots, (len(queries), slots.shape[1])))
-        _report(view, _best(scan.listed(each), len(queries), k), out)
+    def nearest(self, view: SearchView, queries: Array, watched: int, out: Found, budget: int) -> Array:
+        lists, k, probes = view.lists, out[1].shape[1], self.probed_lists(view, queries, budget)
+        kept = min(max(k, watched), lists.count)
+        best = _best(_Scan(view, queries, budget).probed(probes, k=kept), len(queries), kept)
+        _report(view, best[:, :k], out)
+        if not watched:
+            return None
+        labels = lists.directory.first_page.searchsorted(best.astype(np.uint32) // PAGE, "right") - 1
+        offsets = (lists.nlist + 1) * np.arange(len(queries))[:, None]
+        early = np.isin(labels + offsets, probes[:, : view.nprobe // 2] + offsets).mean(axis=1)
+        return np.where(best[:, -1] == NOTHING, 1, 1 - early)
+
+    def rescore(self, view: SearchView, queries: Array, slots: Array, out: Found, budget: int) -> None:
+        k, slots = min(out[1].shape[1], slots.shape[1]), np.broadcast_to(slots, (len(queries), slots.shape[1]))
+        if view.of_full_rows and k and not view.filter:
+            addresses = np.where(slots < 0, -1, view.lists.addresses_at(np.maximum(slots, 0)))
+            source, metric = RowSource(self, view.vectors), view.quantizer.metric
+            distances, found = nearest_among(Call("cpu"), queries, source, addresses, k, metric, budget)
+            best = np.where(found < 0, NOTHING, _keys(distances if metric == "l2" else -distances, found))
+        else:
+            best = _best(_Scan(view, queries, budget).listed(own[own >= 0] for own in slots), len(queries), k)
+        _report(view, best, out)
 
     def nearest_allowed(self, view: SearchView, queries: Array, out: Found) -> None:
         if not np.isfinite(queries).all():
             raise NotFiniteError
-        scan, k = (
-            _Scan(view, *view.most_exact_storage(queries), 64 * BLOCK_VALUES),
-            min(out[1].shape[1], view.lists.count),
-        )
+        scan, k = _Scan(view, queries, 64 * BLOCK_VALUES), min(out[1].shape[1], view.lists.count)
         _report(view, _best(scan.allowed(), len(queries), k), out)
 
     def within(
         self, view: SearchView, queries: Array, limit: float, hits: RangeCollector, budget: int
     ) -> Iterator[tuple[Array, Array, Array]]:
-        sign, probes = -1 if view.quantizer.inner_product else 1, _probes(view, view.quantizer.rotated(queries), budget)
-        scan = _Scan(view, *view.most_exact_storage(queries), budget)
+        sign, probes = -1 if view.quantizer.inner_product else 1, self.probed_lists(view, queries, budget)
+        scan = _Scan(view, queries, budget)
         for numbers, addresses, scores in scan.probed(probes, limit=sign * limit):
             query, row = np.nonzero(scores <= np.float32(sign * limit))
             if hits.reserve(len(row)):
@@ -153,8 +147,8 @@ def _probes(view: SearchView, queries: Array, budget: int) -> Array:
 class _Scan:
     """Scores the rows of one pool for a chunk of queries."""
 
-    def __init__(self, view: SearchView, vectors: StoredVectors, queries: Array, budget: int) -> None:
-        self.view, (self.codec, self.pool, self.lists), self.queries = view, vectors, queries
+    def __init__(self, view: SearchView, queries: Array, budget: int) -> None:
+        self.view, (self.codec, self.pool, self.lists), self.queries = view, view.vectors, view.turned(queries)
         self.inner_product = view.quantizer.inner_product
         self.block_values = min(BLOCK_VALUES, budget // 64)  # a score passes through several 8-byte copies
         self.block_rows = max(PAGE, self.block_values // self.codec.dim)
@@ -181,9 +175,7 @@ class _Scan:
 
     def listed(self, slots_by_query: Iterator[Array]) -> Iterator[Scored]:
         for query, slots in enumerate(slots_by_query):
-            slots = slots[self._permitted(query, slots)]
-            labels, numbers = self.lists.owners[slots // PAGE].T
-            addresses = (self.lists.directory.first_page[labels] + numbers) * PAGE + slots % PAGE
+            addresses = self.lists.addresses_at(slots[self._permitted(query, slots)])
             for part in chunk_slices(len(addresses), self.block_rows):
                 yield self.measured(query, addresses[part])
 
@@ -196,7 +188,7 @@ class _Scan:
             return Scored(np.array([query]), addresses, terms.sum(axis=1).astype(np.float32)[None])
 
     def _residuals(self, slots: Array, labels: Array) -> Array:
-        return self.codec.residuals(self.pool.rows_at(slots), labels, np.float64)
+        return self.codec.residuals(self.view.vectors.codes_at(slots), labels, np.float64)
 
     def _permitted(self, query: int, slots: Array) -> Array:
         permitted = self.view.filter.of(query).mask(self.lists.ids_at(slots))
@@ -255,7 +247,8 @@ def _report(view: SearchView, best: Array, out: Found) -> None:
     (distances, ids), found, k = out, best != NOTHING, best.shape[1]
     distances[:], ids[:] = np.finfo(np.float32).max, -1
     distances[:, :k][found] = _key_scores(best[found])
-    ids[:, :k][found] = view.lists.ids[view.lists.slots_at(best[found].astype(np.uint32))]
+    slots = view.lists.slots_at(best[found].astype(np.uint32))
+    ids[:, :k][found] = slots if view.gives_slots else view.lists.ids[slots]
     if view.quantizer.inner_product:
         np.subtract(0, distances, out=distances)
 

@@ -22,26 +22,29 @@ class SearchView(NamedTuple):
     hidden: Array | None  # booleans by slot: rows that are dead, or that no query may have
     permitted: int  # rows that are not hidden
     filter: Filter = Filter()  # what differs from query to query
-    is_exact: bool = False  # whether it is the last round, which scans all lists of the most exact storage
-
-    def probing(self, nprobe: int) -> "SearchView":
-        return self._replace(nprobe=nprobe, is_exact=nprobe == self.lists.nlist)
+    of_full_rows: bool = False  # whether it searches those, and not the codes
+    gives_slots: bool = False  # in place of ids
 
     @property
-    def codes(self) -> StoredVectors:
-        """Those that are scanned."""
-        return StoredVectors(self.quantizer.codecs[-self.is_exact], self.lists.pools[-self.is_exact], self.lists)
+    def vectors(self) -> StoredVectors:
+        return StoredVectors(
+            self.quantizer.codecs[-self.of_full_rows], self.lists.pools[-self.of_full_rows], self.lists
+        )
 
-    def most_exact_storage(self, queries: Array) -> tuple[StoredVectors, Array]:
-        """With the queries in its space. Full rows are not rotated."""
-        vectors = StoredVectors(self.quantizer.codecs[-1], self.lists.pools[-1], self.lists)
-        return vectors, queries if len(self.lists.pools) > 1 else self.quantizer.rotated(queries)
+    @property
+    def most_exact(self) -> "SearchView":
+        return self._replace(of_full_rows=len(self.quantizer.codecs) > 1)
+
+    def turned(self, queries: Array) -> Array:
+        """Into the space of its vectors. Full rows are not rotated."""
+        return queries if self.of_full_rows else self.quantizer.rotated(queries)
 
 
 class Engine(Protocol):
     """Queries are C-contiguous float32 on the device. One that is not finite raises NotFiniteError.
 
     `out` is a pair of C-contiguous (queries, k) arrays for distances and ids, and `budget` bytes of scratch.
+    Only `decode` and `rescore` take vectors that lie on the host.
     """
 
     xp: Any
@@ -64,14 +67,17 @@ class Engine(Protocol):
     def decode(self, vectors: StoredVectors, slots: Array) -> Array:
         """The float32 rows in these int64 slots."""
 
-    def nearest(self, view: SearchView, queries: Array, shortlist: int, watched: int, out: Found, budget: int) -> Array:
-        """The best rows of the probed lists. A `shortlist` of that many is measured again from the full rows.
+    def probed_lists(self, view: SearchView, queries: Array, budget: int) -> Array:
+        """(queries, nprobe), in no order."""
+
+    def nearest(self, view: SearchView, queries: Array, watched: int, out: Found, budget: int) -> Array:
+        """The best rows of the probed lists.
 
         If rows are `watched`, it finds at least that many, and returns on the host the share of them that is late.
         """
 
-    def rescore(self, view: SearchView, queries: Array, slots: Array, out: Found) -> None:
-        """The best rows of the most exact storage among each query's slots, or one row of them for all. -1 is none."""
+    def rescore(self, view: SearchView, queries: Array, slots: Array, out: Found, budget: int) -> None:
+        """The best rows among each query's slots, or one row of them for all. -1 is none."""
 
     def nearest_allowed(self, view: SearchView, queries: Array, out: Found) -> None:
         """The best rows of all lists, where each query has a small `allow` set of its own."""

@@ -13,6 +13,7 @@ from warpbook.index.codecs.pool import Pool
 from warpbook.index.ivf import plan
 from warpbook.index.ivf.copies import copies_before
 from warpbook.index.ivf.engine import SearchView
+from warpbook.index.ivf.fetching import fetched
 from warpbook.index.ivf.lists import Batch, Lists, StoredVectors, beside
 from warpbook.index.ivf.probing import TOTALS, CentreList, Probes, collector_room, new_totals, wait_for
 from warpbook.index.ivf.quantizer import Design
@@ -29,6 +30,7 @@ from warpbook.index.ivf.structs import (
     LiveRows,
     PoolCopy,
     RangeHits,
+    Shortlists,
     codes_of,
     padded,
     slots_of,
@@ -50,7 +52,7 @@ RECORDED_BYTES = 16 << 20  # of bounds, with room for each query to probe the lo
 MAX_COUNTS = 1 << 24  # entries in one launch's table of segments by lists: 64 MB
 FEW_IDS = 4096  # the host sorts that many before the GPU would have begun
 HITS_A_QUERY = 64  # the room that a range search tries first. With more, it collects a second time.
-NO_POOL = PoolCopy(rows=None, pages=None, row_tails=None, tails=None, pieces=0)
+NO_POOL = PoolCopy(rows=None, pages=None, row_tails=None, tails=None, pieces=0, piece_bytes=0)
 NO_FILTER = DeviceFilter(allow=None, deny=None, allow_step=0, deny_step=0)
 
 T = TypeVar("T")
@@ -147,27 +149,34 @@ class GpuEngine:
 
     def decode(self, vectors: StoredVectors, slots: Array) -> Array:
         (codec, pool, lists), rows = vectors, cp.empty((len(slots), vectors.codec.dim), np.float32)
-        prepared = self._once(codec, lambda: KernelCodec(codec))
-        arguments = codes_of(pool, prepared.origins, prepared.tables, False), lists.owners, slots, *rows.shape, rows
+        prepared, fetches = self._once(codec, lambda: KernelCodec(codec)), vectors.host_rows is not None
+        codes = codes_of(
+            fetched(self.card, vectors, slots) if fetches else pool, prepared.origins, prepared.tables, False
+        )
+        arguments = codes, lists.owners, slots, *rows.shape, rows, fetches
         launch(self.card, ROWS, f"decode_rows<{codec.c_name}>", WARP * len(slots), *arguments)
         return rows
 
-    def nearest(self, view: SearchView, queries: Array, shortlist: int, watched: int, out: Found, budget: int) -> Array:
-        lists, turned, count = view.lists, view.quantizer.rotated(queries), len(queries)
-        k = max(1, min(max(shortlist or out[1].shape[1], watched), lists.count))
-        notes = self._once(lists, lambda: _Notes(copies_before(lists), {}))
-        scans_codes = view.codes.pool is lists.pools[0]  # rows with one code may differ in full
-        if notes.copies is not None and scans_codes and view.hidden is lists.dead and not view.filter and k < 2**16:
-            view = view._replace(hidden=notes.copies >= k if lists.dead is None else (notes.copies >= k) | lists.dead)
-        found = (cp.empty((count, shortlist), np.float32), cp.empty((count, shortlist), np.int64)) if shortlist else out
-        gives_slots, totals = bool(shortlist) or not is_cupy(lists.ids), new_totals(count if watched else 0)
-        for_lists = padded(
-            view.most_exact_storage(queries)[1] if view.is_exact else turned, view.codes.codec.kernel_dim
-        )
-        operands = padded(turned, self._centres(view).dim), for_lists, totals, *found, view.hidden
-        search = partial(self._scan_and_select, view, k, gives_slots, budget)
+    def probed_lists(self, view: SearchView, queries: Array, budget: int) -> Array:
+        centres, totals = self._centres(view), new_totals()
+        queries = padded(view.quantizer.rotated(queries), centres.dim)
+        probes = centres.choose(Workspace(), queries, view.nprobe, totals, False)
+        wait_for(totals)
+        return probes.lists
 
-        key = *found[1].shape, view.nprobe, k, gives_slots, watched, view.is_exact
+    def nearest(self, view: SearchView, queries: Array, watched: int, out: Found, budget: int) -> Array:
+        lists, rotated, count = view.lists, view.quantizer.rotated(queries), len(queries)
+        k = max(1, min(max(out[1].shape[1], watched), lists.count))
+        notes = self._once(lists, lambda: _Notes(copies_before(lists), {}))
+        hides_nothing = view.hidden is lists.dead and not view.filter
+        if notes.copies is not None and hides_nothing and not view.of_full_rows and k < 2**16:
+            view = view._replace(hidden=notes.copies >= k if lists.dead is None else (notes.copies >= k) | lists.dead)
+        for_lists = padded(queries if view.of_full_rows else rotated, view.vectors.codec.kernel_dim)
+        totals = new_totals(count if watched else 0)
+        operands = padded(rotated, self._centres(view).dim), for_lists, totals, *out, view.hidden
+        search = partial(self._scan_and_select, view, k, budget)
+
+        key = *out[1].shape, view.nprobe, watched, view.gives_slots, view.of_full_rows
         may_record = not view.filter and budget > 2 * RECORDED_BYTES
         if (recording := notes.recordings.get(key)) is None and may_record and self._is_small(view, count, k):
             if len(notes.recordings) >= MOST_RECORDINGS:
@@ -179,32 +188,40 @@ class GpuEngine:
         else:
             search(Workspace(), *operands)
 
-        if shortlist:
-            self.rescore(view._replace(filter=Filter()), queries, found[1], out)
         early = wait_for(totals)[TOTALS:]
-        if not shortlist:
-            _name_slots(lists, out[1])
+        _name_slots(view, out[1])
         return 1 - early / k
 
-    def rescore(self, view: SearchView, queries: Array, slots: Array, out: Found) -> None:
-        (vectors, queries), (rows, width) = view.most_exact_storage(queries), slots.shape
-        scanner, k = self._scanner(view, vectors), max(1, min(width, out[1].shape[1]))
-        best, shared = _best_rows(Workspace(), out, k, gives_slots=not is_cupy(view.lists.ids))
-        arguments = scanner.describe(padded(queries, scanner.codes.dim)), self._filter(view, slice(None)), best
+    def rescore(self, view: SearchView, queries: Array, slots: Array, out: Found, budget: int) -> None:
+        vectors, width, is_shared = view.vectors, slots.shape[1], len(slots) < len(queries)
+        scanner, k, fetches = self._scanner(view), max(1, min(width, out[1].shape[1])), vectors.host_rows is not None
         rescore = kernel(self.card, SELECT, f"rescore_shortlist<{vectors.codec.c_name}>")
-        rescore(len(queries), *arguments, slots, width, width * (rows > 1), shared=shared)
-        _name_slots(view.lists, out[1])
+        queries, step = padded(view.turned(queries), scanner.codes.dim), len(queries)
+        if vectors.host_rows is not None and not is_shared:
+            step = max(1, budget // (2 * max(1, width) * vectors.host_rows.codes.shape[1]))
+        for rows in chunk_slices(len(queries), max(1, step)):
+            whole = step >= len(queries)
+            some, own, *part = (x if whole else x[rows] for x in (queries, slots, *out))
+            if fetches:
+                pool, prepared = fetched(self.card, vectors, own), scanner.prepared
+                scanner = scanner._replace(
+                    codes=codes_of(pool, prepared.origins, prepared.tables, view.quantizer.inner_product)
+                )
+            best, shared = _best_rows(Workspace(), view, (part[0], part[1]), k)
+            shortlists = Shortlists(slots=own, length=width, step=0 if is_shared else width, are_fetched=fetches)
+            rescore(len(some), scanner.describe(some), self._filter(view, rows), best, shortlists, shared=shared)
+        _name_slots(view, out[1])
 
     def _scan_and_select(
-        self, view: SearchView, k: int, gives_slots: bool, budget: int, workspace: Workspace, *operands: Array
+        self, view: SearchView, k: int, budget: int, workspace: Workspace, *operands: Array
     ) -> tuple[()]:
         for_centres, for_lists, totals, distances, ids, hidden = operands
-        scanner = self._scanner(view._replace(hidden=hidden), view.codes)
+        scanner = self._scanner(view._replace(hidden=hidden))
         probes = self._probes(workspace, view, scanner, for_centres, totals)
         select, staged = self._select_kernel(scanner.codec)
         for rows, scan in scanner.scans(workspace, for_lists, probes, k, budget):
             part = (distances, ids) if scan.count == len(ids) else (distances[rows], ids[rows])
-            best, shared = _best_rows(workspace, part, k, gives_slots=gives_slots)
+            best, shared = _best_rows(workspace, view, part, k)
             arguments = scan, self._filter(view, rows), best, probes.nearer_half(rows.start)
             workspace.launch(kernel(self.card, SELECT, select), scan.count, *arguments, shared=shared + staged)
             del scan, arguments  # the next one takes its place
@@ -212,7 +229,7 @@ class GpuEngine:
 
     def _is_small(self, view: SearchView, count: int, k: int) -> bool:
         """Whether the card takes less time over a search than Python takes to plan it."""
-        lists, nprobe, scanner = view.lists, view.nprobe, self._scanner(view, view.codes)
+        lists, nprobe, scanner = view.lists, view.nprobe, self._scanner(view)
         if not lists.count or plan.multiplies_centres(count, lists.nlist, scanner.codec.dim):
             return False
         size = plan.scan_bytes(*plan.most_work(lists.directory.most_pages, count, nprobe), scanner.group_for(nprobe, k))
@@ -222,22 +239,21 @@ class GpuEngine:
     def nearest_allowed(self, view: SearchView, queries: Array, out: Found) -> None:
         if not cp.isfinite(queries).all():
             raise NotFiniteError
-        lists, (vectors, queries) = view.lists, view.most_exact_storage(queries)
-        scanner, k = self._scanner(view, vectors), min(out[1].shape[1], lists.count)
-        best, shared = _best_rows(Workspace(), out, k, gives_slots=not is_cupy(lists.ids))
+        lists, queries, scanner = view.lists, view.turned(queries), self._scanner(view)
+        best, shared = _best_rows(Workspace(), view, out, min(out[1].shape[1], lists.count))
         arguments = scanner.describe(padded(queries, scanner.codes.dim)), self._filter(view, slice(None)), best
-        select = kernel(self.card, SELECT, f"select_allowed<{vectors.codec.c_name}>")
+        select = kernel(self.card, SELECT, f"select_allowed<{scanner.codec.c_name}>")
         select(len(queries), *arguments, *lists.by_id, lists.count, shared=shared)
-        _name_slots(lists, out[1])
+        _name_slots(view, out[1])
 
     def within(
         self, view: SearchView, queries: Array, limit: float, hits: RangeCollector, budget: int
     ) -> Iterator[tuple[Array, Array, Array]]:
-        (vectors, own_queries), workspace = view.most_exact_storage(queries), Workspace()
-        scanner, limit = self._scanner(view, vectors), -limit if view.quantizer.inner_product else limit
+        own_queries, workspace = view.turned(queries), Workspace()
+        scanner, limit = self._scanner(view), -limit if view.quantizer.inner_product else limit
         for_centres = padded(view.quantizer.rotated(queries), self._centres(view).dim)
         probes = self._probes(workspace, view, scanner, for_centres, new_totals())
-        collect = kernel(self.card, SELECT, f"collect_within<{vectors.codec.c_name}>")
+        collect = kernel(self.card, SELECT, f"collect_within<{scanner.codec.c_name}>")
         for rows, scan in scanner.scans(workspace, padded(own_queries, scanner.codes.dim), probes, 1, budget):
             filter, found = self._filter(view, rows), _hits(HITS_A_QUERY * scan.count, limit)
             collect(scan.count, scan, filter, found)
@@ -249,8 +265,8 @@ class GpuEngine:
             del scan
         wait_for(probes.totals)
 
-    def _scanner(self, view: SearchView, vectors: StoredVectors) -> Scanner:
-        (codec, pool, lists), coarse, inner_product = vectors, view.quantizer.coarse, view.quantizer.inner_product
+    def _scanner(self, view: SearchView) -> Scanner:
+        (codec, pool, lists), coarse, inner_product = view.vectors, view.quantizer.coarse, view.quantizer.inner_product
         prepared, slots = self._once(codec, lambda: KernelCodec(codec)), slots_of(lists, reads_ids=bool(view.filter))
         codes = codes_of(pool, prepared.origins, prepared.tables, inner_product)
         may_anchor = codec.origins is coarse.values and coarse.inner_product == inner_product
@@ -283,7 +299,9 @@ def _pool_copy(batch: Array, pool: Pool) -> PoolCopy:
     if pool.tails is not None:
         batch, tails = batch[:, : pool.body_bytes].copy(), batch[:, pool.body_bytes :].copy()
     batch = padded(batch, pieces * piece_bytes)
-    return PoolCopy(rows=batch, pages=pool.pages, row_tails=tails, tails=pool.tails, pieces=pieces)
+    return PoolCopy(
+        rows=batch, pages=pool.pages, row_tails=tails, tails=pool.tails, pieces=pieces, piece_bytes=piece_bytes
+    )
 
 
 def _live_rows(lists: Lists) -> LiveRows:
@@ -291,10 +309,10 @@ def _live_rows(lists: Lists) -> LiveRows:
     return LiveRows(slots=slots_of(lists, reads_ids=True), used=used, dead=lists.dead, capacity=len(lists.ids))
 
 
-def _best_rows(workspace: Workspace, out: Found, k: int, *, gives_slots: bool) -> tuple[BestRows, int]:
+def _best_rows(workspace: Workspace, view: SearchView, out: Found, k: int) -> tuple[BestRows, int]:
     """With the bytes of shared memory that its collector takes."""
     (distances, ids), (capacity, spill, shared) = out, collector_room(workspace, len(out[1]), k)
-    width = ids.shape[1]
+    width, gives_slots = ids.shape[1], view.gives_slots or not is_cupy(view.lists.ids)
     return BestRows(
         spill=spill, distances=distances, ids=ids, k=k, capacity=capacity, width=width, gives_slots=gives_slots
     ), shared
@@ -306,8 +324,8 @@ def _hits(capacity: int, limit: float) -> RangeHits:
     return RangeHits(queries=queries, distances=distances, slots=slots, count=count, capacity=capacity, limit=limit)
 
 
-def _name_slots(lists: Lists, ids: Array) -> None:
+def _name_slots(view: SearchView, ids: Array) -> None:
     """Where ids are kept on the host, kernels gave slots."""
-    if not is_cupy(lists.ids) and lists.stored:
+    if not (view.gives_slots or is_cupy((lists := view.lists).ids)) and lists.stored:
         slots = ids.get()
         ids.set(np.where(slots < 0, -1, lists.ids[slots]))

@@ -1,14 +1,15 @@
 """What `IVFIndex` and `IVFPQIndex` share: training, searching, and the ways to and from a file."""
 
 import warnings
-from typing import Any, Self
+from numbers import Real
+from typing import Any, Self, cast
 
 import numpy as np
 
 from warpbook.index.base import Index, IndexCall, as_recall
-from warpbook.index.codecs import CODECS, Codec
+from warpbook.index.codecs import CODECS, STORAGES, Codec
 from warpbook.index.files.contents import MAX_SIZE, IVFContents
-from warpbook.index.ivf import cpu, gpu, measuring, quantizer
+from warpbook.index.ivf import cpu, full_codes, gpu, measuring, quantizer
 from warpbook.index.ivf.engine import Engine
 from warpbook.index.ivf.quantizer import Design, Quantizer
 from warpbook.index.ivf.search import StoreSearch
@@ -26,6 +27,7 @@ from warpbook.search.filters import Filter
 from warpbook.search.ranges import RangeCollector, Ranges, farthest_within
 from warpbook.search.vectors import Blocks, Found, as_vectors, naming_bad_rows, require_finite
 
+MOST_REFINE = 2**32  # an index holds fewer vectors
 ID_STORAGES = ("int64", "int32", "host")
 OVERFLOW = "queries holds a value whose distance overflows, and so is infinite in float32"
 ONLY_CODES = (
@@ -39,13 +41,20 @@ class InvertedIndex(Index[IVFStore]):
 
     _refine: float = 0
 
+    def _refining(self, refine: float, storage: str, place: str) -> dict[str, Any]:
+        """Sets the factor, and gives the design's fields."""
+        self._refine, kind = _as_refine(refine), STORAGES[one_of(storage, "refine_storage", full_codes.REFINE_STORAGES)]
+        if (storage, one_of(place, "refine_on", ("device", "host"))) != ("float32", "device") and not refine:
+            raise ValueError("refine is 0, so no full vectors are kept; refine_storage and refine_on need at least 1")
+        return {"full": kind(self.dim) if refine else None, "refine_on": place}
+
     def _begin(self, nlist: int, codec: Codec, id_storage: str, **options: Any) -> None:
         nlist = whole_number(nlist, "nlist", at_least=1)
         if max(self.dim, nlist) > MAX_SIZE:
             raise ValueError(f"dim is {self.dim} and nlist is {nlist}; each must be at most {MAX_SIZE}")
         self._id_storage, self._probing = one_of(id_storage, "id_storage", ID_STORAGES), Probing.untuned(nlist)
         engine: Engine = cpu.CpuEngine() if self._card is None else gpu.GpuEngine(self._card)
-        design = Design(codec, nlist, self.metric, bool(self._refine), centres_inner_product=self.metric != "l2")
+        design = Design(codec, nlist, self.metric, centres_inner_product=self.metric != "l2")
         self._store = IVFStore(design._replace(**options), engine, id_storage)
 
     @property
@@ -78,6 +87,32 @@ class InvertedIndex(Index[IVFStore]):
         self._probing = Probing.untuned(self.nlist, as_recall(value))
 
     @property
+    def refine(self) -> float:
+        """How many times k a search measures from the full vectors, or 0 if none are kept. Above 0 it can be set."""
+        return self._refine
+
+    @refine.setter
+    def refine(self, value: float) -> None:
+        if bool(value := _as_refine(value)) != bool(self._refine):
+            kept = "keeps its vectors, so it must be at least 1" if self._refine else "was made to keep no vectors"
+            raise ValueError(f"refine is {value}, but the index {kept}")
+        self._refine = value
+
+    @property
+    def refine_storage(self) -> str:
+        """How the full vectors are kept: "float32", "float16" or "int8"."""
+        return "float32" if (full := self._store.design.full) is None else full.storage
+
+    @property
+    def refine_on(self) -> str:
+        """Where the full vectors are kept: on the "device" or the "host"."""
+        return self._store.design.refine_on
+
+    @property
+    def host_nbytes(self) -> int:
+        return self._store.host_nbytes
+
+    @property
     def id_storage(self) -> str:
         """Where ids are kept: "int64" or "int32" beside the vectors, or "host" off the GPU."""
         return self._id_storage
@@ -103,6 +138,9 @@ class InvertedIndex(Index[IVFStore]):
     def _described(self, sizes: str, options: str) -> str:
         held = f"{len(self):,} vectors" if self.is_trained else "untrained"
         held += f", nprobe={self.nprobe}" if self.recall is None else f", recall={self.recall:g}"
+        options += f"refine={self.refine}, " * bool(self.refine)
+        if (self.refine_storage, self.refine_on) != ("float32", "device"):
+            options += f"refine_storage={self.refine_storage!r}, refine_on={self.refine_on!r}, "
         options = f"metric={self.metric!r}, {options}id_storage={self.id_storage!r}, device={self.device!r}"
         return f"<{type(self).__name__}({self.dim}, {self.nlist}, {sizes}{options}), {held}>"
 
@@ -313,6 +351,7 @@ class InvertedIndex(Index[IVFStore]):
             rotation=None if learnt is None or learnt.rotation is None else to_host(learnt.rotation),
             refine=self._refine,
         )
+        contents = full_codes.for_file(store, contents)
         if learnt is None or not design.codec.has_tail:
             return contents
         lists = store.parts[1]
@@ -324,8 +363,17 @@ class InvertedIndex(Index[IVFStore]):
         index, contents = cls.__new__(cls), _with_whole_codes(contents)
         Index.__init__(index, contents.dim, contents.metric, device)
         index._refine = int(contents.refine) if contents.refine % 1 == 0 else contents.refine
-        faiss = {"by_residual": contents.by_residual, "centres_inner_product": contents.centres_inner_product}
-        index._begin(contents.nlist, contents.codec.with_learnt(), id_storage, rotates=contents.rotate, **faiss)
+        full = full_codes.codec_in(contents)
+        index._begin(
+            contents.nlist,
+            contents.codec.with_learnt(),
+            id_storage,
+            full=full and full.with_learnt(),
+            refine_on=contents.settings.get("refine_on", "device"),
+            rotates=contents.rotate,
+            by_residual=contents.by_residual,
+            centres_inner_product=contents.centres_inner_product,
+        )
         design, index.nprobe = index._store.design, contents.nprobe
         if "probing" in contents.settings:
             index._probing = Probing.from_setting(contents.settings["probing"])
@@ -334,17 +382,19 @@ class InvertedIndex(Index[IVFStore]):
                 centres = call.place(np.array(contents.centres, np.float32, order="C"))
                 rotation = None if contents.rotation is None else call.place(contents.rotation.astype(np.float32))
                 coarse = steps_for(centres).Centres(centres, design.centres_inner_product)
-                store = index._store.trained(Quantizer.of(design, coarse, contents.codec, rotation))
-                index._commit(call, store.with_runs(call, contents.runs(), int(contents.sizes.sum())))
+                codecs = [contents.codec] if full is None else [contents.codec, full]
+                store = index._store.trained(Quantizer.of(design, coarse, codecs, rotation))
+                index._commit(call, _with_contents(call, store, contents))
         return index
 
     def _add_contents(self, contents: IVFContents, highest_id: int) -> None:
         """Appends the rows of an index that has learnt the same as this one."""
         with self._writing, self._call("merging") as call:
-            rows = contents.header.total
-            self._append(
-                call, _with_whole_codes(contents), lambda old, new: old.with_runs(call, new.runs(), rows), highest_id
-            )
+            self._append(call, _with_whole_codes(contents), lambda old, new: _with_contents(call, old, new), highest_id)
+
+
+def _with_contents(call: Call, store: IVFStore, contents: IVFContents) -> IVFStore:
+    return store.with_runs(call, full_codes.runs_in(contents, store.design.full), contents.header.total)
 
 
 def _with_whole_codes(contents: IVFContents) -> IVFContents:
@@ -354,7 +404,17 @@ def _with_whole_codes(contents: IVFContents) -> IVFContents:
 
 
 def _require_enough_rows(design: Design, rows: int, has_centres: bool) -> None:
-    words = design.codec.training_rows
+    words = max(codec.training_rows for codec in design.codecs)
     if rows < (needed := max(words, 0 if has_centres else design.nlist)):
         codewords = f" and {words} codewords" if words > 1 else ""
         raise ValueError(f"x has {rows} rows; training {design.nlist} centres{codewords} needs at least {needed} rows")
+
+
+def _as_refine(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"refine is {value!r}; it must be a number")
+    if value != 0 and not 1 <= cast(float, value) <= MOST_REFINE:
+        raise ValueError(
+            f"refine is {value}; it must be at least 1 and at most {MOST_REFINE:,}, or 0 to keep no vectors"
+        )
+    return int(number) if (number := float(value)).is_integer() else number

@@ -10,6 +10,7 @@ import numpy as np
 
 from warpbook.index.codecs import Codec
 from warpbook.index.codecs.pool import PAGE, Pool
+from warpbook.index.ivf.host_rows import HostRows
 from warpbook.runtime.arrays import Array, array_module, is_cupy, to_host
 from warpbook.runtime.kernels import ceil_div
 from warpbook.runtime.memory import require_host_memory
@@ -77,6 +78,7 @@ class Lists:
     removed: int = 0
     dead: Array | None = None  # booleans by slot, if any row is
     reserved: int = 0  # rows for which room is never given back
+    host_rows: HostRows | None = None  # if the full rows lie there, their pool holds only their numbers
 
     @classmethod
     def empty(cls, nlist: int, pools: tuple[Pool, ...], id_storage: str) -> Self:
@@ -111,12 +113,15 @@ class Lists:
 
     def with_room(self, rows: int, *, spare: bool = False) -> Self:
         """The same lists with room to store `rows` in all. With `spare` the pool grows by GROWTH if memory allows."""
-        needed = self.pages_for(rows)
-        if needed <= len(self.owners):
-            return self
-        if needed > MAX_PAGES:
+        if (needed := self.pages_for(rows)) > MAX_PAGES:
             size = needed * PAGE * self.row_bytes
             raise MemoryError(f"{rows:,} vectors need {size:,} bytes, and one index holds under {MAX_PAGES * PAGE:,}")
+        if self.host_rows is not None:
+            host_rows = self.host_rows.with_room(rows - self.stored, GROWTH if spare else 1)
+            if host_rows is not self.host_rows:
+                return replace(self, host_rows=host_rows).with_room(rows, spare=spare)
+        if needed <= len(self.owners):
+            return self
         generous = min(int(len(self.owners) * GROWTH), MAX_PAGES)
         if spare and generous > needed:
             with suppress(MemoryError):
@@ -136,6 +141,7 @@ class Lists:
         """No rows, in a new pool with room for that many, and for what was reserved."""
         ledger = array_module(self.ledger).zeros_like(self.ledger)
         empty = replace(self, ledger=ledger, stored=0, removed=0, dead=None)
+        empty = replace(empty, host_rows=self.host_rows and self.host_rows.emptied())
         spare = min(len(self.owners), self.pages_for(int(rows * GROWTH)))
         return empty._in_pool_of(max(spare, self.pages_for(max(rows, self.reserved))))
 
@@ -186,7 +192,8 @@ class Lists:
     def runs(self) -> Iterator[Array]:
         """The slots of all rows that are not dead, in order, a few whole lists at a time."""
         first_page = to_host(self.directory.first_page)
-        marks = np.arange(0, first_page[-1], ceil_div(RUN_BYTES, PAGE * (self.row_bytes + 64)))  # 64 for indices
+        beside_them = 64 + (self.host_rows.codes.shape[1] if self.host_rows else 0)  # 64 for indices
+        marks = np.arange(0, first_page[-1], ceil_div(RUN_BYTES, PAGE * (self.row_bytes + beside_them)))
         for start, stop in pairwise(np.unique([*first_page[first_page.searchsorted(marks)], first_page[-1]]).tolist()):
             if len(run := self.slots(self.dead, slice(start, stop))):
                 yield run
@@ -200,6 +207,10 @@ class Lists:
 
     def slots_at(self, addresses: Array) -> Array:
         return self.directory.pages[addresses // PAGE].astype(np.int64) * PAGE + addresses % PAGE
+
+    def addresses_at(self, slots: Array) -> Array:
+        owners = self.owners[slots // PAGE]
+        return (self.directory.first_page[owners[..., 0]] + owners[..., 1]) * PAGE + slots % PAGE
 
     def labels_at(self, slots: Array) -> Array:
         return self.owners[:, 0][slots // PAGE]
@@ -224,3 +235,15 @@ class StoredVectors(NamedTuple):
     codec: Codec
     pool: Pool
     lists: Lists
+
+    @property
+    def host_rows(self) -> HostRows | None:
+        return None if self.pool is self.lists.pools[0] else self.lists.host_rows
+
+    def numbers_at(self, slots: Array) -> Array:
+        """Of rows on the host, and there."""
+        return to_host(self.pool.pages.view(np.uint32).ravel()[slots])
+
+    def codes_at(self, slots: Array) -> Array:
+        """Wherever they lie."""
+        return self.pool.rows_at(slots) if self.host_rows is None else self.host_rows.rows_at(self.numbers_at(slots))

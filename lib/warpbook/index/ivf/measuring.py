@@ -26,9 +26,8 @@ def truth_within(call: IndexCall, store: IVFStore, queries: Array | None, k: int
     lists, is_sampled = store.parts[1], queries is None
     if queries is None:
         queries = store.rows_at(lists.slots(lists.dead)[call.place(query_rows(len(store), k))])
-    exact = StoreSearch(call, store, Probing.untuned(lists.nlist, recall=1), refine=0)
     return Truth.of_search(
-        lambda queries, k: exact.nearest(queries, k, Filter()),
+        StoreSearch(call, store, Probing(lists.nlist), refine=0).exact,
         queries,
         k,
         store.design.metric,
@@ -57,7 +56,7 @@ def tuned(
         return distances, xp.where(ascending[places] == found, order[places], -1)
 
     def scan(queries: Array, k: int, nprobe: int) -> Found:
-        is_all = nprobe == store.design.nlist and not store.design.keeps_full_rows  # which has a quicker way
+        is_all = nprobe == store.design.nlist  # which has a quicker way
         return StoreSearch(
             call, store, Probing.untuned(nprobe, recall=1) if is_all else Probing(nprobe), refine=0
         ).nearest(queries, k, Filter())

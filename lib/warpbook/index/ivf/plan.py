@@ -56,6 +56,11 @@ def all_lists_route(queries: int, permitted: int, rows: int, dim: int, *, on_gpu
     return "decode" if permitted and saved * dim > EXACT_SEARCH_VALUES else "scan"
 
 
+def exact_search_bytes(dim: int, k: int) -> int:
+    """With less scratch, decoded rows would come in too many parts, or not fit."""
+    return (8 << 20) + 4096 * dim + 1024 * k
+
+
 def in_range(unit: float) -> bool:
     """Beyond this scale of a tile's values, the terms of a bound leave float32's range."""
     return bool(2.0**-55 <= unit <= 2.0**25)

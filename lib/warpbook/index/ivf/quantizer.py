@@ -1,11 +1,12 @@
 """What training produces: the centres that pick a row's list, and the codecs that store it there."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from warpbook.index.codecs import Codec, Float32Codec
+from warpbook.index.codecs import Codec
 from warpbook.index.codecs.rotation import rotated
 from warpbook.index.ivf.lists import Batch, made_once
 from warpbook.ops.kmeans import ROWS_PER_CENTRE, Centres, sample, steps_for
@@ -18,7 +19,8 @@ class Design(NamedTuple):
     codec: Codec  # blank
     nlist: int
     metric: str
-    keeps_full_rows: bool
+    full: Codec | None = None  # blank: that of the full rows, which `refine` keeps
+    refine_on: str = "device"
     rotates: bool = False
     # Only Faiss's indexes differ in these two: codes of the rows themselves, and lists picked by the other metric.
     by_residual: bool = True
@@ -27,7 +29,7 @@ class Design(NamedTuple):
     @property
     def codecs(self) -> tuple[Codec, ...]:
         """One for each pool of the lists."""
-        return (self.codec, Float32Codec(self.codec.dim)) if self.keeps_full_rows else (self.codec,)
+        return (self.codec,) if self.full is None else (self.codec, self.full)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,11 +40,11 @@ class Quantizer:
     rotation: Array | None
 
     @classmethod
-    def of(cls, design: Design, coarse: Centres, codec: Codec, rotation: Array | None) -> "Quantizer":
-        """From a `codec` that has learnt."""
-        centres = coarse.values
+    def of(cls, design: Design, coarse: Centres, codecs: Sequence[Codec], rotation: Array | None) -> "Quantizer":
+        """From `codecs` that have learnt."""
+        centres, codec = coarse.values, codecs[0]
         origins = centres if design.by_residual or not codec.is_residual else array_module(centres).zeros_like(centres)
-        full = (own.around(centres if rotation is None else rotated(centres, rotation.T)) for own in design.codecs[1:])
+        full = (own.around(centres if rotation is None else rotated(centres, rotation.T)) for own in codecs[1:])
         return cls(coarse, (codec.around(origins), *full), design.metric != "l2", rotation)
 
     @property
@@ -80,9 +82,10 @@ def train(design: Design, x: Array, seed: int, centres: Array | None, iterations
         rows = sample(x, ROWS_PER_CENTRE * design.nlist, seed)
         centres = kmeans.train_centres(rows, design.nlist, iterations=iterations, seed=seed, spherical=spherical)
     coarse = kmeans.Centres(centres, spherical)
+    full = [own.trained(x, coarse, seed) for own in design.codecs[1:]]
     if design.rotates:
         x = sample(x, ROWS_PER_CENTRE * codec.training_rows, seed)
         rotation = codec.rotation_for(x - centres[coarse.nearest(x)] if design.by_residual else x, seed)
         x, coarse = rotated(x, rotation), kmeans.Centres(rotated(centres, rotation), spherical)
     origins = coarse if design.by_residual else kmeans.Centres(array_module(x).zeros_like(centres[:1]), False)
-    return Quantizer.of(design, coarse, codec.trained(x, origins, seed), rotation)
+    return Quantizer.of(design, coarse, [codec.trained(x, origins, seed), *full], rotation)

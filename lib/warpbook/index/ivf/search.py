@@ -11,7 +11,8 @@ import numpy as np
 
 from warpbook.index.ivf import all_lists, plan
 from warpbook.index.ivf.engine import SearchView
-from warpbook.index.ivf.lists import beside
+from warpbook.index.ivf.fetching import fetched
+from warpbook.index.ivf.lists import Batch, Lists, beside
 from warpbook.index.ivf.store import SMALL_BYTES, IVFStore
 from warpbook.index.stopping import Probing, Rule, first_probes, in_rounds
 from warpbook.runtime.arrays import Array, to_host
@@ -52,8 +53,11 @@ class StoreSearch:
                 continue
 
             def search(members: Array, nprobe: int, view: SearchView = view, rule: Rule = rule) -> Array:
-                late = self._round(view.probing(nprobe), queries, members, rule.watched, out)
-                if rule.watched or nprobe == self.lists.nlist:
+                is_last = nprobe == self.lists.nlist
+                late = self._round(
+                    view._replace(nprobe=nprobe), queries, members, None if is_last else rule.watched, out
+                )
+                if rule.watched or is_last:
                     return late
                 return to_host(out[1][:, min(k, self.lists.count) - 1])[members] == -1
 
@@ -69,14 +73,15 @@ class StoreSearch:
                 some = members[probes[members] == nprobe]
                 for rows, chunk, budget in self._chunks(queries, some, nprobe, 0):
                     part = view._replace(nprobe=nprobe, filter=_filter_of(view.filter, some[rows], len(queries)))
-                    for query, distances, ids in self.engine.within(part, chunk, limit, hits, budget):
-                        hits.keep(self.call.place(some[rows])[query], distances, ids)
+                    for own in self._on_device(part.most_exact, chunk, budget):
+                        for query, distances, ids in self.engine.within(own, chunk, limit, hits, budget):
+                            hits.keep(self.call.place(some[rows])[query], distances, ids)
 
     def _find_probes(
         self, view: SearchView, rule: Rule, queries: Array, members: Array, limit: float, probes: Array
     ) -> None:
         """Sets `probes` to where a search stops that watches at least as many rows as lie within the limit."""
-        nlist, xp = self.lists.nlist, self.engine.xp
+        nlist = self.lists.nlist
 
         def search(members: Array, nprobe: int) -> Array:
             probes[members], late = nprobe, np.ones(len(members))
@@ -84,9 +89,9 @@ class StoreSearch:
             while len(unsettled) and nprobe < nlist and watched <= MOST_WATCHED:
                 full = []
                 for rows, chunk, budget in self._chunks(queries, some := members[unsettled], nprobe, watched):
-                    found = xp.empty((len(chunk), watched), np.float32), xp.empty((len(chunk), watched), np.int64)
+                    found = self._empty(len(chunk), watched)
                     part = view._replace(nprobe=nprobe, filter=_filter_of(view.filter, some[rows], len(queries)))
-                    late[unsettled[rows]] = self.engine.nearest(part, chunk, 0, watched, found, budget)
+                    late[unsettled[rows]] = self.engine.nearest(part, chunk, watched, found, budget)
                     full.append(
                         to_host(are_within(found[0][:, -1], limit, self.quantizer.metric) & (found[1][:, -1] != -1))
                     )
@@ -96,28 +101,59 @@ class StoreSearch:
 
         in_rounds(rule, members, nlist, search)
 
-    def _round(self, view: SearchView, queries: Array, members: Array, watched: int, out: Found) -> Array:
-        """Fills in the members' rows of `out`. If any rows are `watched`, it returns the share of them that is late."""
+    def exact(self, queries: Array, k: int) -> Found:
+        """Among all rows of the most exact storage."""
+        out, view = self._empty(len(queries), k), self._view(Filter(), self.lists.nlist).most_exact
+        for rows, chunk, budget in self._chunks(queries, np.arange(len(queries)), view.nprobe, k):
+            all_lists.search(self.call, self.engine, view, chunk, (out[0][rows], out[1][rows]), budget)
+        return out
+
+    def _round(self, view: SearchView, queries: Array, members: Array, watched: int | None, out: Found) -> Array:
+        """Fills in the members' rows of `out`, and returns the share of the `watched` rows that is late.
+
+        None is for the last round.
+        """
         k, count, late = out[1].shape[1], self.lists.count, []
-        shortlist = 0 if view.is_exact else min(math.ceil(self.refine * k), count)
-        for rows, chunk, budget in self._chunks(queries, members, view.nprobe, max(shortlist, watched, min(k, count))):
-            found = out
-            if len(members) < len(queries):
-                found = (
-                    self.engine.xp.empty((len(chunk), k), np.float32),
-                    self.engine.xp.empty((len(chunk), k), np.int64),
-                )
-            elif len(chunk) < len(queries):
-                found = out[0][rows], out[1][rows]
+        shortlist = min(math.ceil(self.refine * k), count)
+        for rows, chunk, budget in self._chunks(
+            queries, members, view.nprobe, max(shortlist, watched or 0, min(k, count))
+        ):
+            found = out if len(chunk) == len(queries) else self._empty(len(chunk), k)
             part = view._replace(filter=_filter_of(view.filter, members[rows], len(queries))) if view.filter else view
-            if view.is_exact:
-                all_lists.search(self.call, self.engine, part, chunk, found, budget)
+            by_codes, listed = (
+                (part._replace(gives_slots=True), self._empty(len(chunk), shortlist)) if shortlist else (part, found)
+            )
+            if watched is None:
+                all_lists.search(self.call, self.engine, by_codes, chunk, listed, budget)
             else:
-                late.append(self.engine.nearest(part, chunk, shortlist, watched, found, budget))
-            if len(members) < len(queries):
-                numbers = self.call.place(members[rows])
+                late.append(self.engine.nearest(by_codes, chunk, watched, listed, budget))
+            if shortlist:
+                self.engine.rescore(part.most_exact._replace(filter=Filter()), chunk, listed[1], found, budget)
+            if found is not out:
+                numbers = rows if len(members) == len(queries) else self.call.place(members[rows])
                 out[0][numbers], out[1][numbers] = found
-        return None if not (watched and late) else late[0] if len(late) == 1 else np.concatenate(late)
+        return None if not watched else late[0] if len(late) == 1 else np.concatenate(late)
+
+    def _empty(self, queries: int, k: int) -> Found:
+        return self.engine.xp.empty((queries, k), np.float32), self.engine.xp.empty((queries, k), np.int64)
+
+    def _on_device(self, view: SearchView, queries: Array, budget: int) -> Iterator[SearchView]:
+        """Views that together have the probed rows. Those on the host come a part at a time, as lists of their own."""
+        vectors, lists, xp = view.vectors, view.lists, self.engine.xp
+        if vectors.host_rows is None:
+            yield view
+            return
+        is_probed, slots = xp.zeros(lists.nlist, bool), lists.slots(view.hidden)
+        is_probed[self.engine.probed_lists(view, queries, budget)] = True
+        slots = slots[is_probed[lists.labels_at(slots)]]
+        for part in chunk_slices(len(slots), max(1, budget // 4 // vectors.host_rows.codes.shape[1])):
+            some, card = slots[part], self.call.card
+            codes = (
+                vectors.codes_at(some) if card is None else fetched(card, vectors, some).rows_at(xp.arange(len(some)))
+            )
+            batch = Batch(lists.labels_at(some), (codes,), lists.ids_at(some))
+            own = Lists.empty(lists.nlist, (vectors.codec.empty_pool(xp),), "int64").with_room(len(some))
+            yield view._replace(lists=self.engine.append(own, batch), hidden=None, permitted=len(some))
 
     def _groups(self, filter: Filter, queries: int, k: int | None) -> Iterator[tuple[Array, SearchView, Rule | None]]:
         """Queries that can be searched together, with their rule unless their probes are fixed."""

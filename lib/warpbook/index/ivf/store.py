@@ -7,10 +7,12 @@ from typing import Self
 import numpy as np
 
 from warpbook.index.codecs import Codec, StorageError
+from warpbook.index.codecs.pool import Pool
 from warpbook.index.codecs.rotation import rotated
 from warpbook.index.files.contents import Run
 from warpbook.index.ivf import plan
 from warpbook.index.ivf.engine import Engine
+from warpbook.index.ivf.host_rows import HostRows
 from warpbook.index.ivf.lists import Batch, Lists, StoredVectors, beside
 from warpbook.index.ivf.quantizer import Design, Quantizer, train
 from warpbook.index.plan import training
@@ -47,6 +49,15 @@ class IVFStore:
         return sum(part.nbytes for part in (self.quantizer, self.lists) if part is not None)
 
     @property
+    def host_nbytes(self) -> int:
+        return int(self.lists.host_rows.codes.nbytes) if self.lists and self.lists.host_rows else 0
+
+    @property
+    def most_exact(self) -> StoredVectors:
+        quantizer, lists = self.parts
+        return StoredVectors(quantizer.codecs[-1], lists.pools[-1], lists)
+
+    @property
     def parts(self) -> tuple[Quantizer, Lists]:
         """Of a trained store."""
         assert self.quantizer is not None and self.lists is not None
@@ -55,8 +66,12 @@ class IVFStore:
     def _lists(self) -> Lists:
         if self.lists is not None:
             return self.lists
-        pools = tuple(codec.empty_pool(self.engine.xp) for codec in self.design.codecs)
-        return Lists.empty(self.design.nlist, pools, self.id_storage)
+        design, xp = self.design, self.engine.xp
+        lists = Lists.empty(design.nlist, tuple(codec.empty_pool(xp) for codec in design.codecs), self.id_storage)
+        if design.full is None or design.refine_on == "device":
+            return lists
+        host_rows = HostRows(np.empty((0, design.full.empty_pool(np).row_bytes), np.uint8), is_pinned=xp is not np)
+        return replace(lists, pools=(lists.pools[0], Pool.of_numbers(xp)), host_rows=host_rows)
 
     def trained(self, quantizer: Quantizer) -> Self:
         return replace(self, quantizer=quantizer, lists=self._lists())
@@ -102,16 +117,26 @@ class IVFStore:
         for rows, chunk, _ in stream_rows(call.card, x, chunk_rows, dtype=np.float32, progress=progress):
             if rows.start and to_host(bad)[0]:  # waiting for the chunk before also lets Ctrl-C be heard
                 break
-            lists = self.engine.append(lists, quantizer.encode(self.prepared(chunk), ids[rows], bad))
+            lists = self._appended(lists, quantizer.encode(self.prepared(chunk), ids[rows], bad))
         if to_host(bad)[0]:
             require_finite(x, "x")
             if (wider := (codec := quantizer.codecs[0]).widened()) is not codec:
                 return self._recoded(wider).added(call, x, ids, max_memory, progress)
-            if codec.encode_kernels:  # the others hold whatever float32 does
-                remedy = "scale it down, or use storage='float32'"
-                raise StorageError(f"x holds a value that is infinite in {codec.storage}; {remedy}")
+            # The other codecs hold whatever float32 does.
+            if narrow := " or ".join(codec.storage for codec in quantizer.codecs if codec.encode_kernels):
+                raise StorageError(f"x holds a value that is infinite in {narrow}; scale it down, or store float32")
             raise ValueError("x holds a value that is infinite in float32; every value must be finite")
         return replace(self, lists=lists if len(self) else lists.trimmed())
+
+    def _appended(self, lists: Lists, batch: Batch) -> Lists:
+        """The batch's full rows may lie on the host if that is where they go."""
+        if lists.host_rows is None:
+            return self.engine.append(lists, batch)
+        return self._with_numbers(lists, batch, *lists.host_rows.appended(batch.codes[1]))
+
+    def _with_numbers(self, lists: Lists, batch: Batch, host_rows: HostRows, numbers: Array) -> Lists:
+        codes = batch.codes[0], self.engine.xp.asarray(numbers.view(np.uint8).reshape(-1, 4))
+        return self.engine.append(replace(lists, host_rows=host_rows), batch._replace(codes=codes))
 
     def _chunk_rows(self, call: Call, x: Array, max_memory: int | None) -> int:
         dim = self.design.codec.dim
@@ -126,9 +151,11 @@ class IVFStore:
         lists = self.parts[1]
         lists = lists.with_room(lists.stored + rows, spare=bool(len(self)))
         for run in runs:
-            parts = (part for part in (run.codes, run.vectors) if part is not None)
-            codes = tuple(call.place(np.ascontiguousarray(part).view(np.uint8)) for part in parts)
-            lists = self.engine.append(lists, Batch(call.place(run.labels), codes, run.ids))
+            codes = [call.place(np.ascontiguousarray(run.codes))]
+            if run.vectors is not None:
+                full = np.ascontiguousarray(run.vectors).view(np.uint8)
+                codes.append(full if lists.host_rows else call.place(full))
+            lists = self._appended(lists, Batch(call.place(run.labels), tuple(codes), run.ids))
         return replace(self, lists=lists if len(self) else lists.trimmed())
 
     def without(self, call: Call, ids: Array) -> Self:
@@ -145,14 +172,20 @@ class IVFStore:
 
     def _compacted(self, lists: Lists) -> Lists:
         new = lists.emptied(lists.count)
+        if (old := lists.host_rows) and new.host_rows:
+            new = replace(new, host_rows=new.host_rows.with_room(min(old.count, max(lists.count, lists.reserved))))
         for batch in _batches(lists):
-            new = self.engine.append(new, batch)
+            if old and new.host_rows:
+                numbers = to_host(batch.codes[1]).view(np.uint32)[:, 0]
+                new = self._with_numbers(new, batch, *new.host_rows.with_rows_of(old, numbers))
+            else:
+                new = self.engine.append(new, batch)
         return new
 
     def _recoded(self, codec: Codec) -> Self:
         """The same rows in the same lists, coded anew."""
         quantizer, lists = self.parts
-        new, bad = lists.emptied(lists.count), self.engine.xp.zeros(1, np.int32)
+        new, bad = replace(lists.emptied(lists.count), host_rows=lists.host_rows), self.engine.xp.zeros(1, np.int32)
         for run, (labels, (_, *full), ids) in zip(lists.runs(), _batches(lists), strict=True):
             rows = self.engine.decode(StoredVectors(quantizer.codecs[0], lists.pools[0], lists), run)
             new = self.engine.append(new, Batch(labels, (codec.encode(rows, labels, bad), *full), ids))
@@ -160,16 +193,19 @@ class IVFStore:
 
     def runs(self) -> Iterator[Run]:
         """Every row, on the host."""
-        for labels, (codes, *full), ids in () if self.lists is None else _batches(self.lists):
-            yield Run(to_host(labels), to_host(codes), to_host(ids), *(to_host(rows).view(np.float32) for rows in full))
+        if (lists := self.lists) is not None:
+            for run in lists.runs():
+                full = [] if self.design.full is None else [self.engine.decode(self.most_exact, run)]
+                yield Run(*map(to_host, (lists.labels_at(run), lists.pools[0].rows_at(run), lists.ids_at(run), *full)))
 
     def ids(self) -> Array:
         return np.empty(0, np.int64) if self.lists is None else self.lists.ids_at(self.lists.slots(self.lists.dead))
 
     def rounding(self, ids: Array) -> tuple[Array, Array] | None:
         """As of the codec, for the first row of each id."""
-        quantizer, lists = self.parts
-        return quantizer.codecs[0].rounding(lists.pools[0], self.engine.locate(lists, ids)[0])
+        vectors, slots = self.most_exact, self.engine.locate(self.parts[1], ids)[0]
+        parts = chunk_slices(len(slots), max(1, DECODED_VALUES // vectors.codec.dim))
+        return vectors.codec.rounding(to_host(vectors.codes_at(slots[part])) for part in parts)
 
     def vectors(self, call: Call, ids: Array) -> tuple[Array, Array]:
         if not (len(self) and len(ids)):
@@ -179,9 +215,8 @@ class IVFStore:
 
     def rows_at(self, slots: Array) -> Array:
         """From the most exact storage, and not rotated."""
-        quantizer, lists = self.parts
-        vectors = self.engine.decode(StoredVectors(quantizer.codecs[-1], lists.pools[-1], lists), slots)
-        if quantizer.rotation is not None and not self.design.keeps_full_rows:
+        quantizer, vectors = self.parts[0], self.engine.decode(self.most_exact, slots)
+        if quantizer.rotation is not None and self.design.full is None:
             for rows in chunk_slices(len(slots), max(1, DECODED_VALUES // vectors.shape[1])):
                 vectors[rows] = rotated(vectors[rows], quantizer.rotation.T)
         return vectors
@@ -196,7 +231,7 @@ class IVFStore:
         store = replace(self, design=design, lists=None).trained(learnt)
         lists, bad = store.parts[1].with_room(max(len(slots), old.reserved)), self.engine.xp.zeros(1, np.int32)
         for part in chunk_slices(len(slots), max(1, 4 * DECODED_VALUES // dim)):
-            lists = self.engine.append(lists, learnt.encode(self.rows_at(slots[part]), old.ids_at(slots[part]), bad))
+            lists = self._appended(lists, learnt.encode(self.rows_at(slots[part]), old.ids_at(slots[part]), bad))
         if to_host(bad)[0]:
             raise StorageError(f"a vector lies too far from its new centre for {design.codec.storage}; use more lists")
         return replace(store, lists=replace(lists, reserved=old.reserved).trimmed())

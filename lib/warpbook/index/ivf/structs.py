@@ -92,6 +92,25 @@ class NearerHalf(Struct, source=SELECT):
     size: i64
 
 
+class Shortlists(Struct, source=SELECT):
+    slots: Pointer
+    length: i64
+    step: i64
+    are_fetched: i64
+
+
+class FetchedRows(Struct, source=ROWS):
+    source: Pointer
+    numbers: Pointer
+    slots: Pointer
+    pages: Pointer
+    tails: Pointer
+    count: i64
+    row_bytes: i64
+    body_bytes: i64
+    pieces: i64
+
+
 class RangeHits(Struct, source=SELECT):
     queries: Pointer
     distances: Pointer
@@ -114,6 +133,7 @@ class PoolCopy(Struct, source=APPEND):
     row_tails: Pointer
     tails: Pointer
     pieces: i64
+    piece_bytes: i64
 
 
 class AppendedRows(Struct, source=APPEND):

@@ -11,7 +11,7 @@ struct PoolCopy {
   u8* pages;
   const u32* row_tails;  // [rows], or null where codes have none
   u32* tails;
-  i64 pieces;
+  i64 pieces, piece_bytes;
 };
 
 // A ledger is every list's size, then every list's last page, then the number of pages in use.
@@ -91,7 +91,8 @@ __global__ void __launch_bounds__(128) scatter_rows(const AppendedRows batch) {
   const int place = position % PAGE;
   if (place == 0) batch.owners[page] = {list, int(position / PAGE)};
   copy_row<Unit>(batch.codes, row, page, place);
-  if (batch.full_rows.rows) copy_row<uint4>(batch.full_rows, row, page, place);
+  if (batch.full_rows.piece_bytes == sizeof(uint4)) copy_row<uint4>(batch.full_rows, row, page, place);
+  else if (batch.full_rows.rows) copy_row<u32>(batch.full_rows, row, page, place);  // the number of a row on the host
   if (batch.pool_ids) static_cast<Id*>(batch.pool_ids)[page * PAGE + place] = batch.ids[row];
   else batch.slots[row] = page * PAGE + place;
 }

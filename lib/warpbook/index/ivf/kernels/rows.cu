@@ -35,13 +35,45 @@ __global__ void __launch_bounds__(256) locate_rows(const LiveRows live, const i6
   if (place < count && wanted[place] == id) atomicMin(firsts + place, u64(list) << 32 | slot);
 }
 
-// One warp a row of `out`, which is `width` long.
+struct FetchedRows {
+  const u8* source;    // rows of `row_bytes`, a body and then any tail, which may lie in the host's pinned memory
+  const u32* numbers;  // by slot: which of those it has. If null, `slots` are their numbers.
+  const i64* slots;    // [count], of which -1 is none
+  u8* pages;           // of `pieces` pieces of 16 bytes
+  u8* tails;
+  i64 count, row_bytes, body_bytes, pieces;
+};
+
+// One warp a row, so that its reads cross the bus as few long ones. The n-th row goes to the n-th slot of a new pool.
+template <class Unit>
+__global__ void __launch_bounds__(128) fetch_rows(const FetchedRows rows) {
+  constexpr int PIECE = sizeof(uint4), BATCH = 4;  // loads in flight
+  const i64 place = grid_thread() / WARP, slot = place < rows.count ? rows.slots[place] : -1;
+  if (slot < 0) return;
+  const u8* from = rows.source + (rows.numbers ? rows.numbers[slot] : slot) * rows.row_bytes;
+  u8* const body = rows.pages + (place / PAGE * rows.pieces * PAGE + place % PAGE) * PIECE;
+  for (i64 first = lane() * sizeof(Unit); first < rows.row_bytes; first += BATCH * WARP * sizeof(Unit)) {
+    Unit loaded[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i)
+      if (const i64 at = first + i * WARP * sizeof(Unit); at < rows.row_bytes) loaded[i] = *reinterpret_cast<const Unit*>(from + at);
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      const i64 at = first + i * WARP * sizeof(Unit);
+      u8* const to = at < rows.body_bytes ? body + at / PIECE * PAGE * PIECE + at % PIECE : rows.tails + 4 * place + at - rows.body_bytes;
+      if (at < rows.row_bytes) *reinterpret_cast<Unit*>(to) = loaded[i];
+    }
+  }
+}
+
+// One warp a row of `out`, which is `width` long. If the rows `are_fetched`, the codes hold just them, in order.
 template <class Codec>
 __global__ void __launch_bounds__(128)
-decode_rows(const Codes codes, const int2* owners, const i64* slots, i64 count, i64 width, float* __restrict__ out) {
+decode_rows(const Codes codes, const int2* owners, const i64* slots, i64 count, i64 width, float* __restrict__ out,
+            bool are_fetched) {
   const i64 number = grid_thread() / WARP;
   if (number >= count) return;
-  const Row<Codec> row(codes, slots[number], owners[slots[number] / PAGE].x);
+  const Row<Codec> row(codes, are_fetched ? number : slots[number], owners[slots[number] / PAGE].x);
 #pragma unroll 4
   for (int column = lane(); column < width; column += WARP) out[number * width + column] = Codec::value(row, column);
 }

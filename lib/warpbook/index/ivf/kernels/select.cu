@@ -28,13 +28,13 @@ struct Measure {
   Codes codes = scan.codes;
   const float* query = scan.query(blockIdx.x);
 
-  __device__ __forceinline__ float operator()(u32 address) const {
+  __device__ __forceinline__ float operator()(u32 address, i64 fetched_to = -1) const {
     if (address == NOWHERE) return no_row();
     const i64 slot = slot_of(scan, address);
     const int2 owner = scan.slots.owners[slot / PAGE];
     if (!scan.slots.is_filled(owner, slot % PAGE) || scan.hides(slot)) return no_row();
     if ((filter.allow || filter.deny) && !filter.permits(blockIdx.x, scan.slots.id(slot))) return no_row();
-    return fminf(Codec::score(Row<Codec>(codes, slot, owner.x), query), infinity());
+    return fminf(Codec::score(Row<Codec>(codes, fetched_to < 0 ? slot : fetched_to, owner.x), query), infinity());
   }
 };
 
@@ -107,9 +107,9 @@ struct BestRows {
   }
 
   template <class Codec>
-  __device__ __forceinline__ void collect(TopK<Found, THREADS>& top, const Measure<Codec>& measure, u32 address) const {
+  __device__ __forceinline__ void collect(TopK<Found, THREADS>& top, const Measure<Codec>& measure, u32 address, i64 fetched_to = -1) const {
     top.make_room(THREADS, k);
-    if (const float score = measure(address); !isnan(score)) top.offer(Found::of(score, address));
+    if (const float score = measure(address, fetched_to); !isnan(score)) top.offer(Found::of(score, address));
   }
 
   __device__ void report(const Scan& scan, const Found* entries, int found) const {
@@ -183,14 +183,19 @@ select_nearest(const Scan scan, const Filter filter, const BestRows best, const 
   if (found == best.k) nearer.count(scan, top.entries, found);
 }
 
-// Measures each query's shortlist of slots, of which -1 is none. Those of two queries start `step` apart.
+struct Shortlists {
+  const i64* slots;  // of which -1 is none
+  i64 length, step;  // of a query's, and from one query's to the next
+  i64 are_fetched;   // if so, the scan's codes hold just these rows, in order
+};
+
 template <class Codec>
 __global__ void __launch_bounds__(THREADS)
-rescore_shortlist(const Scan scan, const Filter filter, const BestRows best, const i64* slots, i64 shortlist, i64 step) {
+rescore_shortlist(const Scan scan, const Filter filter, const BestRows best, const Shortlists lists) {
   auto top = best.collector();
-  for (i64 i = threadIdx.x; i - threadIdx.x < shortlist; i += THREADS) {
-    const i64 slot = i < shortlist ? slots[blockIdx.x * step + i] : -1;
-    best.collect(top, Measure<Codec>{scan, filter}, slot < 0 ? NOWHERE : address_of(scan, slot));
+  for (i64 i = threadIdx.x; i - threadIdx.x < lists.length; i += THREADS) {
+    const i64 place = blockIdx.x * lists.step + i, slot = i < lists.length ? lists.slots[place] : -1;
+    best.collect(top, Measure<Codec>{scan, filter}, slot < 0 ? NOWHERE : address_of(scan, slot), lists.are_fetched ? place : -1);
   }
   best.report(scan, top.entries, top.keep(best.k));
 }

@@ -1,0 +1,78 @@
+"""The codes of the full rows that `refine` keeps off the card. The lists hold each one's number."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
+
+import numpy as np
+
+from warpbook.runtime.arrays import Array, is_cupy
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.memory import require_host_memory
+from warpbook.runtime.streaming import download
+
+
+class RowFile(Protocol):
+    def __len__(self) -> int: ...
+
+    def rows_at(self, numbers: Array) -> Array:
+        """The codes with these int64 numbers, as rows of bytes."""
+
+
+@dataclass(frozen=True, eq=False)
+class HostRows:
+    """Those of any `file` come first. As in the lists, a next state writes only where this one holds nothing."""
+
+    codes: Array  # uint8 (room, bytes of a code)
+    is_pinned: bool  # so that kernels can read it
+    count: int = 0  # of the rows in `codes`
+    file: RowFile | None = None
+
+    @property
+    def first(self) -> int:
+        return 0 if self.file is None else len(self.file)
+
+    def with_room(self, more: int, growth: float = 1) -> Self:
+        if self.count + more <= len(self.codes):
+            return self
+        shape = max(self.count + more, int(growth * len(self.codes))), self.codes.shape[1]
+        require_host_memory(shape, np.uint8, "the full rows")
+        codes = _pinned(shape) if self.is_pinned else np.empty(shape, np.uint8)
+        codes[: self.count] = self.codes[: self.count]
+        return replace(self, codes=codes)
+
+    def emptied(self) -> Self:
+        return replace(self, codes=self.codes[:0].copy(), count=0, file=None)
+
+    def appended(self, codes: Array) -> tuple[Self, Array]:
+        """With the uint32 numbers that the codes get."""
+        rows = self.with_room(len(codes))
+        room = rows.codes[self.count : self.count + len(codes)]
+        if is_cupy(codes):
+            download(codes, room)
+        else:
+            room[:] = codes
+        return replace(rows, count=self.count + len(codes)), self.first + self.count + np.arange(len(codes), dtype="u4")
+
+    def with_rows_of(self, other: "HostRows", numbers: Array) -> tuple[Self, Array]:
+        """As `appended`, for the other's rows with these numbers. Those in its file stay there."""
+        numbers, in_memory = numbers.copy(), numbers >= other.first
+        rows, numbers[in_memory] = replace(self, file=other.file).appended(other.rows_at(numbers[in_memory]))
+        return rows, numbers
+
+    def rows_at(self, numbers: Array) -> Array:
+        if self.file is None:
+            return self.codes[numbers]
+        codes, in_file = np.empty((len(numbers), self.codes.shape[1]), np.uint8), numbers < self.first
+        codes[in_file] = self.file.rows_at(numbers[in_file].astype(np.int64))
+        codes[~in_file] = self.codes[numbers[~in_file] - self.first]
+        return codes
+
+
+def _pinned(shape: tuple[int, int]) -> Array:
+    """Not from CuPy's pool, which would round the size up to a power of two, and keep it."""
+    size = shape[0] * shape[1]
+    try:
+        memory = cp.cuda.PinnedMemoryPointer(cp.cuda.PinnedMemory(size), 0)
+    except cp.cuda.runtime.CUDARuntimeError as error:
+        raise MemoryError(f"the full rows need {size:,} bytes of pinned host memory: {error}") from None
+    return np.frombuffer(memory, np.uint8, size).reshape(shape)
