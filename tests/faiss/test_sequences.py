@@ -23,6 +23,7 @@ KINDS = [
     "IVF4,PQ4x4np",
     "OPQ2_4,IVF4,Flat",
     "IVF4,SQ8,RFlat",
+    "RR,IVF4,RaBitQ",
     "SQ8",
     "IDMap2,SQfp16",
     "PQ4x4np",
@@ -47,6 +48,8 @@ def trained(kind, metric):
     index = real.index_factory(D, kind, metric)
     if "OPQ" in kind:
         real.downcast_VectorTransform(index.chain.at(0)).niter = 1
+    if "RaBitQ" in kind:
+        real.downcast_index(index.index).qb = 0
     index.train(np.random.default_rng(0).normal(size=(700, D)))
     return real.serialize_index(index)
 
@@ -71,6 +74,8 @@ class Program:
         params = (
             faiss.SearchParametersIVF(sel=sel, nprobe=nprobe) if "IVF" in self.kind else faiss.SearchParameters(sel=sel)
         )
+        if "RaBitQ" in self.kind:
+            params = faiss.IVFRaBitQSearchParameters(sel=sel, nprobe=nprobe, qb=0)
         if "RFlat" in self.kind:
             return faiss.IndexRefineSearchParameters(k_factor=2.5, base_index_params=params)
         return params

@@ -123,6 +123,10 @@ def ivf(card):
         sizes = {"queries": 3, "rows": rows, "dim": dim, "storage": storage}
         yield Case(oracles.ivf, sizes | {"ks": [1, 5000], "metric": metric})
         yield Case(oracles.other_ivf_searches, sizes | {"queries": 40})
+    # With inner products a RaBitQ score is that of the decoded row, so the same oracle serves.
+    for bits, dim in zip(range(1, 9), (900, 37, 300, 128, 70, 2000, 400, 200), strict=True):
+        sizes = {"queries": 70 + 2**16 // dim, "rows": rows, "dim": dim, "ks": [1, 100], "metric": "inner_product"}
+        yield Case(oracles.ivf, sizes | {"storage": "rabitq", "bits": bits}, (f"multiply_visits<Rabitq<{bits}>, *",))
     sizes = {"queries": 9, "rows": 1500, "dim": 16, "ks": [10]}
     yield Case(oracles.ivf, sizes | {"storage": "float32", "metric": "cosine", "id_storage": "int32"})
     yield Case(oracles.ivf, sizes | {"storage": (2, 8), "refine": 150})

@@ -108,6 +108,7 @@ from warpbook.faiss.ivf import (
     ScalarQuantizer,
 )
 from warpbook.faiss.pca import PCAMatrix
+from warpbook.faiss.rabitq import IndexIVFRaBitQ, IVFRaBitQSearchParameters, RaBitQuantizer, RandomRotationMatrix
 from warpbook.faiss.selectors import (
     IDSelector,
     IDSelectorAll,
@@ -159,8 +160,8 @@ _NEAREST = {
     r"HNSW|NSG|NNDescent|Cagra|SVS": f"IndexFlatL2, which is exact and on a GPU quick, or {conventions.NO_GRAPHS}",
     r"^Index(Shards|Replicas)": "one index on one GPU, or warpbook.cluster",
     r"^IndexLSH": "IndexBinaryFlat over np.packbits(x > 0, axis=1)",
-    r"^Index.*RaBitQ": "IndexIVFPQ",
-    r"^(RandomRotationMatrix|ITQ)": "PCAMatrix with random_rotation, or OPQMatrix",
+    r"^Index.*RaBitQ": "IndexIVFRaBitQ, which may have one list",
+    r"^ITQ": "RandomRotationMatrix or OPQMatrix",
     r"^SearchParameters": "SearchParametersIVF",
     r"^contrib$": "`import faiss.contrib.torch_utils`",
     r"^METRIC_": "METRIC_L2 or METRIC_INNER_PRODUCT",

@@ -9,6 +9,7 @@ from warpbook.faiss.conventions import METRIC_L2, NO_GRAPHS, Strict, refusal
 from warpbook.faiss.flat import IndexFlat, IndexFlatIP, IndexFlatL2
 from warpbook.faiss.ivf import IndexIVF, IndexIVFFlat, IndexIVFPQ, IndexIVFScalarQuantizer, ScalarQuantizer
 from warpbook.faiss.pca import PCAMatrix
+from warpbook.faiss.rabitq import IndexIVFRaBitQ, RandomRotationMatrix
 from warpbook.faiss.transforms import NormalizationTransform, OPQMatrix, VectorTransform
 from warpbook.faiss.wrappers import IndexIDMap, IndexIDMap2, IndexPreTransform, IndexRefineFlat, innermost, layers
 
@@ -21,7 +22,8 @@ MULTIPLES = {"": 1, "k": 1 << 10, "M": 1 << 20}
 NEAREST = {
     r"IVF\d+[kM]?[_(]|IMI": "'IVF1024,Flat', whose centres are searched exactly",
     r"HNSW|NSG|NNDescent|SVS|Cagra": f"'Flat', which is exact and on a GPU quick, 'IVF1024,Flat', or {NO_GRAPHS}",
-    r"RR|ITQ|Pad": "'PCAR64' or 'OPQ16_64', which keep 64 dimensions",
+    r"RaBitQ": "'RR,IVF1024,RaBitQ', up to RaBitQ8",
+    r"ITQ|Pad": "'PCAR64' or 'OPQ16_64', which keep 64 dimensions",
     r"Refine": "'RFlat'",
     r"SQ": "'SQ8' or 'SQfp16', alone or after 'IVF1024,'",
     r"Q|LSH": "'IVF1024,PQ16' or 'PQ16'",
@@ -32,8 +34,9 @@ NEAREST = {
 def index_factory(d: int, description: str, metric: int = METRIC_L2) -> Any:
     """The index for vectors of `d` values that a string names, its parts separated by commas.
 
-    The index is `Flat`, `SQ8`, `SQfp16`, `PQ16` or `PQ16x4`, alone or after `IVF1024`. Before it may stand `L2norm`,
-    `OPQ16`, `OPQ16_64` or `PCA64` (also with W, R or WR), after it `RFlat`, and at either end `IDMap` or `IDMap2`.
+    The index is `Flat`, `SQ8`, `SQfp16`, `PQ16` or `PQ16x4`, alone or after `IVF1024`; or `IVF1024` and then `RaBitQ`
+    to `RaBitQ8`. Before it may stand `L2norm`, `RR`, `OPQ16`, `OPQ16_64` or `PCA64` (also with W, R or WR), after it
+    `RFlat`, and at either end `IDMap` or `IDMap2`.
 
     >>> index = faiss.index_factory(64, "IDMap,OPQ16,IVF256,PQ16,RFlat")
     >>> faiss.extract_index_ivf(index).nlist
@@ -58,7 +61,7 @@ def index_factory(d: int, description: str, metric: int = METRIC_L2) -> Any:
         return IndexScalarQuantizer(d, SCALAR_TYPES[description], metric)
     if codes := re.fullmatch(r"PQ(\d+)(?:x(\d+))?(?:np)?", description):
         return IndexPQ(d, int(codes[1]), int(codes[2] or 8), metric)
-    if lists := re.fullmatch(r"IVF(\d+)([kM]?),(Flat|SQ8|SQfp16|PQ(\d+)(?:x(\d+))?(np)?)", description):
+    if lists := re.fullmatch(r"IVF(\d+)([kM]?),(Flat|SQ8|SQfp16|RaBitQ[1-8]?|PQ(\d+)(?:x(\d+))?(np)?)", description):
         return _ivf_index(d, lists, metric)
     nearest = next(advice for family, advice in NEAREST.items() if re.search(family, description))
     raise refusal(f"the index {description!r}", nearest)
@@ -67,6 +70,8 @@ def index_factory(d: int, description: str, metric: int = METRIC_L2) -> Any:
 def _transform(d: int, name: str) -> VectorTransform | None:
     if rotation := re.fullmatch(r"OPQ(\d+)(?:_(\d+))?", name):
         return OPQMatrix(d, int(rotation[1]), int(rotation[2] or -1))
+    if random := re.fullmatch(r"RR(\d*)", name):
+        return RandomRotationMatrix(d, int(random[1] or d))
     if pca := re.fullmatch(r"PCA(W?)(R?)(\d+)", name):
         return PCAMatrix(d, int(pca[3]), -0.5 if pca[1] else 0, bool(pca[2]))
     return NormalizationTransform(d) if name in ("L2norm", "L2Norm") else None
@@ -77,6 +82,8 @@ def _ivf_index(d: int, lists: re.Match[str], metric: int) -> IndexIVF:
     quantizer, nlist = IndexFlatL2(d) if metric == METRIC_L2 else IndexFlatIP(d), int(count) * MULTIPLES[multiple]
     if coding == "Flat":
         return IndexIVFFlat(quantizer, d, nlist, metric)
+    if coding.startswith("RaBitQ"):
+        return IndexIVFRaBitQ(quantizer, d, nlist, metric, nb_bits=int(coding.removeprefix("RaBitQ") or 1))
     if coding in SCALAR_TYPES:
         return IndexIVFScalarQuantizer(quantizer, d, nlist, SCALAR_TYPES[coding], metric)
     index = IndexIVFPQ(quantizer, d, nlist, int(m), int(nbits or 8), metric)

@@ -27,6 +27,7 @@ from warpbook.faiss.ivf import (
     native_index,
 )
 from warpbook.faiss.pca import PCAMatrix
+from warpbook.faiss.rabitq import IndexIVFRaBitQ, RandomRotationMatrix
 from warpbook.faiss.streams import IOReader, IOWriter
 from warpbook.faiss.transforms import LinearTransform, NormalizationTransform, VectorTransform
 from warpbook.faiss.wrappers import IndexIDMap, IndexIDMap2, IndexPreTransform, IndexRefineFlat
@@ -41,11 +42,13 @@ from warpbook.runtime.files import replacing
 
 AnyIndex = TypeVar("AnyIndex", bound=Index)
 
-# By a codec's tag: the class, and the codec's attributes that its constructor takes.
-IVF_KINDS: dict[bytes, tuple[Callable[..., IndexIVF], tuple[str, ...]]] = {
-    b"IwFl": (IndexIVFFlat, ()),
-    b"IwSq": (IndexIVFScalarQuantizer, ("subtype",)),
-    b"IwPQ": (IndexIVFPQ, ("m", "nbits")),
+# By a codec's tag: the class, and the attribute of the codec for each argument of its constructor.
+IVF_KINDS: dict[bytes, tuple[Callable[..., IndexIVF], dict[str, str]]] = {
+    b"IwFl": (IndexIVFFlat, {}),
+    b"IwSq": (IndexIVFScalarQuantizer, {"qtype": "subtype"}),
+    b"IwPQ": (IndexIVFPQ, {"M": "m", "nbits_per_idx": "nbits"}),
+    b"Iwrq": (IndexIVFRaBitQ, {}),
+    b"Iwrr": (IndexIVFRaBitQ, {"nb_bits": "bits"}),
 }
 UNLISTED_KINDS: dict[bytes, Callable[..., OneList]] = {b"IxSQ": IndexScalarQuantizer, b"IxPq": IndexPQ}
 # By whether it is binary, and whether it can reconstruct.
@@ -188,7 +191,7 @@ def _as_parsed(step: VectorTransform) -> tree.Transform:
         return tree.Normalization(step.d_in, step.d_out, step.norm, step.is_trained)
     linear = tree.Linear(step.d_in, step.d_out, step.A.data(), step.b.data(), step.have_bias, step.is_trained)
     if not isinstance(step, PCAMatrix):
-        return linear
+        return linear._replace(is_random=isinstance(step, RandomRotationMatrix))
     settings = step.eigen_power, step.epsilon, step.random_rotation, step.balanced_bins
     learnt = step.mean.data(), step.eigenvalues.data(), step.PCAMat.data()
     return linear._replace(components=tree.Components(*settings, *learnt))
@@ -248,7 +251,9 @@ def _ivf_index(contents: IVFContents) -> IndexIVF:
     metric = METRIC_L2 if contents.metric == "l2" else METRIC_INNER_PRODUCT
     quantizer = IndexFlatIP(d) if contents.centres_inner_product else IndexFlatL2(d)
     kind, sizes = IVF_KINDS[codec.tag]
-    index = kind(quantizer, d, nlist, *(getattr(codec, name) for name in sizes), metric)
+    index = kind(
+        quantizer, d, nlist, metric=metric, **{argument: getattr(codec, own) for argument, own in sizes.items()}
+    )
     if contents.centres is not None:
         quantizer.add(contents.centres)
     index._adopt(native_index(replace(contents, metric=metric_name(metric)), None))
@@ -260,7 +265,7 @@ def _ivf_index(contents: IVFContents) -> IndexIVF:
 def _unlisted_index(node: Unlisted) -> OneList:
     header, codec, _ = node
     metric, sizes = METRIC_L2 if header.metric == "l2" else METRIC_INNER_PRODUCT, IVF_KINDS[codec.tag][1]
-    index = UNLISTED_KINDS[codec.unlisted_tag](header.dim, *(getattr(codec, name) for name in sizes), metric)
+    index = UNLISTED_KINDS[codec.unlisted_tag](header.dim, *(getattr(codec, name) for name in sizes.values()), metric)
     index._lists._adopt(native_index(node.as_one_list(), None))
     return index
 
@@ -269,6 +274,8 @@ def _as_transform(parsed: tree.Transform) -> VectorTransform:
     if isinstance(parsed, tree.Normalization):
         return NormalizationTransform(parsed.dim_in, parsed.norm)
     transform = LinearTransform(parsed.dim_in, parsed.dim_out, parsed.has_bias)
+    if parsed.is_random and not parsed.has_bias:
+        transform = RandomRotationMatrix(parsed.dim_in, parsed.dim_out)
     if (learnt := parsed.components) is not None:
         transform = pca = PCAMatrix(parsed.dim_in, parsed.dim_out, learnt.eigen_power, learnt.random_rotation)
         pca.have_bias, pca.epsilon = parsed.has_bias, learnt.epsilon

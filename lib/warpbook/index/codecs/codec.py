@@ -46,6 +46,9 @@ class Codec(ABC):
     has_tail: ClassVar[bool] = False  # four bytes about the whole row, for which Faiss's files have no place
     is_residual: ClassVar[bool] = True  # if not, its codes do not depend on the origins
     keeps_neighbours: ClassVar[bool] = True  # whether decoded rows are close enough to tell the true recall
+    has_term: ClassVar[bool] = False  # whether a row's score is that of the decoded row plus a term of its own
+    needs_rotation: ClassVar[bool] = False
+    bits: int | None = None  # for each value, where the caller chooses that
     training_rows = 0  # the fewest that it can learn from
     like_faiss = False  # whether it must give Faiss's codes, even where those are poor
 
@@ -54,6 +57,13 @@ class Codec(ABC):
 
     def __init__(self, dim: int) -> None:
         self.dim = dim
+
+    @classmethod
+    def of(cls, dim: int, metric: str, bits: int | None) -> Self:
+        """A blank one for an `IVFIndex`."""
+        if bits is not None:
+            raise ValueError(f"bits is {bits!r}, but storage={cls.storage!r} has a fixed size; bits is for 'rabitq'")
+        return cls(dim)
 
     # Training
 
@@ -72,6 +82,10 @@ class Codec(ABC):
     def rotation_for(self, residuals: Array, seed: int) -> Array:
         """An orthonormal matrix after which such residuals are coded better."""
         return array_module(residuals).eye(self.dim, dtype=np.float32)
+
+    def centre_length(self, x: Array, coarse: Centres) -> float:
+        """What to multiply all centres by, where the largest product picks a list and so they have unit length."""
+        return 1
 
     def around(self, origins: Array) -> Self:
         placed = copy.copy(self)
@@ -108,6 +122,10 @@ class Codec(ABC):
 
     def decode(self, codes: Array, labels: Array) -> Array:
         return self.origins[labels] + self.residuals(codes, labels)
+
+    def score_terms(self, codes: Array, residuals: Array) -> Array:
+        """If it `has_term`: each row's, given its float64 residual. For the CPU."""
+        raise NotImplementedError
 
     @abstractmethod
     def estimate(self, pages: Array, labels: Array, query: Array, inner_product: bool) -> tuple[Array, Array]:
@@ -156,6 +174,7 @@ class Codec(ABC):
     # Files
 
     tag: ClassVar[bytes]
+    other_tags: ClassVar[tuple[bytes, ...]] = ()  # that some of its sizes have instead
     unlisted_tag: ClassVar[bytes] = b""  # of Faiss's index of these codes without lists, if we read that
     subtype: ClassVar[int | None] = None  # the first field, where codecs share a tag
 

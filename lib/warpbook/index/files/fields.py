@@ -25,6 +25,8 @@ TAGS = {
     b"IwFl": "an IVF flat index",
     b"IwSq": "an IVF scalar-quantizer index",
     b"IwPQ": "an IVF-PQ index",
+    b"Iwrq": "an IVF RaBitQ index",
+    b"Iwrr": "an IVF RaBitQ index",
     b"IxPT": "an index behind OPQ or another transform",
     b"IxMp": "an id map",
     b"IxM2": "an id map",

@@ -12,7 +12,7 @@ from warpbook.index.files.fields import ARRAY_MAP, HASHED_MAP, NO_MAP, Header, R
 from warpbook.index.files.flat import Flat, read_flat, write_flat
 from warpbook.runtime.streaming import chunk_slices
 
-TAGS = tuple(dict.fromkeys(kind.tag for kind in CODECS))
+TAGS = tuple(dict.fromkeys(tag for kind in CODECS for tag in (kind.tag, *kind.other_tags)))
 
 
 class StoredList(NamedTuple):
@@ -36,7 +36,8 @@ def read_ivf(file: Reader, tag: bytes, header: Header) -> IVFContents:
     if direct_map == HASHED_MAP:
         file.vector("V16", "the direct map")
 
-    codec, by_residual = read_codec_class(file, [kind for kind in CODECS if kind.tag == tag]).read(file, header)
+    kinds = [kind for kind in CODECS if tag in (kind.tag, *kind.other_tags)]
+    codec, by_residual = read_codec_class(file, kinds).read(file, header)
     lists = _read_lists(file, nlist, codec.code_size)
     held = sum(len(stored.ids) for stored in lists)
     file.require(held <= total, f"its lists hold {held:,} vectors, and its header says {total:,}")

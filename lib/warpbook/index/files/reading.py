@@ -121,7 +121,9 @@ def _transformed(file: Reader, inner: Contents, transform: Transform) -> Content
     file.require(before == after, f"a transform takes {before} dimensions to {after}; it must keep them")
     if isinstance(transform, Linear):
         file.require(not transform.has_bias, "its transform has a bias, so it is no rotation")
-        return _rotated(file, _product_index(file, inner, "rotated"), transform.matrix)
+        if not (isinstance(inner, IVFContents) and inner.codec.needs_rotation):
+            inner = _product_index(file, inner, "rotated")
+        return _rotated(file, inner, transform.matrix)
     file.require(transform.norm == 2, f"it scales vectors by their {transform.norm}-norm, not by their length")
     file.require(inner.metric != "l2", "it has L2 distances between unit vectors; only their cosine is supported")
     return replace(inner, metric="cosine")

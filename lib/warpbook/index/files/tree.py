@@ -41,6 +41,7 @@ class Linear(NamedTuple):
     has_bias: bool = False
     trained: bool = True
     components: Components | None = None
+    is_random: bool = False  # whether training makes it a random rotation
 
 
 Transform: TypeAlias = Normalization | Linear
@@ -121,10 +122,10 @@ def _read_transform(file: Reader) -> Transform:
     (has_bias,), matrix, bias = file.fields("?", what), file.vector("<f4", what), file.vector("<f4", what)
     dim_in, dim_out, trained = file.fields("<ii?", what)
     if not trained:
-        return Linear(dim_in, dim_out, None, None, has_bias, trained, components)
+        return Linear(dim_in, dim_out, None, None, has_bias, trained, components, tag == b"rrot")
     whole = len(matrix) == dim_in * dim_out and len(bias) >= has_bias * dim_out
     file.require(whole, f"its transform holds {len(matrix):,} values, for {dim_in} dimensions to {dim_out}")
-    return Linear(dim_in, dim_out, matrix, bias, has_bias, trained, components)
+    return Linear(dim_in, dim_out, matrix, bias, has_bias, trained, components, tag == b"rrot")
 
 
 def write(file: Writer, node: Node) -> None:
@@ -156,7 +157,7 @@ def write(file: Writer, node: Node) -> None:
 def _write_transform(file: Writer, transform: Transform) -> None:
     if isinstance(transform, Linear):
         if transform.components is None:
-            file.fields("4s", b"LTra")
+            file.fields("4s", b"rrot" if transform.is_random else b"LTra")
         else:
             *settings, mean, eigenvalues, axes = transform.components
             file.fields("<4sff?i", b"Pcam", *settings)

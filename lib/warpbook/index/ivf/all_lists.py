@@ -20,6 +20,8 @@ def search(call: Call, engine: Engine, view: SearchView, queries: Array, out: Fo
     route = plan.all_lists_route(len(queries), view.permitted, lists.stored, queries.shape[1], on_gpu=xp is not np)
     if route == "decode" and budget < plan.exact_search_bytes(queries.shape[1], out[1].shape[1]):
         route = "scan"
+    if route == "decode" and view.vectors.codec.has_term:  # which decoded rows lack
+        route = "scan"
     route = "decode" if on_host else route
     if isinstance(view.filter.allow, tuple):
         engine.nearest_allowed(view, queries, out)

@@ -14,7 +14,8 @@ class IVFIndex(InvertedIndex):
 
     Each vector of `dim` values is kept in the list of its nearest of `nlist` centres, and a search reads the nearest
     lists. `metric` is "l2", "inner_product" or "cosine". `storage` is "float32", or "float16" or "int8" to round
-    each vector's difference from its centre. Distances are those of the vectors as stored.
+    each vector's difference from its centre. Distances are those of the vectors as stored. With "rabitq" it keeps
+    1 to 8 `bits` of each value, 4 by default, and distances are estimates without bias.
     `id_storage` is "int64" or "int32" to keep ids beside the vectors, or "host" to keep them off the GPU.
     With `refine`, the full vectors are kept too, and a search orders its best `refine` × k by their distances.
     `refine_storage` is "float32", "float16" or "int8", and `refine_on` is "device" or "host".
@@ -34,6 +35,7 @@ class IVFIndex(InvertedIndex):
         metric: str = "l2",
         storage: str = "float32",
         *,
+        bits: int | None = None,
         id_storage: str = "int64",
         device: str | None = None,
         refine: float = 0,
@@ -42,15 +44,21 @@ class IVFIndex(InvertedIndex):
     ) -> None:
         super().__init__(dim, metric, device)
         full = self._refining(refine, refine_storage, refine_on)
-        self._begin(nlist, STORAGES[one_of(storage, "storage", [*STORAGES])](self.dim), id_storage, **full)
+        codec = STORAGES[one_of(storage, "storage", [*STORAGES])].of(self.dim, self.metric, bits)
+        self._begin(nlist, codec, id_storage, rotates=codec.needs_rotation, **full)
 
     @property
     def storage(self) -> str:
-        """One of "float32", "float16" and "int8"."""
+        """One of "float32", "float16", "int8" and "rabitq"."""
         return self._store.design.codec.storage
 
+    @property
+    def bits(self) -> int | None:
+        """How many bits "rabitq" keeps for each value, or None for any other storage."""
+        return self._store.design.codec.bits
+
     def __repr__(self) -> str:
-        return self._described("", f"storage={self.storage!r}, ")
+        return self._described("", f"storage={self.storage!r}, " + f"bits={self.bits}, " * bool(self.bits))
 
 
 class IVFPQIndex(InvertedIndex):

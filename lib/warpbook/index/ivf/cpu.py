@@ -182,13 +182,16 @@ class _Scan:
     def measured(self, query: int, addresses: Array) -> Scored:
         slots, vector = self.lists.slots_at(addresses), self.queries[query].astype(np.float64)
         labels = self.lists.labels_at(slots)
-        residuals, origins = self._residuals(slots, labels), self.codec.origins[labels]
+        (residuals, own_terms), origins = self._decoded(slots, labels), self.codec.origins[labels]
         with np.errstate(over="ignore"):
             terms = (origins + residuals) * -vector if self.inner_product else np.square(vector - origins - residuals)
-            return Scored(np.array([query]), addresses, terms.sum(axis=1).astype(np.float32)[None])
+            scores = np.maximum(terms.sum(axis=1) + own_terms, -np.inf if self.inner_product else 0)
+            return Scored(np.array([query]), addresses, scores.astype(np.float32)[None])
 
-    def _residuals(self, slots: Array, labels: Array) -> Array:
-        return self.codec.residuals(self.view.vectors.codes_at(slots), labels, np.float64)
+    def _decoded(self, slots: Array, labels: Array) -> tuple[Array, Array]:
+        """The rows' residuals, and what each adds to its score."""
+        residuals = self.codec.residuals(codes := self.view.vectors.codes_at(slots), labels, np.float64)
+        return residuals, self.codec.score_terms(codes, residuals) if self.codec.has_term else 0
 
     def _permitted(self, query: int, slots: Array) -> Array:
         permitted = self.view.filter.of(query).mask(self.lists.ids_at(slots))
@@ -221,14 +224,14 @@ class _Scan:
                 addresses = lists.directory.first_page[label] * PAGE + np.arange(rows.start, rows.stop)
                 addresses = addresses if hidden is None else addresses[~hidden[lists.slots_at(addresses)]]
                 slots = lists.slots_at(addresses)
-                residuals = self._residuals(slots, label)
+                residuals, terms = self._decoded(slots, label)
                 squares = np.einsum("ij,ij->i", residuals, residuals)
                 for part in chunk_slices(
                     len(its_queries), max(1, self.block_values // (len(slots) + k + self.codec.dim))
                 ):
                     some = its_queries[part]
                     scores = _scores(
-                        self.queries[some], self.codec.origins[label], residuals, self.inner_product, squares
+                        self.queries[some], self.codec.origins[label], residuals, self.inner_product, squares, terms
                     )
                     yield Scored(some, addresses, scores)
 
@@ -260,14 +263,16 @@ def _ranges(starts: Array, stops: Array) -> Array:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _scores(queries: Array, origin: Array, residuals: Array, inner_product: bool, squares: Array) -> Array:
-    """Of every pair. `squares` are the residuals' squared lengths."""
+def _scores(
+    queries: Array, origin: Array, residuals: Array, inner_product: bool, squares: Array, terms: Array = 0
+) -> Array:
+    """Of every pair. `squares` are the residuals' squared lengths, and `terms` what each adds to its scores."""
     queries = queries.astype(np.float64)
     if inner_product:
-        return (0 - (queries @ origin)[:, None] - queries @ residuals.T).astype(np.float32)
+        return (terms - (queries @ origin)[:, None] - queries @ residuals.T).astype(np.float32)
     queries -= origin
     distances = np.square(queries).sum(axis=1)[:, None] + squares - 2 * queries @ residuals.T
-    return np.maximum(distances, 0).astype(np.float32)
+    return np.maximum(distances + terms, 0).astype(np.float32)
 
 
 def _keys(scores: Array, addresses: Array) -> Array:

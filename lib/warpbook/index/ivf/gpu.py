@@ -52,6 +52,7 @@ RECORDED_BYTES = 16 << 20  # of bounds, with room for each query to probe the lo
 MAX_COUNTS = 1 << 24  # entries in one launch's table of segments by lists: 64 MB
 FEW_IDS = 4096  # the host sorts that many before the GPU would have begun
 HITS_A_QUERY = 64  # the room that a range search tries first. With more, it collects a second time.
+PIECE_TYPES = {1: "u8", 4: "u32", 16: "uint4"}  # by their bytes
 NO_POOL = PoolCopy(rows=None, pages=None, row_tails=None, tails=None, pieces=0, piece_bytes=0)
 NO_FILTER = DeviceFilter(allow=None, deny=None, allow_step=0, deny_step=0)
 
@@ -291,7 +292,7 @@ class GpuEngine:
 
 
 def _scatter_kernel(id_type: Any, piece_bytes: int) -> str:
-    return f"scatter_rows<{c_type(id_type)}, {'u8' if piece_bytes == 1 else 'uint4'}>"
+    return f"scatter_rows<{c_type(id_type)}, {PIECE_TYPES[piece_bytes]}>"
 
 
 def _pool_copy(batch: Array, pool: Pool) -> PoolCopy:

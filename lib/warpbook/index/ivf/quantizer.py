@@ -78,13 +78,15 @@ class Quantizer:
 def train(design: Design, x: Array, seed: int, centres: Array | None, iterations: int) -> Quantizer:
     """`x` is a float32 sample, on the index's device. With `centres`, only the rest is learnt."""
     codec, kmeans, spherical, rotation = design.codec, steps_for(x), design.centres_inner_product, None
-    if centres is None:
+    if is_own := centres is None:
         rows = sample(x, ROWS_PER_CENTRE * design.nlist, seed)
         centres = kmeans.train_centres(rows, design.nlist, iterations=iterations, seed=seed, spherical=spherical)
     coarse = kmeans.Centres(centres, spherical)
+    if is_own and spherical and (length := codec.centre_length(x, coarse)) != 1:
+        coarse = kmeans.Centres(centres := coarse.values * np.float32(length), spherical)
     full = [own.trained(x, coarse, seed) for own in design.codecs[1:]]
     if design.rotates:
-        x = sample(x, ROWS_PER_CENTRE * codec.training_rows, seed)
+        x = sample(x, ROWS_PER_CENTRE * max(1, codec.training_rows), seed)
         rotation = codec.rotation_for(x - centres[coarse.nearest(x)] if design.by_residual else x, seed)
         x, coarse = rotated(x, rotation), kmeans.Centres(rotated(centres, rotation), spherical)
     origins = coarse if design.by_residual else kmeans.Centres(array_module(x).zeros_like(centres[:1]), False)

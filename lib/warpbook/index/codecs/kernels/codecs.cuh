@@ -2,4 +2,5 @@
 #pragma once
 #include "int8.cuh"
 #include "product.cuh"
+#include "rabitq.cuh"
 #include "scalars.cuh"

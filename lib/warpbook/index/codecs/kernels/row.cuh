@@ -1,11 +1,12 @@
 // A row in a pool of codes. One thread reads one row, so a warp's loads from a page lie side by side. A codec offers:
 //
 //   Unit                                  the type of a piece
-//   STAGED_TABLES, HAS_TAIL               as in Python
+//   STAGED_TABLES, HAS_TAIL, HAS_TERM     as in Python
 //   SQUARE_ERROR                          of Decoding::square, beyond that of summing
 //   value(row, column)                    one value of the decoded row
 //   score(row, query)                     the one definition of a row's score
 //   decode<Stored>(row, slab, decoding)   one slab of its residual, into the thread's row of a tile
+//   residual_square(row)                  if HAS_TERM, since its score then does not give that
 //
 // A codec with int8 tiles has residuals of midpoint + tail * step * (the tile's value), and its tables start with each
 // dimension's step and then its midpoint.
@@ -34,6 +35,7 @@ __device__ inline uint4 load_piece(const uint4* from) {
   asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w) : "l"(from));
   return to;
 }
+__device__ inline u32 load_piece(const u32* from) { return __ldg(from); }
 __device__ inline u8 load_piece(const u8* from) { return __ldg(from); }
 
 // The block copies `count` floats to shared memory, where a value that all lanes want costs less than it does in L1.
@@ -66,6 +68,7 @@ struct Decoding {
   char* tile;
   float square = 0, cross = 0;  // the residual times itself, and times `offset`
   float tile_square = 0;        // at least the squared length of what the tiles hold
+  float bias = 0;               // at most what the row's score has beyond that of the decoded row
   bool overflows = false;       // a value may be beyond float16, so the tiles hold zeros and the row has no bound
 
   __device__ void store(int chunk, uint4 bytes) const {

@@ -108,7 +108,8 @@ multiply_visits(const Scan scan, const GroupedVisits visits) {
     }
     const float l2_bias = (1 - 3 * summing - Codec::SQUARE_ERROR) * square +
                           2 * (decoding.cross - summing * sqrtf(square) * sqrtf(offset_square));
-    const float bias = !present ? no_row() : decoding.overflows ? -infinity() : scan.codes.inner_product ? 0 : l2_bias;
+    const float own_bias = (scan.codes.inner_product ? 0 : l2_bias) + decoding.bias;
+    const float bias = !present ? no_row() : decoding.overflows ? -infinity() : own_bias;
     row_terms[threadIdx.x] = {bias, decoding.overflows ? 0 : stretch * sqrtf(decoding.tile_square)};
     publish_tiles();
     __syncthreads();

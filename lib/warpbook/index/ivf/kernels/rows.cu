@@ -85,5 +85,6 @@ __global__ void __launch_bounds__(32) sample_residuals(Codes codes, const int2* 
   if (number >= count) return;
   codes.inner_product = false;
   const Row<Codec> row(codes, number * step * PAGE, owners[number * step].x);
-  out[number] = Codec::score(row, row.origin);
+  if constexpr (Codec::HAS_TERM) out[number] = Codec::residual_square(row);
+  else out[number] = Codec::score(row, row.origin);
 }
