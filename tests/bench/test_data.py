@@ -80,7 +80,7 @@ def test_options_after_the_name_settle_an_ambiguous_table():
 def test_data_goes_to_the_notebooks_that_take_vectors_and_is_read_before_they_start():
     np.save("x.npy", ROWS)
     names = [job.name for job in runner.plan([], "smoke", {"data": "x.npy"})]
-    assert names == ["knn", "search", "ivfpq", "quantize", "bags"]
+    assert names == ["knn", "kmeans", "search", "ivfpq", "quantize", "bags"]
     Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-1])
     for name, data in [("knn", "cut.npy"), ("knn", "absent.npy"), ("gemm", "absent.csv")]:
         with pytest.raises(ValueError, match=data):

@@ -14,7 +14,7 @@ from warpbook.bench.harness import records
 from warpbook.bench.report.page import Report
 
 ROOT = Path(__file__).parents[2]
-PRIMITIVES = ["knn", "search", "ivfpq", "cluster", "quantize", "bags", "lower_bound", "gemm", "models"]
+PRIMITIVES = ["knn", "kmeans", "search", "ivfpq", "cluster", "quantize", "bags", "lower_bound", "gemm", "models"]
 
 
 @pytest.mark.parametrize("name", [*PRIMITIVES, "report"])

@@ -150,7 +150,7 @@ def test_a_kernel_finds_the_parameters_cell_however_the_cells_were_run():
 @pytest.mark.parametrize("preset", ["smoke", "standard", "full"])
 def test_every_packaged_params_file_is_valid(preset):
     names = " ".join(job.name for job in runner.plan([], preset, {}))
-    assert names == "knn search ivfpq cluster quantize bags lower_bound gemm models"
+    assert names == "knn kmeans search ivfpq cluster quantize bags lower_bound gemm models"
 
 
 def test_an_override_reaches_only_the_notebooks_that_declare_it(write_notebook):

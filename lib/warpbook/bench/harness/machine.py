@@ -22,7 +22,7 @@ PACKAGE = Path(__file__).parents[2]
 _RECORDED = (
     *("warpbook", "numpy", "pandas", "papermill", "cuda-core", "cuda-cccl", "nvidia-cublas"),
     *("cupy", "cupy-cuda12x", "cupy-cuda13x", "torch", "triton", "flashlib", "pyclblast"),
-    *("faiss", "faiss-cpu", "faiss-gpu"),
+    *("faiss", "faiss-cpu", "faiss-gpu", "scikit-learn"),
 )
 _SLOWDOWNS = 0xEC  # NVML's reasons: power cap, hardware slowdown, heat (twice) and power brake
 _TICK_S, _LONGEST_SPIN_TICKS = 0.01, 30  # some systems count a process's time no more finely

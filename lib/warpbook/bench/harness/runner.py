@@ -25,7 +25,7 @@ from warpbook.bench.harness.session import Settings
 from warpbook.runtime.devices import choose_card
 
 REPORT = "report"
-_ORDER = ("knn", "search", "ivfpq", "cluster", "quantize", "bags", "lower_bound", "gemm", "models")
+_ORDER = ("knn", "kmeans", "search", "ivfpq", "cluster", "quantize", "bags", "lower_bound", "gemm", "models")
 # Inside the package in a wheel, and at the repository's root in an editable install.
 PACKAGED = machine.PACKAGE if (machine.PACKAGE / "notebooks").is_dir() else machine.PACKAGE.parents[1]
 

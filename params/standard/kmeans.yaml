@@ -1,0 +1,4 @@
+clusterings:  # kind, rows, dim, k
+  - [clusters, 300_000, 128, 1024]
+  - [tight, 300_000, 128, 1024]
+  - [tight, 100_000, 32, 20]
