@@ -562,6 +562,7 @@ def test_a_folder_that_is_not_as_saved_is_refused(client, tmp_path, version):
     ("kind", "options"),
     [
         ("ShardedIVFIndex", {"storage": "int8", "metric": "inner_product"}),
+        ("ShardedIVFIndex", {"storage": "rabitq", "bits": 2, "metric": "cosine"}),
         ("ShardedIVFPQIndex", {"m": 4, "nbits": 4, "metric": "cosine"}),
         ("ShardedIVFPQIndex", {"m": 4, "nbits": 4, "rotate": True, "refine": 1.2}),
     ],
