@@ -56,6 +56,8 @@ def assert_same_answers(index, other):
         "IDMap,OPQ2_4,IVF4,PQ4x4,RFlat",
         "IDMap,SQ8",
         "PQ8x4",
+        "RR,IVF4,RaBitQ",
+        "IDMap,RR,IVF4,RaBitQ3,RFlat",
         "PCAWR4,SQfp16",
     ],
 )
@@ -288,7 +290,9 @@ def test_a_file_that_cannot_be_used_is_a_runtime_error_that_names_it(real, tmp_p
         faiss.read_index("absent")
 
 
-@pytest.mark.parametrize("description", ["Flat", "IDMap,Flat", "IVF4,Flat", "IVF4,PQ8x4", "SQ8", "L2norm,PQ4x4,RFlat"])
+@pytest.mark.parametrize(
+    "description", ["Flat", "IDMap,Flat", "IVF4,Flat", "IVF4,PQ8x4", "RR,IVF4,RaBitQ", "SQ8", "L2norm,PQ4x4,RFlat"]
+)
 def test_the_metric_of_an_empty_index_can_be_set(real, description):
     index = faiss.index_factory(8, description)
     index.metric_type = faiss.METRIC_INNER_PRODUCT

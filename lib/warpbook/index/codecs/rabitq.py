@@ -93,11 +93,11 @@ class RabitqCodec(Codec):
 
         trials = half * TRIAL_GROWTH ** np.arange(TRIALS if self.bits > 1 else 1, dtype=np.float32)
         fits = [np.vecdot(size, shares) / np.sqrt(squares(size)) for size in map(sizes, trials)]
-        levels = np.where(residuals > 0, 1, -1) * sizes(trials[np.argmax(fits, axis=0)][:, None])
+        levels = np.copysign(sizes(trials[np.argmax(fits, axis=0)][:, None]), (residuals > 0) - np.float32(0.5))
         wide = residuals.astype(np.float64)
         lengths, products = squares(wide), np.vecdot(levels, wide)
         scales = (lengths / np.where(products > 0, products, 1)).astype(np.float32)
-        decoded = scales[:, None] * levels
+        decoded = scales[:, None].astype(np.float64) * levels
         terms = lengths if self.metric == "l2" else self._term_weight * np.vecdot(decoded - wide, origins)
         bad |= not np.isfinite(np.array([terms, squares(decoded)], np.float32)).all()
         return self.packed(levels, scales, terms)
@@ -106,9 +106,9 @@ class RabitqCodec(Codec):
         """Codes, on the host. Bit j of a word's byte i is of value 4j + i, so a shift and a mask give four bytes."""
         count, numbers = len(levels), np.zeros((len(levels), self.kernel_dim), np.uint8)
         numbers[:, : self.dim] = (levels + (2**self.bits - 1)) / 2
-        numbers = numbers.reshape(count, self.kernel_dim // WORD, 1, 8, 4)
-        planes = numbers >> np.arange(self.bits, dtype=np.uint8)[:, None, None] & 1
-        words = np.packbits(planes, axis=3, bitorder="little").reshape(count, 4 * self._pieces() - 4)
+        numbers = numbers.reshape(-1, 8, 4).transpose(0, 2, 1).ravel()
+        planes = [np.packbits(numbers & 1 << bit, bitorder="little").view(np.uint32) for bit in range(self.bits)]
+        words = np.column_stack(planes).view(np.uint8).reshape(count, 4 * self._pieces() - 4)
         terms, scales = (np.asarray(column, np.float32)[:, None].view(np.uint8) for column in (terms, scales))
         return np.hstack([terms, words, scales])
 

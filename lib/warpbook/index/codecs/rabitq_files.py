@@ -96,8 +96,10 @@ def _as_faiss(codec: "RabitqCodec", codes: Array, origins: Array) -> Array:
     lengths, cosines = scales * norms, np.abs(levels).sum(axis=1) / norms / dim**0.5
     errors = ERROR_DEVIATIONS * lengths * np.sqrt((1 / cosines**2 - 1).clip(0) / max(1, dim - 1)) * (1 + is_l2)
     numbers = ((levels + (2**bits - 1)) / 2).astype(np.uint8)
-    low_bits = numbers[:, :, None] >> np.arange(bits - 1, dtype=np.uint8) & 1
-    magnitudes = np.packbits(low_bits.reshape(len(codes), -1), axis=1, bitorder="little")
+    low_bits = np.empty((len(codes), dim * (bits - 1)), np.uint8)
+    for bit in range(bits - 1):
+        low_bits[:, bit :: bits - 1] = numbers & 1 << bit
+    magnitudes = np.packbits(low_bits, axis=1, bitorder="little")
     last = _as_bytes(added, scales * (-4 if is_l2 else 2))
     return np.hstack([signs, _as_bytes(first, lengths / cosines, errors), magnitudes, last])
 
