@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warpbook.index.files.fields import Header
+from warpbook.index.files.open_file import FileRows
 
 if TYPE_CHECKING:
     from warpbook.index.codecs import Codec
@@ -84,6 +85,8 @@ class IVFContents(Trailer):
     refine: float = 0  # Faiss's k_factor, at least 1; or 0 if no vectors are kept
     id_range: tuple[int, int] = (0, -1)  # the lowest and highest id. Reading fills it in, and writing needs none.
     direct_map: int = 0  # the kind of table from ids to places that Faiss keeps; our indexes need none
+    # Where the full rows stay in the file, each run's `vectors` are their uint32 numbers in these.
+    rows_in_file: FileRows | None = None
 
     @property
     def header(self) -> Header:

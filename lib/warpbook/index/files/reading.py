@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warpbook.index.files import row_types, tree
-from warpbook.index.files.contents import Contents, FlatContents, Floats, IVFContents, Run, rows_per_run
+from warpbook.index.files.contents import Contents, FlatContents, Floats, IVFContents, Run, Trailer, rows_per_run
 from warpbook.index.files.fields import Reader
 from warpbook.index.files.flat import Flat
+from warpbook.index.files.open_file import FileRows, OpenFile
 from warpbook.index.files.tree import IdMap, Linear, Node, Refined, Transform, Transformed
 from warpbook.index.files.unlisted import Unlisted
 from warpbook.runtime.checks import one_of
@@ -29,8 +30,36 @@ def read(origin: Origin, name: str | None = None, metric: str | None = None, kin
     `metric` chooses between inner product and cosine, which other programs' files do not tell apart.
     """
     file = Reader(bytes_of(origin), name or name_of(origin))
-    node, trailer = tree.read(file)
+    return _contents(file, *_parsed(file), metric, kind)
+
+
+def read_leaving_rows(opened: OpenFile, whole: NDArray[np.uint8], metric: str | None) -> Any:
+    """As `read`, from the file's map. Any full rows become `rows_in_file`, with their numbers in the runs."""
+    file, exact = Reader(whole, opened.name), list[Floats]()
+
+    def numbered(node: Node, is_rotated: bool) -> Node:
+        if isinstance(node, Refined):
+            file.require(not is_rotated, "its full rows are rotated, so they cannot stay there; load and save it first")
+            exact.extend(node.exact.runs)
+            numbers: Any = np.arange(node.exact.header.total, dtype=np.uint32)[:, None]
+            return node._replace(exact=node.exact._replace(runs=[numbers]))
+        if isinstance(node, IdMap | Transformed):
+            rotates = isinstance(node, Transformed) and any(isinstance(step, Linear) for step in node.transforms)
+            return node._replace(inner=numbered(node.inner, is_rotated or rotates))
+        return node
+
+    node, trailer = _parsed(file)
+    contents = _contents(file, numbered(node, False), trailer, metric, None)
+    return replace(contents, rows_in_file=FileRows(opened, whole, exact, 4 * contents.dim)) if exact else contents
+
+
+def _parsed(file: Reader) -> tuple[Node, Trailer]:
+    parsed = tree.read(file)
     file.require(not len(file.rest), f"{len(file.rest):,} bytes follow the end of the index")
+    return parsed
+
+
+def _contents(file: Reader, node: Node, trailer: Trailer, metric: str | None, kind: str | None) -> Any:
     contents = replace(_flattened(file, node), settings=trailer.settings, sections=trailer.sections)
     if kind not in (None, contents.index_class):
         raise ValueError(f"{file.name} holds an index of class {contents.index_class}, not {kind}; load_index opens it")

@@ -14,6 +14,7 @@ from warpbook.index.files.tree import IdMap, Linear, Node, Normalization, Refine
 from warpbook.runtime.memory import require_host_memory
 
 MOST_FACTOR = 1000  # Faiss refuses a file that refines by more
+ORDERED_BYTES = 1 << 30  # full rows off the card may exceed the memory, so beyond this they are never all held
 
 
 def write(binary: BinaryIO, contents: Contents) -> None:
@@ -39,7 +40,8 @@ def _refined(contents: IVFContents) -> Node:
     header, runs = contents.header, [run._replace(vectors=None) for run in contents.runs()]
     ids = np.concatenate([np.empty(0, np.int64), *(run.ids for run in runs)])
     kept: Iterable[Floats] = (run.vectors for run in contents.runs() if run.vectors is not None)
-    if mapped := not are_row_numbers(np.sort(ids)):
+    is_large = contents.settings.get("refine_on") == "host" and 4 * contents.dim * len(ids) > ORDERED_BYTES
+    if mapped := is_large or not are_row_numbers(np.sort(ids)):
         starts = np.cumsum([0, *(len(run.ids) for run in runs)])
         runs = [run._replace(ids=np.arange(starts[i], starts[i + 1])) for i, run in enumerate(runs)]
     else:

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from warpbook.index.codecs import STORAGES, Codec
+from warpbook.index.files import reading
 from warpbook.index.files.contents import IVFContents, Run
+from warpbook.index.files.open_file import FileRows, OpenFile
 from warpbook.index.ivf.store import IVFStore
 from warpbook.runtime.arrays import to_host
 
@@ -28,6 +31,23 @@ def for_file(store: IVFStore, contents: IVFContents) -> IVFContents:
 def codec_in(contents: IVFContents) -> Codec | None:
     kind = STORAGES[contents.settings.get("refine_storage", "float32")]
     return kind(contents.dim, *map(np.array, contents.sections.get("full learnt", ()))) if contents.refine else None
+
+
+def read_leaving_rows(path: Any, metric: str | None) -> Any:
+    """The `Contents` of a file in which the full rows stay, as float32 in Faiss's part or as codes in the trailer."""
+    whole = (opened := OpenFile(path)).mapped()
+    contents = reading.read_leaving_rows(opened, whole, metric)
+    if not isinstance(contents, IVFContents) or (codec := codec_in(contents)) is None or not codec.is_residual:
+        return contents
+    plain, sections = contents.runs, list(contents.sections.get("full codes", ()))
+
+    def runs() -> Iterator[Run]:
+        stop = 0
+        for run in plain():
+            start, stop = stop, stop + len(run.ids)
+            yield run._replace(vectors=np.arange(start, stop, dtype=np.uint32)[:, None])  # type: ignore[arg-type]
+
+    return replace(contents, runs=runs, rows_in_file=FileRows(opened, whole, sections, codec.empty_pool(np).row_bytes))
 
 
 def runs_in(contents: IVFContents, codec: Codec | None) -> Iterator[Run]:

@@ -394,6 +394,8 @@ class InvertedIndex(Index[IVFStore]):
 
 
 def _with_contents(call: Call, store: IVFStore, contents: IVFContents) -> IVFStore:
+    if contents.rows_in_file is not None:
+        return store.with_file(call, contents.runs(), contents.rows_in_file)
     return store.with_runs(call, full_codes.runs_in(contents, store.design.full), contents.header.total)
 
 

@@ -12,7 +12,7 @@ from warpbook.index.codecs.rotation import rotated
 from warpbook.index.files.contents import Run
 from warpbook.index.ivf import plan
 from warpbook.index.ivf.engine import Engine
-from warpbook.index.ivf.host_rows import HostRows
+from warpbook.index.ivf.host_rows import HostRows, RowFile
 from warpbook.index.ivf.lists import Batch, Lists, StoredVectors, beside
 from warpbook.index.ivf.quantizer import Design, Quantizer, train
 from warpbook.index.plan import training
@@ -157,6 +157,16 @@ class IVFStore:
                 codes.append(full if lists.host_rows else call.place(full))
             lists = self._appended(lists, Batch(call.place(run.labels), tuple(codes), run.ids))
         return replace(self, lists=lists if len(self) else lists.trimmed())
+
+    def with_file(self, call: Call, runs: Iterable[Run], file: RowFile) -> Self:
+        """This empty store with rows whose full ones stay in the `file`, at the numbers in the runs' `vectors`."""
+        lists = self.parts[1]
+        assert lists.host_rows is not None
+        host_rows, lists = replace(lists.host_rows, file=file), replace(lists, host_rows=None).with_room(len(file))
+        for run in runs:
+            batch = Batch(call.place(run.labels), (call.place(np.ascontiguousarray(run.codes)),), run.ids)
+            lists = self._with_numbers(lists, batch, host_rows, np.ascontiguousarray(run.vectors))
+        return replace(self, lists=replace(lists, host_rows=host_rows).trimmed())
 
     def without(self, call: Call, ids: Array) -> Self:
         if not (len(self) and len(ids)):
