@@ -75,6 +75,9 @@ def build(
         str | None, Option(metavar=SOURCE, help="Real queries to tune on. By default, rows of FILE stand for any.")
     ] = None,
     max_bytes: Annotated[float | None, Option(metavar="N", help="The most memory that the index may take.")] = None,
+    max_host_bytes: Annotated[
+        float | None, Option(metavar="N", help="The most that its full vectors may take beside that, on the host.")
+    ] = None,
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -83,7 +86,9 @@ def build(
         from warpbook import commands
 
         typer.echo(
-            commands.build(vectors, out, ids, attributes, metric, recall, k, queries, max_bytes, device, overwrite)
+            commands.build(
+                vectors, out, ids, attributes, metric, recall, k, queries, max_bytes, max_host_bytes, device, overwrite
+            )
         )
 
 

@@ -29,6 +29,7 @@ def build(
     k: int,
     queries_name: str | None,
     max_bytes: Any,
+    max_host_bytes: Any,
     device: str | None,
     overwrite: bool,
 ) -> str:
@@ -50,7 +51,7 @@ def build(
         queries = asked.read()
     x = source.mapped(out.expanduser().parent)
     index, measured = build_and_measure(
-        x, ids, metric, recall, k, max_bytes, device, progress=True, queries=queries, attributes=attributes
+        x, ids, metric, recall, k, max_bytes, device, True, queries, attributes, max_host_bytes
     )
     _require_writable(out, overwrite)
     index.save(out)

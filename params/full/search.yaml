@@ -11,5 +11,8 @@ allowed: [0.1, 0.01, 0.0001]
 rounds: 100
 large_rows: 100000000
 large_dim: 96
+budgets: [0.25, 0.4, 0.6]
+host_rows: 30000000
+host_dim: 768
 callers: [1, 2, 4, 8, 16, 64, 256]
 requests: 8192

@@ -10,3 +10,4 @@ allowed: [0.1, 0.0001]
 rounds: 0
 callers: [1, 8, 64, 256]
 requests: 1024
+budgets: [0.25, 0.6]

@@ -122,11 +122,34 @@ def test_build_index_keeps_within_max_bytes(device, vectors):
     x, fresh = vectors(4000, dim=64) * 0.8 ** np.arange(64, dtype="f4"), vectors(300, 1, 64) * 0.8 ** np.arange(64)
     index = wb.build_index(x, recall=0.9, max_bytes=x.nbytes // 2, device=device)
     assert index.storage == "int8" and index.nbytes <= x.nbytes // 2 and recall_of(index, fresh, x) > 0.89
-    with pytest.warns(UserWarning, match="cannot be reached.*max_bytes=260000"):
-        index = wb.build_index(x, max_bytes=260_000, device=device)
-    assert isinstance(index, wb.IVFPQIndex) and index.nbytes <= 260_000
+    with pytest.warns(UserWarning, match="cannot be reached.*max_bytes=130000"):
+        index = wb.build_index(x, max_bytes=130_000, max_host_bytes=0, device=device)
+    assert index.nbytes <= 130_000 and index.host_nbytes == 0
     with pytest.raises(ValueError, match="max_bytes is 9,000; no index"):
         wb.build_index(x, max_bytes=9000, device=device)
+
+
+def test_what_does_not_fit_on_the_device_is_refined_from_the_host(device, vectors):
+    x, fresh = (
+        vectors(rows, seed, 8) @ vectors(8, 2, 128) + vectors(rows, seed + 3, 128)
+        for rows, seed in ((4000, 0), (200, 1))
+    )
+    limits = {"max_bytes": x.size * 3 // 4, "max_host_bytes": x.size * 9 // 8}
+    index = wb.build_index(x, recall=0.9, device=device, **limits)
+    assert (index.storage, index.refine_on) == ("rabitq", "host") and index.refine <= 8
+    assert index.nbytes <= limits["max_bytes"] and x.size <= index.host_nbytes <= limits["max_host_bytes"]
+    assert recall_of(index, fresh, x) > 0.89
+
+
+@pytest.mark.gpu
+def test_without_limits_build_index_takes_what_the_card_has_free(vectors, monkeypatch):
+    x = vectors(4000, 0, 8) @ vectors(8, 2, 128)
+    monkeypatch.setattr("warpbook.index.building.free_gpu_bytes", lambda: x.size)
+    index = wb.build_index(x, recall=0.9, device="cuda")
+    assert index.nbytes < x.size <= index.host_nbytes
+    monkeypatch.setattr("warpbook.index.building.free_gpu_bytes", lambda: 1000)
+    with pytest.raises(MemoryError, match="750 bytes that cuda:0 has free"):
+        wb.build_index(x, device="cuda")
 
 
 def test_build_index_names_a_bad_row(device, x):

@@ -295,7 +295,7 @@ class InvertedIndex(Index[IVFStore]):
             if not store.design.codecs[-1].keeps_neighbours:
                 warnings.warn(ONLY_CODES, stacklevel=3)
             truth = measuring.truth_within(call, store, queries, min(k, len(store)))
-        tuned = measuring.tuned(call, store, self._refine, truth, recall, x, ids)
+        tuned = measuring.Trials(call, store, truth, x, ids).tuned(recall, self._refine)
         if not tuned.reached:
             warn_of_shortfall(recall, tuned, "Store the vectors more exactly, or raise refine.", stacklevel=3)
         self._probing = tuned.probing
@@ -329,7 +329,7 @@ class InvertedIndex(Index[IVFStore]):
                 probing = Probing.untuned(nlist, recall)
             else:
                 truth = measuring.truth_within(call, store, None, min(probing.k, len(store)))
-                probing = measuring.tuned(call, store, self._refine, truth, recall).probing
+                probing = measuring.Trials(call, store, truth).tuned(recall, self._refine).probing
             self._commit(call, store)
             self._probing = probing
 

@@ -1,5 +1,7 @@
 """Tunes one state of an IVF index, against its original rows or against what it keeps of them."""
 
+from functools import cache, partial
+
 import numpy as np
 
 from warpbook.index import tuning
@@ -8,9 +10,12 @@ from warpbook.index.ivf.search import StoreSearch
 from warpbook.index.ivf.store import IVFStore
 from warpbook.index.recall import Truth, query_rows
 from warpbook.index.stopping import Probing
-from warpbook.runtime.arrays import Array, array_module
+from warpbook.runtime.arrays import Array
 from warpbook.search.filters import Filter
 from warpbook.search.vectors import Found, require_finite
+
+FACTORS = (1.5, 2, 3, 4, 6, 8, 12, 16, 32, 64)  # for `refine`
+REFINING_LOSS = 1 / 5  # the share of the misses that may be due to too short a shortlist
 
 
 def truth_among(call: IndexCall, x: Array, queries: Array | None, k: int, metric: str) -> Truth:
@@ -36,29 +41,44 @@ def truth_within(call: IndexCall, store: IVFStore, queries: Array | None, k: int
     )
 
 
-def tuned(
-    call: IndexCall, store: IVFStore, refine: float, truth: Truth, recall: float, x: Array = None, ids: Array = None
-) -> tuning.Tuned:
-    """With `ids`, the truth is that of the rows `x`, which have those."""
-    if ids is not None:
-        xp = array_module(ids)
-        order = xp.argsort(ids)
-        ascending = ids[order]
-        if (ascending[1:] == ascending[:-1]).any():  # an id does not tell which row was found
-            store = store.emptied().added(call, x, xp.arange(len(x), dtype=np.int64), None, False)
-            ids = None
+class Trials:
+    """Searches of one store, judged by a truth. With `ids`, that is of the rows `x`, which have those."""
 
-    def search(queries: Array, k: int, probing: Probing) -> Found:
-        distances, found = StoreSearch(call, store, probing, refine).nearest(queries, k, Filter())
-        if ids is None:
+    def __init__(self, call: IndexCall, store: IVFStore, truth: Truth, x: Array = None, ids: Array = None) -> None:
+        self._call, self._store, self._truth, self._order = call, store, truth, None
+        if ids is not None:
+            self._order = store.engine.xp.argsort(ids)
+            self._ascending = ids[self._order]
+            if (self._ascending[1:] == self._ascending[:-1]).any():  # an id does not tell which row was found
+                numbers = store.engine.xp.arange(len(x), dtype=np.int64)
+                self._store, self._order = store.emptied().added(call, x, numbers, None, False), None
+
+    def tuned(self, recall: float, refine: float) -> tuning.Tuned:
+        nlist = self._store.design.nlist
+
+        def scan(queries: Array, k: int, nprobe: int) -> Found:
+            probing = Probing.untuned(nlist, recall=1) if nprobe == nlist else Probing(nprobe)  # which is quicker
+            return StoreSearch(self._call, self._store, probing, refine=0).nearest(queries, k, Filter())
+
+        return tuning.tuned(partial(self._search, refine), scan, self._truth, nlist, recall)
+
+    def least_refine(self, recall: float) -> float:
+        """The first factor that gains little from being doubled."""
+        probing = Probing(Probing.untuned(self._store.design.nlist).nprobe)
+
+        @cache
+        def found(refine: float) -> float:
+            return float(self._truth.recalls(partial(self._search, refine, probing=probing)).mean())
+
+        if not len(self._truth.queries):
+            return 1
+        gain = REFINING_LOSS * (1 - recall)
+        return next((refine for refine in FACTORS[:-1] if found(2 * refine) - found(refine) <= gain), FACTORS[-1])
+
+    def _search(self, refine: float, queries: Array, k: int, probing: Probing) -> Found:
+        distances, found = StoreSearch(self._call, self._store, probing, refine).nearest(queries, k, Filter())
+        if self._order is None:
             return distances, found
-        places = xp.searchsorted(ascending[:-1], found)
-        return distances, xp.where(ascending[places] == found, order[places], -1)
-
-    def scan(queries: Array, k: int, nprobe: int) -> Found:
-        is_all = nprobe == store.design.nlist  # which has a quicker way
-        return StoreSearch(
-            call, store, Probing.untuned(nprobe, recall=1) if is_all else Probing(nprobe), refine=0
-        ).nearest(queries, k, Filter())
-
-    return tuning.tuned(search, scan, truth, store.design.nlist, recall)
+        xp = self._store.engine.xp
+        places = xp.searchsorted(self._ascending[:-1], found)
+        return distances, xp.where(self._ascending[places] == found, self._order[places], -1)
