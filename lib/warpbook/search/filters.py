@@ -1,6 +1,6 @@
 """`IdSet`, and what `allow=` and `deny=` mean to every search."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -205,9 +205,16 @@ def _table(sets: Sets, gpu: int) -> Array | None:
     """The address and count of each set."""
     if sets is None:
         return None
-    listed = sets if isinstance(sets, tuple) else (sets,)
-    _upload(listed, gpu)
-    return upload(np.array([(id_set._copies[gpu].data.ptr, len(id_set)) for id_set in listed], np.int64))
+    distinct, places = numbered(sets) if isinstance(sets, tuple) else ([sets], slice(None))
+    _upload(distinct, gpu)
+    return upload(np.array([(id_set._copies[gpu].data.ptr, len(id_set)) for id_set in distinct], np.int64)[places])
+
+
+def numbered(items: Iterable[Any]) -> tuple[list[Any], Array]:
+    """The different items in the order in which they first come, and the place of each item among those."""
+    listed = list(items)
+    places = {item: place for place, item in enumerate(dict.fromkeys(listed))}
+    return list(places), np.fromiter(map(places.__getitem__, listed), np.int64, len(listed))
 
 
 def as_filter(allow: Any, deny: Any, queries: int, rows: int) -> Filter:

@@ -1,18 +1,22 @@
 """Checks a `where=`, and makes of it plain tuples that cannot change and can be hashed."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta
-from itertools import chain
+from functools import lru_cache
+from itertools import repeat
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from warpbook.index.attributes.columns import Kind
+from warpbook.runtime.arrays import Array
+from warpbook.search.filters import numbered
 
 MOST_DEPTH, MOST_COMPARISONS, MOST_VALUES = 32, 10_000, 1_000_000  # in one query's condition
 COMPARISONS = ("$eq", "$ne", "$lt", "$lte", "$gt", "$gte", "$in", "$nin")
 PLAIN_TYPES = {str, int, np.str_, np.int64, np.int32}  # equal values of these mean the same, unlike 1 and True
+REMEMBERED_EQUALITIES = 4096
 
 
 class Value(NamedTuple):
@@ -36,7 +40,7 @@ Condition: TypeAlias = Comparison | Combination
 
 class Where(NamedTuple):
     conditions: list[Condition | None]  # None leaves a query unfiltered
-    choices: list[int] | None = None  # each query's place in `conditions`, unless all share the only one
+    choices: Array | None = None  # each query's place in `conditions`, unless all share the only one
 
     @classmethod
     def of_each(cls, conditions: Iterable[Condition | None]) -> "Where":
@@ -51,18 +55,26 @@ def as_where(where: Any, queries: int) -> Where | None:
         return Where([as_condition(where)])
     if len(where) != queries:
         raise ValueError(f"where has {len(where):,} conditions; it must have {queries:,}, one for each query")
-    if set(map(type, where)) == {dict} and set(map(type, chain.from_iterable(map(dict.values, where)))) <= PLAIN_TYPES:
-        # Many queries often have few different conditions, and this finds them without a step of Python for each.
-        distinct, choices = numbered(map(tuple, map(dict.items, where)))
-        return Where([as_condition(dict(items)) for items in distinct], choices)
+    if (equalities := _equalities(where)) is not None:
+        return equalities
     return Where.of_each(None if each is None else as_condition(each) for each in where)
 
 
-def numbered(items: Iterable[Any]) -> tuple[list[Any], list[int]]:
-    """The different items, and the place of each item among those."""
-    places: dict[Any, int] = {}
-    choices = [places.setdefault(item, len(places)) for item in items]
-    return list(places), choices
+def _equalities(where: Sequence[Any]) -> Where | None:
+    """For the common list in which each query wants one value of the same attribute, without a step of Python each."""
+    if set(map(type, where)) != {dict} or set(map(len, where)) != {1}:
+        return None
+    (name,) = where[0]
+    values = list(map(dict.get, where, repeat(name)))
+    if not set(map(type, values)) <= PLAIN_TYPES:
+        return None
+    distinct, choices = numbered(values)
+    return Where([_equality(name, value) for value in distinct], choices)
+
+
+@lru_cache(REMEMBERED_EQUALITIES)
+def _equality(name: Any, value: Any) -> Condition:
+    return as_condition({name: value})
 
 
 def as_condition(where: Any) -> Condition:

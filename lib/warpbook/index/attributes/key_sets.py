@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from warpbook.index.attributes.columns import Column
-from warpbook.index.attributes.conditions import Combination, Condition, Where, numbered
+from warpbook.index.attributes.conditions import Combination, Condition, Where
 from warpbook.index.attributes.matching import column_named, listed_codes, matches
 from warpbook.index.attributes.table import Table
 from warpbook.runtime.arrays import Array, array_module, to_host
-from warpbook.search.filters import Filter, IdSet, sorted_id_set
+from warpbook.search.filters import Filter, IdSet, numbered, sorted_id_set
 
 MANY_SETS = 32  # to make so many, sorting a column once is quicker than reading it for each
 SMALL_SHARE = 1 / 32  # of the rows. A larger set is found sooner by reading them all.
@@ -33,20 +33,20 @@ def filters_by_key(table: Table, filter: Filter, where: Where | None, queries: i
     if not isinstance(filter.allow, tuple):
         allowed = [Wanted(condition, filter.allow) for condition in conditions]
     else:
-        own = [conditions[choice] for choice in choices] if choices else conditions * queries
+        own = conditions * queries if choices is None else map(conditions.__getitem__, choices)
         allowed, choices = numbered(map(Wanted, own, filter.allow))
     deny = filter.deny
     if isinstance(deny, tuple):
         denied, places = numbered(deny)
         made = [key_set(table, Wanted(None, ids), len(denied)) for ids in denied]
-        deny = tuple(map(made.__getitem__, places))
+        deny = tuple(map(made.__getitem__, places.tolist()))
     elif deny is not None:
         deny = key_set(table, Wanted(None, deny))
     if len(allowed) < 2:
         allow = key_set(table, allowed[0]) if allowed and any(part is not None for part in allowed[0]) else None
         yield np.arange(queries), Filter(allow, deny)
         return
-    chosen, sets, first, held = np.array(choices), [], 0, 0
+    chosen, sets, first, held = np.asarray(choices), [], 0, 0
     for number, wanted in enumerate(allowed):
         sets.append(key_set(table, wanted, len(allowed)))
         held += len(sets[-1])
