@@ -563,6 +563,7 @@ def test_a_folder_that_is_not_as_saved_is_refused(client, tmp_path, version):
     [
         ("ShardedIVFIndex", {"storage": "int8", "metric": "inner_product"}),
         ("ShardedIVFIndex", {"storage": "rabitq", "bits": 2, "metric": "cosine"}),
+        ("ShardedIVFIndex", {"storage": "rabitq", "refine": 4, "refine_storage": "int8", "refine_on": "host"}),
         ("ShardedIVFPQIndex", {"m": 4, "nbits": 4, "metric": "cosine"}),
         ("ShardedIVFPQIndex", {"m": 4, "nbits": 4, "rotate": True, "refine": 1.2}),
     ],
@@ -578,6 +579,8 @@ def test_what_is_saved_is_what_is_loaded(client, device, kind, options, tmp_path
     assert {name: getattr(loaded, name) for name in (*options, "nprobe")} == options | {"nprobe": 3}
     assert loaded.add(da.from_array(QUERIES)) == index.add(da.from_array(QUERIES)) == range(1700, 1720)
     assert_same(loaded.search(queries, 5), index.search(queries, 5))
+    loaded.retrain(nlist=5)
+    assert len(loaded) == 1720 and {name: getattr(loaded, name) for name in options} == options
 
 
 def test_the_clusters_in_our_examples_listen_on_loopback_alone(client):

@@ -151,11 +151,12 @@ def results(client: Any, futures: list[Any], timeout: float, needed: Set[str] = 
     async def fetch() -> Any:
         return await client.gather(futures, asynchronous=True)
 
-    wait(client, futures, timeout, needed)
+    seconds = 1
     while True:
+        wait(client, futures, timeout, needed)
         with suppress(TimeoutError):
-            return list(client.sync(fetch, callback_timeout=max(1, timeout)))
-        wait(client, futures, timeout, needed)  # a worker died after its task had ended
+            return list(client.sync(fetch, callback_timeout=seconds))
+        seconds *= 2  # the results are large, or their worker has just died, which Dask takes long to give up on
 
 
 def wait(client: Any, futures: list[Any], timeout: float, needed: Set[str] = frozenset()) -> None:
