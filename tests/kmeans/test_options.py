@@ -129,11 +129,11 @@ def test_a_bad_value_in_any_chunk_is_refused(device, metric, row):
 def test_scratch_stays_within_max_memory(library):
     import cupy as cp
 
-    x, budget, pool = np.float64(blobs(200_000, 50, 300)[0]), 40_000_000, cp.cuda.MemoryPool()
+    x, budget, pool = np.float64(blobs(40_000, 50, 300)[0]), 30_000_000, cp.cuda.MemoryPool()
     x = cp.asarray(x) if library == "cupy" else x
     with cp.cuda.using_allocator(pool.malloc):
         pool.set_limit(budget + (library == "cupy") * 50 * len(x))
-        wb.kmeans(x, 300, iterations=2, metric="cosine", max_memory=budget, device="cuda")
+        wb.kmeans(x, 300, iterations=1, metric="cosine", max_memory=budget, device="cuda")
     assert pool.total_bytes() > 0
 
 

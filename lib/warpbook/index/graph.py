@@ -9,6 +9,7 @@ import numpy as np
 from warpbook.index.base import IndexCall, as_recall
 from warpbook.index.codecs.codec import StorageError
 from warpbook.index.ivf.api import IVFIndex
+from warpbook.index.plan import LISTS_PER_ROOT
 from warpbook.ops import knn as exact
 from warpbook.ops.kmeans import sample, sample_rows
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, is_cupy, to_host
@@ -20,8 +21,7 @@ from warpbook.search.vectors import METRICS, Found, as_vectors, distance_type, r
 
 SAMPLED_ROWS = 2000
 STANDARD_ERRORS = 2  # by which the sample's recall must exceed the one asked for
-LISTS_PER_ROOT = 2  # times √rows. An index that is searched only once repays fewer lists, and less training.
-TRAINING_ROWS_PER_LIST, TRAINING_ITERATIONS = 128, 10
+TRAINING_ROWS_PER_LIST, TRAINING_ITERATIONS = 128, 10  # less than `build_index`, for an index that is used once
 SPARE_CANDIDATES = 0.25  # as a share of k; measuring these too makes up for the index's rounding
 CANDIDATE_BYTES = 64  # its id and distance from the index, and from measuring it, with their copies
 
@@ -34,7 +34,7 @@ class Limits(NamedTuple):
     storages: tuple[str, ...]  # to try, quickest first
 
 
-ON_GPU, ON_CPU = Limits(300_000, 1 / 8, ("int8", "float16")), Limits(20_000, 1 / 4, ("float32",))
+ON_GPU, ON_CPU = Limits(600_000, 1 / 16, ("int8", "float16")), Limits(20_000, 1 / 4, ("float32",))
 
 
 def knn_graph(
