@@ -83,6 +83,7 @@ def test_threads_are_answered_together_unasked(index, vectors):
 
 def test_a_bad_or_cancelled_request_fails_alone(index, vectors):
     query, gate, mine = vectors(1), Gate(index), {"tenant": 0}
+    gate.first.add_done_callback(lambda _: sys.exit())
     good = [index.submit(query, 1, where=mine)]
     bad = {
         "row 0 of queries holds NaN": index.submit(query * np.nan, 1, where=mine),

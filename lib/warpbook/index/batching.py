@@ -9,7 +9,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
@@ -197,13 +197,21 @@ def _answer_group(requests: list[_Request]) -> None:
         results = _results(requests)
     except BaseException as error:  # whatever it is, its caller must not be left waiting
         if len(requests) == 1:
-            return requests[0].reply.set_exception(error)
+            return _deliver(requests[0].reply.set_exception, error)
     else:
         for request, result in zip(requests, results, strict=True):
-            request.reply.set_result(result)
+            _deliver(request.reply.set_result, result)
         return
     _answer_group(requests[: len(requests) // 2])
     _answer_group(requests[len(requests) // 2 :])
+
+
+def _deliver(set_outcome: Callable[[Any], None], outcome: Any) -> None:
+    """A future lets a callback's `sys.exit()` through, which would end the worker and leave the others waiting."""
+    try:  # noqa: SIM105, `suppress` takes longer than the delivery
+        set_outcome(outcome)
+    except (SystemExit, InvalidStateError):
+        pass
 
 
 def _results(requests: list[_Request]) -> list[Any]:
