@@ -14,7 +14,7 @@ import psutil
 from warpbook.bench.harness.cases import Skip
 from warpbook.datasets import blobs
 from warpbook.ops.knn import fallback_share
-from warpbook.runtime.arrays import Array, array_module, is_cupy
+from warpbook.runtime.arrays import Array, array_module, is_cupy, to_host
 from warpbook.runtime.devices import choose_card
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import chunk_slices, download
@@ -129,6 +129,21 @@ def torch_kmeans(x: Any, k: int) -> tuple[Any, Any]:
         sums, counts = torch.zeros_like(centres).index_add_(0, labels, x), labels.bincount(minlength=k)[:, None]
         centres = torch.where(counts > 0, sums / counts, centres)
     return centres, nearest(centres)
+
+
+def with_signs(q: Any, x: Any, k: int) -> tuple[Any, Any, int]:
+    """The arguments of `torch_hamming`: bits as -1 and 1, in float16 on a GPU, which is exact up to 2,048 of them."""
+    q, x = (2 * (bits.half() if bits.is_cuda else bits.float()) - 1 for bits in (q, x))
+    return q, x, k
+
+
+def torch_hamming(queries: Any, database: Any, k: int) -> tuple[Any, Any]:
+    scores, ids = torch_knn(queries, database, k, "inner_product")
+    return (queries.shape[1] - scores.float()) / 2, ids
+
+
+def faiss_hamming(queries: Array, database: Array, k: int, _metric: str) -> Any:
+    return import_module("faiss").knn_hamming(to_host(queries), to_host(database), k)
 
 
 def faiss_knn(queries: Array, database: Array, k: int, metric: str) -> Any:
