@@ -34,7 +34,7 @@ class Limits(NamedTuple):
     storages: tuple[str, ...]  # to try, quickest first
 
 
-ON_GPU, ON_CPU = Limits(600_000, 1 / 16, ("int8", "float16")), Limits(20_000, 1 / 4, ("float32",))
+ON_GPU, ON_CPU = Limits(600_000, 1 / 16, ("int8", "float16")), Limits(60_000, 1 / 8, ("float32",))
 
 
 def knn_graph(
