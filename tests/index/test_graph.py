@@ -83,6 +83,14 @@ def test_values_that_float16_cannot_hold(device, scale):
     assert (ids[:, :, None] == truth[:, None]).any(axis=2).mean() >= 0.9
 
 
+def test_it_searches_exactly_if_no_index_fits(monkeypatch):
+    def add(*given, **options):
+        raise MemoryError
+
+    monkeypatch.setattr(wb.IVFIndex, "add", add)
+    assert recall_of(wb.knn_graph(rows(600), 5, recall=0.5, device="cpu"), rows(600)) == 1
+
+
 def test_bad_arguments_are_named(device):
     x = rows(600)
     for recall, kind in ((0, ValueError), (95, ValueError), ("high", TypeError)):

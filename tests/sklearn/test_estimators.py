@@ -123,6 +123,11 @@ def test_a_radius_includes_its_edge(device, dtype):
     assert model.radius_neighbors_graph(radius=np.inf).nnz == 12
 
 
+def test_by_cosine_a_row_is_at_distance_0_from_itself(device):
+    model = NearestNeighbors(n_neighbors=None, metric="cosine", device=device).fit(BLOBS)
+    assert (model.radius_neighbors_graph(BLOBS, 0) != sparse.eye(300)).nnz == 0
+
+
 def test_recall_makes_the_graph_of_the_fitted_rows_approximate(monkeypatch):
     monkeypatch.setattr(graph, "ON_CPU", graph.ON_CPU._replace(min_rows=100))
     x = np.random.default_rng(0).normal(size=(2000, 6))

@@ -121,7 +121,7 @@ class GraphSearch(NamedTuple):
 def _approximate_search(
     call: IndexCall, x: Array, k: int, metric: str, recall: float, max_memory: int | None
 ) -> GraphSearch | None:
-    """One that reaches the recall, or None where exact search would be as quick."""
+    """One that reaches the recall, or None where exact search would be as quick, or no index fits."""
     limits, nlist = (
         ON_CPU if call.card is None else ON_GPU,
         1 << round(math.log2(LISTS_PER_ROOT * max(1, len(x)) ** 0.5)),
@@ -145,7 +145,7 @@ def _approximate_search(
         raise
 
     for storage in limits.storages:
-        with suppress(StorageError):
+        with suppress(StorageError, MemoryError):
             index = IVFIndex(x.shape[1], nlist, metric, storage, device=call.device)
             index._train(sample(x, TRAINING_ROWS_PER_LIST * nlist, seed=1), iterations=TRAINING_ITERATIONS)
             index.add(x, max_memory=max_memory)

@@ -34,7 +34,8 @@ class NeighboursBase(BaseEstimator):
 
     def fit(self, X: ArrayLike, y: None = None) -> Self:
         """Remembers the rows of `X`, among which neighbours are found."""
-        whole_number(self.n_neighbors, "n_neighbors", at_least=1)
+        if self.n_neighbors is not None:  # as for searches by radius alone
+            whole_number(self.n_neighbors, "n_neighbors", at_least=1)
         one_of(self.algorithm, "algorithm", ("auto", "ball_tree", "kd_tree", "brute"))
         as_recall(self.recall)
         if self.metric_params:
@@ -87,7 +88,8 @@ class NeighboursBase(BaseEstimator):
 
     def _distances(self, scores: Array) -> Array:
         if self.effective_metric_ == "cosine":
-            return np.clip(1 - scores, 0, 2)
+            rounding = 4 * np.finfo(scores.dtype).eps  # by which a row's cosine with itself may fall short of 1
+            return np.where(scores < 1 - rounding, 1 - scores, 0)
         return scores if self.effective_metric_ == "sqeuclidean" else np.sqrt(scores)
 
     def _matrix(self, offsets: Array, distances: Array, rows: Array, mode: str) -> Any:

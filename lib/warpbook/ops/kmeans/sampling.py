@@ -14,7 +14,7 @@ CODEBOOK_ITERATIONS = 25
 PROBES = 32
 PROBE_STRIDE = 2_654_435_761  # A large prime, so that probes cover all rows before any repeats.
 
-NOT_FINITE = "the training vectors hold NaN or infinity; every value must be finite in float32"
+NOT_FINITE = "the training vectors hold NaN or infinity, or a value beyond float32; every value must be finite in it"
 
 
 def spread_rows(rows: int, count: int, random: "np.random.Generator") -> NDArray[np.int64]:
