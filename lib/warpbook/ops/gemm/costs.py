@@ -51,6 +51,7 @@ class Prices(NamedTuple):
     tiled_start: float = 13.3
     pack: float = 0.749
     pack_round: float = 0.385
+    sample: float = 3.0  # one more launch
     # each task, and each 128 columns of it, and what is added if they are stored one by one: along rows, or columns
     task: float = 0.387
     store: float = 2.33
@@ -89,7 +90,7 @@ class Prices(NamedTuple):
 
 
 class Portable(NamedTuple):
-    """How many times as long as Hopper's own kernels a portable path takes for a tile, measured on an H100."""
+    """How many times as long as Hopper's own kernels a portable path takes for a tile, on an H100 held to it."""
 
     float16_split: float
     one_stage: float  # the same, where shared memory has no room to load while it multiplies
@@ -144,7 +145,9 @@ def native(card: Card, product: Product, plan: Tiled | Wide | Thin, price: Price
         time = wide(card, seen, plan, price) if isinstance(plan, Wide) else thin(card, seen, plan, price)
         return Estimate(time, time)
     start, tiles = packing(card, seen, plan, price), tiled(card, seen, plan, price)
-    tried = 1 / _waves(card, seen, plan) if tilings.sample_size(card, plan, seen) else 1
+    tried = 1.0  # the part of the tiles that hard values send through both splits
+    if tilings.sample_size(card, plan, seen):
+        start, tried = start + price.sample, 1 / _waves(card, seen, plan)
     best = start + tiles + _add_splits(card, seen, plan, price)
     return Estimate(best, start + tried * tiles + wide(card, seen, plan.fallback, price) - price.wide_start)
 

@@ -14,7 +14,7 @@ RAW_TILE_BYTES, PACKED_TILE_BYTES = 32 << 10, 35 << 10  # of A
 STATS_BYTES = 16
 WIDE_K = 32  # the depth of a stage in multiply_wide
 SCRATCH_ALIGNMENT = 128  # a cache line
-LEAST_WORK_AFTER_SAMPLE = 4096 * TILE_ROWS  # k x columns on each multiprocessor, beside which one more launch is small
+LEAST_WORK_AFTER_SAMPLE = 768 * TILE_ROWS  # k x columns on each multiprocessor, beside which one more launch is small
 
 
 class Tiled(NamedTuple):
@@ -104,7 +104,7 @@ def sample_size(card: Card, plan: Tiled, product: Product) -> int:
     """How many tasks show whether the float16 split suits the values: one wave, or none if no wave could be spared."""
     later_tasks = count_tasks(plan, product) - card.sm_count
     later_work = later_tasks / card.sm_count * plan.k_per_split * plan.columns
-    return card.sm_count if 2 * later_tasks >= card.sm_count and later_work >= LEAST_WORK_AFTER_SAMPLE else 0
+    return card.sm_count if 4 * later_tasks >= card.sm_count and later_work >= LEAST_WORK_AFTER_SAMPLE else 0
 
 
 def a_layout(plan: Tiled, product: Product) -> str:
