@@ -203,7 +203,7 @@ def add_batch_contenders(suite: Suite, on_gpu: bool, peers: Collection[str]) -> 
         suite.add("cublas", pytorch, peer=True, arrays="torch")
     if "cublas_tf32" in peers:
         strictly = {"result": lambda output: Answer(convert(output, "cupy"), strict=True), "exact": False}
-        suite.add("cublas tf32", tf32()(pytorch), peer=True, arrays="torch", **strictly)  # type: ignore[arg-type]
+        suite.add("cublas tf32", tf32()(pytorch), peer=True, arrays="torch", **strictly)
 
 
 def _column_major(geometry: Geometry) -> tuple[bool, tuple[int, int], tuple[bool, bool], tuple[int, int]]:
