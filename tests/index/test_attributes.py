@@ -250,6 +250,13 @@ def test_times_keep_every_digit_and_their_zone():
         index.add([[2]], attributes={"at": dt.date(9999, 1, 1)})
 
 
+def test_a_list_of_times_of_several_types_keeps_each():
+    fine, noon = pd.Timestamp("2024-01-01T00:00:00.000000001"), MONDAY.replace(hour=12)
+    index = line(at=[MONDAY.date(), noon, fine, pd.NaT, np.datetime64("2023"), pd.NA, np.nan], same=fine)
+    for value, row in ((MONDAY, 0), (noon, 1), (fine, 2), (fine.isoformat(), 2), (dt.date(2023, 1, 1), 4)):
+        assert found(index, {"at": value, "same": fine}) == [row]
+
+
 def test_a_column_widens_only_where_no_value_changes():
     index = line(price=[1, 2], big=[2**53 + 1, 0], later=[np.nan, np.nan])
     assert found(index, {"later": "any"}) == found(index, {"later": {"$ne": 1}}) == []
@@ -288,6 +295,8 @@ def endless():
         ({"day": {"$gt": 0}}, TypeError, "holds times"),
         ({"tenant": None}, TypeError, "with None"),
         ({"tenant": ["a"]}, TypeError, "a value must be"),
+        ({"tenant": {"$nin": pd.DataFrame({"t": ["a"]})}}, TypeError, "must have a list"),
+        ({"day": {"$lt": np.datetime64("300000-01-01")}}, ValueError, "too remote"),
         ({"tenant": {"$in": "ab"}}, TypeError, "must have a list"),
         ({"stock": {"$ne": float("nan")}}, ValueError, "a missing value"),
         ({"day": {"$ne": pd.NaT}}, ValueError, "a missing value"),
@@ -341,6 +350,9 @@ def test_a_condition_needs_attributes_and_one_for_each_query(make, vectors):
         ({"stock": ["a", "b"]}, TypeError, "is given strings; it holds numbers"),
         ({"stock": [True, False]}, TypeError, "is given booleans"),
         ({"other": [1, "a"]}, TypeError, "all of one kind"),
+        ({"other": [1.5, True]}, TypeError, "booleans and numbers"),
+        ({"other": [MONDAY, 5]}, TypeError, "numbers and times"),
+        ({"other": pd.Series([2**53 + 2, None])}, ValueError, "pandas rounded"),
         ({"other": [2**64, 1]}, TypeError, "in int64"),
         ({"other": np.uint64([2**63, 1])}, TypeError, "in int64"),
         ({"other": [-(2**63), 1]}, ValueError, "marks a missing value"),

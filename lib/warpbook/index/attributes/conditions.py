@@ -1,5 +1,6 @@
 """Checks a `where=`, and makes of it plain tuples that cannot change and can be hashed."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta
 from functools import lru_cache
@@ -112,7 +113,9 @@ class _Parser:
             raise ValueError(f"where has the operator {operator!r:.80} on {name!r}; it must be one of {_OPERATORS}")
         if operator not in ("$in", "$nin"):
             operator, operand = {"$eq": "$in", "$ne": "$nin"}.get(operator, operator), (operand,)
-        elif not (isinstance(operand, list | tuple | set | frozenset | range) or len(getattr(operand, "shape", ()))):
+        elif not (
+            isinstance(operand, list | tuple | set | frozenset | range) or len(getattr(operand, "shape", ())) == 1
+        ):
             raise TypeError(f"{operator} on {name!r} in where has {operand!r:.80}; it must have a list of values")
         self.comparisons, self.values = self.comparisons + 1, self.values + len(operand)
         if self.comparisons > MOST_COMPARISONS or self.values > MOST_VALUES:
@@ -142,7 +145,7 @@ def as_value(name: str, value: Any) -> Value:
 def _as_time(value: Any) -> Value:
     if isinstance(value, np.datetime64):
         fine = np.datetime_data(value.dtype)[0] in ("ns", "ps", "fs", "as")
-        steps = int(value.astype("datetime64[ns]" if fine else "datetime64[us]").astype(np.int64))
+        steps = int((value.astype("datetime64[ns]") if fine else in_microseconds(value)).astype(np.int64))
         return Value(Kind("datetime64[ns]").family, steps * (1 if fine else 1000))
     moment = value if isinstance(value, datetime) else datetime.combine(value, time())
     zoned = moment.utcoffset() is not None
@@ -150,3 +153,18 @@ def _as_time(value: Any) -> Value:
     since = datetime.__sub__(moment, datetime(1970, 1, 1, tzinfo=UTC if zoned else None))
     nanoseconds = 1000 * (since // timedelta(microseconds=1)) + getattr(moment, "nanosecond", 0)
     return Value(Kind("datetime64[ns]", zoned).family, nanoseconds)
+
+
+def time_in_text(text: str) -> Value:
+    """From ISO 8601, or a ValueError. `datetime` alone would drop the digits beyond microseconds."""
+    family, nanoseconds = _as_time(datetime.fromisoformat(text))
+    finer = re.search(r"[.,]\d{6}(\d{1,3})", text)
+    return Value(family, nanoseconds + (int(finer[1].ljust(3, "0")) if finer else 0))
+
+
+def in_microseconds(times: Any) -> Any:
+    """NumPy's times of any unit, which it would wrap around or cut short in silence."""
+    converted = times.astype("datetime64[us]")
+    if (changed := (converted.astype(times.dtype) != times) & ~np.isnat(times)).any():
+        raise ValueError(f"the time {np.extract(changed, times)[0]} is too remote or too fine to be held")
+    return converted

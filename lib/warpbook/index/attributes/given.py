@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from datetime import date, datetime
+from datetime import date
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from warpbook.index.attributes.columns import MISSING, Column, Kind, Words, float_codes
+from warpbook.index.attributes.conditions import as_value, in_microseconds
 from warpbook.runtime.arrays import as_array, gpu_of, is_torch, to_host
 
 ALLOWED = "integers, floats, booleans, times or strings"
+SCALARS = (str, int, float, date, np.bool_, np.integer, np.floating, np.datetime64)
 
 
 def as_columns(attributes: Any, rows: int) -> dict[str, Column]:
@@ -34,8 +37,8 @@ def as_columns(attributes: Any, rows: int) -> dict[str, Column]:
 def _as_column(values: Any, what: str, rows: int) -> Column:
     import pyarrow as pa
 
-    if values is None or isinstance(values, str | int | float | date | np.generic):
-        one = _as_column(np.array([values]) if isinstance(values, np.datetime64) else [values], what, 1)
+    if values is None or isinstance(values, SCALARS):
+        one = _as_column([values], what, 1)
         return one.at(np.zeros(rows, np.intp))
     try:
         column = _decoded(_as_arrow(values, what), what)
@@ -61,16 +64,42 @@ def _as_arrow(values: Any, what: str) -> Any:
     if isinstance(values, np.ndarray):
         values = values[:, 0] if values.shape[1:] == (1,) else values  # as `read_vectors` gives a column
         if values.dtype.kind == "M" and np.datetime_data(values.dtype) not in (("us", 1), ("ns", 1)):
-            values = values.astype("datetime64[us]")
+            values = in_microseconds(values)
         elif values.dtype.kind in "UT":  # Arrow would end a string at a zero character
             values = values.astype(object)
         values = values.astype(values.dtype.newbyteorder("="), copy=False)
     if isinstance(values, list | tuple) or str(getattr(values, "dtype", "")) == "object":
-        times = (value for value in values if isinstance(value, datetime) and value == value)
-        if len({value.tzinfo is None for value in times}) > 1:
-            raise TypeError(f"{what} has times with a time zone and times without; give all of them one, or none")
+        values = _of_one_kind(values, what)
+    elif _are_rounded_integers(values):
+        raise ValueError(f"{what} has long integers that pandas rounded to floats, for a gap; use its dtype 'Int64'")
     array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, from_pandas=True)
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def _are_rounded_integers(values: Any) -> bool:
+    has_gaps = str(getattr(values, "dtype", "")) == "float64" and getattr(values, "hasnans", False)
+    return bool(has_gaps and 2**53 <= abs(values.dropna()).max() < 2**64 and (values.dropna() % 1 == 0).all())
+
+
+def _of_one_kind(values: Any, what: str) -> Any:
+    """Arrow would convert Python objects to the type of the first, and cut their times to microseconds."""
+    import pyarrow as pa
+
+    types = set(map(type, values)) - {type(None)}
+    if any(types <= plain for plain in ({str}, {bool}, {int, float}, {date})):
+        return values
+    # pandas' NA is neither equal nor unequal to itself.
+    present = [value is not None and str(value == value) == "True" for value in values]
+    if not all(isinstance(value, SCALARS) for value in compress(values, present)):
+        return values  # for Arrow's name of their type
+    held = [as_value(what, value) if is_present else None for value, is_present in zip(values, present, strict=True)]
+    if len(families := sorted({value.family for value in held if value})) > 1:
+        raise TypeError(f"{what} has {' and '.join(families)}; its values must be all of one kind")
+    if not (families and families[0].startswith("times")):
+        return values
+    unit, step = ("ns", 1) if any(value.value % 1000 for value in held if value) else ("us", 1000)
+    zone = "UTC" if families[0] == Kind("datetime64[ns]", zoned=True).family else None
+    return pa.array([value and value.value // step for value in held], pa.timestamp(unit, zone))
 
 
 def _decoded(array: Any, what: str) -> Column:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warpbook.index.attributes.columns import Column
-from warpbook.index.attributes.conditions import Combination, Condition, Where
+from warpbook.index.attributes.conditions import Combination, Comparison, Condition, Where
 from warpbook.index.attributes.matching import column_named, listed_codes, matches
 from warpbook.index.attributes.table import Table
 from warpbook.runtime.arrays import Array, array_module, to_host
@@ -75,17 +75,20 @@ class _Remembered:
         self.cost = 0
 
     def add(self, wanted: Wanted, keys: IdSet, most: int) -> None:
-        cost = len(keys) + len(wanted.ids or ()) + SET_COST * (1 + _count_values(wanted.condition))
+        values = sum(len(comparison.values) for comparison in _comparisons(wanted.condition))
+        cost = len(keys) + len(wanted.ids or ()) + SET_COST * (1 + values)
         if self.cost + cost > most:
             self.sets, self.cost = {}, 0
         self.sets[wanted] = keys
         self.cost += cost
 
 
-def _count_values(condition: Condition | None) -> int:
+def _comparisons(condition: Condition | None) -> Iterator[Comparison]:
     if isinstance(condition, Combination):
-        return sum(map(_count_values, condition.parts))
-    return 0 if condition is None else len(condition.values)
+        for part in condition.parts:
+            yield from _comparisons(part)
+    elif condition is not None:
+        yield condition
 
 
 def _satisfy(wanted: Wanted, ids: Array, columns: dict[str, Column], keys: Array | None = None) -> Array:
@@ -115,11 +118,15 @@ def _few_keys(table: Table, wanted: Wanted) -> Array | None:
     if (total := int(counts.sum())) > SMALL_SHARE * len(table.ids):
         return None
     keys = np.sort(order[np.repeat(stops - counts.cumsum(), counts) + np.arange(total)])
-    if "host" not in table.memo:
-        columns = {name: replace(old, codes=to_host(old.codes)) for name, old in table.columns.items()}
-        table.memo["host"] = to_host(table.ids), columns
-    ids, columns = table.memo["host"]
-    return keys[_satisfy(wanted, ids, columns, keys)]
+    named = {each.name: column_named(each.name, table.columns) for each in _comparisons(condition)}
+    columns = {name: replace(column, codes=_on_host(table, name)) for name, column in named.items()}
+    return keys[_satisfy(wanted, _on_host(table, "$id"), columns, keys)]
+
+
+def _on_host(table: Table, name: str) -> Array:
+    if (name, "host") not in table.memo:
+        table.memo[name, "host"] = to_host(table.ids if name == "$id" else table.columns[name].codes)
+    return table.memo[name, "host"]
 
 
 def _sorted(table: Table, name: str) -> tuple[Array, Array]:

@@ -4,14 +4,13 @@ import math
 import operator
 from collections.abc import Mapping
 from contextlib import suppress
-from datetime import datetime
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from warpbook.index.attributes.columns import MISSING, NANOSECONDS, Column, float_codes
-from warpbook.index.attributes.conditions import Combination, Comparison, Condition, Value, as_value
+from warpbook.index.attributes.conditions import Combination, Comparison, Condition, Value, time_in_text
 from warpbook.runtime.arrays import Array, array_module
 from warpbook.search.filters import is_among
 
@@ -75,7 +74,7 @@ def _between(codes: Array, lowest: int, highest: int) -> Array:
 def _comparable(name: str, value: Value, column: Column) -> Any:
     if value.family == "strings" and column.kind.dtype in NANOSECONDS:  # JSON has no other way to spell a time
         with suppress(ValueError):
-            value = as_value(name, datetime.fromisoformat(value.value))
+            value = time_in_text(value.value)
     if value.family != column.kind.family:
         given = ("" if value.family.startswith("times") else f"{value.value!r:.80}, ") + f"one of the {value.family}"
         raise TypeError(f"where compares {name!r}, which holds {column.kind.family}, with {given}")
