@@ -106,8 +106,8 @@ class RabitqCodec(Codec):
         """Codes, on the host. Bit j of a word's byte i is of value 4j + i, so a shift and a mask give four bytes."""
         count, numbers = len(levels), np.zeros((len(levels), self.kernel_dim), np.uint8)
         numbers[:, : self.dim] = (levels + (2**self.bits - 1)) / 2
-        numbers = numbers.reshape(-1, 8, 4).transpose(0, 2, 1).ravel()
-        planes = [np.packbits(numbers & 1 << bit, bitorder="little").view(np.uint32) for bit in range(self.bits)]
+        in_order = numbers.reshape(-1, 8, 4).transpose(0, 2, 1).ravel()
+        planes = [np.packbits(in_order & 1 << bit, bitorder="little").view(np.uint32) for bit in range(self.bits)]
         words = np.column_stack(planes).view(np.uint8).reshape(count, 4 * self._pieces() - 4)
         terms, scales = (np.asarray(column, np.float32)[:, None].view(np.uint8) for column in (terms, scales))
         return np.hstack([terms, words, scales])
