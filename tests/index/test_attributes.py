@@ -268,6 +268,14 @@ def test_a_column_widens_only_where_no_value_changes():
         index.add([[3]], attributes={"big": 0.5})
 
 
+def test_a_float32_column_stays_so():
+    index = line(price=np.float32([0.1, 0.2]))
+    index.set_attributes([1], {"price": 9.99})
+    assert (found(index, {"price": 0.1}), found(index, {"price": {"$gte": 9.99}})) == ([0], [1])
+    with pytest.raises(ValueError, match="give them as float32"):
+        index.set_attributes([1], {"price": 1_700_000_000.5})
+
+
 def nested(depth):
     return {"$and": [nested(depth - 1)]} if depth else {"stock": 1}
 

@@ -102,13 +102,27 @@ def in_one_kind(name: str, held: Column, given: Column) -> tuple[Column, Column]
     """Both columns in a kind that holds all their values exactly. `held` stays as it is where it can."""
     if held.kind.dtype != "null" and given.kind.dtype != "null" and given.kind.family != held.kind.family:
         raise TypeError(f"the attribute {name!r} is given {given.kind.family}; it holds {held.kind.family}")
-    for kind in [given.kind] if held.kind.dtype == "null" else [held.kind, given.kind, Kind("float64")]:
+    kinds = [given.kind] if held.kind.dtype == "null" else [held.kind, given.kind, Kind("float64")]
+    if held.kind.dtype == "float32":  # as float64, the rows that were given 0.1 would no longer equal it
+        kinds, given = [held.kind], _short_decimals_as_float32(given)
+    for kind in kinds:
         if (new := given.converted(kind)) is not None and (old := held.converted(kind)) is not None:
             return old, new.in_words(old.words)
     raise ValueError(
         f"the attribute {name!r} holds {held.kind.dtype} and is given {given.kind.dtype}, and no type holds the "
         f"values of both exactly; give them as {held.kind.dtype}"
     )
+
+
+def _short_decimals_as_float32(column: Column) -> Column:
+    """If all its values are such as 9.99, which read the same in float32. Otherwise it stays as it is."""
+    if column.kind.dtype != "float64":
+        return column
+    with np.errstate(over="ignore"):
+        narrow = (wide := column.values()).astype(np.float32)
+    rounded = (narrow != wide) & ~np.isnan(wide)
+    reads_the_same = (narrow[rounded].astype(str).astype(np.float64) == wide[rounded]).all()
+    return Column(Kind("float32"), float_codes(narrow)) if reads_the_same else column
 
 
 def float_codes(values: Any) -> Array:
