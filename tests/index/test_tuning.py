@@ -144,10 +144,10 @@ def test_what_does_not_fit_on_the_device_is_refined_from_the_host(device, vector
 @pytest.mark.gpu
 def test_without_limits_build_index_takes_what_the_card_has_free(vectors, monkeypatch):
     x = vectors(4000, 0, 8) @ vectors(8, 2, 128)
-    monkeypatch.setattr("warpbook.index.building.free_gpu_bytes", lambda: x.size)
+    monkeypatch.setattr("warpbook.index.building.available_bytes", lambda enough: x.size)
     index = wb.build_index(x, recall=0.9, device="cuda")
     assert index.nbytes < x.size <= index.host_nbytes
-    monkeypatch.setattr("warpbook.index.building.free_gpu_bytes", lambda: 1000)
+    monkeypatch.setattr("warpbook.index.building.available_bytes", lambda enough: 1000)
     with pytest.raises(MemoryError, match="750 bytes that cuda:0 has free"):
         wb.build_index(x, device="cuda")
 
@@ -163,4 +163,5 @@ def test_the_plan_offers_only_what_might_fit(rows):
     for budget in (rows * 20, rows * 120, rows * 1000):
         for design in plan.designs(rows, 96, 0.95, budget, on_gpu=True):
             assert design.estimated_bytes(rows, 96) <= budget and design.nlist <= rows / 40
-    assert plan.designs(10**6, 384, 0.95, None, on_gpu=True)[0] == plan.Design("int8", 4096)
+    for knows_queries, storage in ((False, "float16"), (True, "int8")):
+        assert plan.designs(10**6, 384, 0.95, None, True, 0, knows_queries)[0] == plan.Design(storage, 4096)

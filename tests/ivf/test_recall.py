@@ -149,7 +149,7 @@ def test_a_query_stops_at_the_first_round_with_few_late_rows(device, contents, f
             late = (rank[best] >= nprobe // 2).mean() if (rank[best] < nprobe).all() else 1.0
             if late <= 0.3:
                 break
-            nprobe = int(stopping.next_probes(nprobe, np.array([late]), 210)[0])
+            nprobe = int(stopping.next_probes(rule, nprobe, np.array([late]), 210)[0])
         np.testing.assert_array_equal(found, held.ids[np.argsort(np.where(rank < nprobe, true, np.inf))[:5]])
         stops.add(nprobe)
     assert len(stops) >= 3

@@ -130,6 +130,9 @@ def ivf(card):
     sizes = {"queries": 9, "rows": 1500, "dim": 16, "ks": [10]}
     yield Case(oracles.ivf, sizes | {"storage": "float32", "metric": "cosine", "id_storage": "int32"})
     yield Case(oracles.ivf, sizes | {"storage": (2, 8), "refine": 150})
+    for dim, storage in product((16, 19), ("float32", "float16", "int8")):
+        full = {"refine": 150, "refine_storage": storage, "refine_on": "host"}
+        yield Case(oracles.ivf, sizes | {"dim": dim, "storage": "int8"} | full)
 
 
 def gemm(card):

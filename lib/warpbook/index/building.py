@@ -18,7 +18,7 @@ from warpbook.index.recall import query_rows, require_measurable
 from warpbook.ops.kmeans import sample_rows
 from warpbook.runtime.arrays import Array, ArrayLike
 from warpbook.runtime.checks import one_of, whole_number
-from warpbook.runtime.memory import free_gpu_bytes
+from warpbook.runtime.memory import available_bytes
 from warpbook.search.vectors import METRICS, as_vectors, require_finite
 
 SPARE_BYTES = 8 << 30  # of a card, for training and searching
@@ -89,8 +89,8 @@ def build_and_measure(
         truth = cache(lambda: measuring.truth_among(call, x, queries, min(k, rows), metric))
         best: tuple[Any, tuning.Tuned] | None = None
         spent: set[str] = set()  # kinds of design that cannot do better than they have
-        (limit, host_limit), too_large = _limits(call, max_bytes, max_host_bytes), np.inf
-        for design in plan.designs(rows, dim, recall, limit, call.card is not None, host_limit):
+        (limit, host_limit), too_large = _limits(call, 4 * x.size, max_bytes, max_host_bytes), np.inf
+        for design in plan.designs(rows, dim, recall, limit, call.card is not None, host_limit, queries is not None):
             kind = f"{design.on_host} on the host" if design.on_host else design.storage
             if kind in spent or design.estimated_bytes(rows, dim) > too_large:
                 continue
@@ -129,13 +129,13 @@ def build_and_measure(
     return best[0], best[1].recall
 
 
-def _limits(call: IndexCall, max_bytes: int | None, max_host_bytes: int | None) -> tuple[int | None, int]:
+def _limits(call: IndexCall, size: int, max_bytes: int | None, max_host_bytes: int | None) -> tuple[int | None, int]:
     """By default, what is free. On a CPU `max_bytes` limits the host already, so full rows get none of it."""
     if call.card is None:
         return max_bytes, max_host_bytes or 0
     import psutil
 
-    free = free_gpu_bytes()
+    free = available_bytes(2 * size + SPARE_BYTES)
     free -= min(free // 4, SPARE_BYTES)
     return min(
         free, max_bytes or free

@@ -55,13 +55,20 @@ def training(centres: int, dim: int, on_gpu: bool) -> tuple[int, int]:
 
 
 def designs(
-    rows: int, dim: int, recall: float, max_bytes: int | None, on_gpu: bool, max_host_bytes: int = 0
+    rows: int,
+    dim: int,
+    recall: float,
+    max_bytes: int | None,
+    on_gpu: bool,
+    max_host_bytes: int = 0,
+    knows_queries: bool = False,
 ) -> list[Design]:
     """Those that may fit, fastest first: whole values, short codes that refine from the host, and short codes alone."""
     nlist, flat = list_count(rows), Design("flat")
     # Tensor cores are fastest on the fewest bytes, while NumPy multiplies only float32 quickly.
     storages = ["int8", "float16", "float32"] if on_gpu else ["float32", "float16", "int8"]
-    if on_gpu and recall > INT8_RECALL:
+    # Eight bits cannot tell closely spaced neighbours apart, such as those left when a filter denies the nearest.
+    if on_gpu and (recall > INT8_RECALL or not knows_queries):
         storages = ["float16", "float32", "int8"]
     lists = sorted({max(1, nlist // fewer) for fewer in (1, 2, 8)}, reverse=True)  # whose centres take less room
     chosen = [Design(storage, own) for storage in storages for own in (lists if max_bytes else lists[:1]) if rows]

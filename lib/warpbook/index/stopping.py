@@ -14,9 +14,10 @@ import numpy as np
 from warpbook.runtime.arrays import Array
 
 WATCHED = 32  # best rows, at least. With fewer, the share that is late is mostly chance.
-LATE_PER_MISS = 2.0  # untuned: the share of late rows at which a query stops, over the share that it may miss
+LATE_PER_MISS = 1.3  # untuned: the share of late rows at which a query stops, over the share that it may miss
 GROWTH = 4  # of the probes, from one round to the next
-HOPELESS = 0.4  # a query with more late rows than this skips a round
+HOPELESS = 0.2  # a query with more late rows than this, and twice as many as it may have, skips a round
+MOST_LATE = 0.4  # of any rule: half are late where the lists tell nothing
 ALL_LISTS_COST = 1 / 3  # for each row, beside a round's: it chooses and gathers nothing, and fills its tiles
 
 
@@ -39,7 +40,7 @@ class Probing(NamedTuple):
     def untuned(cls, nlist: int, recall: float = 0.95) -> "Probing":
         first = round(1.5 * math.sqrt(nlist))
         first = nlist if recall == 1 or first > ALL_LISTS_COST * nlist else first
-        rule = Rule(first, WATCHED, min(LATE_PER_MISS * (1 - recall), HOPELESS))
+        rule = Rule(first, WATCHED, min(LATE_PER_MISS * (1 - recall), MOST_LATE))
         return cls(first, recall, 0, rule, rule)
 
     def as_setting(self) -> dict[str, Any]:
@@ -58,9 +59,9 @@ def first_probes(first: int, shares: Array, nlist: int) -> Array:
     return np.where(everything, nlist, probes).astype(np.int64)
 
 
-def next_probes(nprobe: int, late: Array, nlist: int) -> Array:
+def next_probes(rule: Rule, nprobe: int, late: Array, nlist: int) -> Array:
     """For queries that go on."""
-    probes = np.where(late > HOPELESS, nprobe * GROWTH**2, nprobe * GROWTH)
+    probes = np.where(late > max(HOPELESS, 2 * rule.most_late), nprobe * GROWTH**2, nprobe * GROWTH)
     return np.where(probes > ALL_LISTS_COST * nlist, nlist, probes)
 
 
@@ -71,6 +72,6 @@ def in_rounds(rule: Rule, queries: Array, nlist: int, search: Callable[[Array, i
         nprobe = min(waiting)
         late = search(queries := waiting.pop(nprobe), nprobe)
         if nprobe < nlist and (goes_on := late > rule.most_late).any():
-            queries, probes = queries[goes_on], next_probes(nprobe, late[goes_on], nlist)
+            queries, probes = queries[goes_on], next_probes(rule, nprobe, late[goes_on], nlist)
             for count in np.unique(probes).tolist():
                 waiting[count] = np.union1d(waiting.get(count, queries[:0]), queries[probes == count])

@@ -20,9 +20,15 @@ from warpbook.search.vectors import Found
 NOT_WORTH_PROBES = 0.002  # where the recall is out of reach, the last of it is given up for speed
 TRACED_QUERIES = 1000
 HIDDEN = 100  # nearest rows. Without them a query is a hard one, like a question among documents.
-MOST_LATE_PER_MISS = 3  # for queries that it has not seen, however well a laxer rule does on those that it has
+MOST_LATE_PER_MISS = 2.4  # for queries that it has not seen, however well a laxer rule does on those that it has
 LARGE_K = 100  # beyond it, the same rule finds about the same share
-ROUND_COST, WATCHING_COST = 1 / 100, 1 / 200  # of a query, as shares of all lists
+HARD_MISSES, LARGE_K_MISSES = (
+    1.6,
+    1.2,
+)  # allowed, for each miss of a plain query. Hiding rows is harder than questions are.
+# What a query of a large batch costs, as shares of probing all lists: a round, watching in it, and an exact search,
+# for which the batch first decodes all rows.
+ROUND_COST, WATCHING_COST, EXACT_COST, DECODING_COST = 1 / 40, 1 / 100, 1 / 5, 1 / 12
 
 
 class Tuned(NamedTuple):
@@ -65,13 +71,14 @@ def tuned(
     plain, hard, large = trace(k, 0), trace(k, HIDDEN), trace(max(k, LARGE_K), 0)
     spare = assured(fixed, k, recall) - recall if reached else 0
     aim = min(1, plain[nprobe][1].mean() * (fixed.mean() - spare) / max(fixed[::step].mean(), 1e-9))
+    demands = [(plain, aim), (hard, 1 - HARD_MISSES * (1 - aim))]
     rules = [*_rules(nprobe, nlist)]
     wary = [rule for rule in rules if rule.most_late <= max(MOST_LATE_PER_MISS * (1 - recall), 1 / WATCHED)]
-    general = _cheapest(wary, [plain, hard, large], aim, nlist)
+    general = _cheapest(wary, [*demands, (large, 1 - LARGE_K_MISSES * (1 - aim))], nlist)
     if truth.own_costs is None:
-        usual = _cheapest([Rule(nprobe), *rules], [plain], min(aim, plain[nprobe][1].mean()), nlist)
+        usual = _cheapest([Rule(nprobe), *rules], [(plain, min(aim, plain[nprobe][1].mean()))], nlist)
     else:
-        usual = _cheapest(wary, [plain, hard], aim, nlist)
+        usual = _cheapest(wary, demands, nlist)
 
     probing = Probing(nprobe, recall, k, usual, general)
     while reached and assured(recalls(probing), k, recall) < recall and usual.first < nlist:
@@ -124,7 +131,7 @@ def _rules(nprobe: int, nlist: int) -> Iterator[Rule]:
     yield Rule(nlist)
     for first in _ladder(nprobe, nlist)[1:]:
         if first <= max(4 * nprobe, 8):
-            for late in range(int(stopping.HOPELESS * WATCHED)):
+            for late in range(int(stopping.MOST_LATE * WATCHED)):
                 yield Rule(first, WATCHED, (late + 0.5) / WATCHED)
 
 
@@ -172,20 +179,23 @@ def _tracer(
     return trace
 
 
-def _cheapest(rules: list[Rule], traces: list[Trace], aim: float, nlist: int) -> Rule:
-    """On the first trace, of those that reach the aim on all."""
+def _cheapest(rules: list[Rule], demands: list[tuple[Trace, float]], nlist: int) -> Rule:
+    """On the first trace, of those that reach each trace's aim."""
 
     def outcome(rule: Rule, trace: Trace) -> tuple[float, float]:
         found, cost = np.empty(len(trace[nlist][1])), 0.0
 
         def search(queries: Array, nprobe: int) -> Array:
             nonlocal cost
-            share = stopping.ALL_LISTS_COST if nprobe == nlist else nprobe / nlist + WATCHING_COST * bool(rule.watched)
-            found[queries], cost = trace[nprobe][1][queries], cost + len(queries) * (share + ROUND_COST)
+            found[queries], share = trace[nprobe][1][queries], len(queries) / len(found)
+            if nprobe == nlist:
+                cost += min(share, DECODING_COST + EXACT_COST * share)
+            else:
+                cost += share * (nprobe / nlist + ROUND_COST + WATCHING_COST * bool(rule.watched))
             return trace[nprobe][0][queries] * bool(rule.watched)
 
         stopping.in_rounds(rule, np.arange(len(found)), nlist, search)
         return cost, float(found.mean())
 
-    by_cost = sorted(rules, key=lambda rule: outcome(rule, traces[0])[0])
-    return next(rule for rule in by_cost if all(outcome(rule, trace)[1] >= aim for trace in traces))
+    by_cost = sorted(rules, key=lambda rule: outcome(rule, demands[0][0])[0])
+    return next(rule for rule in by_cost if all(outcome(rule, trace)[1] >= aim for trace, aim in demands))

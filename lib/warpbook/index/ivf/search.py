@@ -14,7 +14,7 @@ from warpbook.index.ivf.engine import SearchView
 from warpbook.index.ivf.fetching import fetched
 from warpbook.index.ivf.lists import Batch, Lists, beside
 from warpbook.index.ivf.store import SMALL_BYTES, IVFStore
-from warpbook.index.stopping import Probing, Rule, first_probes, in_rounds
+from warpbook.index.stopping import GROWTH, Probing, Rule, first_probes, in_rounds
 from warpbook.runtime.arrays import Array, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.memory import scratch_budget
@@ -43,6 +43,7 @@ class StoreSearch:
     ) -> None:
         self.call, self.store, self.engine, (self.quantizer, self.lists) = call, store, store.engine, store.parts
         self.probing, self.refine, self.max_memory, self.progress = probing, refine, max_memory, progress
+        self.first = 0  # the probes of a first round without a filter, once they are known
 
     def nearest(self, queries: Array, k: int, filter: Filter) -> Found:
         shape = len(queries), k
@@ -114,7 +115,8 @@ class StoreSearch:
         None is for the last round.
         """
         k, count, late = out[1].shape[1], self.lists.count, []
-        shortlist = min(math.ceil(self.refine * k), count)
+        # A query that needs more lists has closely spaced neighbours, which its codes put less well in order.
+        shortlist = min(math.ceil(self.refine * k) * (GROWTH if view.nprobe > self.first else 1), count)
         for rows, chunk, budget in self._chunks(
             queries, members, view.nprobe, max(shortlist, watched or 0, min(k, count))
         ):
@@ -159,7 +161,7 @@ class StoreSearch:
         """Queries that can be searched together, with their rule unless their probes are fixed."""
         probing, lists = self.probing, self.lists
         rule = probing.usual if not filter and k is not None and k <= probing.k else probing.general
-        first = min(probing.nprobe if rule is None else rule.first, lists.nlist)
+        first = self.first = min(probing.nprobe if rule is None else rule.first, lists.nlist)
         if not (queries and lists.count) or self.store.design.codec.like_faiss:
             yield np.arange(queries), self._view(filter, first), None
         elif not filter:
