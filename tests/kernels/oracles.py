@@ -161,6 +161,8 @@ def searchsorted(xp, haystacks, size, needles, dtype):
 
 def unpacked(packed, bits, scale_dtype, columns):
     """The values of packed rows, and each row's step."""
+    if bits == 16:
+        return packed.astype(np.float64), None
     trailer = 2 * np.dtype(scale_dtype).itemsize
     scale, bias = packed[:, -trailer:].copy().view(scale_dtype).astype(np.float64).T[:, :, None]
     codes = packed[:, :-trailer, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
@@ -180,7 +182,11 @@ def quantize(xp, rows, columns, bits, scale_dtype, clip):
 
 def bags(xp, tables, samples, length, mode):
     """`tables` has the bits, the type of scale and the columns of each."""
-    packed = [wb.quantize_rowwise(normal(xp, 99, columns), bits, scale_dtype=kind) for bits, kind, columns in tables]
+    values = [normal(xp, 99, columns) for _, _, columns in tables]
+    packed = [
+        x.astype(kind) if bits == 16 else wb.quantize_rowwise(x, bits, scale_dtype=kind)
+        for x, (bits, kind, _) in zip(values, tables, strict=True)
+    ]
     ids = np.random.default_rng(length).integers(99, size=(len(tables), samples, length))
     lookup = wb.EmbeddingTables([(rows, *table) for rows, table in zip(packed, tables, strict=True)])
     found = lookup(xp.asarray(ids.ravel()), xp.arange(0, ids.size + 1, length), mode=mode)
