@@ -207,3 +207,24 @@ def test_only_large_products_are_taken_also_when_compiled():
         found = torch.compile(lambda x: (x @ x).relu())(large)
     assert (tally.taken, tally.left) == (1, 1)
     torch.testing.assert_close(found.double(), (large.double() @ large.double()).relu(), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_conjugate_views_are_taken(name, whole):
+    a, b, c = (torch.complex(whole(*shape), whole(*shape)) for shape in ((2, 7, 5), (2, 7, 3), (2, 5, 3)))
+    expected = PRODUCTS[name](a.mH, b.conj(), c.clone())
+    with wbt.accelerate() as tally:
+        torch.testing.assert_close(PRODUCTS[name](a.mH, b.conj(), c), expected, rtol=0, atol=0, equal_nan=True)
+    assert tally.taken == 1
+
+
+def test_a_product_without_room_for_scratch_stays_with_pytorch(whole, monkeypatch):
+    def no_room(*arguments, **options):
+        raise MemoryError
+
+    monkeypatch.setattr(routing, "gemm", no_room)
+    a = whole(4, 4)
+    expected = a @ a
+    with wbt.accelerate() as tally:
+        assert torch.equal(a @ a, expected)
+    assert (tally.taken, tally.left) == (0, 1)
