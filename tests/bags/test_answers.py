@@ -158,8 +158,8 @@ def test_short_bags_that_a_warp_takes_in_turn(widths, bits, device, monkeypatch,
 @pytest.mark.parametrize("columns", [1, 12, 37, 128, 600])
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_tbe_rows_padded_or_not(bits, columns, device, xp, make_table, assert_pooled, rng):
-    table, bounds = make_table(20, columns, bits, "float16"), bounds_of([3, 0, 1, 70])
-    ids, bare = rng.integers(0, 20, bounds[-1]), np.roll(table.packed, 4, axis=1)
+    table, bounds = make_table(19, columns, bits, "float16"), bounds_of([3, 0, 1, 70])  # it may end inside a word
+    ids, bare = rng.integers(0, 19, bounds[-1]), np.roll(table.packed, 4, axis=1)
     for rows in (bare, np.pad(bare, [(0, 0), (0, -bare.shape[1] % 16)], constant_values=255)):
         found = wb.embedding_bag(xp.asarray(rows), bits, ids, bounds[:-1], layout="tbe", columns=columns, device=device)
         assert_pooled(found, table.values, ids, bounds)
@@ -169,9 +169,9 @@ def test_tbe_rows_padded_or_not(bits, columns, device, xp, make_table, assert_po
 @pytest.mark.parametrize("columns", [1, 6, 37, 128, 600])
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 def test_float16_tables(mode, columns, device, xp, assert_pooled, rng):
-    values, bounds = rng.standard_normal((20, columns)).astype(np.float16), bounds_of([3, 0, 1, 1100])
+    values, bounds = rng.standard_normal((19, columns)).astype(np.float16), bounds_of([3, 0, 1, 1100])
     values[5] = np.inf  # the padding's row
-    ids = rng.integers(0, 20, bounds[-1])
+    ids = rng.integers(0, 19, bounds[-1])
     weights = rng.standard_normal(len(ids), np.float32) if mode == "sum" else None
     table, padded = xp.asarray(values), xp.asarray(np.pad(values, [(0, 0), (0, -columns % 8)]).view(np.uint8))
     at_odd_address = xp.asarray(np.pad(values.view(np.uint8), [(0, 0), (1, 0)]))[:, 1:]

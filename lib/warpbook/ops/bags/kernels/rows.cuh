@@ -70,7 +70,8 @@ struct Load {
   u32 words[WORDS];
 
   // `start` is a multiple of BYTES and `last` is the span's last byte. Only words that hold some of the span are read.
-  __device__ void start_from(u64 row, u32 start, u32 last) {
+  // Unless a scale and bias follow, the last of those may reach beyond the table, and is then read byte by byte.
+  __device__ void start_from(u64 row, u32 start, u32 last, bool pair_follows) {
     if constexpr (ALIGNMENT == 8) {
       const uint2 both = __ldg(reinterpret_cast<const uint2*>(row + start));
       words[0] = both.x, words[1] = both.y;
@@ -79,7 +80,10 @@ struct Load {
 #pragma unroll
       for (int i = 0; i < WORDS; i++) {
         const u32 place = i ? min(start + 4 * i, (last + skew) / 4 * 4) : start;
-        words[i] = __ldg(reinterpret_cast<const u32*>(row - skew + place));
+        const u8* from = reinterpret_cast<const u8*>(row - skew + place);
+        const u32 left = last + skew - place;
+        if (ALIGNMENT == 4 || pair_follows || left >= 3) words[i] = __ldg(reinterpret_cast<const u32*>(from));
+        else words[i] = __ldg(from) | __ldg(from + min(left, 1u)) << 8 | __ldg(from + left) << 16;
       }
     }
   }
@@ -178,7 +182,7 @@ __device__ Totals<Pool> pool_rows(const Bags& bags, const Table& table, Group gr
 #pragma unroll
       for (int i = 0; i < Codes::PER_LANE; i++) {  // Lanes past the end of the row repeat its last load.
         const u32 number = min(u32(i * group.lanes + group.lane), last_byte / Codes::BYTES);
-        codes[step][i].start_from(row, number * Codes::BYTES, last_byte);
+        codes[step][i].start_from(row, number * Codes::BYTES, last_byte, BITS < 16 && !table.code_start);
       }
     }
     if (place + batch < length) next_id = RawIndex::load(bags.ids, bags.wide_ids, begin + place + batch);
