@@ -4,8 +4,8 @@
 
 constexpr int THREADS = 64;  // A block holds its registers until its last warp ends, so it is small.
 // Warps mostly wait for memory, so a few spilt registers cost less than fewer warps. Several tables would spill more,
-// and unaligned rows too many.
-template <int BITS, int ALIGNMENT> constexpr int BLOCKS_PER_SM = ALIGNMENT == 1 ? 1 : BITS ? 16 : 12;
+// and so would unaligned rows.
+template <int BITS, int ALIGNMENT> constexpr int BLOCKS_PER_SM = ALIGNMENT == 1 ? (BITS ? 10 : 8) : BITS ? 16 : 12;
 constexpr int LOG_WARP = 5;
 constexpr int FAN_IN = 16;   // pieces joined at a time: a million ids take three levels
 
