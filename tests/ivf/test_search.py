@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warpbook import IVFPQIndex
+from warpbook import IVFIndex, IVFPQIndex
 from warpbook.index.ivf import plan
 
 RAGGED = [0, 1, 31, 32, 33, 127, 128, 129, 300]
@@ -207,3 +207,17 @@ def test_codes_beyond_two_to_the_31_bytes():
     for nprobe in (1, 64):
         assert (index.search(last, 1, nprobe=nprobe)[1][:, 0] == ids).all()
     assert cp.square(index.reconstruct(ids) - last).mean() < 0.01
+
+
+@pytest.mark.parametrize("count", [1, 40])
+def test_inner_products_of_rows_far_shorter_than_their_centres(device, vectors, count):
+    x, queries, index = (
+        vectors(300) * np.float32(1e-14),
+        vectors(count, seed=1),
+        IVFIndex(16, 4, "inner_product", device=device),
+    )
+    index.train(x)
+    index.add(x)
+    np.testing.assert_allclose(
+        index.search(queries, 3, 4)[0], -np.sort(-queries.astype(np.float64) @ x.T)[:, :3], rtol=1e-5
+    )

@@ -182,16 +182,19 @@ class _Scan:
     def measured(self, query: int, addresses: Array) -> Scored:
         slots, vector = self.lists.slots_at(addresses), self.queries[query].astype(np.float64)
         labels = self.lists.labels_at(slots)
-        (residuals, own_terms), origins = self._decoded(slots, labels), self.codec.origins[labels]
+        origins, residuals, own_terms = self._decoded(slots, labels)
         with np.errstate(over="ignore"):
             terms = (origins + residuals) * -vector if self.inner_product else np.square(vector - origins - residuals)
             scores = np.maximum(terms.sum(axis=1) + own_terms, -np.inf if self.inner_product else 0)
             return Scored(np.array([query]), addresses, scores.astype(np.float32)[None])
 
-    def _decoded(self, slots: Array, labels: Array) -> tuple[Array, Array]:
-        """The rows' residuals, and what each adds to its score."""
-        residuals = self.codec.residuals(codes := self.view.vectors.codes_at(slots), labels, np.float64)
-        return residuals, self.codec.score_terms(codes, residuals) if self.codec.has_term else 0
+    def _decoded(self, slots: Array, labels: Array) -> tuple[Array, Array, Array]:
+        """The rows' origins and residuals, and what each adds to its score."""
+        codes, origins = self.view.vectors.codes_at(slots), self.codec.origins[labels]
+        if self.inner_product and not self.codec.is_residual:  # a centre of unit length would swamp a short row
+            return np.zeros_like(origins), self.codec.decode(codes, labels).astype(np.float64), 0
+        residuals = self.codec.residuals(codes, labels, np.float64)
+        return origins, residuals, self.codec.score_terms(codes, residuals) if self.codec.has_term else 0
 
     def _permitted(self, query: int, slots: Array) -> Array:
         permitted = self.view.filter.of(query).mask(self.lists.ids_at(slots))
@@ -224,15 +227,13 @@ class _Scan:
                 addresses = lists.directory.first_page[label] * PAGE + np.arange(rows.start, rows.stop)
                 addresses = addresses if hidden is None else addresses[~hidden[lists.slots_at(addresses)]]
                 slots = lists.slots_at(addresses)
-                residuals, terms = self._decoded(slots, label)
+                origin, residuals, terms = self._decoded(slots, label)
                 squares = np.einsum("ij,ij->i", residuals, residuals)
                 for part in chunk_slices(
                     len(its_queries), max(1, self.block_values // (len(slots) + k + self.codec.dim))
                 ):
                     some = its_queries[part]
-                    scores = _scores(
-                        self.queries[some], self.codec.origins[label], residuals, self.inner_product, squares, terms
-                    )
+                    scores = _scores(self.queries[some], origin, residuals, self.inner_product, squares, terms)
                     yield Scored(some, addresses, scores)
 
 
