@@ -1,6 +1,7 @@
 """On real worker processes, over loopback. With a GPU, two workers share it."""
 
 import asyncio
+import copy
 import json
 import os
 import re
@@ -236,6 +237,7 @@ def test_own_ids_and_changes_are_those_of_one_index_and_are_saved(client, device
     sharded = changed(cluster.ShardedIVFIndex(16, 4, storage="int8", device=device), in_blocks)
     assert_answers_alike(sharded, single)
     assert_same(sharded.range_search(QUERIES, 20.0, deny=[7]), single.range_search(QUERIES, 20.0, deny=[7]))
+    assert_same(sharded.reconstruct(wanted := [8, single.ids.max(), 8]), single.reconstruct(wanted))
     for index in (sharded, single):
         index.remove([single.ids.max()])
     sharded.save(tmp_path / "first")
@@ -346,8 +348,12 @@ def test_a_change_that_fails_changes_nothing(client):
             index.upsert(rows, ids)
     with pytest.raises(AttributeError, match="cannot be set"):
         index.storage = "int8"
+    with pytest.raises(TypeError, match="save"):
+        copy.copy(index)
     assert len(index) == 1500
     assert_same(index.search(QUERIES, 5), before)
+    index.reset()
+    assert index.add(ROWS[:2]) == range(2) and sorted(index.ids) == [0, 1]
 
 
 def test_a_search_sees_all_of_a_change_or_none(client):

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import dask
 import distributed
@@ -67,6 +67,11 @@ class Sharded:
             raise AttributeError(f"the {name} of a sharded index cannot be set")
         else:
             super().__setattr__(name, value)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a sharded index lies on its workers, so it cannot be copied or pickled; save() it and load() it"
+        )
 
     def __len__(self) -> int:
         return self._state.rows
@@ -149,15 +154,30 @@ class Sharded:
             self._commit([Step(partial(shards.remove, ids, deepcopy(where)))])
             return before - len(self)
 
+    def reset(self) -> None:
+        """Removes every vector and frees its memory. Training is kept, and automatic ids start again from 0."""
+        with self._writing:
+            self._state = State()
+
+    def reconstruct(self, ids: Any) -> Array:
+        """The stored vectors of `ids`, in NumPy. An id that has several gives one of them."""
+        found, order = self._look_up("reconstruct", ids)
+        return np.concatenate(found)[order]
+
     def attributes(self, ids: Any) -> dict[str, Array]:
         """Each attribute's values for `ids`. An id that has several vectors gives those of one of them."""
+        found, order = self._look_up("attributes", ids)
+        return {name: np.concatenate([values[name] for values in found])[order] for name in found[0]}
+
+    def _look_up(self, method: str, ids: Any) -> tuple[list[Any], Array]:
+        """Each worker's values, and where each id's stand once those are joined."""
         with Call("cpu") as call:
             wanted = as_ids(call, ids)
-        found = list(self._on_workers(lambda *_: partial(shards.attributes, wanted)).values())
-        found = found or [(wanted[:0], self._empty.attributes(wanted))]
-        places, firsts = np.unique(np.concatenate([places for places, _ in found]), return_index=True)
+        found = list(self._on_workers(lambda *_: partial(shards.look_up, method, wanted)).values())
+        found = found or [(wanted[:0], getattr(self._empty, method)(wanted))]
+        places, order = np.unique(np.concatenate([places for places, _ in found]), return_index=True)
         require_known(ids, wanted, np.isin(np.arange(len(wanted)), places))
-        return {name: np.concatenate([values[name] for _, values in found])[firsts] for name in found[0][1]}
+        return [values for _, values in found], order
 
     def set_attributes(self, ids: Any, attributes: Any) -> None:
         """Sets these attributes for every vector of each id. They pass through the client."""

@@ -9,7 +9,6 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -206,10 +205,11 @@ def rehearse(apply: Apply, key: str, plugin: Plugin) -> Any:
     return apply(layers.branch(plugin.get(key)[0]), None)
 
 
-def attributes(ids: Array, key: str, plugin: Plugin) -> tuple[Array, dict[str, Array]]:
-    """The places of the ids that this worker has, and their attributes."""
-    places = np.flatnonzero(rehearse(partial(set_attributes, ids, {}), key, plugin))
-    return places, plugin.get(key)[0].attributes(ids[places])
+def look_up(method: str, ids: Array, key: str, plugin: Plugin) -> tuple[Array, Any]:
+    """The places of the ids that this worker has, and what that method of its index gives for them."""
+    index = plugin.get(key)[0]
+    places = np.flatnonzero(np.isin(ids, index.ids))
+    return places, getattr(index, method)(ids[places])
 
 
 def sample(share: float, seed: int, key: str, plugin: Plugin) -> Any:
