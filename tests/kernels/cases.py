@@ -175,7 +175,8 @@ def tables(card):
         form = {"bits": format.bits, "scale_dtype": str(format.scale_dtype)}
         yield Case(oracles.quantize, {"rows": rows, "columns": columns, "clip": clip} | form)
 
-    each = [(format.bits, str(format.scale_dtype), columns) for format in FORMATS for columns in (13, 16, 20, 64, 1100)]
+    kinds = [(16, "float16"), *((format.bits, str(format.scale_dtype)) for format in FORMATS)]
+    each = [(*kind, columns) for kind in kinds for columns in (13, 16, 20, 64, 1100)]
     groups = [*([table] for table in each), each[::5], each[1::5], each[3::5], each[3::5][-1:] * 3]
     for some, (samples, length), mode in product(groups, ((2000, 1), (70, 9), (3, 700)), ("sum", "max")):
         yield Case(oracles.bags, {"tables": some, "samples": samples, "length": length, "mode": mode})
