@@ -147,7 +147,7 @@ def launcher(card: Card, listed: TableList, bags: arguments.Bags, out: Array) ->
         out_column_stride=out.strides[1] // out.itemsize,
         failed=None,
         mode=arguments.MODES.index(bags.modes[0]),
-        prefetched_lanes=plan.PREFETCHED_LANES,
+        prefetched_lanes=chosen.prefetched_lanes,
         log_rounds=chosen.log_rounds,
         table_count=len(listed.entries),
         log_ids_per_warp=chosen.log_ids_per_warp,

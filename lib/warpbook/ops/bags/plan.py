@@ -14,6 +14,7 @@ LOG_IDS, LOG_IDS_OF_EVEN_BAGS, LOG_IDS_OF_SEVERAL = 5, 6, 8  # a call too small 
 MOST_LOG_ROUNDS = 3  # Short bags take less time to pool than to find, so a warp takes several sets of them in turn.
 ROUND_WARPS_PER_SM = 64
 PREFETCHED_LANES = 512  # A warp prefetches as many rows as this many lanes would read at once.
+SHORT_BAG = 8  # In a large call, longer bags keep enough loads in flight without that.
 FEW_IDS = 1024  # one warp pools these sooner than the host can allocate scratch for pieces
 # A piece of under 64 ids is mostly overhead, and a warp with over 256 keeps the card waiting at the end.
 LEAST_LOG_PIECE, MOST_LOG_PIECE = 6, 8
@@ -43,6 +44,7 @@ class Plan(NamedTuple):
     log_ids_per_warp: int
     fixed_warps: int  # for bags, whatever their ids
     several: bool  # then there is one more for every 2^log_ids_per_warp ids
+    prefetched_lanes: int
     log_piece: int
     slots: int  # for pieces, in each span
     most_spans: int
@@ -82,13 +84,15 @@ def plan(card: Card, splits: Sequence[RowSplit], bags: int, id_count: int, lengt
     else:
         warps = 0, log_rounds, log_ids, least, True
 
+    is_small = id_count <= 2 * WARPS_PER_SM * card.sm_count << LOG_IDS
+    prefetched = PREFETCHED_LANES if is_small or id_count <= SHORT_BAG * bags * len(splits) else 0
     most_spans, partial_size = max(one.spans for one in splits), (VALUES + 2) << max(one.log_lanes for one in splits)
     fills_card = _log_above(id_count * most_spans // (WARPS_PER_SM * card.sm_count))
     fits_scratch = _log_above(ceil_div(id_count * most_spans * 4 * (partial_size + 2), MOST_SCRATCH_BYTES))
     log_piece = max(min(fills_card, MOST_LOG_PIECE), LEAST_LOG_PIECE, fits_scratch)
     if id_count <= FEW_IDS or (id_count if length is None else length) <= 1 << log_piece:
-        return Plan(*warps, NO_PIECES, 0, most_spans, partial_size)
-    return Plan(*warps, log_piece, ceil_div(id_count, 1 << log_piece), most_spans, partial_size)
+        return Plan(*warps, prefetched, NO_PIECES, 0, most_spans, partial_size)
+    return Plan(*warps, prefetched, log_piece, ceil_div(id_count, 1 << log_piece), most_spans, partial_size)
 
 
 def _log_rounds(card: Card, rounds: int) -> int:
