@@ -62,7 +62,7 @@ class Prices(NamedTuple):
     tile_work: float = 1.2
     tile_split: float = 0.584
     tiled_memory: float = 0.412
-    # the wide split: a launch, each task, each TILE_K of k, each 128 columns of that, and reading A or B value by value
+    # the wide split, estimated: a launch, each task, each TILE_K of k, each 128 columns of that, and odd layouts
     wide_start: float = 6.0
     wide_task: float = 0.6
     wide_tile: float = 0.6
