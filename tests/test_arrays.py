@@ -184,7 +184,12 @@ def test_tensors(call, form, home, device):
             return tensor
         return torch.nn.Parameter(tensor) if form == "parameter" else tensor.bfloat16()
 
-    check(call, give, device)
+    writes_in_place = form == "parameter" and call == "GemmPlan"
+    if writes_in_place:
+        with pytest.raises(ValueError, match="written in place, which passes no gradient"):
+            check(call, give, device)
+    with torch.set_grad_enabled(not writes_in_place):
+        check(call, give, device)
 
 
 class OnlyDLPack:
