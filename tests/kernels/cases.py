@@ -68,6 +68,11 @@ def knn(card):
                     continue
                 yield Case(oracles.knn, shape | {"crowded": True}, names, int8=value_bytes == 1)
 
+    widest = max(dim for dim in range(4, 2048, 4) if knn_plan.scans_unpacked(card, 100, 100_001, dim, 10))
+    for dtype, metric, dim in zip(("float32", "float16", "uint8"), METRICS, (widest, 68, 36), strict=True):
+        shape = {"queries": 100, "rows": 100_001, "dim": dim, "dtype": dtype, "metric": metric}
+        yield Case(oracles.knn, shape, ("scan_unpacked<*, true>", "scan_unpacked<*, false>"))
+
     def selection(queries, rows, k, dtype):
         k, itemsize = min(k, rows), 8 if dtype == "float64" else 4
         if not knn_plan.worth_scanning(card, queries, rows, 24, k):

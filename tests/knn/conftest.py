@@ -69,6 +69,7 @@ def check(same):
 @pytest.fixture
 def scanning(monkeypatch):
     monkeypatch.setattr(plan, "MIN_SCANNED_PRODUCTS", 0)
+    monkeypatch.setattr(plan, "MIN_UNPACKED_QUERIES", 10**9)
     monkeypatch.setattr(recorded, "_of_unpacked_rows", {})
     monkeypatch.setattr(plan, "CANDIDATE_COST", 20)  # so that even a small database is only sampled
     for name in ("plan_tiles", "plan_sample", "is_small"):

@@ -61,13 +61,14 @@ def cut_up(request: Request, k: int) -> Iterator[tuple[slice, QueryBlock, Iterab
         yield span, block, only_chunk or chunks()
 
 
-def is_small(request: Request, k: int) -> bool:
+def is_small(request: Request, k: int, unpacked_scan: bool = False) -> bool:
     """Whether a search is so short that planning, and asking the driver for its free memory, would be felt."""
     card, queries, segments, metric = request[:4]
     if request.max_memory is not None or request.progress or not _is_ready(queries, metric):
         return False
     return all(
-        (packed or _is_ready(rows, metric)) and plan.is_small(card, len(queries), *rows.shape, k, packed is not None)
+        (packed or _is_ready(rows, metric))
+        and plan.is_small(card, len(queries), *rows.shape, k, unpacked_scan or packed is not None)
         for rows, packed in segments
     )
 

@@ -16,7 +16,7 @@ from warpbook.runtime.streaming import upload
 from warpbook.runtime.workspace import alarm_raised
 from warpbook.search.vectors import NotFiniteError, distance_type, padding
 
-SCAN, BOUNDS = KERNELS / "scan.cu", KERNELS / "bounds.cu"
+SCAN, SCAN_UNPACKED, BOUNDS = KERNELS / "scan.cu", KERNELS / "scan_unpacked.cu", KERNELS / "bounds.cu"
 BOUNDED_PER_BLOCK = 4  # queries, with a warp each
 NO_DOUBTS = np.empty(0, SLOT)
 
@@ -71,8 +71,17 @@ def nominate(
     blocks = ceil_div(count, scan.groups * TILE_ROWS) if query_tiles is None else len(query_tiles)
     # Parts differ in size, so plan for fewer blocks than there are: shorter spans even out their ends.
     planned = blocks if query_tiles is None else ceil_div(blocks, 4)
-    sample_spans = plan.sample_spans(card, planned, rows, sample, capacity)
-    spans = plan.scan_spans(card, planned, ceil_div(rows, TILE_ROWS), 1, card.sm_count)
+    stored = packing.stored_type(packed.value_bytes, block.metric)
+    if packed.struct.tiles is None:
+        sample_spans, spans = plan.unpacked_spans(card, rows, sample, capacity)
+        source, kind = SCAN_UNPACKED, f"{c_type(packed.rows.dtype)}, {block.metric.upper()}"
+        sampler, full = f"scan_unpacked<{kind}, true>", f"scan_unpacked<{kind}, false>"
+        shared = [plan.unpacked_shared_bytes(queries.shape[1], samples) for samples in (True, False)]
+    else:
+        sample_spans = plan.sample_spans(card, planned, rows, sample, capacity)
+        spans = plan.scan_spans(card, planned, ceil_div(rows, TILE_ROWS), 1, card.sm_count)
+        source, kind, shared = SCAN, f"{stored}, {scan.groups}, {scan.resident}", [card.max_shared] * 2
+        sampler, full = f"scan<Sampler, {kind}>", f"scan<{'Nominator' if marks is None else 'Marker'}, {kind}>"
 
     offsets = plan.plan_offsets(count, blocks * scan.groups, tiles_along, count * capacity)
     memory = block.workspace.empty((offsets.nbytes,), np.uint8, "pairs")
@@ -102,17 +111,15 @@ def nominate(
         alarm=block.workspace.alarm(),
     )
 
-    stored = packing.stored_type(packed.value_bytes, block.metric)
-    kind, reader = f"{stored}, {scan.groups}, {scan.resident}", "Nominator" if marks is None else "Marker"
     pack = f"pack_queries<{c_type(queries.dtype)}, {layout(queries)}, {block.metric.upper()}, {stored}>"
     if block.metric == "hamming":
         pack = f"pack_bit_queries<{layout(queries)}>"
     bounds = f"choose_bounds<{c_type(dtype)}, {stored}, {plan.scores_per_lane(sample.rank)}>"
     steps = [
         (packing.SOURCE, pack, blocks * scan.groups * TILE_ROWS // PACKED_PER_BLOCK, 0),
-        *([(SCAN, f"scan<Sampler, {kind}>", blocks * sample_spans, card.max_shared)] if sample.rank else []),
+        *([(source, sampler, blocks * sample_spans, shared[0])] if sample.rank else []),
         (BOUNDS, bounds, ceil_div(count, BOUNDED_PER_BLOCK), 0),
-        (SCAN, f"scan<{reader}, {kind}>", blocks * spans, card.max_shared),
+        (source, full, blocks * spans, shared[1]),
     ]
     compile_ahead(card, *(step[:2] for step in steps))
     for file, name, grid, shared_bytes in steps:

@@ -76,10 +76,8 @@ def pack(
     With `copy` they are also copied into row-major order, for measuring.
     """
     count, dim = len(rows if numbers is None else numbers), rows.shape[1]
-    step = plan.golden_step(count)
-    whole = Part(first_row=0, rows=count, first_tile=0, step=step, shuffle=pow(step, -1, count), first_slot=0, slots=0)
     arrays = _allocate(1, ceil_div(count, TILE_ROWS), dim, value_bytes, workspace)
-    struct = PackedRows(rows=matrix(rows), numbers=numbers, whole=whole, parts=None, tile_parts=None, **arrays)
+    struct = _one_part(rows, numbers, count, arrays)
     row_major = workspace.empty((len(rows), round_up(dim, 4)), distance_type(rows.dtype), "rows") if copy else None
     packing = Packing(packed=struct, queries=struct.rows, slots=None, largest=padding("l2", dtype), copy=row_major)
     _launch(card, packing, rows, rows, metric, value_bytes)
@@ -87,6 +85,21 @@ def pack(
         rows = row_major[:, :dim]
         struct = struct.replaced(rows=matrix(rows))
     return Packed(rows, struct, value_bytes, (count,))
+
+
+def without_tiles(card: Card, rows: Array, metric: str, dtype: np.dtype[Any], workspace: Workspace) -> Packed:
+    """Only chooses the rows' centre and scale, for a scan that rounds them itself."""
+    arrays = _allocate(1, 0, rows.shape[1], 2, workspace) | {"tiles": None, "biases": None}
+    struct = _one_part(rows, None, len(rows), arrays)
+    packing = Packing(packed=struct, queries=struct.rows, slots=None, largest=padding("l2", dtype), copy=None)
+    workspace.launch(kernel(card, SOURCE, _frame_kernel(rows, rows, metric, 2)), 1, packing)
+    return Packed(rows, struct, 2, (len(rows),))
+
+
+def _one_part(rows: Array, numbers: Array | None, count: int, arrays: dict[str, Array]) -> PackedRows:
+    step = plan.golden_step(count)
+    whole = Part(first_row=0, rows=count, first_tile=0, step=step, shuffle=pow(step, -1, count), first_slot=0, slots=0)
+    return PackedRows(rows=matrix(rows), numbers=numbers, whole=whole, parts=None, tile_parts=None, **arrays)
 
 
 def pack_parts(
@@ -124,8 +137,8 @@ def masked(card: Card, packed: Packed, mask: Array) -> Packed:
 
 def _allocate(parts: int, tiles: int, dim: int, value_bytes: int, workspace: Workspace) -> dict[str, Array]:
     return {
-        "frames": cp.empty(parts * FRAME_BYTES, np.uint8),
-        "centres": cp.empty((parts, dim), np.float64),
+        "frames": workspace.empty((parts, FRAME_BYTES), np.uint8),
+        "centres": workspace.empty((parts, dim), np.float64),
         "tiles": workspace.empty((tiles, plan.k_tiles(dim, value_bytes) * TILE_BYTES), np.uint8, "tiles"),
         "biases": workspace.empty((tiles * TILE_ROWS, 2), np.float32, "biases"),
     }
@@ -136,9 +149,13 @@ def _launch(card: Card, packing: Packing, queries: Array, rows: Array, metric: s
     if metric == "hamming":
         kernel(card, SOURCE, f"pack_bit_rows<{layout(rows)}>")(blocks, packing)
         return
-    kind = f"{metric.upper()}, {stored_type(value_bytes, metric)}"
-    choose_frame = f"choose_frame<{c_type(queries.dtype)}, {c_type(rows.dtype)}, {kind}>"
-    pack_rows = f"pack_rows<{c_type(rows.dtype)}, {layout(rows)}, {kind}>"
+    choose_frame = _frame_kernel(queries, rows, metric, value_bytes)
+    pack_rows = f"pack_rows<{c_type(rows.dtype)}, {layout(rows)}, {metric.upper()}, {stored_type(value_bytes, metric)}>"
     compile_ahead(card, (SOURCE, choose_frame), (SOURCE, pack_rows))
     kernel(card, SOURCE, choose_frame)(len(packing.packed.centres), packing)
     kernel(card, SOURCE, pack_rows)(blocks, packing)
+
+
+def _frame_kernel(queries: Array, rows: Array, metric: str, value_bytes: int) -> str:
+    types = f"{c_type(queries.dtype)}, {c_type(rows.dtype)}"
+    return f"choose_frame<{types}, {metric.upper()}, {stored_type(value_bytes, metric)}>"

@@ -20,6 +20,7 @@ RING_BYTES = 256  # a pipeline's barriers, which Turing does without
 MIN_SCANNED_QUERIES = 9
 MIN_SCANNED_PRODUCTS = 1 << 29
 MIN_PACKED_VALUES = 1 << 26  # from here on, rows that are packed already repay a scan for even one query
+MIN_UNPACKED_QUERIES = 3  # fewer are measured in the time that the rows take to read
 MIN_SCANNED_ROWS = 2 * TILE_ROWS
 MIN_SORTED_K = 2048  # selecting more from every distance sorts so often that a scan is quicker for any queries
 MAX_SCANNED_K = 1 << 16  # beyond it, sorting the results takes longer than measuring every row
@@ -136,6 +137,17 @@ def worth_scanning(card: Card, queries: int, rows: int, dim: int, k: int, packed
     values = rows * max(dim, 32)  # selecting a pair costs about as much as 32 columns
     enough = (packed or cost >= MIN_SCANNED_QUERIES) and cost * values >= MIN_SCANNED_PRODUCTS
     return can_scan(rows, dim, k) and (enough or k >= MIN_SORTED_K or (packed and cost * values >= MIN_PACKED_VALUES))
+
+
+def scans_unpacked(card: Card, queries: int, rows: int, dim: int, k: int) -> bool:
+    """Whether one tile of queries is better served by rounding the rows as they are read than by packing them."""
+    fits = MIN_UNPACKED_QUERIES <= queries <= TILE_ROWS and unpacked_shared_bytes(dim, True) <= card.max_shared
+    return fits and rows <= MAX_TILE_ROWS and worth_scanning(card, queries, rows, dim, k, packed=True)
+
+
+def unpacked_shared_bytes(dim: int, samples: bool) -> int:
+    """The queries' tiles, the centre, and a `QueryTable` of two values for each query, and 36 more while sampling."""
+    return k_tiles(dim, 2) * (TILE_BYTES + 4 * TILE_K) + TILE_ROWS * 4 * (2 + 36 * samples)
 
 
 def worth_trying_int8(queries: int, rows: int, dim: int) -> bool:
@@ -295,6 +307,12 @@ def sample_spans(card: Card, query_blocks: int, rows: int, sample: Sample, capac
     """A span gives 32 scores. With four to each rank, few of the best rows hide one another."""
     least, most = ceil_div(4 * sample.rank, WARP), min(MAX_SPANS, capacity // SPAN_CANDIDATES)
     return scan_spans(card, query_blocks, sample_tiles(rows, sample.halvings), least, most)
+
+
+def unpacked_spans(card: Card, rows: int, sample: Sample, capacity: int) -> tuple[int, int]:
+    """The blocks that sample rows which are not packed, and those that scan them all."""
+    halves_of_tiles = 2 * sample_tiles(rows, sample.halvings)
+    return min(halves_of_tiles, MAX_SPANS, capacity // SPAN_CANDIDATES), min(card.sm_count, ceil_div(rows, TILE_ROWS))
 
 
 @lru_cache(maxsize=1024)

@@ -1,10 +1,11 @@
 """Searches that take Python nearly as long as the card. Their launches are recorded once, and then repeated."""
 
-from warpbook.ops.knn import exact, plan, scanning
+from warpbook.ops.knn import exact, packing, plan, scanning
 from warpbook.ops.knn.chunks import is_small
 from warpbook.ops.knn.collectors import BestK
 from warpbook.ops.knn.request import QueryBlock, Request
 from warpbook.runtime.arrays import Array, is_cupy
+from warpbook.runtime.matrix import layout
 from warpbook.runtime.streaming import upload
 from warpbook.runtime.workspace import Recording, Workspace, alarm_raised
 from warpbook.search.gpu_select import select
@@ -42,12 +43,16 @@ def nearest(request: Request, k: int) -> Found | None:
 
 def _record(request: Request, rows: Array, k: int) -> Recording | None:
     card, queries, ((_, packed),), metric = request[:4]
+    sizes = card, len(queries), len(rows), rows.shape[1], k
+    roundable = metric != "hamming" and rows.itemsize <= 4 and layout(rows) == "ALIGNED_ROWS"
+    unpacked_scan = packed is None and roundable and plan.scans_unpacked(*sizes)
 
     def first_pass(workspace: Workspace, queries: Array, rows: Array) -> Found:
         block = QueryBlock(card, queries, metric, workspace, plan.SMALL_BYTES)
-        if not plan.worth_scanning(card, len(queries), len(rows), rows.shape[1], k, packed is not None):
+        scanned = packing.without_tiles(card, rows, metric, request.dtype, workspace) if unpacked_scan else packed
+        if not (scanned and plan.worth_scanning(*sizes, packed=True)):
             return select(card, workspace, exact.measure_all(block, rows, None, workspace.alarm()), None, k, metric)
         collector = BestK(block, k, request.dtype)
-        return collector.launch(scanning.first_candidates(block, packed, collector))
+        return collector.launch(scanning.first_candidates(block, scanned, collector))
 
-    return Recording(first_pass, queries, rows) if is_small(request, k) else None
+    return Recording(first_pass, queries, rows) if is_small(request, k, unpacked_scan) else None

@@ -10,7 +10,7 @@ from warpbook.runtime.structs import Pointer, Struct, f64, i32, i64
 KERNELS = Path(__file__).parent / "kernels"
 SEARCH = KERNELS / "search.cuh"
 BAD_BOUND, ZERO_QUERY = -1, -2  # a slot's `anchor`, if it is not a row
-FRAME_BYTES, TERMS_BYTES, CANDIDATE_BYTES, BIAS_BYTES = 48, 48, 8, 8
+FRAME_BYTES, TERMS_BYTES, CANDIDATE_BYTES, BIAS_BYTES = 56, 48, 8, 8
 
 
 class Part(Struct, source=SEARCH):

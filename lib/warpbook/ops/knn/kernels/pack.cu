@@ -88,6 +88,8 @@ __global__ void __launch_bounds__(WARP * WARP) choose_frame(const Packing job) {
   __syncwarp();
 
   Frame frame{0, 0, 0, 1, 0x1p-12};  // float16 rounds by half of its 2^-11 on average
+  const float usual_length = METRIC == COSINE ? 1 / typical(row.stretch) : 1;
+  frame.typical_length = usual_length > 1e-12f && usual_length < 1e18f ? usual_length : 1;
   frame.row_scale = frame.query_scale = row.template scale<Stored>(centre, 1);
   if (METRIC != L2) frame.centre_length = sqrt(row.reduce(Sum(), [&](i64 i) { return centre[i] * centre[i]; }));
   if (METRIC == INNER_PRODUCT)

@@ -24,6 +24,7 @@ struct Frame {
   double centre_length, row_length;  // before scaling; a typical row's
   double balance;                    // for own_slack
   double longest;                    // the distances of a row that is longer than this, scaled, might overflow
+  double typical_length;             // of the rows for cosines, as a float holds it; else 1
 };
 
 // `high` is the bias plus the slack: infinite for a row that must be measured, and minus that for one that is not there.
