@@ -268,12 +268,18 @@ def test_a_column_widens_only_where_no_value_changes():
         index.add([[3]], attributes={"big": 0.5})
 
 
-def test_a_float32_column_stays_so():
-    index = line(price=np.float32([0.1, 0.2]))
-    index.set_attributes([1], {"price": 9.99})
-    assert (found(index, {"price": 0.1}), found(index, {"price": {"$gte": 9.99}})) == ([0], [1])
-    with pytest.raises(ValueError, match="give them as float32"):
-        index.set_attributes([1], {"price": 1_700_000_000.5})
+@pytest.mark.parametrize("later", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("first", [np.float16, np.float32, np.float64])
+def test_a_fraction_is_found_by_its_digits_in_floats_of_any_width(first, later, saved):
+    index = line(price=first([0.1, 65504]))
+    assert found(index, {"price": 0.1}) == found(index, {"price": first(0.1)}) == [0]
+    assert_array_equal(index.attributes([0])["price"], first([0.1]), strict=True)
+    for more in (later([0.1]), [9.99], [1_700_000_000.5]):
+        index.add([[len(index)]], attributes={"price": more})
+        index = wb.load_index(saved(index), device="cpu")
+        for tenth in (0.1, first(0.1), later(0.1), {"$lte": 0.1, "$gte": 0.1}):
+            assert found(index, {"price": tenth}) == [0, 2]
+    assert found(index, {"price": {"$in": [first(65504), 9.99, 1_700_000_000.5]}}) == [1, 3, 4]
 
 
 def nested(depth):

@@ -13,7 +13,8 @@ from warpbook.runtime.arrays import Array, to_host
 
 MISSING = -(2**63)
 NANOSECONDS = {"datetime64[us]": 1000, "datetime64[ns]": 1}  # in one step of a code
-FAMILIES = {"bool": "booleans", "int64": "numbers", "float32": "numbers", "float64": "numbers", "str": "strings"}
+FLOATS = ("float16", "float32", "float64")
+FAMILIES = {"bool": "booleans", "str": "strings", **dict.fromkeys(("int64", *FLOATS), "numbers")}
 
 
 class Kind(NamedTuple):
@@ -103,8 +104,6 @@ def in_one_kind(name: str, held: Column, given: Column) -> tuple[Column, Column]
     if held.kind.dtype != "null" and given.kind.dtype != "null" and given.kind.family != held.kind.family:
         raise TypeError(f"the attribute {name!r} is given {given.kind.family}; it holds {held.kind.family}")
     kinds = [given.kind] if held.kind.dtype == "null" else [held.kind, given.kind, Kind("float64")]
-    if held.kind.dtype == "float32":  # as float64, the rows that were given 0.1 would no longer equal it
-        kinds, given = [held.kind], _short_decimals_as_float32(given)
     for kind in kinds:
         if (new := given.converted(kind)) is not None and (old := held.converted(kind)) is not None:
             return old, new.in_words(old.words)
@@ -114,15 +113,13 @@ def in_one_kind(name: str, held: Column, given: Column) -> tuple[Column, Column]
     )
 
 
-def _short_decimals_as_float32(column: Column) -> Column:
-    """If all its values are such as 9.99, which read the same in float32. Otherwise it stays as it is."""
-    if column.kind.dtype != "float64":
-        return column
-    with np.errstate(over="ignore"):
-        narrow = (wide := column.values()).astype(np.float32)
-    rounded = (narrow != wide) & ~np.isnan(wide)
-    reads_the_same = (narrow[rounded].astype(str).astype(np.float64) == wide[rounded]).all()
-    return Column(Kind("float32"), float_codes(narrow)) if reads_the_same else column
+def as_written(values: Any) -> Any:
+    """Floats as float64, by the digits that they print with, so that a float32 0.1 still equals 0.1."""
+    wide = np.array(values, np.float64)
+    if values.itemsize < 8:
+        fractions = wide != np.trunc(wide)
+        wide[fractions] = np.asarray(values)[fractions].astype(str).astype(np.float64)
+    return wide
 
 
 def float_codes(values: Any) -> Array:
@@ -141,5 +138,5 @@ def _recoded(codes: Array, old: str, new: str) -> Array:
     if old in NANOSECONDS:
         return codes * 1000 if NANOSECONDS[new] < NANOSECONDS[old] else codes // 1000
     with np.errstate(over="ignore", invalid="ignore"):
-        values = (codes if old == "int64" else _floats(codes)).astype(new)
+        values = (codes if old == "int64" else as_written(_floats(codes).astype(old))).astype(new)
     return values if new == "int64" else float_codes(values)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from warpbook.index.attributes.columns import Kind
+from warpbook.index.attributes.columns import Kind, as_written
 from warpbook.runtime.arrays import Array
 from warpbook.search.filters import numbered
 
@@ -138,6 +138,7 @@ def as_value(name: str, value: Any) -> Value:
             raise ValueError(f"where compares {name!r} with {value}; a missing value satisfies no comparison")
         if isinstance(value, date | np.datetime64):
             return _as_time(value)
+        value = as_written(value) if isinstance(value, np.floating) else value
         return Value("numbers", int(value) if float(value).is_integer() and abs(float(value)) < 2**63 else float(value))
     raise TypeError(f"where compares {name!r} with {value!r:.80}; a value must be a number, boolean, time or string")
 

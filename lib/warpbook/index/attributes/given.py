@@ -113,7 +113,7 @@ def _decoded(array: Any, what: str) -> Column:
         coded = array.cast(pa.large_string()).dictionary_encode()
         return Column(Kind("str"), _integers(coded.indices, what), Words(coded.dictionary.to_pylist()))
     if types.is_floating(held):
-        dtype = "float64" if types.is_float64(held) else "float32"
+        dtype = f"float{held.bit_width}"
         return Column(Kind(dtype), float_codes(array.to_numpy(zero_copy_only=False)))
     if types.is_timestamp(held) or types.is_date(held):
         zone, unit = getattr(held, "tz", None), "ns" if getattr(held, "unit", None) == "ns" else "us"

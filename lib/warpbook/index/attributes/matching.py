@@ -88,8 +88,8 @@ def _bounds(value: Any, dtype: str) -> tuple[int, int]:
     if not dtype.startswith("float"):
         value = min(max(value, -(2**64)), 2**64)
         return math.ceil(value), math.floor(value)
-    if dtype == "float32" and isinstance(value, float) and abs(value) <= float(np.finfo(np.float32).max):
-        value = float(np.float32(value))  # as NumPy compares, so that 0.1 finds the rows that were given 0.1
+    if isinstance(value, float) and abs(value) <= float(np.finfo(dtype).max):
+        value = float(np.array(value, dtype))  # as NumPy compares, so that 0.1 finds the rows that were given 0.1
     try:
         nearest = float(value)
     except OverflowError:
