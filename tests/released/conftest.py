@@ -57,6 +57,8 @@ def every_class():
         trained(faiss.Kmeans(4, 2)),
         trained(faiss.OPQMatrix(4, 2)),
         trained(faiss.PCAMatrix(4, 2)),
+        trained(faiss.RandomRotationMatrix(4, 4)),
+        faiss.RaBitQuantizer(4),
         faiss.LinearTransform(4, 4),
         faiss.NormalizationTransform(4),
         faiss.ScalarQuantizer(4, faiss.ScalarQuantizer.QT_8bit),
