@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from functools import lru_cache
 from itertools import repeat
@@ -164,8 +165,9 @@ def time_in_text(text: str) -> Value:
 
 
 def in_microseconds(times: Any) -> Any:
-    """NumPy's times of any unit, which it would wrap around or cut short in silence."""
-    converted = times.astype("datetime64[us]")
-    if (changed := (converted.astype(times.dtype) != times) & ~np.isnat(times)).any():
-        raise ValueError(f"the time {np.extract(changed, times)[0]} is too remote or too fine to be held")
-    return converted
+    """NumPy's times of any unit. Older versions of it wrap a remote one around in silence."""
+    with suppress(OverflowError):
+        converted = times.astype("datetime64[us]")
+        if ((converted.astype(times.dtype) == times) | np.isnat(times)).all():
+            return converted
+    raise ValueError(f"a time in {times} is too remote or too fine to be held")
