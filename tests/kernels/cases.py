@@ -25,6 +25,7 @@ from warpbook.search import gpu_select
 METRICS = ("l2", "inner_product", "cosine")
 LAYOUTS = ("rows", "columns", "spaced")
 POWERS = [2**n for n in range(23)]
+MOST_GEMM_VALUES = 2**25  # the oracle takes about 40 bytes for each, on a card that other tests share
 WIDEST_INDEX = 2048  # past what shared memory holds, a wider one only goes round the same loop more often
 
 
@@ -117,6 +118,8 @@ def ivf(card):
             for shape, (dim,) in choices(tiling, widths):
                 if shape not in known:
                     storage = "int8" if in_bytes else next(any_storage) if anchored else (4, 8)
+                    if not isinstance(storage, str) and tiling(dim, anchored=False) != shape:
+                        storage = "float32"  # product codes have no anchor
                     sizes = {"queries": 70 + 2**16 // dim, "rows": rows, "dim": dim, "ks": [*groups.values()]}
                     names = tuple(f"multiply_visits<*, {shape}, {group}>" for group in groups)
                     yield Case(oracles.ivf, sizes | {"storage": storage}, names)
@@ -146,14 +149,17 @@ def gemm(card):
         return View((count, rows, columns), (rows * columns * (1 + (layout == "spaced")), *strides))
 
     def tiling(count, m, n, k, dtype, layouts):
+        if count * (m * k + k * n + m * n) > MOST_GEMM_VALUES:
+            return None
         a, b, c = view(count, m, k, layouts[0]), view(count, k, n, layouts[1]), view(count, m, n, "rows")
         plan = gemm_plan.choose(card, product_of_views(a, b, None, c, np.dtype(dtype)), "native")
         return type(plan), plan._replace(k_per_split=0, splits=plan.splits > 1), dtype, layouts
 
     sides, depths = (4, 12, 28, 60, 132, 1100, 4500), (4, 28, 132, 1100, 9004, 70_004)
     grid = (1, 140), sides, sides, depths, ("float32", "float64"), [*product(LAYOUTS, repeat=2)]
-    for _, point in choices(tiling, *grid, most=2**34):
-        yield Case(oracles.gemm, dict(zip(("count", "m", "n", "k", "dtype", "layouts"), point, strict=True)))
+    for choice, point in choices(tiling, *grid, most=2**34):
+        if choice:
+            yield Case(oracles.gemm, dict(zip(("count", "m", "n", "k", "dtype", "layouts"), point, strict=True)))
     for dtype, layouts in product(("complex64", "complex128"), (("rows", "rows"), ("spaced", "columns"))):
         yield Case(oracles.gemm, {"count": 2, "m": 132, "n": 60, "k": 28, "dtype": dtype, "layouts": layouts})
 
