@@ -102,6 +102,8 @@ class Program:
 
     def search(self, rng):
         distances, ids = self.index.search(self.rows(rng), int(rng.integers(1, 20)), params=self.params(rng))
+        if "RaBitQ" in self.kind:  # estimates below 0 become 0, and so tie
+            return distances, np.where(distances == 0, -2, ids)
         # Vectors with equal codes tie, and a tie may straddle the k-th place.
         return (distances, ids == -1) if "PQ4" in self.kind else (distances, ids)
 
