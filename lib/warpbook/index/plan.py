@@ -80,6 +80,7 @@ def designs(
         codes += [Design("pq", m=m) for m in range(dim // 2, 0, -1) if dim % m == 0 and rows >= 256]  # one a codeword
         # With full rows to make up for them, shorter codes cost less than fewer lists do.
         scanned = [code._replace(nlist=own) for own in lists for code in codes if (code.bits or 0) <= MOST_REFINED_BITS]
+        scanned.sort(key=lambda design: design.m > 0)  # product codes are far slower to scan
         chosen += [design._replace(on_host=storage) for storage in storages for design in scanned]
         chosen += [code._replace(nlist=own) for code in codes for own in lists]
     return [
