@@ -13,6 +13,9 @@ from hypothesis import HealthCheck, settings
 
 from warpbook.runtime.devices import Card, choose_card, gpu_problem
 
+# JAX would take three quarters of the card at its first array, and keep it from every other worker.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 DATA = Path(os.environ.get("WARPBOOK_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
 
 CARDS = [
