@@ -34,9 +34,10 @@ class Case(NamedTuple):
     arguments: dict
     launches: tuple[str, ...] = ()  # patterns of the kernels that a plan chose for it, and that it must launch
     int8: bool = False  # whether an exact search scans in int8, which otherwise rests on a trial of the data
+    tiles: bool = False  # whether GEMM takes the float16 split, whatever it is priced at
 
     def __str__(self):
-        return f"{self.check.__name__}({self.arguments}{', in int8' * self.int8})"
+        return f"{self.check.__name__}({self.arguments}{', in int8' * self.int8}{', in tiles' * self.tiles})"
 
 
 def size_of(point):
@@ -160,6 +161,10 @@ def gemm(card):
     for choice, point in choices(tiling, *grid, most=2**34):
         if choice:
             yield Case(oracles.gemm, dict(zip(("count", "m", "n", "k", "dtype", "layouts"), point, strict=True)))
+    # A large card that is held to Turing's path is quicker in float64, so its plan never takes a T4's tiles.
+    for n, layout in product((24, 72), LAYOUTS):
+        shape = {"count": 1, "m": 200, "n": n, "k": 328, "dtype": "float32", "layouts": (layout, "rows")}
+        yield Case(oracles.gemm, shape, ("multiply_tiles<*",), tiles=True)
     for dtype, layouts in product(("complex64", "complex128"), (("rows", "rows"), ("spaced", "columns"))):
         yield Case(oracles.gemm, {"count": 2, "m": 132, "n": 60, "k": 28, "dtype": dtype, "layouts": layouts})
 

@@ -17,6 +17,8 @@ from pathlib import Path
 from cases import all_cases
 
 import warpbook
+from warpbook.ops.gemm import costs
+from warpbook.ops.gemm.tilings import Tiled
 from warpbook.ops.knn import plan as knn_plan
 from warpbook.runtime import kernels
 from warpbook.runtime.devices import choose_card
@@ -62,7 +64,14 @@ def run(case):
     return launched, None
 
 
+def biased_price(card, product, plan, price=costs.native):
+    case = running.get(threading.get_ident())
+    discount = 1e6 if case and case[0].tiles and isinstance(plan, Tiled) else 1
+    return costs.Estimate(*(time / discount for time in price(card, product, plan)))
+
+
 def main(only=""):
+    costs.native = biased_price
     kernels.Kernel = NotedKernel
     knn_plan.worth_trying_int8 = lambda *_: running[threading.get_ident()][0].int8
     knn_plan.int8_pays = lambda *_: True
