@@ -94,14 +94,20 @@ def test_each_format_reads_whole_and_in_batches(tmp_path, small_blocks, name):
 def test_batches_take_bounded_memory(tmp_path, monkeypatch, name):
     monkeypatch.setattr(stored, "BLOCK_VALUES", 10_000)
     monkeypatch.setattr(text, "BLOCK_VALUES", 10_000)
-    values = np.tile(VALUES, (2000, 4))
-    path = sample(tmp_path, name, values)
-    tracemalloc.start()
-    total = sum(batch.sum(dtype=np.float64) for batch in iter_vectors(path, batch_size=500))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert total == values.sum()
-    assert peak < values.size * 2
+
+    def peak(values):
+        path = sample(tmp_path, name, values)
+        tracemalloc.start()
+        total = sum(batch.sum(dtype=np.float64) for batch in iter_vectors(path, batch_size=500))
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert total == values.sum()
+        return most
+
+    # Parsers have buffers of a fixed size, so it is the growth that tells. The first call also imports them.
+    short, long = np.tile(VALUES, (1000, 4)), np.tile(VALUES, (2000, 4))
+    peak(VALUES)
+    assert peak(long) - peak(short) < (long.size - short.size) / 2
 
 
 @pytest.mark.parametrize("name", FORMATS)
