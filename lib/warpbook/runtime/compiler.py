@@ -42,7 +42,7 @@ def cached_kernel(card: Card, source: Path, name: str) -> tuple[bytes, str]:
             return cubin, stored_symbol.decode()
     cubin, (symbol,) = compile_kernels(card, source, [name])
     content = symbol.encode() + b"\n" + cubin
-    with suppress(OSError), _open_cache() as cache:  # a read-only or full cache only costs time
+    with suppress(OSError), _open_cache(CACHE_BYTES) as cache:  # a read-only or full cache only costs time
         cache[key] = _digest(content) + content
     return cubin, symbol
 
@@ -86,11 +86,12 @@ def _options(card: Card, source: Path) -> Any:
     )
 
 
-def _open_cache() -> Any:
+def _open_cache(most_bytes: int | None = None) -> Any:
+    """With a limit, opening it goes through every entry, so only a writer gives one."""
     from cuda.core.utils import FileStreamProgramCache
 
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "warpbook"
-    return FileStreamProgramCache(os.environ.get("WARPBOOK_CACHE") or default, max_size_bytes=CACHE_BYTES)
+    return FileStreamProgramCache(os.environ.get("WARPBOOK_CACHE") or default, max_size_bytes=most_bytes)
 
 
 def _digest(content: bytes) -> bytes:
