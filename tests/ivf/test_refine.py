@@ -38,7 +38,7 @@ def test_the_shortlist_is_ordered_by_the_full_rows(device, vectors, monkeypatch,
     stored = refined.reconstruct(refined.add(x))
     assert np.abs(stored - x).max() <= STORAGES[storage]
     costs = costs_of(stored, queries, metric)
-    for options in ({"nprobe": 2}, {"nprobe": 2, "max_memory": 20_000}, {}, {"allow": np.arange(0, 700, 9)}):
+    for options in ({"nprobe": 2}, {"nprobe": 2, "max_memory": 20_000}, {"nprobe": 6, "allow": np.arange(0, 700, 9)}):
         shortlist = plain.search(queries, 20, **options)[1]
         own = np.take_along_axis(costs, shortlist, axis=1)
         distances, ids = refined.search(queries, 5, **options)
@@ -107,6 +107,29 @@ def test_faiss_gives_the_same_answers_from_the_file(device, vectors, saved, stor
     back = wb.load_index(faiss.serialize_index(theirs).tobytes(), device=device)
     for other in (theirs, back):
         np.testing.assert_array_equal(other.search(queries, 5)[1], index.search(queries, 5)[1])
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("kind", "metric"), [("rabitq", "l2"), ("rabitq", "inner_product"), ("pq", "l2")])
+def test_a_shortlist_grows_until_the_recall_holds(device, vectors, kind, metric):
+    """All lists are probed, so each miss is the shortlist's."""
+    options = {"bits": 1} if kind == "rabitq" else {}
+    index, x = made(device, kind, 32, metric, refine=2, refine_on="host", **options), vectors(2000, 32)
+    costs = costs_of(index.reconstruct(index.add(x)), queries := vectors(30, 32, seed=1), metric)
+    order = costs.argsort(axis=1)
+    for k, hidden in (3, 0), (10, 0), (60, 0), (10, 200):
+        deny, true = [wb.IdSet(own[:hidden]) for own in order], order[:, hidden : hidden + k, None]
+        fixed, found = (index.search(queries, k, nprobe, deny=deny)[1] for nprobe in (6, None))
+        assert (fixed[:, None] == true).any(axis=2).mean() < 0.8
+        assert (found[:, None] == true).any(axis=2).mean() >= 0.95
+    np.testing.assert_array_equal(index.search(queries[:4], k, deny=deny[:4], max_memory=100_000)[1], found[:4])
+
+
+def test_exact_codes_and_ties_need_no_longer_shortlist(device, vectors, monkeypatch):
+    monkeypatch.setattr("warpbook.index.shortlists.grown", None)
+    for kind, x in ("float16", vectors(700, 19)), ("rabitq", np.ones((700, 19), np.float32)):
+        (index := made(device, kind, refine=1)).add(x)
+        assert (index.search(vectors(9, 19, seed=1), 30)[1] >= 0).all()
 
 
 def test_bad_arguments():

@@ -12,11 +12,11 @@ import numpy as np
 
 from warpbook.cluster.placement import State
 from warpbook.cluster.workers import Plugin, Workers
-from warpbook.index import layers, stopping
+from warpbook.index import layers, shortlists, stopping
 from warpbook.index.distinct import distinct_blocks
 from warpbook.index.ivf import parts, sampling
 from warpbook.index.ivf.parts import Best
-from warpbook.index.ivf.search import Widths, set_sizes
+from warpbook.index.ivf.search import set_sizes
 from warpbook.index.searching import Queries
 from warpbook.index.stopping import Probing, Rule
 from warpbook.runtime.arrays import Array
@@ -37,7 +37,8 @@ class Group(NamedTuple):
     members: Array
     start: int  # probes
     rule: Rule | None
-    starts_wide: bool = False  # because of a filter
+    length: int = 0  # of the shortlists, or without `refine` of the results
+    misses: float = 0  # of the shortlists
 
 
 class Spread:
@@ -100,7 +101,9 @@ class Spread:
             list(self._groups(asked, None, probing)),
             partial(parts.within, radius=radius, most=most, **options),
         )
-        questions = [partial(within, asked=asked.some(own), rule=rule or Rule(start)) for own, start, rule, _ in groups]
+        questions = [
+            partial(within, asked=asked.some(own), rule=rule or Rule(start)) for own, start, rule, *_ in groups
+        ]
         for (members, *_), answers in zip(groups, self.ask(*questions), strict=True):
             for offsets, distances, ids in answers:
                 hits.add(np.repeat(members, np.diff(offsets)), distances, ids)
@@ -124,31 +127,48 @@ class Spread:
             starts = stopping.starts_for(rule, first, stopping.shares_of(allowed, denied, self.rows), self.nlist)
             for start in np.unique(starts[is_filtered]).tolist():
                 members = np.flatnonzero(is_filtered & (starts == start))
-                yield Group(members, start, stopping.rule_from(start, rule), start > first)
+                yield Group(members, start, stopping.rule_from(start, rule))
 
     def _nearest(self, probing: Probing, options: dict[str, Any], asked: Queries, k: int) -> Blocks:
-        """All groups' first rounds are one call, and all second rounds another."""
-        groups, refine = list(self._groups(asked, k, probing)), self.empty.refine
-        widths = [Widths.of(k, refine, group.rule, group.starts_wide, self.rows) for group in groups]
-        search, first, second = partial(parts.best, refines=bool(refine), **options), list[Question](), []
-        for (members, start, rule, _), width in zip(groups, widths, strict=True):
+        """Queries whose shortlists turn out too short are asked again, all at once."""
+        refine, waiting = self.empty.refine, []
+        for group in self._groups(asked, k, probing):
+            misses = shortlists.misses_for(probing, group.rule, self.nlist) if refine else 0
+            length = shortlists.first_length(k, refine, misses, self.rows) or min(k, self.rows)
+            waiting.append(group._replace(length=length, misses=misses))
+        while waiting:
+            groups, waiting = waiting, []
+            for group, best in self._best(groups, options, asked, k):
+                times = np.zeros(len(group.members), np.uint8)
+                if group.misses and group.length < self.rows:
+                    times = shortlists.growths(best.scores, best.refined, k, group.misses)
+                yield group.members[times == 0], self._ranked(_part(best, times == 0), k)
+                for own in np.unique(times[times > 0]).tolist():
+                    length = shortlists.grown(group.length, own, self.rows)
+                    waiting.append(group._replace(members=group.members[times == own], length=length))
+
+    def _best(
+        self, groups: list[Group], options: dict[str, Any], asked: Queries, k: int
+    ) -> Iterator[tuple[Group, Best]]:
+        """For parts of the groups. All first rounds are one call, and all second rounds another."""
+        watched = [min(max(k, group.rule.watched if group.rule else 0), self.rows) for group in groups]
+        search, first, second = partial(parts.best, refines=bool(self.empty.refine), **options), list[Question](), []
+        for (members, start, rule, length, _), rows in zip(groups, watched, strict=True):
             some = asked.some(members)
-            first.append(partial(search, asked=some, nprobe=start, count=max(width.kept, width.watched)))
+            first.append(partial(search, asked=some, nprobe=start, count=max(length, rows)))
             first.append(partial(parts.levels, queries=some.vectors, first=start) if rule and rule.steps else _nothing)
 
         answers, going_on = iter(self.ask(*first)), []
-        for (members, start, rule, _), width in zip(groups, widths, strict=True):
+        for group, rows in zip(groups, watched, strict=True):
+            members, start, rule, length, _ = group
             best, levels, wanted = _merged(next(answers)), next(answers)[0], np.full(len(members), start)
             if rule is not None:
-                wanted = stopping.probes_for(rule, levels, best.scores[:, width.watched - 1], self.nlist)
-            yield members[wanted == start], self._ranked(_part(best, (wanted == start, slice(width.kept))), k)
+                wanted = stopping.probes_for(rule, levels, best.scores[:, rows - 1], self.nlist)
+            yield group._replace(members=members[wanted == start]), _part(best, (wanted == start, slice(length)))
             for nprobe in np.unique(wanted[wanted > start]).tolist():
-                some = asked.some(own := members[wanted == nprobe])
-                second.append(partial(search, asked=some, nprobe=nprobe, count=width.shortlist or width.kept))
-                going_on.append((own, best.scores[wanted == nprobe, width.kept - 1, None]))
-
-        for (own, worst), best in zip(going_on, map(_merged, self.ask(*second)), strict=True):
-            yield own, self._ranked(best._replace(ids=np.where(best.scores <= worst, best.ids, -1)), k)
+                going_on.append(group._replace(members=members[wanted == nprobe]))
+                second.append(partial(search, asked=asked.some(going_on[-1].members), nprobe=nprobe, count=length))
+        yield from zip(going_on, map(_merged, self.ask(*second)), strict=True)
 
     def _ranked(self, best: Best, k: int) -> Found:
         if best.refined is not None:

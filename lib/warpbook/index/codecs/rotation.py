@@ -7,7 +7,9 @@ import numpy as np
 from warpbook.index.codecs.codec import KERNELS
 from warpbook.ops.kmeans import card_of, sample, sample_rows
 from warpbook.runtime.arrays import Array, array_module, is_cupy, to_host
-from warpbook.runtime.kernels import WARP, launch
+from warpbook.runtime.devices import Card
+from warpbook.runtime.kernels import WARP, ceil_div, kernel
+from warpbook.runtime.workspace import Workspace
 
 if TYPE_CHECKING:
     from warpbook.index.codecs.product import ProductCodec
@@ -25,11 +27,16 @@ def rotated(x: Array, rotation: Array) -> Array:
         and 0 < len(x) <= FEW_ROWS
         and all(a.dtype == np.float32 and a.flags.c_contiguous for a in (x, rotation))
     ):
-        out = array_module(x).empty(x.shape, np.float32)
-        launch(card_of(x), SOURCE, "rotate_rows", WARP * x.size, x, *x.shape, rotation, out)
-        return out
+        return launch_rotation(Workspace(), card_of(x), x, rotation)
     with np.errstate(over="ignore", invalid="ignore"):  # rows that are not finite are refused afterwards
         return (x.astype(np.float64) @ rotation.T.astype(np.float64)).astype(np.float32)
+
+
+def launch_rotation(workspace: Workspace, card: Card, x: Array, rotation: Array) -> Array:
+    """`rotated` for up to FEW_ROWS. Both arrays are C-contiguous float32."""
+    out, rotate = workspace.empty(x.shape, np.float32), kernel(card, SOURCE, "rotate_rows")
+    workspace.launch(rotate, ceil_div(WARP * len(x) * x.shape[1], rotate.threads), x, *x.shape, rotation, out)
+    return out
 
 
 def train_rotation(codec: "ProductCodec", residuals: Array, seed: int) -> Array:

@@ -36,7 +36,7 @@ def search(call: Call, engine: Engine, view: SearchView, queries: Array, out: Fo
     elif route == "measure":
         if not xp.isfinite(queries).all():
             raise NotFiniteError
-        engine.rescore(view, queries, lists.slots(view.hidden)[None], out, budget)
+        engine.rescore(view, queries, (None, lists.slots(view.hidden)[None]), out, budget)
     elif len(unsure := _by_exact_search(call, engine, view, queries, out, budget)) and not on_host:
         numbers = call.place(unsure)
         again = out[0][numbers], out[1][numbers]
@@ -70,7 +70,7 @@ def _by_exact_search(call: Call, engine: Engine, view: SearchView, queries: Arra
         best = extend(best, (distances, numbers), part.start, min(wanted, part.stop), metric)
         del rows, stored  # the next ones take their place
     assert best is not None
-    engine.rescore(view, queries, xp.where(best[1] < 0, -1, every[best[1]]), out, budget)
+    engine.rescore(view, queries, (None, xp.where(best[1] < 0, -1, every[best[1]])), out, budget)
     if len(every) <= wanted:
         return np.arange(0)
 

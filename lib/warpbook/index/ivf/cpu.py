@@ -10,6 +10,7 @@ from warpbook.index.codecs.pool import PAGE
 from warpbook.index.ivf.engine import RowSource, SearchView
 from warpbook.index.ivf.lists import Batch, Lists, StoredVectors
 from warpbook.index.ivf.quantizer import Design
+from warpbook.index.shortlists import growths, in_order_of
 from warpbook.index.stopping import Rule, levels_of, probes_for
 from warpbook.ops.knn import nearest_among
 from warpbook.runtime.arrays import Array
@@ -127,16 +128,28 @@ class CpuEngine:
             out[0][some], out[1][some] = found
         return wanted * (wanted == lists.nlist) if wanted.max() == lists.nlist else None
 
-    def rescore(self, view: SearchView, queries: Array, slots: Array, out: Found, budget: int) -> None:
-        k, slots = min(out[1].shape[1], slots.shape[1]), np.broadcast_to(slots, (len(queries), slots.shape[1]))
-        if view.of_full_rows and k and not view.filter:
-            addresses = np.where(slots < 0, -1, view.lists.addresses_at(np.maximum(slots, 0)))
+    def rescore(
+        self, view: SearchView, queries: Array, listed: Found, out: Found, budget: int, misses: float = 0
+    ) -> Array | None:
+        slots, sign = (
+            np.broadcast_to(listed[1], (len(queries), listed[1].shape[1])),
+            -1 if view.quantizer.inner_product else 1,
+        )
+        k = slots.shape[1] if misses else min(out[1].shape[1], slots.shape[1])
+        addresses = (
+            np.where(slots < 0, -1, view.lists.addresses_at(np.maximum(slots, 0))) if view.of_full_rows else None
+        )
+        if addresses is not None and k and not view.filter:
             source, metric = RowSource(self, view.vectors), view.quantizer.metric
             distances, found = nearest_among(Call("cpu"), queries, source, addresses, k, metric, budget)
-            best = np.where(found < 0, NOTHING, _keys(distances if metric == "l2" else -distances, found))
+            best = np.where(found < 0, NOTHING, _keys(sign * distances, found))
         else:
             best = _best(_Scan(view, queries, budget).listed(own[own >= 0] for own in slots), len(queries), k)
-        _report(view, best, out)
+        _report(view, best[:, : out[1].shape[1]], out)
+        if not misses:
+            return None
+        refined = in_order_of(addresses, found, np.where(found < 0, np.inf, sign * distances))
+        return growths(sign * listed[0], refined, out[1].shape[1], misses)
 
     def nearest_allowed(self, view: SearchView, queries: Array, out: Found) -> None:
         if not np.isfinite(queries).all():

@@ -91,8 +91,13 @@ class Engine(Protocol):
         Only a GPU is given `meanwhile`, which it calls before it waits to learn that.
         """
 
-    def rescore(self, view: SearchView, queries: Array, slots: Array, out: Found, budget: int) -> None:
-        """The best rows among each query's slots, or one row of them for all. -1 is none."""
+    def rescore(
+        self, view: SearchView, queries: Array, listed: Found, out: Found, budget: int, misses: float = 0
+    ) -> Array | None:
+        """The best rows among each query's `listed` slots, or one row of them for all. -1 is none.
+
+        Only with `misses` does it read their distances by the codes, and give `shortlists.growths` on the device.
+        """
 
     def nearest_allowed(self, view: SearchView, queries: Array, out: Found) -> None:
         """The best rows of all lists, where each query has a small `allow` set of its own."""

@@ -11,10 +11,11 @@ from warpbook.index.codecs import Float32Codec
 from warpbook.index.ivf import appending, permitted, plan
 from warpbook.index.ivf.copies import copies_before
 from warpbook.index.ivf.engine import SearchView
-from warpbook.index.ivf.fetching import can_record, fetched, fetched_once, fetching_bytes
+from warpbook.index.ivf.fetching import fetched, fetching_bytes
 from warpbook.index.ivf.lists import Batch, Lists, StoredVectors, beside, finish
 from warpbook.index.ivf.probing import CentreList, Probes, wait_for
 from warpbook.index.ivf.quantizer import Design
+from warpbook.index.ivf.rescoring import Rescoring
 from warpbook.index.ivf.rounds import STEP, Rounds, best_rows, filter_of, select_kernel
 from warpbook.index.ivf.scanning import MOST_BYTES, Scanner, direct_kernel
 from warpbook.index.ivf.store import SMALL_BYTES
@@ -32,7 +33,6 @@ from warpbook.index.ivf.structs import (
     LiveRows,
     RangeHits,
     Scan,
-    Shortlists,
     codes_of,
     padded,
     slots_of,
@@ -47,7 +47,7 @@ from warpbook.runtime.lazy import cp
 from warpbook.runtime.memory import DEFAULT_SCRATCH_BYTES, refuse_capture, uses_torch_memory
 from warpbook.runtime.streaming import chunk_slices, upload
 from warpbook.runtime.workspace import ALIGNMENT, Recording, Workspace, alarm_raised
-from warpbook.search.filters import DeviceFilter, Filter, OwnSets
+from warpbook.search.filters import Filter, OwnSets
 from warpbook.search.ranges import RangeCollector
 from warpbook.search.vectors import Found
 
@@ -233,48 +233,22 @@ class GpuEngine:
         _name_slots(view, out[1])
         return True, left
 
-    def rescore(self, view: SearchView, queries: Array, slots: Array, out: Found, budget: int) -> None:
-        vectors, step = view.vectors, len(queries)
-        operands, host = (padded(view.turned(queries), vectors.codec.kernel_dim), slots, *out), vectors.host_rows
-        if host is not None and len(slots) == len(queries):
-            step = budget // (max(1, slots.shape[1]) * fetching_bytes(host))
-        if step >= len(queries) and (recording := self._rescoring(view, operands)):
-            recording.run(*operands, keep_alarm=True)
-        else:
-            for rows in chunk_slices(len(queries), max(1, step)):
-                parts = (x if step >= len(queries) else x[rows] for x in operands)
-                self._rescore(view, filter_of(self.card, view, rows), Workspace(), *parts)
+    def rescore(
+        self, view: SearchView, queries: Array, listed: Found, out: Found, budget: int, misses: float = 0
+    ) -> Array | None:
+        vectors, scanner, step = view.vectors, self._scanner(view), len(queries)
+        queries, slots, growths = padded(view.turned(queries), vectors.codec.kernel_dim), listed[1], []
+        if vectors.host_rows is not None and len(slots) == len(queries):
+            step = budget // (max(1, slots.shape[1]) * fetching_bytes(vectors.host_rows))
+        for rows in chunk_slices(len(queries), max(1, step)):
+            own = [x if x is None or step >= len(queries) else x[rows] for x in (queries, *listed, *out)]
+            rescoring = Rescoring(view, scanner, filter_of(self.card, view, rows), misses)
+            growths.append(rescoring.launch(Workspace(), own[0], (own[1], own[2]), (own[3], own[4])))
         _name_slots(view, out[1])
-
-    def _rescoring(self, view: SearchView, operands: tuple[Array, ...]) -> Recording | None:
-        """Of refining a few queries, once it has come again."""
-        lists, (queries, slots, _, ids) = view.lists, operands
-        if not view.of_full_rows or view.filter or view.hidden is not lists.dead or not can_record(lists, slots):
-            return None
-        recordings, key = self._notes(lists).recordings, (len(queries), slots.shape, ids.shape, view.gives_slots)
-        recording, has_come = recordings.get(key, (None, False))
-        if recording is None:
-            compute = partial(self._rescore, view, filter_of(self.card, view, slice(None)))
-            recordings[key] = (recording := Recording(compute, *operands) if has_come else None), True
-        return recording
+        return None if not misses else growths[0] if len(growths) == 1 else cp.concatenate(growths)
 
     def _notes(self, lists: Lists) -> _Notes:
         return self._once(lists, lambda: _Notes(copies_before(lists), {}, {}))
-
-    def _rescore(self, view: SearchView, filter: DeviceFilter, workspace: Workspace, *operands: Array) -> tuple[()]:
-        """The queries are turned and padded."""
-        (queries, slots, distances, ids), scanner, places = operands, self._scanner(view), None
-        if view.vectors.host_rows is not None:
-            (pool, places), prepared = fetched_once(self.card, workspace, view.vectors, slots), scanner.prepared
-            codes = codes_of(pool, prepared.origins, prepared.tables, view.quantizer.inner_product)
-            scanner = scanner._replace(codes=codes)
-        width = slots.shape[1]
-        best, shared = best_rows(workspace, view, (distances, ids), max(1, min(width, ids.shape[1])))
-        shortlists = Shortlists(slots=slots, length=width, step=width * (len(slots) == len(queries)), places=places)
-        team = WARP if len(queries) > 16 * self.card.sm_count else plan.COLLECTED  # most of a shortlist is padding
-        rescore = kernel(self.card, SELECT, f"rescore_shortlist<{scanner.codec.c_name}, {team}>")
-        workspace.launch(rescore, len(queries), scanner.describe(queries), filter, best, shortlists, shared=shared)
-        return ()
 
     def nearest_allowed(self, view: SearchView, queries: Array, out: Found) -> None:
         sets = OwnSets.of(view.filter.allow).places  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ from warpbook.index.ivf.engine import SearchView
 from warpbook.index.ivf.inverted import OVERFLOW, InvertedIndex
 from warpbook.index.ivf.search import StoreSearch, set_sizes
 from warpbook.index.searching import Queries
+from warpbook.index.shortlists import in_order_of
 from warpbook.index.stopping import Probing, Rule
 from warpbook.runtime.arrays import Array, to_host
 from warpbook.search.filters import Filter
@@ -48,10 +49,8 @@ class _PartSearch(StoreSearch):
         if refines:
             view, out = self._view(Filter(), 1).most_exact._replace(gives_slots=True), self._empty(*slots.shape)
             for rows, chunk, budget in self._chunks(queries, np.arange(len(queries)), 0, count):
-                self.engine.rescore(view, chunk, slots[rows], (out[0][rows], out[1][rows]), budget)
-            refined, slots = np.empty(slots.shape, np.float32), to_host(slots)
-            by_slot = np.take_along_axis(to_host(out[0]), to_host(out[1]).argsort(), axis=1)
-            np.put_along_axis(refined, slots.argsort(), sign * by_slot, axis=1)
+                self.engine.rescore(view, chunk, (None, slots[rows]), (out[0][rows], out[1][rows]), budget)
+            refined = in_order_of(to_host(slots), to_host(out[1]), sign * to_host(out[0]))
         return Best(sign * to_host(distances), np.where(to_host(slots) < 0, -1, ids), lists, refined)
 
     def levels(self, queries: Array) -> Array:

@@ -140,7 +140,7 @@ def scan_bytes(pages: int, tasks: int, group: int) -> int:
 
 def query_bytes(dim: int, nprobe: int, k: int, rotates: bool) -> int:
     """What a search holds for each query beside its bounds."""
-    copies = (9 if rotates else 4) * 4 * dim  # uploaded, of unit length, padded and packed; a rotation is in float64
+    copies = (4 + rotates) * 4 * dim  # uploaded, of unit length, padded and packed
     visits = (8 + 4 + 8 + 4 + TERMS_BYTES + 8) * nprobe  # a probe, its bounds' start, arrival, source, terms, choosing
     return (
         copies + visits + 32 + 48 * k

@@ -4,13 +4,13 @@ A query's rounds depend only on the query and the sizes of its filter's sets. Ho
 round is computed, changes only the time.
 """
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 
+from warpbook.index import shortlists
 from warpbook.index.ivf import all_lists, pinned, plan
 from warpbook.index.ivf.engine import SearchView
 from warpbook.index.ivf.fetching import fetched
@@ -18,7 +18,7 @@ from warpbook.index.ivf.gpu import GpuEngine
 from warpbook.index.ivf.lists import Batch, Lists, beside
 from warpbook.index.ivf.store import SMALL_BYTES, IVFStore
 from warpbook.index.stopping import Probing, Rule, probes_for, rule_from, shares_of, starts_for
-from warpbook.runtime.arrays import Array, is_cupy
+from warpbook.runtime.arrays import Array, is_cupy, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.kernels import ceil_div
 from warpbook.runtime.memory import scratch_budget
@@ -30,22 +30,6 @@ from warpbook.search.vectors import Found
 FEW_QUERIES = 16  # their scratch is small
 OWN_SEARCH_PAIRS = 1 << 22  # queries times allowed ids: from here, measuring each pair costs more than a call does
 LIGHT_DENIAL = 1 / 32  # of the rows. A set that denies fewer is not worth a mask of its own.
-LONGER_SHORTLIST = 4  # times, at most, for a query that goes beyond the first round
-
-
-class Widths(NamedTuple):
-    """How many rows a query's rounds find by their codes."""
-
-    kept: int  # in the first
-    shortlist: int  # at most, for measuring from the full rows; 0 without `refine`
-    watched: int  # by its rule
-
-    @classmethod
-    def of(cls, k: int, refine: float, rule: Rule | None, starts_wide: bool, rows: int) -> "Widths":
-        """A query that needs more lists has closely spaced neighbours, which its codes put less well in order."""
-        shortlist = math.ceil(refine * k) * (LONGER_SHORTLIST if starts_wide else 1)
-        longest = shortlist * (LONGER_SHORTLIST if rule and rule.steps else 1)
-        return cls(min(shortlist or k, rows), min(longest, rows), min(max(k, rule.watched if rule else 0), rows))
 
 
 class StoreSearch:
@@ -128,67 +112,99 @@ class StoreSearch:
         could, wanted = cast(GpuEngine, self.engine).repeat(view, queries, out, rule, is_cosine)
         if wanted is not None:
             budget = SMALL_BYTES if len(queries) <= FEW_QUERIES else scratch_budget(self.call.card, None)
-            self._second_rounds(view, self.store.prepared(self.call.place(queries)), wanted, out, k, budget)
+            self._second_rounds(view, self.store.prepared(self.call.place(queries)), wanted, out, budget)
         return could
 
     def _fill(self, view: SearchView, rule: Rule | None, queries: Array, members: Array, out: Found) -> None:
         """The members' rows of `out`."""
-        k, (count, nlist) = out[1].shape[1], (self.lists.count, self.lists.nlist)
-        kept, shortlist, watched = Widths.of(k, self.refine, rule, view.nprobe > self.first, count)
-        in_all, widens = rule is not None and view.nprobe == nlist, bool(rule and rule.steps)
-        rule = rule and rule._replace(watched=watched)
+        k, (rows, nlist) = out[1].shape[1], (self.lists.count, self.lists.nlist)
+        misses = shortlists.misses_for(self.probing, rule, nlist) if self.refine else 0
+        rule = rule and rule._replace(watched=min(max(k, rule.watched), rows))
+        length = shortlists.first_length(k, self.refine, misses, rows)
+        shortlists.lengthen(partial(self._fill_once, view, rule, misses, queries, out), members, length, rows)
+
+    def _fill_once(
+        self,
+        view: SearchView,
+        rule: Rule | None,
+        misses: float,
+        queries: Array,
+        out: Found,
+        members: Array,
+        length: int,
+    ) -> Array | None:
+        """From shortlists of this `length`, unless that is 0. With `misses` it gives their `growths`."""
+        k, in_all = out[1].shape[1], rule is not None and view.nprobe == self.lists.nlist
         probes = 0 if in_all and isinstance(view.filter.allow, tuple) else view.nprobe  # those visit no list
-        for rows, chunk, budget in self._chunks(queries, members, probes, max(shortlist, watched), widens):
+        kept, growths = max(length or min(k, self.lists.count), rule.watched if rule else 0), []
+        for rows, chunk, budget in self._chunks(queries, members, probes, kept, bool(rule and rule.steps)):
             found = out if len(chunk) == len(queries) else self._empty(len(chunk), k)
             part = view._replace(filter=_filter_of(view.filter, members[rows], len(queries))) if view.filter else view
-            by_codes, listed = (
-                (part._replace(gives_slots=True), self._empty(len(chunk), shortlist)) if shortlist else (part, found)
-            )
-            refine = partial(self._refine, part, chunk, listed[1], found, budget)
-            # Where a second round is rare, refining need not wait to hear of one.
-            early = refine if shortlist and self.call.card and not (in_all or widens) else None
-            if in_all:
-                all_lists.search(self.call, self.engine, by_codes, chunk, listed, budget)
-            elif (wanted := self.engine.nearest(by_codes, chunk, listed, budget, rule, kept, early)) is not None:
-                early = None
-                self._second_rounds(by_codes, chunk, wanted, listed, kept, budget)
-            if shortlist and not early:
-                refine()
+            if length:
+                growths.append(self._refined(part, rule, chunk, found, budget, length, misses))
+            else:
+                self._find(part, rule, chunk, found, budget)
             if found is not out:
                 numbers = rows if len(members) == len(queries) else self.call.place(members[rows])
                 out[0][numbers], out[1][numbers] = found
+        return np.concatenate([to_host(own) for own in growths]) if misses and growths else None
 
-    def _refine(self, view: SearchView, queries: Array, slots: Array, out: Found, budget: int) -> None:
-        self.engine.rescore(view.most_exact._replace(filter=Filter()), queries, slots, out, budget)
+    def _find(
+        self,
+        view: SearchView,
+        rule: Rule | None,
+        queries: Array,
+        out: Found,
+        budget: int,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> Array | None:
+        """By the codes. It gives the probes of any second rounds that came after `meanwhile`."""
+        if rule is not None and view.nprobe == self.lists.nlist:
+            all_lists.search(self.call, self.engine, view, queries, out, budget)
+            return None
+        kept = min(out[1].shape[1], self.lists.count)
+        if (wanted := self.engine.nearest(view, queries, out, budget, rule, kept, meanwhile)) is not None:
+            self._second_rounds(view, queries, wanted, out, budget)
+        return wanted
 
-    def _second_rounds(
-        self, view: SearchView, queries: Array, wanted: Array, out: Found, kept: int, budget: int
-    ) -> None:
-        for nprobe in sorted(set(wanted.tolist()) - {0}):
-            self._second_round(
-                view._replace(nprobe=nprobe), queries, np.flatnonzero(wanted == nprobe), out, kept, budget
-            )
+    def _refined(
+        self, view: SearchView, rule: Rule | None, queries: Array, out: Found, budget: int, length: int, misses: float
+    ) -> Array | None:
+        """A GPU refines without waiting to hear of second rounds that are left, and then does those queries again."""
+        listed, growths = self._empty(len(queries), length), list[Array]()
+        rescore = partial(self.engine.rescore, view.most_exact._replace(filter=Filter()), budget=budget, misses=misses)
 
-    def _second_round(
-        self, view: SearchView, queries: Array, members: Array, out: Found, kept: int, budget: int
-    ) -> None:
+        def refine() -> None:
+            growths.append(rescore(queries, listed, out))
+
+        late = self._find(view._replace(gives_slots=True), rule, queries, listed, budget, refine)
+        if not growths:
+            refine()
+        elif late is not None:
+            some = self.call.place(np.flatnonzero(late))
+            found = self._empty(len(some), out[1].shape[1])
+            if (again := rescore(queries[some], (listed[0][some], listed[1][some]), found)) is not None:
+                growths[0][some] = again
+            out[0][some], out[1][some] = found
+        return growths[0]
+
+    def _second_rounds(self, view: SearchView, queries: Array, wanted: Array, out: Found, budget: int) -> None:
         """For prepared queries that the engine has left wanting, as it would have done it."""
-        width, sign = out[1].shape[1], -1 if self.quantizer.inner_product else 1
-        is_longer = kept < min(width, self.lists.count)
-        for rows, chunk, left in self._chunks(
-            queries, members, view.nprobe, min(width, self.lists.count), budget=budget
-        ):
-            found = out if len(chunk) == len(queries) and not is_longer else self._empty(len(chunk), width)
-            part = view._replace(filter=_filter_of(view.filter, members[rows], len(queries)))
-            if view.nprobe == self.lists.nlist:
-                all_lists.search(self.call, self.engine, part, chunk, found, left)
-            else:
-                self.engine.nearest(part, chunk, found, left)
-            if found is not out:
-                numbers, (distances, ids) = self.call.place(members[rows]), found
-                if is_longer:
-                    ids = self.engine.xp.where(sign * distances <= sign * out[0][numbers, kept - 1][:, None], ids, -1)
-                out[0][numbers], out[1][numbers] = distances, ids
+        width = out[1].shape[1]
+        for nprobe in sorted(set(wanted.tolist()) - {0}):
+            members = np.flatnonzero(wanted == nprobe)
+            for rows, chunk, left in self._chunks(
+                queries, members, nprobe, min(width, self.lists.count), budget=budget
+            ):
+                found = out if len(chunk) == len(queries) else self._empty(len(chunk), width)
+                part = view._replace(nprobe=nprobe, filter=_filter_of(view.filter, members[rows], len(queries)))
+                if nprobe == self.lists.nlist:
+                    all_lists.search(self.call, self.engine, part, chunk, found, left)
+                else:
+                    self.engine.nearest(part, chunk, found, left)
+                if found is not out:
+                    numbers = self.call.place(members[rows])
+                    out[0][numbers], out[1][numbers] = found
 
     def _empty(self, queries: int, k: int) -> Found:
         return self.engine.xp.empty((queries, k), np.float32), self.engine.xp.empty((queries, k), np.int64)

@@ -13,6 +13,7 @@ APPEND, DIRECT, MULTIPLY, PERMITTED, PROBES, ROWS, SELECT, VISITS, WIDENING = (
     KERNELS / f"{stem}.cu"
     for stem in ("append", "direct", "multiply", "permitted", "probes", "rows", "select", "visits", "widening")
 )
+SHORTLISTS = KERNELS / "shortlists.cu"
 WIDEST_LOAD = 16
 
 
@@ -133,11 +134,15 @@ class Stopping(Struct, source=SELECT):
     remote: f32
 
 
-class Shortlists(Struct, source=SELECT):
+class Shortlists(Struct, source=SHORTLISTS):
     slots: Pointer
+    places: Pointer
+    by_codes: Pointer
+    growths: Pointer
+    alarm: Pointer
     length: i64
     step: i64
-    places: Pointer
+    misses: f64
 
 
 class FetchedRows(Struct, source=ROWS):

@@ -52,9 +52,9 @@ struct BestRows {
   }
 
   template <class Codec, int TEAM>
-  __device__ __forceinline__ void collect(TopK<Found, TEAM>& top, const Measure<Codec>& measure, u32 address, i64 fetched_to = -1) const {
+  __device__ __forceinline__ void collect(TopK<Found, TEAM>& top, const Measure<Codec>& measure, u32 address) const {
     top.make_room(TEAM, k);
-    if (const float score = measure(address, fetched_to); !isnan(score)) top.offer(Found::of(score, address));
+    if (const float score = measure(address); !isnan(score)) top.offer(Found::of(score, address));
   }
 
   __device__ void report(const Scan& scan, const Found* entries, int found, i64 query = blockIdx.x, int team = THREADS) const {

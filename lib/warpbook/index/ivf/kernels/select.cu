@@ -177,23 +177,6 @@ select_nearest(const Scan scan, const Filter filter, const BestRows best, const 
   else if (stopping.watched && threadIdx.x < WARP) stopping.decide(top.entries, found);
 }
 
-struct Shortlists {
-  const i64* slots;  // of which -1 is none
-  i64 length, step;  // of a query's, and from one query's to the next
-  const u32* places;  // if the scan's codes hold just these rows: where each lies
-};
-
-template <class Codec, int TEAM>
-__global__ void __launch_bounds__(TEAM, 1024 / TEAM)
-rescore_shortlist(const Scan scan, const Filter filter, const BestRows best, const Shortlists lists) {
-  auto top = best.collector<TEAM>();
-  for (i64 i = threadIdx.x; i - threadIdx.x < lists.length; i += TEAM) {
-    const i64 place = blockIdx.x * lists.step + i, slot = i < lists.length ? lists.slots[place] : -1;
-    best.collect(top, Measure<Codec>{scan, filter}, slot < 0 ? NOWHERE : address_of(scan, slot), lists.places && slot >= 0 ? i64(lists.places[place]) : -1);
-  }
-  best.report(scan, top.entries, top.keep(best.k), blockIdx.x, TEAM);
-}
-
 // Where the rows within a radius go, in no order. `count` goes on rising when they have no more room.
 struct RangeHits {
   i64* queries;

@@ -1,0 +1,53 @@
+// Measures rows that each query has listed, and says whether its list was long enough. One block takes a query.
+#include "best.cuh"
+
+struct Shortlists {
+  const i64* slots;       // of which -1 is none
+  const u32* places;      // if the scan's codes hold just these rows: where each lies
+  const float* by_codes;  // beside `slots`: the distances that put them in order. Null if the length is fixed.
+  u8* growths;            // by query
+  bool* alarm;            // or null: set where a list must grow
+  i64 length, step;       // of a query's, and from one query's to the next
+  double misses;
+};
+
+__device__ inline double tail_ratio(double x) { return (sqrt(x * x + 2.5464790894703255) - x) * 0.7853981633974483; }
+
+// As `growths` in shortlists.py. Sums are of the true scores less the codes', of their squares, and of the codes' scores.
+__device__ inline int growths(const Shortlists& lists, double errors, double squares, double scores, double last, double kth, i64 k) {
+  const double mean = errors / lists.length, scatter = sqrt(squares / lists.length - mean * mean);
+  const double margin = (last + mean - kth) / scatter, blur = scatter / (last - scores / lists.length);
+  const double density = expf(margin > 0 ? -margin * margin / 2 : 0) * 0.3989422804014327;
+  const double lacking = density * lists.length / k * (tail_ratio(margin - blur) - tail_ratio(margin));
+  return (lacking > lists.misses) + (lacking > fmax(lists.misses, 0.5));
+}
+
+template <class Codec, int TEAM>
+__global__ void __launch_bounds__(TEAM, 1024 / TEAM)
+rescore_shortlist(const Scan scan, const Filter filter, const BestRows best, const Shortlists lists) {
+  const i64 first = blockIdx.x * lists.step;
+  const auto by_codes = [&](i64 i) -> double { return nearest_first(lists.by_codes[first + i], scan.codes.inner_product); };
+  auto top = best.collector<TEAM>();
+  double errors = 0, squares = 0, scores = 0;
+  for (i64 i = threadIdx.x; i - threadIdx.x < lists.length; i += TEAM) {
+    top.make_room(TEAM, best.k);
+    const i64 slot = i < lists.length ? lists.slots[first + i] : -1;
+    if (slot < 0) continue;
+    const u32 address = address_of(scan, slot);
+    const float score = Measure<Codec>{scan, filter}(address, lists.places ? i64(lists.places[first + i]) : -1);
+    if (!isnan(score)) top.offer(Found::of(score, address));
+    if (!lists.by_codes) continue;
+    const double error = score - by_codes(i);
+    errors += error, squares += error * error, scores += by_codes(i);
+  }
+  const int found = top.keep(best.k);
+  best.report(scan, top.entries, found, blockIdx.x, TEAM);
+  if (!lists.by_codes) return;
+
+  errors = block_reduce<TEAM>(errors, Sum()), squares = block_reduce<TEAM>(squares, Sum()), scores = block_reduce<TEAM>(scores, Sum());
+  if (threadIdx.x) return;
+  const bool is_full = found == best.width && lists.slots[first + lists.length - 1] >= 0;
+  const int times = is_full ? growths(lists, errors, squares, scores, by_codes(lists.length - 1), top.entries[found - 1].value(), found) : 0;
+  lists.growths[blockIdx.x] = times;
+  if (times && lists.alarm) *lists.alarm = true;
+}
