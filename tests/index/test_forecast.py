@@ -60,7 +60,7 @@ def test_it_foretells_what_codes_and_probes_miss(metric):
 )
 def test_the_fastest_design_depends_on_the_data_and_the_recall(recall, blur, bytes_per_row, chosen):
     probes = np.sort(np.random.default_rng(0).lognormal(1.5, 2, 1000).clip(1, 4096))
-    seen = Forecast(10**6, 384, 10, forecast.GPU, 1 - recall, True, 4096, probes, np.array([blur]))
+    seen = Forecast(10**6, 384, 10, forecast.GPU, 1 - recall, 4096, probes, np.array([blur]))
     designs = plan.other_choices(10**6, 384, ["int8"])
     best = seen.ranked([own for own in designs if own.estimated_bytes(10**6, 384, True) <= 10**6 * bytes_per_row])[0]
     assert (best.storage, best.bits, best.on_host) == ("rabitq", *chosen)
@@ -76,8 +76,19 @@ def test_few_designs_are_built_and_ids_may_repeat(device, built, host_bytes, mos
     assert index.add(x[:1]) == 2**40 + 1
 
 
+@pytest.mark.parametrize("bytes_per_row", [45, 105])
+def test_without_queries_the_recall_holds_where_neighbours_lie_close(device, bytes_per_row):
+    """There is room for one bit a value, or for eight, which alone would do for the rows."""
+    x, queries = embeddings(4000, 0), embeddings(40, 1)
+    index = wb.build_index(x, max_bytes=bytes_per_row * len(x), max_host_bytes=2 * x.size, device=device)
+    assert (index.refine_storage, index.refine_on) == ("float16", "host")
+    order = wb.knn(queries, x, 310, device="cpu")[1]
+    assert misses(index.search(queries, 100)[1], order[:, :100]) <= 0.07
+    assert misses(index.search(queries, 10, deny=[wb.IdSet(own[:300]) for own in order])[1], order[:, 300:]) <= 0.07
+
+
 @pytest.mark.parametrize("blur", [0.01, 0.5, 3])
 def test_refine_rests_on_what_the_index_finds_however_wrong_the_forecast(blur):
     """The shortlist lacks a fifth up to a factor of 3, and then nothing."""
-    seen = Forecast(10**6, 384, 10, forecast.GPU, 0.05, True, 4096, np.arange(1, 100), np.array([blur]))
+    seen = Forecast(10**6, 384, 10, forecast.GPU, 0.05, 4096, np.arange(1, 100), np.array([blur]))
     assert 3 <= seen.refine(Design("rabitq", 4096, 0, 1, "float32"), lambda factor: 0.8 + 0.2 * (factor >= 3)) <= 4

@@ -155,15 +155,20 @@ class _Builder:
     def _designs(self) -> Iterator[Design]:
         (rows, dim), on_gpu = self.x.shape, self.call.card is not None
         storages = plan.whole_values(self.recall, on_gpu, self.queries is not None)
-        yield from (first := plan.first_choices(rows, self.recall, storages))
-        others = [
-            own for own in plan.other_choices(rows, dim, storages) if own not in first and self._may_do_better(own)
-        ]
-        if rows and others:
-            # Of the full rows' storages that fit, only the first is left to the forecast.
-            preferred = next((kind for kind in storages if any(own.on_host == kind for own in others)), None)
-            yield from self._forecast.ranked([own for own in others if own.on_host in (None, preferred)])
-            yield from self._forecast.ranked([own for own in others if own.on_host not in (None, preferred)])
+        first, others = plan.first_choices(rows, self.recall, storages), plan.other_choices(rows, dim, storages)
+        if self.queries is None:  # any may come, and only exact rows can tell closely spaced neighbours apart
+            yield from (own for own in first if own.storage != "int8")
+            yield from self._ranked([own for own in others if own.on_host not in (None, "int8")])
+        yield from first
+        others = [own for own in others if own not in first and self._may_do_better(own)]
+        # Of the full rows' storages that fit, only the first is left to the forecast.
+        preferred = next((kind for kind in storages if any(own.on_host == kind for own in others)), None)
+        yield from self._ranked([own for own in others if own.on_host in (None, preferred)])
+        yield from self._ranked([own for own in others if own.on_host not in (None, preferred)])
+
+    def _ranked(self, designs: list[Design]) -> list[Design]:
+        designs = list(filter(self._may_do_better, designs))
+        return self._forecast.ranked(designs) if designs and len(self.x) else []
 
     def _may_do_better(self, design: Design) -> bool:
         rows, dim = self.x.shape

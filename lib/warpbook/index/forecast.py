@@ -21,9 +21,6 @@ QUERIES, NEIGHBOURS, BLURS = 500, 10, 16  # that are looked at, of each query, a
 ROWS_PER_CENTRE, ITERATIONS = 24, 3  # rough centres show enough
 MOST_PROBES = 1024  # a neighbour that lies beyond counts as needing all lists
 FACTORS = np.array([1, 1.2, 1.4, 1.6, 1.8, 2, 2.3, 2.6, 3, 3.3, 3.6, 4, 4.5, 5, 6, 7, 8, 10, 12, 16, 24, 32, 48, 64])
-# Sampled rows are easy queries. Their shortlists may cost this share of the misses, and the factor is then raised to
-# this power, which with the longer shortlist of a second round allows for twice the blur.
-UNLISTED, HARDER = 0.2, 1.7
 FEWER_LISTS = 0.45  # with 1/n as many lists, a query scans n to this power as many rows
 
 
@@ -46,7 +43,6 @@ class Forecast:
     k: int
     prices: Prices
     allowed: float  # the share of the true neighbours that may be missed
-    knows_queries: bool
     nlist: int
     probes: Array  # ascending: how many lists it takes to reach each of some true neighbours
     blurs: Array  # for some queries: what a code with an error of 1 adds to a score, over the spacing of the best
@@ -57,7 +53,7 @@ class Forecast:
         """The `truth` must be of the rows `x`."""
         probes, blurs = _survey(x, truth, nlist) if len(truth.queries) else (np.ones(1), np.zeros(1))
         prices = GPU if is_cupy(truth.queries) else CPU
-        return cls(len(x), x.shape[1], truth.k, prices, 1 - recall, truth.own_costs is None, nlist, probes, blurs)
+        return cls(len(x), x.shape[1], truth.k, prices, 1 - recall, nlist, probes, blurs)
 
     def ranked(self, designs: list[Design]) -> list[Design]:
         """The fastest first. Those that seem unable to reach the recall come last, the most exact first."""
@@ -80,12 +76,7 @@ class Forecast:
             measured = np.maximum(1 - np.array([found[place] for place in tried]) / most, 0)
             errors = np.log((measured + slight) / (foretold[tried] + slight))
             missed = (foretold + slight) * np.exp(np.interp(np.arange(len(FACTORS)), tried, errors)) - slight
-        return float(self._factors[best])
-
-    @property
-    def _factors(self) -> Array:
-        """What real queries need, where the sampled ones need each of FACTORS."""
-        return FACTORS if self.knows_queries else np.minimum(FACTORS**HARDER, FACTORS[-1]).round(1)
+        return float(FACTORS[best])
 
     def _fastest(self, design: Design, unlisted: Array) -> int:
         """Its place among the factors. If none reaches the recall, it is the first that loses little."""
@@ -105,11 +96,9 @@ class Forecast:
             return np.array([scanning])
         missed, refining, most = self._missed(design.error(self.dim))[:1], 0, self.allowed
         if design.on_host:
-            missed = np.where(
-                unlisted <= (1 if self.knows_queries else UNLISTED) * most, missed + np.maximum(unlisted, 0), np.inf
-            )
+            missed = np.where(unlisted <= most, missed + np.maximum(unlisted, 0), np.inf)
             row = self.prices.shortlisting * self.dim + self.prices.fetching * design.host_bytes(1, self.dim)
-            refining = self._factors * self.k * row
+            refining = FACTORS * self.k * row
         places = (np.clip(1 - most + missed, 0, 1) * (len(self.probes) - 1)).round().astype(int)
         shares = np.minimum(self.probes[places] / self.nlist * (self.nlist / design.nlist) ** FEWER_LISTS, 1)
         return np.where(missed < 0.9 * most, shares * scanning + refining, np.inf)

@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import sys
 import weakref
 from collections.abc import Sequence
 from itertools import pairwise, starmap
@@ -14,9 +15,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from warpbook.runtime.arrays import address
+from warpbook.runtime.cores import on_cores
 
 SKIPPED_BYTES = 16 << 10  # between two rows. Reading so many in vain costs about what another call does.
 HELD_BYTES = 4 << 20  # that are read at a time
+THREADED_BYTES = 64 << 10  # a read, on average. With shorter ones, threads spend their time handing over the GIL.
 
 
 class OpenFile:
@@ -45,16 +48,19 @@ class OpenFile:
 
     def read(self, offsets: NDArray[np.int64], sizes: NDArray[np.int64]) -> NDArray[np.uint8]:
         """These pieces, joined."""
-        joined, start = np.empty(sizes.sum(), np.uint8), 0
-        room = joined.data
-        for offset, end in zip(offsets.tolist(), sizes.cumsum().tolist(), strict=True):
-            while start < end and (count := os.preadv(self._descriptor, [room[start:end]], offset)):
-                start, offset = start + count, offset + count
+        descriptor, pieces = self._descriptor, (offsets.tolist(), sizes.tolist())
+        if len(offsets) > 1 and sys.platform == "linux":  # a disk then works on all of them at once
+            for offset, size in zip(*pieces, strict=True):
+                os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+        joined = b"".join([os.pread(descriptor, size, offset) for offset, size in zip(*pieces, strict=True)])
         now = os.fstat(self._descriptor)
-        if start < len(joined) or (now.st_size, now.st_mtime_ns) != (self._opened.st_size, self._opened.st_mtime_ns):
+        if len(joined) < sizes.sum() or (now.st_size, now.st_mtime_ns) != (
+            self._opened.st_size,
+            self._opened.st_mtime_ns,
+        ):
             problem = "the file that holds the index's full rows has been cut or changed since; load it again"
             raise OSError(errno.EIO, problem, self.name)
-        return joined
+        return np.frombuffer(joined, np.uint8)
 
 
 class FileRows:
@@ -83,9 +89,12 @@ class FileRows:
         cuts = np.flatnonzero(np.diff(costs // HELD_BYTES, prepend=-1))
         is_apart[cuts] = True
 
-        for part in starmap(slice, pairwise([*cuts.tolist(), len(numbers)])):
+        def read(part: slice) -> None:
             own, firsts = offsets[part], np.flatnonzero(is_apart[part])
             sizes = own[np.append(firsts[1:], len(own)) - 1] + size - own[firsts]
             places = own + np.repeat(sizes.cumsum() - sizes - own[firsts], np.diff(firsts, append=len(own)))
             rows[order[part]] = sliding_window_view(self.source.read(own[firsts], sizes), size)[places]
+
+        parts = starmap(slice, pairwise([*cuts.tolist(), len(numbers)]))
+        list(on_cores(read, parts, len(cuts) if len(cuts) and costs[-1] > THREADED_BYTES * is_apart.sum() else 1))
         return rows

@@ -8,15 +8,17 @@ from warpbook.index.codecs.pool import PAGE, Pool
 from warpbook.index.ivf.host_rows import HostRows
 from warpbook.index.ivf.lists import Lists, StoredVectors
 from warpbook.index.ivf.structs import ROWS, FetchedRows
-from warpbook.runtime.arrays import Array
+from warpbook.runtime.arrays import Array, to_host
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import WARP, ceil_div, kernel, launch
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.pinning import address_on_card
+from warpbook.runtime.streaming import upload
 from warpbook.runtime.workspace import Workspace
-from warpbook.search.sources import distinct_rows, gathered
+from warpbook.search.sources import distinct_rows
 
 FEW_ROWS = 1 << 15  # cross the bus sooner than they are sorted
+BLOCKS_A_SM = 16
 
 
 def fetching_bytes(host: HostRows) -> int:
@@ -47,8 +49,9 @@ def _fetched(card: Card, workspace: Workspace, vectors: StoredVectors, slots: Ar
     tails = None if pool.tails is None else workspace.empty((len(pages) * PAGE,), np.uint32)
     source, numbers = address_on_card(host.codes), vectors.pool.pages
     if host.file is not None and count:  # which only the host can read
-        wanted, slots = distinct_rows(cp.where(slots < 0, slots, numbers.view(np.uint32).ravel()[slots]))
-        source, numbers = gathered(cp, host, wanted), None
+        wanted = cp.where(slots < 0, slots, numbers.view(np.uint32).ravel()[slots])
+        wanted, slots = distinct_rows(wanted.get() if count <= FEW_ROWS else wanted)
+        source, numbers, slots = upload(host[to_host(wanted)]), None, cp.asarray(slots)
     sorts = places is not None and host.file is None and count > FEW_ROWS
     requests = cp.empty(count, np.uint64) if sorts else None
     rows = FetchedRows(
@@ -69,5 +72,5 @@ def _fetched(card: Card, workspace: Workspace, vectors: StoredVectors, slots: Ar
         requests.sort()
     fetch = kernel(card, ROWS, f"fetch_rows<{'u8' if pool.body_bytes % 4 else 'u32'}>")
     if count:
-        workspace.launch(fetch, ceil_div(WARP * count, fetch.threads), rows)
+        workspace.launch(fetch, min(ceil_div(WARP * count, fetch.threads), BLOCKS_A_SM * card.sm_count), rows)
     return replace(pool, pages=pages, tails=tails)

@@ -62,7 +62,9 @@ class HostRows:
     def __getitem__(self, numbers: Array) -> Array:
         if self.file is None:
             return self.codes[numbers]
-        codes, in_file = np.empty((len(numbers), self.codes.shape[1]), np.uint8), numbers < self.first
+        if (in_file := numbers < self.first).all():
+            return self.file.rows_at(numbers.astype(np.int64))
+        codes = np.empty((len(numbers), self.codes.shape[1]), np.uint8)
         codes[in_file] = self.file.rows_at(numbers[in_file].astype(np.int64))
         codes[~in_file] = self.codes[numbers[~in_file] - self.first]
         return codes

@@ -64,10 +64,8 @@ __global__ void __launch_bounds__(256) list_requests(const FetchedRows rows) {
 // One warp a row, so that its reads cross the bus as few long ones. A row goes to the slot of a new pool that is its
 // place in `slots`. With `requests`, rows are read in order, and only for the first place that asks for them.
 template <class Unit>
-__global__ void __launch_bounds__(128) fetch_rows(const FetchedRows rows) {
+__device__ void fetch_row(const FetchedRows& rows, i64 turn) {
   constexpr int PIECE = sizeof(uint4), LOAD = WARP * sizeof(Unit), BATCH = 8;  // loads in flight
-  const i64 turn = grid_thread() / WARP;
-  if (turn >= rows.count) return;
   const u64 request = rows.requests ? rows.requests[turn] : rows.request(turn);
   const u32 number = request >> 32, place = request;
   if (number == rows.NONE) return;
@@ -94,6 +92,11 @@ __global__ void __launch_bounds__(128) fetch_rows(const FetchedRows rows) {
       if (in_row(at)) *reinterpret_cast<Unit*>(to) = loaded[i];
     }
   }
+}
+
+template <class Unit>
+__global__ void __launch_bounds__(128) fetch_rows(const FetchedRows rows) {
+  for (i64 turn = grid_thread() / WARP; turn < rows.count; turn += grid_threads() / WARP) fetch_row<Unit>(rows, turn);
 }
 
 // One warp a row of `out`, which is `width` long. If the rows `are_fetched`, the codes hold just them, in order.
