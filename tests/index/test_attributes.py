@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import warpbook as wb
 from warpbook.index import layers
-from warpbook.index.attributes import key_sets, table
+from warpbook.index.attributes import key_sets, matching, table
 
 MONDAY = dt.datetime(2024, 1, 1)
 VALUES = {
@@ -162,17 +162,16 @@ def test_attributes_follow_every_change(make, device, vectors, saved, history, s
 
 
 @pytest.mark.parametrize("kind", ["flat", "float32"])
-@pytest.mark.parametrize("held_keys", [key_sets.HELD_KEYS, 20])
-def test_many_different_filters_in_one_batch(make, vectors, monkeypatch, held_keys):
-    monkeypatch.setattr(key_sets, "MANY_SETS", 2)
-    monkeypatch.setattr(key_sets, "SMALL_SHARE", 0.4)
-    monkeypatch.setattr(key_sets, "HELD_KEYS", held_keys)
+@pytest.mark.parametrize(("few_keys", "at_a_time"), [(1024, 99), (12, 99), (12, 3)])
+def test_many_different_filters_in_one_batch(make, vectors, monkeypatch, few_keys, at_a_time):
+    monkeypatch.setattr(matching, "FEW_KEYS", few_keys)
+    monkeypatch.setattr(matching, "bytes_for_each", lambda _: key_sets.scratch_budget(None, None) // 2 // at_a_time)
     index, x, random = make(), vectors(150), np.random.default_rng(0)
     ids, columns = random.integers(0, 30, len(x)), random_columns(random, len(x))
     index.add(x, ids, attributes=columns)
     index.remove([3])
     rows = [row for row in rows_of(columns, ids.tolist(), range(len(x))) if row["id"] != 3]
-    for seed in range(8):
+    for seed in range(6):
         assert_answers(index, rows, x.astype(np.float64), vectors(12, seed + 1), random)
 
 
@@ -195,6 +194,33 @@ def test_queries_that_share_small_sets(device, vectors, k, by_tenant):
         costs = np.square(x[rows] - query.astype(np.float64)).sum(axis=1)
         np.testing.assert_allclose(distances[found_ids != -1], np.sort(costs)[:k], rtol=1e-5)
         assert set(found_ids) - {-1} == set(ids[rows[costs.argsort()[:k]]])
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("k", "nprobe"), [(5, None), (5, 3), (300, None)])
+def test_queries_with_their_own_ranges_get_what_they_would_alone(device, vectors, monkeypatch, k, nprobe):
+    """Ranges of no rows to nearly all, so that some are listed, some swept and some probed. One is common."""
+    monkeypatch.setattr(matching, "FEW_KEYS", 40)
+    x, index, random = vectors(2100), wb.IVFIndex(8, 64, device=device), np.random.default_rng(0)
+    days, tenants = random.permutation(len(x)), random.integers(0, 2, len(x))
+    index.train(x)
+    index.add(x, attributes={"day": days, "tenant": tenants})
+    index.remove(np.arange(50))
+    lengths = [0, 1, 30, 60, 90, 200, 500, 1500, 2000] * 4
+    asked = [(int(random.integers(100)), length, i % 3 == 0) for i, length in enumerate(lengths)]
+    asked += [(7, 900, False)] * key_sets.COMMON
+    where = [{"day": {"$gte": low, "$lt": low + length}} | ({"tenant": 1} if own else {}) for low, length, own in asked]
+    queries = vectors(len(asked), 1)
+    distances, ids = index.search(queries, k, nprobe, where=where)
+    for i, (low, length, own) in enumerate(asked):
+        rows = np.flatnonzero((days >= low) & (days < low + length) & (tenants >= own) & (np.arange(len(x)) >= 50))
+        found = ids[i][ids[i] != -1]
+        assert np.isin(found, rows).all() and len(set(found)) == min(k, len(rows))
+        if length <= 200:
+            costs = np.square(x[rows] - queries[i].astype(np.float64)).sum(axis=1)
+            assert_allclose(distances[i, : len(found)], np.sort(costs)[:k], rtol=1e-5)
+        if i < 9 or i == len(asked) - 1:
+            assert_array_equal(ids[i], index.search(queries[i : i + 1], k, nprobe, where=where[i])[1][0])
 
 
 def line(device="cpu", **attributes):
@@ -348,9 +374,7 @@ def endless():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_condition_is_an_error(where, error, message, monkeypatch):
-    monkeypatch.setattr(key_sets, "MANY_SETS", 2)
-    monkeypatch.setattr(key_sets, "SMALL_SHARE", 1)
+def test_a_bad_condition_is_an_error(where, error, message):
     index = line(tenant=["a", "b"], stock=[1, 2], day=[MONDAY] * 2)
     assert found(index, nested(31)) == [0]
     for call in (
@@ -433,6 +457,7 @@ def test_faiss_finds_the_callers_ids_in_a_file_without_removed_strings(make, vec
 def test_no_search_crosses_tenants_while_rows_change_hands(make, vectors, monkeypatch):
     """Even ids always belong to one tenant and odd ids to the other, while their keys are freed and used again."""
     monkeypatch.setattr(table, "SPARE_WORDS", 0)
+    monkeypatch.setattr(matching, "FEW_KEYS", 20)  # so a tenant's keys are listed at first, and later marked
     index, random = make(), np.random.default_rng(0)
 
     def replace_some(turn):
@@ -441,15 +466,15 @@ def test_no_search_crosses_tenants_while_rows_change_hands(make, vectors, monkey
         index.upsert(vectors(10, turn), ids, attributes={"odd": ids % 2 == 1, "note": notes})
         assert index.attributes(ids)["note"].tolist() == notes
 
-    def read(odd):
+    def read(*odds):
         while not writer.done():
-            ids = index.search(vectors(1), 60, where={"odd": odd})[1]
-            assert (ids[ids != -1] % 2 == odd).all()
+            found = index.search(vectors(len(odds)), 60, where=[{"odd": odd} for odd in odds])[1]
+            assert all((ids[ids != -1] % 2 == odd).all() for ids, odd in zip(found, odds, strict=True))
 
     replace_some(0)
     with ThreadPoolExecutor(4) as pool:
         writer = pool.submit(lambda: [replace_some(turn) for turn in range(60)])
-        list(pool.map(read, [True, False, True]))
+        list(pool.map(lambda odds: read(*odds), [[True], [False], [False, True]]))
     writer.result()
     held = index._state.table
     assert len(held.ids) < 80 and len(held.columns["note"].words.by_code) < 180

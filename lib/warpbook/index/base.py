@@ -86,6 +86,7 @@ class Index(ABC, Generic[S]):
     _state: State[S]
     _id_storage = "int64"
     _metrics: tuple[str, ...] = METRICS
+    _joins_marks = True  # as in `Queries`
     _breaks_ties_by_id = True  # in a range; otherwise by the order of the rows
 
     def __init__(self, dim: int, metric: str, device: str | None) -> None:
@@ -331,7 +332,7 @@ class Index(ABC, Generic[S]):
     ) -> Any:
         k = whole_number(k, "k", at_least=1)
         with self._call("search", queries) as call:
-            store, asked = self._asked(call, queries, allow, deny, where)
+            store, asked = self._asked(call, queries, allow, deny, where, options.get("max_memory"))
             dtype = self._distance_type(store, asked.vectors)
             results = Results(call, (asked.vectors,), k, self._metric, dtype, return_distances, out)
 
@@ -347,17 +348,21 @@ class Index(ABC, Generic[S]):
     ) -> tuple[Any, Any, Any]:
         radius = as_radius(radius)
         with self._call("range_search", queries) as call:
-            store, asked = self._asked(call, queries, allow, deny, where)
+            store, asked = self._asked(call, queries, allow, deny, where, options.get("max_memory"))
 
             def within(x: Array, filter: Filter) -> Ranges:
                 return self._within(call, store, x, radius, filter, most, **options)
 
             return asked.within(call, within, self._metric, most, self._breaks_ties_by_id).result(call)
 
-    def _asked(self, call: IndexCall, queries: ArrayLike, allow: Any, deny: Any, where: Any) -> tuple[S, Queries]:
+    def _asked(
+        self, call: IndexCall, queries: ArrayLike, allow: Any, deny: Any, where: Any, max_memory: int | None
+    ) -> tuple[S, Queries]:
         state, vectors = self._ready(call.what), call.reach(as_vectors(queries, "queries", self._dim, self._metric))
         filter = as_filter(allow, deny, len(vectors), len(state.store))
-        return state.store, Queries(vectors, filter, as_where(where, len(vectors)), state.table)
+        return state.store, Queries(
+            vectors, filter, as_where(where, len(vectors)), state.table, self._joins_marks, max_memory
+        )
 
     def _distance_type(self, store: S, queries: Array) -> np.dtype[Any]:
         return np.dtype(np.float32)

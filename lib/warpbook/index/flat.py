@@ -200,7 +200,7 @@ class FlatIndex(Index[FlatStore]):
     """
 
     _metrics = EXACT_METRICS
-    _breaks_ties_by_id = False
+    _breaks_ties_by_id = _joins_marks = False
 
     def __init__(self, dim: int, metric: str = "l2", *, device: str | None = None) -> None:
         super().__init__(dim, metric, device)

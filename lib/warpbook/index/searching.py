@@ -23,6 +23,8 @@ class Queries(NamedTuple):
     filter: Filter = Filter()
     where: Where | None = None
     table: Table | None = None
+    joins_marks: bool = True  # whether the store can search together queries that each have `Marked` keys
+    max_memory: int | None = None
 
     def some(self, numbers: Array) -> "Queries":
         """Those with these ascending numbers."""
@@ -31,13 +33,14 @@ class Queries(NamedTuple):
         where, listed = self.where, numbers.tolist()
         if where is not None and where.choices is not None:
             where = Where.of_each(where.conditions[where.choices[number]] for number in listed)
-        return Queries(_rows(self.vectors, numbers), self.filter.of(listed), where, self.table)
+        return self._replace(vectors=_rows(self.vectors, numbers), filter=self.filter.of(listed), where=where)
 
     def by_filter(self, call: Call) -> Iterable[tuple[Array, Filter]]:
         """The ascending numbers of some queries, with their filter as the store takes it."""
         if self.table is None:
             return [(np.arange(len(self.vectors)), self.filter_by_id())]
-        return filters_by_key(call.card, self.table, self.filter, self.where, len(self.vectors))
+        asked = self.filter, self.where, len(self.vectors), self.joins_marks, self.max_memory
+        return filters_by_key(call.card, self.table, *asked)
 
     def nearest(self, call: Call, search: Callable[[Array, Filter], Blocks]) -> Blocks:
         """`search` is the store's."""

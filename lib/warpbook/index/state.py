@@ -8,12 +8,12 @@ import numpy as np
 
 from warpbook.index.attributes.columns import Column
 from warpbook.index.attributes.conditions import Condition
-from warpbook.index.attributes.matching import Wanted, matches, no_attributes
+from warpbook.index.attributes.matching import marked, no_attributes
 from warpbook.index.attributes.table import Table
 from warpbook.index.ids import first_places, made
 from warpbook.runtime.arrays import Array, to_host
 from warpbook.runtime.call import Call
-from warpbook.search.filters import is_among
+from warpbook.search.filters import Filter, is_among
 
 
 class Store(Protocol):
@@ -80,7 +80,7 @@ class State(Generic[S]):
             return State(self.store.without(call, ids))
         keys = table.keys_of(ids)
         if condition is not None:
-            keys = keys[matches(call.card, table, Wanted(condition), keys)]
+            keys = keys[Filter(marked(call.card, table, condition, None)).mask(keys)]
         return State(self.store.without(call, keys), table.without(keys)) if len(keys) else self
 
     def changed(self, call: Call, ids: Array, columns: dict[str, Column]) -> tuple["State[S]", Array]:

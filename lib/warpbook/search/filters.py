@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -58,6 +58,8 @@ class IdSet:
     [[3, 7]]
     """
 
+    _span: tuple[int, int] | None = None  # as in cuda/filter.cuh, of a set that serves one call on one GPU
+
     def __init__(self, ids: ArrayLike) -> None:
         self._hold(ids, "ids")
 
@@ -94,21 +96,45 @@ class IdSet:
 
 
 class Marked(IdSet):
-    """The numbers of the `marks` that are true, for one call on their device. They are listed only if that is needed.
+    """The numbers of the `bits` that are set, lowest first in each byte, for one call on their device.
 
-    Only those numbers may be looked up that have a mark.
+    They are listed and counted only if that is needed. Only those numbers may be looked up that have a bit.
     """
 
-    def __init__(self, marks: Array) -> None:
-        self.marks = marks
+    def __init__(self, bits: Array, count: int | None = None) -> None:
+        self.bits = bits
+        if count is not None:
+            self._count = count
+
+    def booleans(self) -> Array:
+        return array_module(self.bits).unpackbits(self.bits, bitorder="little").view(bool)
+
+    @property
+    def _span(self) -> tuple[int, int]:  # type: ignore[override]
+        return self.bits.data.ptr, -1
 
     @cached_property
     def _copies(self) -> dict[int | None, Array]:  # type: ignore[override]
-        return {gpu_of(self.marks): array_module(self.marks).flatnonzero(self.marks)}
+        return {gpu_of(self.bits): array_module(self.bits).flatnonzero(self.booleans())}
 
     @cached_property
     def _count(self) -> int:  # type: ignore[override]
-        return int(array_module(self.marks).count_nonzero(self.marks))
+        return int(array_module(self.bits).count_nonzero(self.booleans()))
+
+
+class Listed(IdSet):
+    """Ascending ids in part of an array, for one call on its device. It is quicker to make than a view."""
+
+    def __init__(self, whole: Array, start: int, count: int) -> None:
+        self._whole, self._start, self._count = whole, start, count
+
+    @property
+    def _span(self) -> tuple[int, int]:  # type: ignore[override]
+        return self._whole.data.ptr + 8 * self._start, self._count
+
+    @cached_property
+    def _copies(self) -> dict[int | None, Array]:  # type: ignore[override]
+        return {gpu_of(self._whole): self._whole[self._start : self._start + self._count]}
 
 
 class OwnSets(tuple[IdSet, ...]):
@@ -150,28 +176,22 @@ def ids_on(id_set: IdSet, gpu: int | None) -> Array:
 
 def spans_on(sets: Sequence[IdSet], gpu: int) -> list[tuple[int, int]]:
     """The address and count of each set on the current GPU. They go in one copy, since there may be thousands."""
+    if all(spans := list(map(attrgetter("_span"), sets))):
+        return spans
     if missing := list(dict.fromkeys([id_set for id_set in sets if gpu not in id_set._copies])):
         joined, start = cp.asarray(np.concatenate([ids_on(id_set, None) for id_set in missing])), 0
         cp.cuda.get_current_stream().synchronize()
         for id_set in missing:
             id_set._copies.setdefault(gpu, joined[start : start + len(id_set)])
             start += len(id_set)
-    return [(id_set._copies[gpu].data.ptr, id_set._count) for id_set in sets]
+    return [id_set._span or (id_set._copies[gpu].data.ptr, id_set._count) for id_set in sets]
 
 
 def sorted_id_set(ids: Array) -> IdSet:
-    """It keeps this int64 array, whose ids ascend and do not repeat."""
-    return sorted_id_sets(ids, [0, len(ids)])[0]
-
-
-def sorted_id_sets(ids: Array, bounds: list[int]) -> list[IdSet]:
-    """Likewise of the part of `ids` between each two `bounds`."""
-    sets = [IdSet.__new__(IdSet) for _ in bounds[1:]]
-    if (gpu := gpu_of(ids)) is not None:
-        cp.cuda.get_current_stream().synchronize()  # a search may come on another stream
-    for id_set, (start, stop) in zip(sets, pairwise(bounds), strict=True):
-        id_set._count, id_set._copies = stop - start, {gpu: ids[start:stop]}
-    return sets
+    """It keeps this NumPy array of int64, whose ids ascend and do not repeat."""
+    id_set = IdSet.__new__(IdSet)
+    id_set._count, id_set._copies = len(ids), {None: ids}
+    return id_set
 
 
 def is_among(ids: Array, ascending: Array) -> Array:
@@ -185,7 +205,7 @@ def is_among(ids: Array, ascending: Array) -> Array:
 
 def _holds(id_set: IdSet, ids: Array) -> Array:
     if isinstance(id_set, Marked):  # a slot that holds no row may have any id
-        return id_set.marks.take(ids, mode="clip") if gpu_of(ids) is None else id_set.marks.take(ids)
+        return id_set.booleans().take(ids, mode="clip") if gpu_of(ids) is None else id_set.booleans().take(ids)
     return is_among(ids, ids_on(id_set, gpu_of(ids)))
 
 
@@ -254,7 +274,7 @@ class Filter:
     def on_card(self, gpu: int) -> DeviceFilter:
         """For `permits` in cuda/filter.cuh, on the current GPU. This filter must outlive the launch."""
         allow_step, deny_step = (int(isinstance(sets, tuple)) for sets in (self.allow, self.deny))
-        marks = self.allow.marks if isinstance(self.allow, Marked) else None
+        marks = self.allow.bits if isinstance(self.allow, Marked) else None
         allow, deny = _table(self.allow if marks is None else None, gpu), _table(self.deny, gpu)
         return DeviceFilter(allow=allow, deny=deny, allow_step=allow_step, deny_step=deny_step, marks=marks)
 

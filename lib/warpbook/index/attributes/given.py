@@ -93,13 +93,13 @@ def _of_one_kind(values: Any, what: str) -> Any:
     if not all(isinstance(value, SCALARS) for value in compress(values, present)):
         return values  # for Arrow's name of their type
     held = [as_value(what, value) if is_present else None for value, is_present in zip(values, present, strict=True)]
-    if len(families := sorted({value.family for value in held if value})) > 1:
+    if len(families := sorted({value[0] for value in held if value})) > 1:
         raise TypeError(f"{what} has {' and '.join(families)}; its values must be all of one kind")
     if not (families and families[0].startswith("times")):
         return values
-    unit, step = ("ns", 1) if any(value.value % 1000 for value in held if value) else ("us", 1000)
+    unit, step = ("ns", 1) if any(value[1] % 1000 for value in held if value) else ("us", 1000)
     zone = "UTC" if families[0] == Kind("datetime64[ns]", zoned=True).family else None
-    return pa.array([value and value.value // step for value in held], pa.timestamp(unit, zone))
+    return pa.array([value and value[1] // step for value in held], pa.timestamp(unit, zone))
 
 
 def _decoded(array: Any, what: str) -> Column:

@@ -1,186 +1,84 @@
-"""Turns `where=`, `allow=` and `deny=` into sets of keys, which a store takes as it would sets of ids.
+"""Turns `where=`, `allow=` and `deny=` into sets of keys, which a store takes as it would sets of ids."""
 
-A condition is judged for every row, in one pass. But one that lists values or ids, such as a tenant's, may be one of
-thousands in a batch. Those are cut from a sorted column where they can be, and remembered.
-"""
-
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import chain, repeat
-from typing import Any
+from collections.abc import Iterator
+from itertools import repeat
 
 import numpy as np
 
-from warpbook.index.attributes.columns import MISSING
-from warpbook.index.attributes.conditions import Combination, Comparison, Condition, Where
-from warpbook.index.attributes.matching import Wanted, column_named, each_matches, listed_codes, matches
+from warpbook.index.attributes import matching
+from warpbook.index.attributes.conditions import Where
 from warpbook.index.attributes.table import Table
 from warpbook.runtime.arrays import Array, array_module, to_host
 from warpbook.runtime.devices import Card
-from warpbook.runtime.lazy import cp
-from warpbook.search.filters import Filter, IdSet, Marked, OwnSets, numbered, sorted_id_set, sorted_id_sets
+from warpbook.runtime.memory import scratch_budget
+from warpbook.search.filters import Filter, IdSet, Listed, OwnSets, numbered
 
-MANY_SETS = 8  # to make so many, sorting a column once is quicker than reading it for each
-SMALL_SHARE = 1 / 32  # of the rows. A larger set is found sooner by reading them all.
-HELD_KEYS = 1 << 24  # in the sets that are made together, and in those of the queries that are searched together
-SET_COST = 64  # what Python spends on a remembered set, in keys
-REMEMBERED_KEYS = 1 << 18  # and two for each row
-IDS = "$id"  # in place of an attribute's name
-
-Numbered = Iterator[tuple[int, IdSet]]  # in no order
+SMALL_BYTES = 32 << 20  # are taken without asking what the card has free, which is slow
+COMMON = 16  # queries. Marks that so many share are worth a search of their own.
 
 
 def filters_by_key(
-    card: Card | None, table: Table, filter: Filter, where: Where | None, queries: int
+    card: Card | None, table: Table, filter: Filter, where: Where | None, queries: int, joins: bool, memory: int | None
 ) -> Iterator[tuple[Array, Filter]]:
-    """The ascending numbers of some queries, with their filter. Unless the sets are huge, that is all of them."""
-    conditions, choices = where or ([None], None)
-    if not isinstance(filter.allow, tuple):
-        allowed = list(zip(conditions, repeat(filter.allow)))
+    """The ascending numbers of some queries, with their filter.
+
+    Those that each have few keys come together. So do those that each have many, if the store `joins` them.
+    """
+    (conditions, choices), allow, deny = where or ([None], None), filter.allow, filter.deny
+    if isinstance(deny, tuple):
+        deny = OwnSets.among(_keys_of_each(card, table, (own := OwnSets.of(deny)).distinct), own.places)
+    elif deny is not None:
+        deny = matching.marked(card, table, None, deny)
+    if isinstance(allow, tuple):
+        own_conditions = conditions * queries if choices is None else map(conditions.__getitem__, choices)
+        wanted, choices = numbered(zip(own_conditions, allow, strict=True))
     else:
-        own = conditions * queries if choices is None else map(conditions.__getitem__, choices)
-        allowed, choices = numbered(zip(own, filter.allow, strict=True))
-    if (deny := filter.deny) is not None:
-        denied = OwnSets.of(deny if isinstance(deny, tuple) else [deny])
-        sets = _remembered(table).look_up([(None, ids) for ids in denied.distinct])
-        missing = {number: Wanted(None, denied.distinct[number]) for number, keys in enumerate(sets) if keys is None}
-        for number, keys in _new_sets(card, table, missing):
-            sets[number] = keys
-        deny = OwnSets.among(sets, denied.places) if isinstance(deny, tuple) else sets[0]
-    if len(allowed) < 2:
-        yield np.arange(queries), Filter(_marked(card, table, Wanted(*allowed[0])) if allowed else None, deny)
+        wanted = list(zip(conditions, repeat(allow)))
+    if len(wanted) < 2 or choices is None:
+        is_open = not wanted or wanted[0] == (None, None)
+        yield np.arange(queries), Filter(None if is_open else matching.marked(card, table, *wanted[0]), deny)
         return
-    for numbers, allow in _in_groups(card, table, allowed):
-        places = np.full(len(allowed), -1)
-        places[numbers] = np.arange(len(numbers))
-        members = np.flatnonzero((places := places[choices]) >= 0)
-        own_deny = deny if len(members) == queries else Filter(deny=deny).of(members.tolist()).deny
-        yield members, Filter(OwnSets.among(allow, places[members]) if isinstance(allow, list) else allow, own_deny)
+
+    is_rare = (np.bincount(choices, minlength=len(wanted)) < COMMON) & (joins and card is not None)
+    each = matching.bytes_for_each(table)
+    is_small = memory is None and len(wanted) * each <= SMALL_BYTES
+    step = len(wanted) if is_small else max(1, scratch_budget(card, memory) // 2 // each)
+    for first in range(0, len(wanted), step):
+        part = wanted[first : first + step]
+        sets = matching.sets_of_each(card, table, part) if where else _keys_of_each(card, table, [x[1] for x in part])
+        groups: dict[object, list[int]] = {}
+        for number, keys in enumerate(sets, first):
+            if wanted[number] == (None, None):
+                sets[number - first] = None  # type: ignore[call-overload]
+                groups[None] = [number]
+            else:
+                groups.setdefault(type(keys) if type(keys) is Listed or is_rare[number] else number, []).append(number)
+        for numbers in groups.values():
+            places = np.full(len(wanted), -1)
+            places[numbers] = np.arange(len(numbers))
+            members, own_sets = np.flatnonzero((places := places[choices]) >= 0), [sets[n - first] for n in numbers]
+            own_deny = deny if len(members) == queries else Filter(deny=deny).of(members.tolist()).deny
+            is_shared = len(numbers) == 1 and type(own_sets[0]) is not Listed
+            yield members, Filter(own_sets[0] if is_shared else OwnSets.among(own_sets, places[members]), own_deny)
+        del sets, own_sets  # the next ones take their place
 
 
-def _marked(card: Card | None, table: Table, wanted: Wanted) -> Marked | None:
-    return None if wanted.condition is None and wanted.ids is None else Marked(matches(card, table, wanted))
+def _keys_of_each(card: Card | None, table: Table, sets: list[IdSet]) -> list[IdSet]:
+    """Of the rows that have these ids. Small sets are looked up, so that thousands cost no more than their size."""
+    most = matching.most_listed(table)
+    found = iter(_looked_up(table, [ids for ids in sets if len(ids) <= most]))
+    return [next(found) if len(ids) <= most else matching.marked(card, table, None, ids) for ids in sets]
 
 
-def _in_groups(card: Card | None, table: Table, allowed: list[Any]) -> Iterator[tuple[list[int], Any]]:
-    """The numbers of some that are wanted, with a list of their sets; or of a single one, with its marks."""
-    found, missing = _remembered(table).look_up(allowed), {}
-    for number in [number for number, keys in enumerate(found) if keys is None]:
-        if (wanted := Wanted(*allowed[number])).ids is None and _listing(wanted.condition) is None:
-            yield [number], _marked(card, table, wanted)
-        else:
-            missing[number] = wanted
-    numbers = [number for number, keys in enumerate(found) if keys is not None]
-    sets, held = list(map(found.__getitem__, numbers)), 0
-    for number, keys in _new_sets(card, table, missing):
-        numbers.append(number)
-        sets.append(keys)
-        if (held := held + len(keys)) > HELD_KEYS:
-            yield numbers, sets
-            numbers, sets, held = [], [], 0
-    if numbers:
-        yield numbers, sets
-
-
-def _remembered(table: Table) -> "_Remembered":
-    found: _Remembered = table.memo.get("sets") or table.memo.setdefault("sets", _Remembered())
-    return found
-
-
-class _Remembered:
-    """Sets are kept until the table changes, or there are too many."""
-
-    def __init__(self) -> None:
-        self.sets: dict[Wanted, IdSet] = {}
-        self.cost = 0
-
-    def look_up(self, wanted: list[Any]) -> list[Any]:
-        """A set or None for each. Plain pairs will do, and are much quicker to make."""
-        return list(map(self.sets.get, wanted))
-
-    def add(self, wanted: Wanted, keys: IdSet, most: int) -> None:
-        cost = len(keys) + len(wanted.ids or ()) + SET_COST * (1 + _values_in(wanted.condition))
-        if self.cost + cost > most:
-            self.sets, self.cost = {}, 0
-        self.sets[wanted] = keys
-        self.cost += cost
-
-
-def _values_in(condition: Condition | None) -> int:
-    if isinstance(condition, Combination):
-        return sum(map(_values_in, condition.parts))
-    return 0 if condition is None else len(condition.values)
-
-
-def _new_sets(card: Card | None, table: Table, wanted: dict[int, Wanted]) -> Numbered:
-    remembered = _remembered(table)
-    for number, keys in _made_sets(card, table, wanted):
-        remembered.add(wanted[number], keys, 2 * len(table.ids) + REMEMBERED_KEYS)
-        yield number, keys
-
-
-def _made_sets(card: Card | None, table: Table, wanted: dict[int, Wanted]) -> Numbered:
-    by_column, left = defaultdict[str, dict[int, Sequence[int]]](dict), set(wanted)
-    for number, (condition, ids) in wanted.items() if len(wanted) >= MANY_SETS else ():
-        if (listing := _listing(condition)) is not None:
-            by_column[listing.name][number] = listed_codes(listing, column_named(listing.name, table.columns))
-        elif ids is not None and len(ids) <= SMALL_SHARE * len(table.ids):
-            by_column[IDS][number] = ids.ids
-    for name, listed in by_column.items():
-        for number, keys in _small_sets(card, table, wanted, name, listed):
-            left.remove(number)
-            yield number, keys
-    for number in left:
-        yield number, sorted_id_set(array_module(table.ids).flatnonzero(matches(card, table, wanted[number])))
-
-
-def _listing(condition: Condition | None) -> Comparison | None:
-    """A part that lists values, one of which every row that satisfies the whole must have."""
-    if isinstance(condition, Combination):
-        return next(filter(None, map(_listing, condition.parts)), None) if condition.operator == "$and" else None
-    return condition if condition is not None and condition.operator == "$in" else None
-
-
-def _small_sets(
-    card: Card | None, table: Table, wanted: dict[int, Wanted], name: str, listed: dict[int, Sequence[int]]
-) -> Numbered:
-    """Of those that are wanted, the ones whose `listed` codes few rows have in this column. No other row is read."""
-    xp, rows, (order, ascending) = array_module(table.ids), len(table.ids), _sorted(table, name)
-    owners = np.repeat(np.arange(len(listed)), list(map(len, listed.values())))
-    lists = listed.values()
-    codes = xp.asarray(np.concatenate(list(lists)) if name == IDS else np.fromiter(chain(*lists), np.int64))
-    starts, stops = (to_host(ascending.searchsorted(codes, side)) for side in ("left", "right"))
-    sizes = np.bincount(owners, stops - starts, len(listed))
-    is_small = sizes <= SMALL_SHARE * rows
-    parts = np.where(is_small, np.cumsum(sizes * is_small) // HELD_KEYS, -1)
-    for part in np.unique(parts[is_small]):
-        numbers, taken = np.array(list(listed))[parts == part].tolist(), parts[owners] == part
-        ends, own_numbers = (stops - starts)[taken].cumsum(), np.cumsum(parts == part)[owners[taken]] - 1
-        places = xp.arange(int(sizes[parts == part].sum()))
-        spans = xp.asarray(ends).searchsorted(places, "right")
-        own, keys = xp.asarray(own_numbers)[spans], order[xp.asarray(stops[taken] - ends)[spans] + places]
-        keys = xp.sort(own * rows + keys) - own * rows
-        if not all(_is_only_a_list(wanted[number]) for number in numbers):
-            kept = xp.flatnonzero(each_matches(card, table, [wanted[number] for number in numbers], keys, own))
-            own, keys = own[kept], keys[kept]
-        bounds = own.searchsorted(xp.arange(len(numbers) + 1)).tolist()
-        yield from zip(numbers, sorted_id_sets(keys, bounds), strict=True)
-
-
-def _is_only_a_list(wanted: Wanted) -> bool:
-    return wanted.condition is None or (wanted.ids is None and isinstance(wanted.condition, Comparison))
-
-
-def _sorted(table: Table, name: str) -> tuple[Array, Array]:
-    """The keys in the order of their rows' codes or ids, and those in that order. A key with no row is never listed."""
-    if name not in (orders := table.memo.setdefault("orders", {})):
-        xp = array_module(table.ids)
-        # A copy, since an add may be filling spare keys.
-        codes = table.ids.copy() if name == IDS else xp.where(table.ids == -1, MISSING, table.columns[name].codes)
-        order = xp.argsort(codes)
-        both = order, codes[order]
-        if xp is not np:
-            cp.cuda.get_current_stream().synchronize()  # a search may come on another stream
-        orders[name] = both
-    found: tuple[Array, Array] = orders[name]
-    return found
+def _looked_up(table: Table, sets: list[IdSet]) -> list[Listed]:
+    xp, sizes = array_module(table.ids), np.cumsum([0, *map(len, sets)])
+    if not sizes[-1]:
+        return [Listed(table.ids, 0, 0) for _ in sets]
+    (ascending, order), ids = table.by_id, xp.asarray(np.concatenate([each.ids for each in sets]))
+    starts, stops = (ascending.searchsorted(ids, side) for side in ("left", "right"))
+    ends = (stops - starts).cumsum()
+    bounds = np.append(0, to_host(ends))[sizes]
+    places = xp.arange(int(bounds[-1]))
+    keys = order[(stops - ends)[ends.searchsorted(places, "right")] + places]
+    apart = xp.asarray(bounds[1:]).searchsorted(places, "right") * len(table.ids)
+    return list(map(Listed, repeat(xp.sort(keys + apart) - apart), bounds.tolist(), np.diff(bounds).tolist()))

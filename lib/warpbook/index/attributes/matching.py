@@ -1,46 +1,45 @@
-"""Works out which rows satisfy a condition, on whichever device their columns lie."""
+"""Works out which rows satisfy conditions, on whichever device their columns lie.
+
+Conditions of one shape become tests together, a list of values at a time, and a GPU judges all in one launch.
+"""
 
 import math
 import operator
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from warpbook.index.attributes.columns import MISSING, NANOSECONDS, Column, float_codes
-from warpbook.index.attributes.conditions import Combination, Comparison, Condition, Value, time_in_text
+from warpbook.index.attributes.conditions import Combination, Comparison, Condition, Shape, Value, time_in_text
 from warpbook.index.attributes.table import Table
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import launch
+from warpbook.runtime.kernels import WARP, ceil_div, kernel
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import upload
-from warpbook.search.filters import IdSet, is_among, sorted_id_set, spans_on
+from warpbook.search.filters import IdSet, Listed, Marked, is_among, sorted_id_set, spans_on
 
-LOWEST, HIGHEST = MISSING + 1, 2**63 - 1
+LOWEST, HIGHEST, NOTHING = MISSING + 1, 2**63 - 1, (1, 0)
 ORDERS = {"$lt": operator.lt, "$lte": operator.le, "$gt": operator.gt, "$gte": operator.ge}
+FEW_KEYS = 1024  # are listed, however small the table
 MATCH = Path(__file__).parent / "kernels" / "match.cu"
-SATISFIED, FAILED, STEP, FEW_STEPS = -1, -2, struct.Struct("7q"), 8  # as in match.cu
+SATISFIED, FAILED, STEP, FEW_STEPS, WORDS, CONDITIONS = -1, -2, struct.Struct("5q2i"), 8, 8, 32  # as in match.cu
 
-
-class Wanted(NamedTuple):
-    """The rows that satisfy the `condition` and have one of the `ids`, where each is given."""
-
-    condition: Condition | None
-    ids: IdSet | None = None
+Wanted = tuple[Condition | None, IdSet | None]  # the rows that satisfy it and have one of the ids, where each is given
 
 
 class _Test(NamedTuple):
-    """Passed by a code that lies in the span, and is among those `listed` if there is a list."""
+    """For each of some conditions, the lowest and highest code that pass it; or else the set of those that do."""
 
     codes: Array  # by key
-    lowest: int = MISSING
-    highest: int = HIGHEST
-    listed: IdSet | None = None
+    spans: list[tuple[int, int]] | None
+    sets: list[IdSet] | None = None
 
 
 class _Tests(NamedTuple):
@@ -48,88 +47,140 @@ class _Tests(NamedTuple):
     parts: list["_Test | _Tests"]
 
 
-def matches(card: Card | None, table: Table, wanted: Wanted, keys: Array | None = None) -> Array:
-    """Booleans for every key of the table, or for these."""
-    tests = _tests_for(wanted, table)
-    return (
-        _passed(tests, slice(None) if keys is None else keys) if card is None else _on_card(card, table, [tests], keys)
-    )
+def marked(card: Card | None, table: Table, condition: Condition | None, ids: IdSet | None) -> Marked:
+    """The keys of the rows that are `Wanted`. It does not wait for the card."""
+    tests = _tests_for([(condition, ids)], table)
+    if card is None:
+        return Marked(np.packbits(_passed(tests, 0), bitorder="little"))
+    return Marked(_marks_on_card(card, table, [([0], tests)], 1))
 
 
-def each_matches(card: Card | None, table: Table, wanted: Sequence[Wanted], keys: Array, owners: Array) -> Array:
-    """Booleans for `keys`, each judged by the one of `wanted` that has its number in `owners`. Those ascend."""
-    tests = [_tests_for(each, table) for each in wanted]
-    if card is not None:
-        return _on_card(card, table, tests, keys, owners)
-    return np.concatenate(list(map(_passed, tests, np.split(keys, owners.searchsorted(np.arange(1, len(tests)))))))
+def most_listed(table: Table) -> int:
+    """Keys. Beyond so many, their marks take less room."""
+    return max(len(table.ids) // 64, min(len(table.ids), FEW_KEYS))
 
 
-def _tests_for(wanted: Wanted, table: Table) -> _Tests:
-    """Every comparison is looked at, so every mistake is found whatever the rows are."""
-    has_row = _Tests("$not", [_Test(table.ids, -1, -1)]) if wanted.ids is None else _Test(table.ids, listed=wanted.ids)
-    return _Tests("$and", [has_row] if wanted.condition is None else [_in_codes(wanted.condition, table), has_row])
+def bytes_for_each(table: Table) -> int:
+    return 8 * most_listed(table) + 4 * _words(table)
 
 
-def _in_codes(condition: Condition, table: Table) -> _Test | _Tests:
-    if isinstance(condition, Combination):
-        return _Tests(condition.operator, [_in_codes(part, table) for part in condition.parts])
-    column = column_named(condition.name, table.columns)
-    if condition.operator in ORDERS and column.kind.dtype not in ("str", "null"):
-        lowest, highest = _span(condition, column)
-        return _Test(column.codes, lowest, highest) if lowest <= highest else _Test(column.codes, 1, 0)
-    if len(codes := listed_codes(condition, column)) > 1:
-        among = _Test(column.codes, listed=sorted_id_set(np.array(codes, np.int64)))
+def sets_of_each(card: Card | None, table: Table, wanted: Sequence[Wanted]) -> list[IdSet]:
+    """The keys of each: `Listed` if they are few, and otherwise `Marked`."""
+    by_shape: dict[object, list[int]] = {}
+    for number, (condition, ids) in enumerate(wanted):
+        by_shape.setdefault((condition and condition[0], ids is None), []).append(number)
+    groups = [(numbers, _tests_for([wanted[n] for n in numbers], table)) for numbers in by_shape.values()]
+    most, words = most_listed(table), _words(table)
+    if card is None:
+        found = dict(_sets_on_host(groups, most))
+        return [found[number] for number in range(len(wanted))]
+    marks = _marks_on_card(card, table, groups, len(wanted)).reshape(len(wanted), -1)
+    counts, lists = cp.empty(len(wanted), np.int64), cp.empty(len(wanted) * most, np.int64)
+    kernel(card, MATCH, "list_marks")(len(wanted), marks, words, most, counts, lists)
+    return [
+        Listed(lists, number * most, count) if count <= most else Marked(marks[number], count)
+        for number, count in enumerate(counts.tolist())
+    ]
+
+
+def _sets_on_host(groups: list[tuple[list[int], _Tests]], most: int) -> Iterator[tuple[int, IdSet]]:
+    for numbers, tests in groups:
+        for place, number in enumerate(numbers):
+            if (count := np.count_nonzero(passed := _passed(tests, place))) <= most:
+                yield number, Listed(np.flatnonzero(passed), 0, int(count))
+            else:
+                yield number, Marked(np.packbits(passed, bitorder="little"), int(count))
+
+
+def _tests_for(wanted: list[Any], table: Table) -> _Tests:
+    """Of conditions with one shape. Every comparison is looked at, so every mistake is found whatever the rows are."""
+    (first, ids), parts = wanted[0], list[_Test | _Tests]()
+    if first is not None:
+        parts.append(_in_codes(first[0], list(zip(*[each[0][1] for each in wanted], strict=True)), table))
+    if ids is None:
+        parts.append(_Tests("$not", [_Test(table.ids, [(-1, -1)] * len(wanted))]))
     else:
-        among = _Test(column.codes, codes[0], codes[0]) if codes else _Test(column.codes, 1, 0)
-    if condition.operator == "$nin":
-        return _Tests("$and", [_Test(column.codes, LOWEST), _Tests("$not", [among])])
-    return among
+        parts.append(_Test(table.ids, None, [each[1] for each in wanted]))
+    return _Tests("$and", parts)
 
 
-def _passed(tests: _Test | _Tests, keys: Array | slice) -> Array:
+def _in_codes(shape: Shape, operands: list[Any], table: Table) -> _Test | _Tests:
+    """`operands` has, for each comparison, that of each condition."""
+    if isinstance(shape, Combination):
+        return _Tests(shape.operator, [_in_codes(part, operands, table) for part in shape.parts])
+    column, own = column_named(shape.name, table.columns), operands[shape.place]
+    if shape.operator in ("$in", "$nin") or (shape.operator in ORDERS and column.kind.dtype == "str"):
+        sets = {each: sorted_id_set(_listed_codes(shape, each, column)) for each in set(own)}
+        test = _Test(column.codes, None, [sets[each] for each in own])
+    else:
+        test = _Test(column.codes, _spans(shape, own, column))
+    if shape.operator in ("$ne", "$nin"):
+        return _Tests("$and", [_Test(column.codes, [(LOWEST, HIGHEST)] * len(own)), _Tests("$not", [test])])
+    return test
+
+
+def _passed(tests: _Test | _Tests, place: int) -> Array:
+    """Booleans by key, for the condition at this place."""
     if isinstance(tests, _Tests):
-        parts = (_passed(part, keys) for part in tests.parts)
         if tests.operator == "$not":
-            return ~next(parts)
-        return reduce(operator.iand if tests.operator == "$and" else operator.ior, parts)
-    codes = tests.codes[keys]
-    if tests.listed is not None:
-        return is_among(codes, tests.listed.ids)
-    return (
-        codes == tests.lowest if tests.lowest == tests.highest else (codes >= tests.lowest) & (codes <= tests.highest)
+            return ~_passed(tests.parts[0], place)
+        if tests.operator == "$or":
+            return reduce(operator.ior, (_passed(part, place) for part in tests.parts))
+        passed = _passed(tests.parts[0], place)
+        for part in tests.parts[1:]:
+            if isinstance(part, _Test) and part.sets:  # a look-up is slow, so only for the rows that are left
+                passed[passed] = is_among(part.codes[passed], part.sets[place].ids)
+            else:
+                passed &= _passed(part, place)
+        return passed
+    if tests.sets:
+        return is_among(tests.codes, tests.sets[place].ids)
+    assert tests.spans
+    codes, (lowest, highest) = tests.codes, tests.spans[place]
+    return codes == lowest if lowest == highest else (codes >= lowest) & (codes <= highest)
+
+
+def _words(table: Table) -> int:
+    """Of one condition's marks on a card."""
+    return WORDS * ceil_div(len(table.ids), WORDS * WARP)
+
+
+def _marks_on_card(card: Card, table: Table, groups: list[tuple[list[int], _Tests]], count: int) -> Array:
+    """The bytes of each condition's marks in turn. A group has the numbers of some conditions, and their tests."""
+    steps, firsts = list[bytes](), [0] * count
+    for numbers, tests in groups:
+        own = _laid_out(card, tests, steps, repeat(SATISFIED), repeat(FAILED))
+        for number, first in zip(numbers, own, strict=True):
+            firsts[number] = first
+    few, many, words = b"".join(steps), None, _words(table)
+    if count > 1 or len(steps) > FEW_STEPS:
+        few, many = b"", upload(np.frombuffer(few + struct.pack(f"{count}i", *firsts), np.uint8))
+    marks = cp.empty(4 * words * count, np.uint8)
+    kernel(card, MATCH, "match_rows")(
+        (ceil_div(words // WORDS, 256 // WARP), ceil_div(count, CONDITIONS)),
+        few.ljust(FEW_STEPS * STEP.size, b"\0"),
+        many,
+        None if many is None else many.data.ptr + STEP.size * len(steps),
+        *(firsts[0], count, len(table.ids), words, marks),
     )
+    return marks
 
 
-def _on_card(card: Card, table: Table, tests: list[_Tests], keys: Array | None, owners: Array | None = None) -> Array:
-    """In one launch, however many comparisons there are."""
-    steps: list[tuple[_Test, int, int]] = []
-
-    def first_step(own: _Test | _Tests, if_passed: int, if_failed: int) -> int:
-        if isinstance(own, _Test):
-            steps.append((own, if_passed, if_failed))
-            return len(steps) - 1
-        if own.operator == "$not":
-            return first_step(own.parts[0], if_failed, if_passed)
-        for part in reversed(own.parts):
-            first = first_step(part, if_passed, if_failed)
-            if_passed, if_failed = (first, if_failed) if own.operator == "$and" else (if_passed, first)
-        return first
-
-    firsts = [first_step(own, SATISFIED, FAILED) for own in tests]
-    lists = iter(spans_on([test.listed for test, _, _ in steps if test.listed is not None], card.index))
-    words = b"".join(
-        STEP.pack(codes.data.ptr, lowest, highest, *((0, -1) if listed is None else next(lists)), if_passed, if_failed)
-        for (codes, lowest, highest, listed), if_passed, if_failed in steps
-    )
-    satisfied = cp.empty(len(table.ids if keys is None else keys), bool)
-    if len(satisfied):
-        many = upload(np.frombuffer(words, np.int64)) if len(steps) > FEW_STEPS else None
-        few = (words if many is None else b"").ljust(FEW_STEPS * STEP.size, b"\0")
-        own_firsts = None if owners is None else upload(np.array(firsts, np.int64))[owners]
-        launch(
-            card, MATCH, "match_rows", len(satisfied), few, many, firsts[0], own_firsts, keys, len(satisfied), satisfied
-        )
-    return satisfied
+def _laid_out(card: Card, tests: _Test | _Tests, steps: list[bytes], if_passed: Any, if_failed: Any) -> range:
+    """Adds steps that lead to those given for each condition, and gives the step at which each begins."""
+    if isinstance(tests, _Tests):
+        if tests.operator == "$not":
+            return _laid_out(card, tests.parts[0], steps, if_failed, if_passed)
+        for part in reversed(tests.parts):
+            firsts = _laid_out(card, part, steps, if_passed, if_failed)
+            if_passed, if_failed = (firsts, if_failed) if tests.operator == "$and" else (if_passed, firsts)
+        return firsts
+    start, codes = len(steps), tests.codes.data.ptr
+    spans: Any = tests.spans or repeat(NOTHING)  # which serves for an empty set, if that has no address
+    sets: Any = spans_on(tests.sets, card.index) if tests.sets else repeat((0, 0))
+    for span, listed, passed, failed in zip(spans, sets, if_passed, if_failed, strict=False):
+        steps.append(STEP.pack(codes, *span, *listed, passed, failed))
+    return range(start, len(steps))
 
 
 def column_named(name: str, columns: Mapping[str, Column]) -> Column:
@@ -143,37 +194,45 @@ def no_attributes() -> ValueError:
     return ValueError("where is given, but the index has no attributes; pass attributes= to add() or set_attributes()")
 
 
-def listed_codes(comparison: Comparison, column: Column) -> list[int]:
+def _listed_codes(comparison: Comparison, operand: Any, column: Column) -> Array:
     """The ascending codes of the values that it lists, or of the strings that come before or after its one."""
-    if column.kind.dtype == "null":
-        return []
-    values = [_comparable(comparison.name, value, column) for value in comparison.values]
-    if column.kind.dtype != "str":
-        bounds = (_bounds(value, column.kind.dtype) for value in values)
-        codes = [above for above, below in bounds if above == below and LOWEST <= above <= HIGHEST]
-    elif holds := ORDERS.get(comparison.operator):
-        codes = [code for code, word in enumerate(column.words.by_code) if holds(word, values[0])]
-    else:
-        codes = [column.words.codes[value] for value in values if value in column.words.codes]
-    return sorted(set(codes))
+    if holds := ORDERS.get(comparison.operator):
+        value = _comparable(comparison.name, operand, column)
+        return np.array([code for code, word in enumerate(column.words.by_code) if holds(word, value)], np.int64)
+    return np.array(sorted({low for low, high in _spans(comparison, operand, column) if low == high}), np.int64)
 
 
-def _span(comparison: Comparison, column: Column) -> tuple[int, int]:
-    """The lowest and highest code that satisfy it."""
-    above, below = _bounds(_comparable(comparison.name, comparison.values[0], column), column.kind.dtype)
-    spans = {"$lt": (LOWEST, above - 1), "$lte": (LOWEST, below), "$gt": (below + 1, HIGHEST), "$gte": (above, HIGHEST)}
-    lowest, highest = spans[comparison.operator]
-    return max(lowest, LOWEST), min(highest, HIGHEST)
+def _spans(comparison: Comparison, values: Sequence[Value], column: Column) -> list[tuple[int, int]]:
+    """The lowest and highest code that are equal to each value, or in the comparison's order with it."""
+    (name, test, _), dtype, family = comparison, column.kind.dtype, column.kind.family
+    if dtype == "null":
+        return [NOTHING] * len(values)
+    plain = [value[1] if value[0] == family else _comparable(name, value, column) for value in values]
+    if dtype == "str":
+        return [NOTHING if code is None else (code, code) for code in map(column.words.codes.get, plain)]
+    spans = []
+    for value in plain:
+        low, high = _bounds(value, dtype)
+        if test in ORDERS:
+            low, high = (
+                (LOWEST, low - 1 if test == "$lt" else high)
+                if test in ("$lt", "$lte")
+                else (high + 1 if test == "$gt" else low, HIGHEST)
+            )
+        low, high = low if low > LOWEST else LOWEST, high if high < HIGHEST else HIGHEST
+        spans.append((low, high) if low <= high else NOTHING)
+    return spans
 
 
 def _comparable(name: str, value: Value, column: Column) -> Any:
-    if value.family == "strings" and column.kind.dtype in NANOSECONDS:  # JSON has no other way to spell a time
+    if value[0] == "strings" and column.kind.dtype in NANOSECONDS:  # JSON has no other way to spell a time
         with suppress(ValueError):
-            value = time_in_text(value.value)
-    if value.family != column.kind.family:
-        given = ("" if value.family.startswith("times") else f"{value.value!r:.80}, ") + f"one of the {value.family}"
+            value = time_in_text(value[1])
+    family, plain = value
+    if family != column.kind.family:
+        given = ("" if family.startswith("times") else f"{plain!r:.80}, ") + f"one of the {family}"
         raise TypeError(f"where compares {name!r}, which holds {column.kind.family}, with {given}")
-    return value.value
+    return plain
 
 
 def _bounds(value: Any, dtype: str) -> tuple[int, int]:

@@ -7,7 +7,8 @@ attributes, its store knows each row by a *key* of its own, which is the row's p
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -31,7 +32,6 @@ class Table:
     spare: Array = field(default_factory=lambda: np.empty(0, np.int64))
     # Of a table on a GPU, for results that arrive on the host. It may keep a removed row's, so states share it.
     host_ids: Array | None = None
-    memo: dict[Any, Any] = field(default_factory=dict, init=False)  # what searches have worked out for this state
 
     @classmethod
     def of_rows(cls, call: Call, ids: Array, columns: dict[str, Column]) -> Self:
@@ -51,6 +51,15 @@ class Table:
     def ids_of(self, keys: Array) -> Array:
         """Of rows that a search has found, on the device of their `keys`."""
         return (self.ids if self.host_ids is None or is_cupy(keys) else self.host_ids).take(keys)
+
+    @cached_property
+    def by_id(self) -> tuple[Array, Array]:
+        """The ids in ascending order, and their keys."""
+        ids = self.ids.copy()  # since an add may be filling spare keys
+        keys = array_module(ids).argsort(ids)
+        ids = ids[keys]
+        to_host(ids[:1])  # which waits, since a search may come on another stream
+        return ids, keys
 
     def keys_of(self, ids: Array | None) -> Array:
         """Those of all rows that have one of these ids, or of every row."""

@@ -251,7 +251,7 @@ class GpuEngine:
         return self._once(lists, lambda: _Notes(copies_before(lists), {}, {}))
 
     def nearest_allowed(self, view: SearchView, queries: Array, out: Found) -> None:
-        sets = OwnSets.of(view.filter.allow).places  # type: ignore[arg-type]
+        sets = OwnSets.of(view.filter.allow)  # type: ignore[arg-type]
         self._in_all_lists(view, queries, out, partial(permitted.in_own_sets, sets=sets))
 
     def sweep(self, view: SearchView, queries: Array, out: Found, budget: int) -> None:

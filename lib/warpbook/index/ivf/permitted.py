@@ -11,35 +11,41 @@ from warpbook.runtime.kernels import ceil_div, kernel
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import upload
 from warpbook.runtime.workspace import Workspace, alarm_raised
-from warpbook.search.filters import DeviceFilter
+from warpbook.search.filters import DeviceFilter, Marked, OwnSets
 from warpbook.search.vectors import NotFiniteError
 
 SWEPT, SHARERS = 1024, 8  # as in permitted.cu
 SWEEPING_BLOCKS = 8  # that fill a multiprocessor
+SPLIT_BYTES = 1 << 20  # for the best rows of a sweep's blocks, where the caller sets no budget
 STAGED_BYTES = 32 << 10  # of a block's queries. More would leave room for too few blocks.
 
 
 def sweep(scanner: Scanner, queries: Array, filter: DeviceFilter, best: BestRows, budget: int) -> None:
-    """For a few queries: the whole card measures each one's rows. The collectors must fit in shared memory."""
+    """For a few queries, or ones with `Marked` sets of their own: the whole card looks through all rows for each."""
     card, scan, count = scanner.card, scanner.describe(queries), len(queries)
     addresses, most = PAGE * len(scanner.lists.directory.pages), SWEEPING_BLOCKS * card.sm_count // count
-    splits = max(1, min(ceil_div(addresses, SWEPT), most, budget // (8 * count * best.k)))
+    splits = max(1, min(ceil_div(addresses, SWEPT), most, budget // (8 * count * best.k))) if best.spill is None else 1
     found = cp.empty(count * best.k * splits, np.uint64)
     shares = Sweep(found=found, addresses=addresses, splits=splits, not_finite=Workspace().alarm())
-    measure, shared = kernel(card, PERMITTED, f"sweep_rows<{scanner.codec.c_name}>"), 8 * best.capacity
+    measure, shared = (
+        kernel(card, PERMITTED, f"sweep_rows<{scanner.codec.c_name}>"),
+        8 * best.capacity * (best.spill is None),
+    )
     measure(count * splits, scan, filter, best, shares, shared=shared)
     kernel(card, PERMITTED, "merge_sweep")(count, scan, best, shares, shared=shared)
     if alarm_raised():
         raise NotFiniteError
 
 
-def in_own_sets(scanner: Scanner, queries: Array, filter: DeviceFilter, best: BestRows, sets: Array) -> None:
-    """For queries that each have a small `allow` set. Those with the same number in `sets` have the same."""
+def in_own_sets(scanner: Scanner, queries: Array, filter: DeviceFilter, best: BestRows, sets: OwnSets) -> None:
+    """For queries that each have their own `allow` set, which is small unless they are all `Marked`."""
+    if isinstance(sets[0], Marked):
+        return sweep(scanner, queries, filter, best, SPLIT_BYTES)
     if SHARERS * best.capacity > plan.SHARED_ENTRIES and best.spill is None:
         best = best.replaced(spill=cp.empty((len(queries), best.capacity), np.uint64))
     stride = queries.shape[1] + (4 - queries.shape[1]) % 8  # an odd number of loads, so that queries share no bank
     stride *= SHARERS * 4 * stride <= STAGED_BYTES
-    (order, firsts), (ids, slots) = _sharers(sets), scanner.lists.by_id
+    (order, firsts), (ids, slots) = _sharers(sets.places), scanner.lists.by_id
     allowed = AllowedRows(
         queries=upload(order),
         firsts=upload(firsts),

@@ -16,7 +16,7 @@ template <class Codec>
 __global__ void __launch_bounds__(THREADS, 8) sweep_rows(const Scan scan, const Filter filter, const BestRows best, const Sweep sweep) {
   __shared__ u32 shown[SWEPT];  // gathered, so that no lane idles where few are
   __shared__ int count;
-  const u32 query = blockIdx.x / u32(sweep.splits), split = blockIdx.x % u32(sweep.splits);
+  const u32 query = blockIdx.x % u32(scan.count), split = blockIdx.x / u32(scan.count);  // neighbours read the same rows
   const Measure<Codec> measure{scan, filter, query};
   auto top = best.collector();
   for (i64 first = i64(split) * SWEPT; first < sweep.addresses; first += sweep.splits * SWEPT) {
@@ -25,7 +25,10 @@ __global__ void __launch_bounds__(THREADS, 8) sweep_rows(const Scan scan, const 
 #pragma unroll
     for (int i = 0; i < SWEPT / THREADS; ++i) {
       const i64 address = first + i * THREADS + threadIdx.x;
-      is_shown[i] = address < sweep.addresses && !scan.hides(slot_of(scan, address));
+      const i64 slot = address < sweep.addresses ? slot_of(scan, address) : -1;
+      is_shown[i] = slot >= 0 && !scan.hides(slot);
+      if (filter.allow && is_shown[i])  // a slot that holds no row may have any id
+        is_shown[i] = scan.slots.is_filled(scan.slots.owners[slot / PAGE], slot % PAGE) && filter.permits(query, scan.slots.id(slot));
     }
     __syncthreads();
 #pragma unroll
