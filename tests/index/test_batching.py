@@ -7,13 +7,13 @@ import subprocess
 import sys
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 
 import warpbook as wb
-from warpbook.index import batching
+from warpbook.index import batching, replies
 
 WAIT = 60
 
@@ -88,7 +88,7 @@ def test_a_thread_that_stopped_waiting_holds_up_no_other(index, vectors, monkeyp
     gate, queries = Gate(index), vectors(4)
     index._batcher._is_crowded = True
     with monkeypatch.context() as patch:
-        patch.setattr(batching._Reply, "result", interrupted)
+        patch.setattr(replies.Reply, "result", interrupted)
         with pytest.raises(KeyboardInterrupt):
             index.search(queries[:1], 1)
     with ThreadPoolExecutor(4) as pool:
@@ -140,6 +140,16 @@ def test_asyncio_awaits_it(index, vectors, wrap):
         return await asyncio.gather(*(wrap(index.submit(row[None], 1)) for row in vectors(50)))
 
     assert [ids.item() for _, ids in asyncio.run(main())] == list(range(50))
+
+
+def test_an_answer_is_a_whole_future_from_whenever_it_is_first_looked_at(index, vectors):
+    gate, told = Gate(index), []
+    early, late, bad = (index.submit(vectors(1) * factor, 1) for factor in (1, 1, np.nan))
+    assert gate.first.running() and not gate.first.cancel() and not early.running() and not early.done()
+    gate.opened.set()
+    assert wait([early, index.submit(vectors(1), 2)], WAIT).not_done == set()
+    late.add_done_callback(told.append)
+    assert told == [late] and late.result(0)[1] == 0 and isinstance(bad.exception(0), ValueError)
 
 
 def test_awaiting_passes_on_errors_and_cancelling_either_way(index, vectors):

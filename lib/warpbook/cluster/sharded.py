@@ -24,11 +24,12 @@ from warpbook.cluster.workers import Plugin, Workers, surviving_losses
 from warpbook.index import IVFIndex, IVFPQIndex, layers, load_index
 from warpbook.index.attributes.conditions import as_where
 from warpbook.index.base import as_recall, as_tuning_queries
-from warpbook.index.batching import Answer, Batcher
+from warpbook.index.batching import Batcher
 from warpbook.index.ids import as_ids, given_ids, require_known, rows_to_keep
 from warpbook.index.ivf.inverted import ONLY_CODES
 from warpbook.index.plan import list_count
 from warpbook.index.recall import require_measurable
+from warpbook.index.replies import Answer
 from warpbook.index.searching import Queries
 from warpbook.index.stopping import Probing
 from warpbook.index.tuning import warn_of_shortfall

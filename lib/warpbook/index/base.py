@@ -21,11 +21,12 @@ from warpbook.index.attributes.columns import Column
 from warpbook.index.attributes.conditions import as_condition, as_where
 from warpbook.index.attributes.given import as_columns
 from warpbook.index.attributes.table import Table, saved_columns, with_keys
-from warpbook.index.batching import Answer, Batcher
+from warpbook.index.batching import Batcher
 from warpbook.index.distinct import distinct_blocks
 from warpbook.index.files import reading, writing
 from warpbook.index.files.contents import Contents
 from warpbook.index.ids import as_ids, automatic_ids, given_ids, made, require_ids_fit, require_known, rows_to_keep
+from warpbook.index.replies import Answer
 from warpbook.index.searching import Queries
 from warpbook.index.state import S as S
 from warpbook.index.state import State
@@ -339,9 +340,9 @@ class Index(ABC, Generic[S]):
             def nearest(some: Queries, count: int) -> Blocks:
                 return some.nearest(call, lambda x, filter: self._blocks(call, store, x, count, filter, **options))
 
-            if one_of(distinct, "distinct", (False, True)) and len(store) and len(asked.vectors):
-                return results.collect(distinct_blocks(call, nearest, asked, k, len(store), self._metric, dtype))
-            return results.collect(nearest(asked, k))
+            if distinct is False or not (one_of(distinct, "distinct", (False, True)) and store and len(asked.vectors)):
+                return results.collect(nearest(asked, k))
+            return results.collect(distinct_blocks(call, nearest, asked, k, len(store), self._metric, dtype))
 
     def _answer_range(
         self, queries: ArrayLike, radius: float, allow: Any, deny: Any, where: Any, most: int | None, **options: Any

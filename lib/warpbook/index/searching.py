@@ -46,7 +46,10 @@ class Queries(NamedTuple):
         """`search` is the store's."""
         if self.table is None:
             return search(self.vectors, self.filter_by_id())
-        return self._nearest_by_key(call, self.table, search)
+        table = self.table
+        if self.where is None and not self.filter:
+            return ((rows, (found[0], table.ids_of(found[1]))) for rows, found in search(self.vectors, self.filter))
+        return self._nearest_by_key(call, table, search)
 
     def _nearest_by_key(self, call: Call, table: Table, search: Callable[[Array, Filter], Blocks]) -> Blocks:
         for members, filter in self.by_filter(call):

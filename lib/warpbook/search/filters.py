@@ -279,6 +279,9 @@ class Filter:
         return DeviceFilter(allow=allow, deny=deny, allow_step=allow_step, deny_step=deny_step, marks=marks)
 
 
+UNFILTERED = Filter()
+
+
 def _table(sets: Sets, gpu: int) -> Array | None:
     """The address and count of each set."""
     if sets is None:
@@ -299,6 +302,8 @@ def numbered(items: Iterable[Any]) -> tuple[list[Any], Array]:
 
 def as_filter(allow: Any, deny: Any, queries: int, rows: int) -> Filter:
     """Each is None, an array of ids, an IdSet, or a list with an IdSet for each query."""
+    if allow is None and deny is None:
+        return UNFILTERED
     return Filter(_as_sets(allow, "allow", queries, rows), _as_sets(deny, "deny", queries, rows))
 
 
