@@ -155,20 +155,26 @@ def test_beside_other_threads_nothing_is_taken_once_it_is_off(whole):
     assert first == second == routing.Tally(taken=1, left=0)
 
 
-@pytest.mark.parametrize("inside", [False, True], ids=["around", "inside"])
-def test_the_compiler_traces_no_product_of_ours(inside, whole):
+@pytest.mark.parametrize("place", ["around", "decorator", "block"])
+def test_the_compiler_traces_no_product_of_ours(place, whole):
     def with_graph_break(x):
         for _ in range(3):
             x = (x @ x).sign()
             torch._dynamo.graph_break()
         return x
 
+    def in_a_block(x):
+        with wbt.accelerate():
+            return with_graph_break(x)
+
     a = whole(4, 4)
     expected = with_graph_break(a)
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     compiled = torch.compile(with_graph_break, backend="eager")
-    if inside:
+    if place == "block":
+        found = torch.compile(in_a_block, backend="eager")(a)
+    elif place == "decorator":
         found = torch.compile(lambda x: wbt.accelerate()(with_graph_break)(x), backend="eager")(a)
     else:
         with wbt.accelerate():

@@ -8,8 +8,8 @@ import math
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ContextDecorator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -65,15 +65,15 @@ class _Switch:
 
     def change(self, enabled: bool | None = None, blocks: int = 0) -> Tally:
         with self.lock:
-            self.enabled, self.blocks = self.enabled if enabled is None else enabled, self.blocks + blocks
-            wanted = self.enabled or self.blocks > 0
-            if wanted and not self.on:
-                self.tally = Tally()
-            self.on = wanted
-            if wanted and self.library is None and _has_gpu():
+            enabled, blocks = self.enabled if enabled is None else enabled, self.blocks + blocks
+            wanted = enabled or blocks > 0
+            if wanted and self.library is None and _has_gpu():  # first, so that an error leaves no block open
                 self.library = _replace_kernels()
                 self.stand_ins = [torch.library.get_kernel(f"aten::{name}", DISPATCH_KEY) for name in OPERATORS]
-            elif not wanted and self.library is not None and _is_only_thread():
+            if wanted and not self.on:
+                self.tally = Tally()
+            self.enabled, self.blocks, self.on = enabled, blocks, wanted
+            if not wanted and self.library is not None and _is_only_thread():
                 self.library._destroy()
                 self.library = None
             return self.tally
@@ -119,8 +119,17 @@ def disable() -> None:
     _switch.change(enabled=False)
 
 
-@contextmanager
-def accelerate() -> Iterator[Tally]:
+class _Block(ContextDecorator):
+    """A class, since PyTorch 2.9 cannot break a compiled graph at a generator's `@contextmanager`."""
+
+    def __enter__(self) -> Tally:
+        return _switch.change(blocks=1)
+
+    def __exit__(self, *error: object) -> None:
+        _switch.change(blocks=-1)
+
+
+def accelerate() -> _Block:
     """`enable` for a block, or as a decorator. Gives the tally. Keep `backward()` inside it too.
 
     >>> import torch, warpbook.torch as wbt
@@ -130,15 +139,12 @@ def accelerate() -> Iterator[Tally]:
     >>> tally.taken  # this model is too small, and not on a GPU
     0
     """
-    try:
-        yield _switch.change(blocks=1)
-    finally:
-        _switch.change(blocks=-1)
+    return _Block()
 
 
 def _has_gpu() -> bool:
     if torch.cuda.is_available() and (problem := gpu_problem()):
-        warnings.warn(f"PyTorch keeps its products, because warpbook cannot use the GPU. {problem}", stacklevel=5)
+        warnings.warn(f"PyTorch keeps its products, because warpbook cannot use the GPU. {problem}", stacklevel=4)
     return bool(torch.cuda.is_available()) and not gpu_problem()
 
 
