@@ -123,7 +123,7 @@ SLIDING = np.lib.stride_tricks.as_strided(np.zeros(8, "float32"), (2, 4), (4, 4)
         ((A, B), {"beta": 1}, ValueError, "no c"),
         ((A, B), {"alpha": "2"}, TypeError, "alpha is '2'"),
         ((A, B), {"alpha": 1e39}, ValueError, "float32's range"),
-        ((A, B), {"route": "fast"}, ValueError, "'auto', 'native', 'cublas'"),
+        ((A, B), {"route": "fast"}, ValueError, "'auto', 'steady', 'native', 'cublas'"),
     ],
 )
 def test_mistakes(device, arguments, options, error, message):

@@ -62,9 +62,15 @@ def test_slow_float16_or_float64_goes_to_cublas(name, capability, large, thin):
 
 
 @pytest.mark.parametrize("sizes", [(1024, 1024, 1024), (1500, 1400, 20_000), (30_000, 400, 200)], ids=str)
-def test_no_route_is_expected_to_lose_to_cublas_on_hard_values(sizes):
+def test_the_steady_route_is_not_expected_to_lose_to_cublas_on_hard_values(sizes):
     product = plain(*sizes)
-    assert costs.native(H100, product, choose(H100, product, "auto")).worst <= costs.cublas_at_best(H100, product)
+    assert costs.native(H100, product, choose(H100, product, "steady")).worst <= costs.cublas_at_best(H100, product)
+
+
+def test_only_a_measured_card_risks_both_splits_in_one_wave():
+    product, unmeasured = plain(1024, 1500, 2048), replace(H100, name="NVIDIA A100-SXM4-40GB", capability=80, arch=80)
+    assert [route_of(H100, product, route) for route in ("auto", "steady")] == ["tiles", "wide tiles"]
+    assert choose(unmeasured, product, "auto") == choose(unmeasured, product, "steady")
 
 
 def test_a_slice_of_a_card_has_its_part_of_the_bandwidth():

@@ -210,10 +210,10 @@ def _multiply(
         if a.is_conj() or b.is_conj():  # as in every complex backward pass; `gemm` would copy them too, but more slowly
             a, b = a.resolve_conj(), b.resolve_conj()
         if in_place or (addends and out is not None and out.is_set_to(addends[0])):
-            gemm(a, b, addends[0], alpha=alpha, beta=beta)
+            gemm(a, b, addends[0], alpha=alpha, beta=beta, route="steady")
             return operands[0] if in_place else out
         bias = None if not (addends and beta) else addends[0] if beta == 1 else beta * addends[0]
-        return gemm(a, b, out, alpha=alpha, bias=bias)
+        return gemm(a, b, out, alpha=alpha, bias=bias, route="steady")
     except (ValueError, TypeError, MemoryError, torch.OutOfMemoryError):
         # Such as operands that overlap `out`, or no room for scratch that cuBLAS does not need. Nothing is written yet.
         return None

@@ -18,7 +18,7 @@ from warpbook.runtime.devices import choose_card, held_arch
 from warpbook.runtime.overlap import require_apart
 from warpbook.runtime.shortcuts import Launcher, Shortcuts
 
-ROUTES = ("auto", "native", "cublas")
+ROUTES = ("auto", "steady", "native", "cublas")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 PLAIN_NUMBERS = (float, int)
 
@@ -47,7 +47,8 @@ def gemm(
             beta = 0, C is never read.
         out: Another name for `c`, where beta is 0.
         route: On a GPU, "native" insists on warpbook's kernels and "cublas" on cuBLAS. "auto" takes whichever is
-            faster for the shape and the card.
+            faster for the shape and the card. "steady" also keeps clear of kernels that hard values would make
+            slower than cuBLAS.
         device: "cpu", "cuda" or "cuda:N". By default that of a GPU input, else the GPU if there is one.
 
     Returns:

@@ -27,15 +27,16 @@ MAX_SCRATCH = 1_900_000_000  # both operands of a product of 14,000 cubed, where
 MAX_TASKS = 2**31 - 1  # a grid's blocks
 MAX_AXES = 3  # in problem.cuh's Shape
 SPLIT_AS_K = 250  # storing and adding a partial product takes about as long as so many more values of k
+WORST_OVER_CUBLAS = 1.5  # what the route "auto" risks on hard values, on a card whose prices were measured
 LONGEST_SPLIT = 2**22  # up to here, what a compensated sum itself rounds away stays within the error bound
 
 
 def choose(card: Card, product: Product, route: str) -> Plan:
-    may_hand_over = route == "auto" and can_multiply(product)
+    may_hand_over = route in ("auto", "steady") and can_multiply(product)
     if route == "cublas" or (may_hand_over and product.dtype.char in "dD"):
         return None
     if may_hand_over:
-        return _sooner_than_cublas(card, product)[0]
+        return _sooner_than_cublas(card, product, route)[0]
     if product.is_complex:
         return as_real(product)
     m, n, k = product.sizes
@@ -45,12 +46,10 @@ def choose(card: Card, product: Product, route: str) -> Plan:
     return min(candidates(card, product), key=lambda plan: costs.native(card, product, plan).expected)
 
 
-def _sooner_than_cublas(card: Card, product: Product) -> tuple[Plan, float]:
-    """The quickest plan, and the microseconds that it saves.
-
-    A plan that would be slower than cuBLAS on hard values does not count.
-    """
+def _sooner_than_cublas(card: Card, product: Product, route: str) -> tuple[Plan, float]:
+    """The quickest plan that is not too slow on hard values, and the microseconds that it saves."""
     limit, slack = costs.cublas_at_best(card, product), costs.margin(card)
+    allowance = (WORST_OVER_CUBLAS - 1) * limit if route == "auto" and slack == 1 else 0
     if product.is_complex:
         plan = as_real(product)
         seen = product.transposed if plan.swapped else product
@@ -60,7 +59,7 @@ def _sooner_than_cublas(card: Card, product: Product) -> tuple[Plan, float]:
         times: dict[Plan, costs.Estimate] = {plan: time}
     else:
         times = {plan: costs.native(card, product, plan) for plan in candidates(card, product)}
-    savings = {plan: limit - slack * time.expected for plan, time in times.items() if time.worst <= limit}
+    savings = {plan: limit - slack * time.expected for plan, time in times.items() if time.worst <= limit + allowance}
     return max([(None, 0.0), *savings.items()], key=lambda pair: pair[1])
 
 
@@ -68,7 +67,7 @@ def _sooner_than_cublas(card: Card, product: Product) -> tuple[Plan, float]:
 def microseconds_saved(
     card: Card, a_shape: Shape, a_strides: Shape, b_shape: Shape, b_strides: Shape, dtype: str = "float32"
 ) -> float:
-    """How much sooner than cuBLAS the card finishes a product by the route "auto", or 0 if that is cuBLAS.
+    """How much sooner than cuBLAS the card finishes a product by the route "steady", or 0 if that is cuBLAS.
 
     Strides count elements, and the result is contiguous. The estimate errs on the low side.
     """
@@ -77,7 +76,7 @@ def microseconds_saved(
         return 0
     result = View(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
     product = product_of_views(View(a_shape, a_strides), View(b_shape, b_strides), None, result, np.dtype(dtype))
-    return _sooner_than_cublas(card, product)[1]
+    return _sooner_than_cublas(card, product, "steady")[1]
 
 
 def describe(plan: Plan, product: Product) -> tuple[str, str]:

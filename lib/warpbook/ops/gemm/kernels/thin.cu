@@ -54,11 +54,18 @@ __global__ void __launch_bounds__(WARP * SMALL_WARPS, 4) multiply_small(const Ar
 // [batch][split][m][n]. With no splits, it only scales C and adds the bias.
 template <class T>
 __global__ void __launch_bounds__(256) add_splits(const Arguments<T> given, const Shape shape) {
+  constexpr u32 AT_ONCE = 8;  // loads in flight
   const i64 size = shape.m * shape.n, batch = grid_thread() / size, e = grid_thread() % size;
   if (batch >= shape.inner.size * shape.middle.size * shape.outer.size) return;
   const T* partials = given.a + batch * shape.splits * size + e;
   double sum = 0;
-#pragma unroll 8
-  for (u32 split = 0; split < shape.splits; ++split) sum += partials[split * size];
+#pragma unroll 1
+  for (u32 first = 0; first < shape.splits; first += AT_ONCE) {
+    T some[AT_ONCE];
+#pragma unroll
+    for (u32 i = 0; i < AT_ONCE; ++i, partials += size) some[i] = first + i < shape.splits ? *partials : 0;
+#pragma unroll
+    for (const T partial : some) sum += partial;
+  }
   Problem<T>(given, shape, batch, 0).store(e / shape.n, e % shape.n, sum);
 }

@@ -11,7 +11,7 @@ template <int COLUMNS, bool A_ALONG_K>
 struct WideStage {
   using A = RawRows<A_ALONG_K ? ALONG_K : ALONG_ROWS, WIDE_K>;
   static constexpr int A_AT = WideTiles<COLUMNS>::BYTES, BYTES = A_AT + A::BYTES;
-  using Ring = Pipeline<BYTES, stages_in(MAX_SHARED, BYTES), CONSUMERS, ARCH == 90 ? 2 : 1, true>;
+  using Ring = Pipeline<BYTES, stages_in(MAX_SHARED - WideSums<COLUMNS>::BYTES, BYTES), CONSUMERS, ARCH == 90 ? 2 : 1, true>;
 
   u32 address;
   Step::Values a[WIDE_STEPS];
@@ -29,27 +29,36 @@ struct WideStage {
   }
 };
 
-// Stores B's values in the stage that is being filled, and ends that. One with a rest takes a second stage.
-template <int COLUMNS, class B, class Ring>
-__device__ __forceinline__ void store_columns(typename B::Values& values, u32 stage, Ring& ring) {
-  using Tiles = WideTiles<COLUMNS>;
+// Notes the largest magnitude of part(x) over all of the loaders' values, and returns it.
+template <class Tiles, int SIZE, class Part>
+__device__ __forceinline__ float share_peak(const float (&values)[SIZE], u32 stage, typename Tiles::Note note, Part part) {
   constexpr int LOADERS_BARRIER = 3;  // `Turns` has 1 and 2
+  float peaks[2] = {};
+#pragma unroll
+  for (int i = 0; i < SIZE; ++i) peaks[i % 2] = fmaxf(peaks[i % 2], fabsf(part(values[i])));
+  Tiles::put(stage, note, fmaxf(peaks[0], peaks[1]));
   sync_threads(LOADERS_BARRIER, WARPGROUP);
-  const int lift = uniform(Tiles::lift(Tiles::get(stage, Tiles::PEAK)));
-  if (__builtin_expect(lift != FULL_LIFT, false)) {
-    const float limit = rest_limit(lift);
-    float rest_peak = 0;
-    B::store(values, stage, [&](float& x) {
-      const float rest = fabsf(x) < limit ? x : 0;
-      x -= rest, rest_peak = fmaxf(rest_peak, fabsf(rest));
-      return rest * power_of_two(lift + REST_LIFT);
-    });
-    Tiles::put(stage, Tiles::REST_PEAK, rest_peak);
+  return Tiles::get(stage, note);
+}
+
+// Returns the factor that lifts B's values. If they have a rest, it takes that out and fills a stage with it first.
+template <int COLUMNS, class B, class Ring>
+__device__ __forceinline__ float find_lift(typename B::Values& values, u32& stage, Ring& ring) {
+  using Tiles = WideTiles<COLUMNS>;
+  const int lift = uniform(Tiles::lift(share_peak<Tiles>(values, stage, Tiles::PEAK, [](float x) { return x; })));
+  const auto rest_of = [&](float x) { return fabsf(x) < rest_limit(lift) ? x : 0; };
+  if (__builtin_expect(lift != FULL_LIFT, false) && uniform(share_peak<Tiles>(values, stage, Tiles::REST_PEAK, rest_of) != 0)) {
+    typename B::Values rest;
+#pragma unroll
+    for (int i = 0; i < B::SIZE; ++i) {
+      rest[i] = rest_of(values[i]);
+      values[i] -= rest[i], rest[i] *= power_of_two(lift + REST_LIFT);
+    }
+    B::store(rest, stage);
     ring.end_fill_with_stores();
     stage = ring.begin_fill(0);
   }
-  B::store(values, stage, [&](float x) { return x * power_of_two(lift); });
-  ring.end_fill_with_stores();
+  return power_of_two(lift);
 }
 
 // B's loads run one stage ahead of their use, also from one task into the next.
@@ -69,24 +78,24 @@ __device__ __forceinline__ void fill_stages(const Arguments<float>& given, const
     next = doubts.pending(shape, number += gridDim.x);
 #pragma unroll 1
     for (int k_left = task.length(); k_left > 0; k_left -= WIDE_K) {
-      const u32 stage = ring.begin_fill(0);
+      u32 stage = ring.begin_fill(0);
       if (in_fours) rows.copy_next(shape.a, stage + Stage::A_AT, k_left);
       else rows.copy_one_by_one(shape.a, stage + Stage::A_AT, k_left);
-      typename B::Values loaded;
-      float peak = 0;
+      const float factor = find_lift<COLUMNS, B>(loading, stage, ring);
+      typename B::Values lifted;
 #pragma unroll
-      for (int i = 0; i < B::SIZE; ++i) peak = fmaxf(peak, fabsf(loaded[i] = loading[i]));
-      WideTiles<COLUMNS>::put(stage, WideTiles<COLUMNS>::PEAK, peak);
+      for (int i = 0; i < B::SIZE; ++i) lifted[i] = loading[i] * factor;
       if (k_left <= WIDE_K) b = next.warps ? columns_of(next.task(shape)) : B();
       b.load_next(loading, shape.b);
-      store_columns<COLUMNS, B>(loaded, stage, ring);
+      B::store(lifted, stage);
+      ring.end_fill_with_stores();
     }
   }
 }
 
 template <int COLUMNS, class Stage, class Turns>
 __device__ __forceinline__ void sum_products(typename Stage::Ring& ring, const Turns& turns, int length, Results<COLUMNS>& results) {
-  WideSums<COLUMNS> sums;
+  WideSums<COLUMNS> sums(shared_address(dynamic_shared()) + Stage::Ring::BYTES);
   Stage stage(ring);
 #pragma unroll 1
   for (; length > 0; length -= WIDE_K) {

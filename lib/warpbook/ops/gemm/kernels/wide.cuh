@@ -33,6 +33,17 @@ __device__ __forceinline__ void split_in_three(float x, float y, u32& high, u32&
   take(high), take(middle), take(low);
 }
 
+// The reverse of load_matrices.
+__device__ __forceinline__ void store_matrices(u32 address, const u32 (&from)[4]) {
+#if ARCH == 90
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};"
+               :: "r"(address), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i) shared_pointer<u32>(__shfl_sync(ALL_LANES, address, 8 * i + lane() / 4))[lane() % 4] = from[i];
+#endif
+}
+
 // B's parts fill a tile and a half, as six steps: the high ones of both steps of k, then the middle ones, then the low.
 template <int COLUMNS>
 struct WideTiles {
@@ -62,11 +73,13 @@ struct WideTiles {
   }
 };
 
-// The loading warpgroup's reader of B. Each thread holds GROUPS groups of four values along k, and splits them.
-// A warp's lanes run along k or across the columns: choose whichever has the shorter stride.
-template <int COLUMNS, bool LANES_ALONG_K>
+// The loading warpgroup's reader of B. A thread holds groups of four values that run along k or across the columns:
+// choose whichever has the shorter stride. They are dealt out so that its parts fill whole chunks of the tiles, in the
+// order that split.cuh explains, and meet no bank twice.
+template <int COLUMNS, bool ALONG>
 class WideColumns {
-  static constexpr int GROUPS = COLUMNS * WIDE_K / 4 / WARPGROUP;
+  static constexpr int GROUPS = COLUMNS * WIDE_K / 4 / WARPGROUP, PAIRS = GROUPS / 2;
+  using Tiles = WideTiles<COLUMNS>;
 
  public:
   static constexpr int SIZE = 4 * GROUPS;
@@ -74,72 +87,77 @@ class WideColumns {
 
   WideColumns() = default;  // it has nothing to read
 
-  __device__ WideColumns(const Operand<float>& b, const Task& task) {
-    const i64 column = i64(task.tile_n) * COLUMNS + held_at(place());
-    from = b.at(min(column, b.rows - 1), task.k_begin + 4 * first_group());
-    columns_left = min(b.rows - column, i64(COLUMNS));
-    k_left = task.length() - 4 * first_group();
-    in_fours = in_runs_of_four(b.data, b.k_stride, b.row_stride, task.length());
+  // Columns past the last repeat earlier ones.
+  __device__ WideColumns(const Operand<float>& b, const Task& task) : k_left(task.length()) {
+    in_fours = ALONG ? in_runs_of_four(b.data, b.k_stride, b.row_stride, 0) : in_runs_of_four(b.data, b.row_stride, b.k_stride, b.rows);
+    const i64 column = min(i64(task.tile_n) * COLUMNS + own_column(), b.rows - (in_fours && !ALONG ? 4 : 1));
+    from = b.at(column, task.k_begin + own_k()), last = min(b.rows - 1 - column, i64(COLUMNS));
   }
 
   // Starts to load the next WIDE_K values of each column. Those past the end of k are zeros.
   __device__ __forceinline__ void load_next(Values& to, const Strides& strides) {
-    auto& groups = reinterpret_cast<float(&)[GROUPS][4]>(to);
-    const i64 down = 16 * opaque(strides.row);  // or else every multiple of a stride would be kept in a register
-    if constexpr (!LANES_ALONG_K) {
-      if (k_left >= 4 * GROUPS) load_ones(to, from, opaque(strides.column), 4 * GROUPS);
-      else load_ones(to, from, opaque(strides.column), k_left);
-    } else if (in_fours) {
-#pragma unroll
-      for (int i = 0; i < GROUPS; ++i) {
-        groups[i][0] = groups[i][1] = groups[i][2] = groups[i][3] = 0;
-        if (k_left > 0 && 16 * i < columns_left) load_fours(groups[i], from + i * down);
-      }
+    if (in_fours && k_left >= WIDE_K) {
+      for_each_group(strides, [&](int i, const float* group) { load_fours(reinterpret_cast<float(&)[4]>(to[i]), group); });
     } else {
+      const Strides own = {opaque(strides.row), opaque(strides.column)};  // or else all their multiples would be kept
+      for_each_group(own, [&](int first, const float* value) {
 #pragma unroll
-      for (int i = 0; i < GROUPS; ++i) load_ones(groups[i], from + i * down, opaque(strides.column), 16 * i < columns_left ? k_left : 0);
+        for (int i = first; i < first + 4; ++i) {
+          to[i] = k_of(i) < k_left - own_k() ? __ldg(value) : 0;
+          value += ALONG ? own.column : column_of(i) < last ? own.row : 0;
+        }
+      });
     }
     from += WIDE_K * strides.column, k_left -= WIDE_K;
   }
 
-  // A group's first two values go to its step's first chunk and the others to the second, as split.cuh explains.
-  template <class Lift>
-  __device__ __forceinline__ static void store(Values& values, u32 tiles, Lift lifted) {
-    constexpr int RUN = LANES_ALONG_K ? 1 : GROUPS < 4 ? GROUPS : 4;  // groups whose words are adjacent
-    using Words = AlignedVector<u32, RUN>;
-    using Tiles = WideTiles<COLUMNS>;
-    const u32 own = tiles + chunk_offset(place(), first_group() / 4 * 2) + first_group() % 4 * sizeof(u32);
+  __device__ __forceinline__ static void store(const Values& x, u32 tiles) {
+    const auto chunk_of = [](int part) { return 2 * Tiles::step_in_tile(part, 0) * CHUNK_BYTES; };
+    if constexpr (ALONG) {
+      const u32 own = tiles + chunk_offset(thread() / WARP * 8 + lane() % 8, lane() / 8);
 #pragma unroll
-    for (int first = 0; first < GROUPS; first += RUN) {
-      const int rows_down = LANES_ALONG_K ? 16 * first : 0;
+      for (int i = 0; i < SIZE; i += 8) {
+        u32 words[PARTS][4];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
+        for (int j = 0; j < 4; ++j) split_in_three(x[i + 2 * j], x[i + 2 * j + 1], words[HIGH][j], words[MIDDLE][j], words[LOW][j]);
+#pragma unroll
+        for (int part = 0; part < PARTS; ++part) store_matrices((own ^ chunk_of(part)) + Tiles::tile_at(part) + column_of(i) * ROW_BYTES, words[part]);
+      }
+    } else {
+      using Words = AlignedVector<u32, PAIRS>;
+      const u32 k = own_k(), own = tiles + chunk_offset(place_of(own_column()), k / STEP_K * 2 + k / 2 % 2) + k / 4 % 4 * sizeof(u32);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
         Words words[PARTS];
 #pragma unroll
-        for (int i = 0; i < RUN; ++i) {
-          float* pair = values + 4 * (first + i) + 2 * half;
-          split_in_three(lifted(pair[0]), lifted(pair[1]), words[HIGH][i], words[MIDDLE][i], words[LOW][i]);
-        }
+        for (int j = 0; j < PAIRS; ++j) split_in_three(x[8 * j + i], x[8 * j + i + 4], words[HIGH][j], words[MIDDLE][j], words[LOW][j]);
 #pragma unroll
-        for (int part = 0; part < PARTS; ++part) {
-          const u32 place = own ^ (2 * Tiles::step_in_tile(part, LANES_ALONG_K ? 0 : first / 4) + half) * CHUNK_BYTES;
-          *shared_pointer<Words>(place + Tiles::tile_at(part) + rows_down * ROW_BYTES) = words[part];
-        }
+        for (int part = 0; part < PARTS; ++part)
+          *shared_pointer<Words>((own ^ chunk_of(part) ^ i % 2 * CHUNK_BYTES) + Tiles::tile_at(part) + place_of(i) * ROW_BYTES) = words[part];
       }
     }
   }
 
  private:
   __device__ static u32 thread() { return threadIdx.x % WARPGROUP; }
-  __device__ static u32 first_group() { return LANES_ALONG_K ? thread() % 8 : thread() / COLUMNS * GROUPS; }
 
-  // This thread's first row of the tiles. Along k, a warp takes rows 0, 1, 4 and 5 of eight, which meet no bank twice.
-  __device__ static u32 place() {
-    const u32 i = thread() / 8;
-    return LANES_ALONG_K ? (i & 9) | (i & 2) << 1 | (i & 4) >> 1 : thread() % COLUMNS;
+  // Where this thread's first value lies in a stage, and how far from there its value number i.
+  __device__ static int own_column() { return ALONG ? held_at(thread() / 4) : thread() % 64 * PAIRS / 32 * 16 + thread() % 4 * 4; }
+  __device__ static int own_k() { return ALONG ? thread() % 4 * 4 : thread() / 64 * STEP_K + thread() / 8 * PAIRS % 4 * 4 + thread() / 4 % 2 * 2; }
+  __device__ static constexpr int column_of(int i) { return ALONG ? i / 8 * 32 : i % 4; }
+  __device__ static constexpr int k_of(int i) { return ALONG ? i / 4 % 2 * STEP_K + i % 4 : i / 8 * 4 + i / 4 % 2; }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_group(const Strides& strides, Visit visit) const {
+    const float* group = from;
+#pragma unroll
+    for (int i = 0; i < SIZE; i += 8) {
+      visit(i, group), visit(i + 4, group + k_of(4) * strides.column);
+      group += !ALONG ? k_of(8) * strides.column : column_of(i + 8) <= last ? column_of(8) * strides.row : 0;
+    }
   }
 
   const float* from = nullptr;
-  int columns_left = 0, k_left = 0;
+  int k_left = 0, last = 0;  // the last column, counted from this thread's first
   bool in_fours = false;
 };

@@ -2,7 +2,8 @@
 #pragma once
 #include "wide.cuh"
 
-// One thread's sums. The tensor cores add to `recent`, which starts each chain with only what the last fold left over.
+// One thread's sums. Each chain of the tensor cores is added to `recent`, and after every few that is folded into a total,
+// as in `Sums`. The totals lie in shared memory, since the loaders need the registers that they would take.
 template <int COLUMNS>
 class WideSums {
   using Own = Results<COLUMNS>;
@@ -13,6 +14,13 @@ class WideSums {
   // This thread's part of a step of A, as the tensor cores take it from registers.
   using Parts = u32[PARTS][4];
 
+  static constexpr int BYTES = Own::SIZE * CONSUMERS * sizeof(float);
+
+  __device__ __forceinline__ explicit WideSums(u32 memory) : memory(memory) {
+#pragma unroll
+    for (int i = 0; i < Own::SIZE; i += 4) totals(i) = {};
+  }
+
   // Splits a stage's values of A, and sees to any rests. next_tiles() moves on from a stage that holds B's rest.
   template <class NextTiles>
   __device__ __forceinline__ void split(Values& values, Parts (&a)[WIDE_STEPS], u32& b, NextTiles next_tiles) {
@@ -20,21 +28,25 @@ class WideSums {
     float peaks[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) peaks[row] = fmaxf(values[0].own_peak(row), values[1].own_peak(row));
-    has_met_huge |= Tiles::lift(b_peak) != FULL_LIFT;
-    const float lifted_b = fmaxf(b_peak * power_of_two(FULL_LIFT), power_of_two(LARGEST_PRODUCT + 1 - LARGEST_EXPONENT));
-    const bool lacks_room = has_met_huge || fmaxf(peaks[0] * scales[0], peaks[1] * scales[1]) * lifted_b >= power_of_two(LARGEST_PRODUCT + 2);
-    if (__builtin_expect(__any_sync(ALL_LANES, lacks_room || min(lifts[0], lifts[1]) < 2 * FULL_LIFT), false)) {
-      const int b_lift = uniform(Tiles::lift(b_peak));
-      if (__any_sync(ALL_LANES, lacks_room)) {
+    const float lifted_b = b_peak * b_scale;
+    const auto lacks_room = [&](int row) {
+      const float lifted = peaks[row] * scales[row];
+      return (lifted >= power_of_two(LARGEST_EXPONENT + 1)) | (lifts[row] > 0) & (lifted * lifted_b >= power_of_two(LARGEST_PRODUCT + 2));
+    };
+    const bool must_rescale = lacks_room(0) | lacks_room(1) | (power_of_two(Tiles::lift(b_peak)) != b_scale);
+    const bool b_is_huge = Tiles::lift(b_peak) != FULL_LIFT;
+    if (__builtin_expect(__any_sync(ALL_LANES, must_rescale | b_is_huge | !hide_own_rest(lifted_b)), false)) {
+      if (__any_sync(ALL_LANES, must_rescale)) {
+        b_scale = power_of_two(Tiles::lift(b_peak));
 #pragma unroll
-        for (int row = 0; row < 2; ++row) make_room(row, peaks[row] = warp_reduce<4>(peaks[row], Max()), b_peak, b_lift);
+        for (int row = 0; row < 2; ++row) make_room(row, warp_reduce<4>(peaks[row], Max()), b_peak);
       }
-      if (b_lift != FULL_LIFT) {
-        if (uniform(Tiles::get(b, Tiles::REST_PEAK) != 0) && !hide_rest_times(peaks[0] * scales[0], peaks[1] * scales[1]))
+      if (uniform(b_is_huge && Tiles::get(b, Tiles::REST_PEAK) != 0)) {
+        if (!all_agree([&] { return hides(0, peaks[0] * scales[0]) & hides(1, peaks[1] * scales[1]); }))
           add_rest(values, b, [&](float x, int row) { return x * scales[row]; });
         b = next_tiles();
       }
-      take_own_rest(values, b, b_peak * power_of_two(b_lift));
+      if (!all_agree([&] { return hide_own_rest(b_peak * b_scale); })) take_own_rest(values, b);
     }
 #pragma unroll
     for (int step = 0; step < WIDE_STEPS; ++step) split_step(values[step], a[step], [&](float x, int row) { return x * scales[row]; });
@@ -46,40 +58,42 @@ class WideSums {
   __device__ __forceinline__ void add(const Parts (&a)[WIDE_STEPS], u32 b, Started started, Finished finished) {
 #if ARCH == 90
     const u64 tiles = tile_descriptor(b);
+    Own chain;
     begin_products();
 #pragma unroll
     for (int term = 0; term < TERMS; ++term)
 #pragma unroll
       for (int step = 0; step < WIDE_STEPS; ++step) {
         const int chunks = Tiles::tile_at(of_b(term)) / CHUNK_BYTES + 2 * Tiles::step_in_tile(of_b(term), step);
-        start_bfloat16_product(sums.recent.value, a[step][of_a(term)], tiles + chunks, true);
+        start_bfloat16_product(chain.value, a[step][of_a(term)], tiles + chunks, term || step);
       }
     commit_products();
     started();
-    wait_products(sums.recent);
+    wait_products(chain);
     finished();
 #pragma unroll
-    for (int i = 0; i < Own::SIZE; ++i) sums.fold(i);
+    for (int i = 0; i < Own::SIZE; ++i) recent[i] += chain[i];
+    end_chain();
 #else
     // Older tensor cores keep one bit less and sum half as many terms at once, so their chain is one step.
 #pragma unroll
-    for (int step = 0; step < WIDE_STEPS; ++step)
-#pragma unroll
-      for (int first = 0; first < COLUMNS; first += 16) {
-        add_sixteen_columns(&sums.recent[first / 2], a[step], b, step, first);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) sums.fold(first / 2 + i);
-      }
+    for (int step = 0; step < WIDE_STEPS; ++step) add_step(a[step], b, step, 1);
     finished(), started();
 #endif
   }
 
   __device__ __forceinline__ void finish(Own& results) const {
 #pragma unroll
-    for (int i = 0; i < Own::SIZE; ++i) results[i] = (sums.total[i] + sums.recent[i]) * power_of_two(-lifts[Own::half(i)]);
+    for (int first = 0; first < Own::SIZE; first += 4) {
+      const Quad<float> four = totals(first);
+#pragma unroll
+      for (int i = first; i < first + 4; ++i)
+        results[i] = fmaf(four[i % 4], lowered[Own::half(i)], recent[i]) * power_of_two(-lifts[Own::half(i)]);
+    }
   }
 
  private:
+  static constexpr u32 CHAINS_IN_A_FOLD = 4;
   static constexpr int LARGEST_PRODUCT = 100;  // the sum of two lifted values' exponents, which leaves room for the longest k
 
   // The small terms come first, since the tensor cores cut each term off below the largest that they have summed.
@@ -96,54 +110,88 @@ class WideSums {
     }
   }
 
-  // One step, by this warp alone.
-  __device__ __forceinline__ static void add_sixteen_columns(float* to, const Parts& a, u32 b, int step, int first) {
-    u32 parts[PARTS][4];
+  // One step's products times `factor`, by this warp alone.
+  __device__ __forceinline__ void add_step(const Parts& a, u32 b, int step, float factor) {
 #pragma unroll
-    for (int part = 0; part < PARTS; ++part) load_b_step(parts[part], b + Tiles::tile_at(part), Tiles::step_in_tile(part, step), first);
+    for (int first = 0; first < COLUMNS; first += 16) {
+      u32 parts[PARTS][4];
+      float chain[8] = {};
 #pragma unroll
-    for (int term = 0; term < TERMS; ++term)
+      for (int part = 0; part < PARTS; ++part) load_b_step(parts[part], b + Tiles::tile_at(part), Tiles::step_in_tile(part, step), first);
 #pragma unroll
-      for (int eight = 0; eight < 2; ++eight) multiply_bfloat16_step(to + 4 * eight, a[of_a(term)], parts[of_b(term)] + 2 * eight);
+      for (int term = 0; term < TERMS; ++term)
+#pragma unroll
+        for (int eight = 0; eight < 2; ++eight) multiply_bfloat16_step(chain + 4 * eight, a[of_a(term)], parts[of_b(term)] + 2 * eight);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) recent[first / 2 + i] = fmaf(chain[i], factor, recent[first / 2 + i]);
+    }
+    end_chain();
+  }
+
+  __device__ Quad<float>& totals(int first) const { return shared_pointer<Quad<float>>(memory)[first / 4 * CONSUMERS + threadIdx.x]; }
+
+  __device__ __forceinline__ void end_chain() {
+    if (++chains % CHAINS_IN_A_FOLD) return;
+#pragma unroll
+    for (int first = 0; first < Own::SIZE; first += 4) {
+      Quad<float> four = totals(first);
+#pragma unroll
+      for (int i = first; i < first + 4; ++i) {
+        const float before = four[i % 4], factor = lowered[Own::half(i)];
+        four[i % 4] = fmaf(before, factor, recent[i]);
+        recent[i] -= fmaf(before, -factor, four[i % 4]);
+      }
+      totals(first) = four;
+    }
+    lowered[0] = lowered[1] = 1;
   }
 
   // Lowers a row until its sums cannot overflow, or would do so in plain arithmetic too.
-  __device__ __forceinline__ void make_room(int row, float peak, float b_peak, int b_lift) {
-    const int for_sums = max(LARGEST_PRODUCT - exponent_of(peak) - exponent_of(b_peak), 0);
+  __device__ __forceinline__ void make_room(int row, float peak, float b_peak) {
+    const int b_lift = Tiles::lift(b_peak), for_sums = max(LARGEST_PRODUCT - exponent_of(peak) - exponent_of(b_peak), 0);
     const int lift = min(min(lifts[row], for_sums), LARGEST_EXPONENT - exponent_of(peak) + b_lift);
     if (__any_sync(ALL_LANES, lift != lifts[row])) {
       const float factor = power_of_two(lift - lifts[row]);
+      floors[row] *= factor, lowered[row] *= factor;
 #pragma unroll
       for (int i = 0; i < Own::SIZE; ++i)
-        if (Own::half(i) == row) sums.total[i] *= factor, sums.recent[i] *= factor;
+        if (Own::half(i) == row) recent[i] *= factor;
     }
     lifts[row] = lift, scales[row] = power_of_two(lift - b_lift);
   }
 
-  // Adds the products of A's rest where they could matter, and leaves zeros in its place.
-  __device__ __forceinline__ void take_own_rest(Values& values, u32 b, float b_peak) {
+  // Whether a row's sizes are so large that a rest, over the longest k, is lost in their last bit. It meets values up to `peak`.
+  __device__ __forceinline__ bool hides(int row, float peak) const { return floors[row] >= LEAST_WHOLE * 2 * 0x1p22f * 0x1p24f * peak; }
+
+  __device__ __forceinline__ bool hide_own_rest(float b_peak) const {
+    const auto has_none = [&](int row) { return scales[row] >= power_of_two(FULL_LIFT); };
+    return (has_none(0) | hides(0, b_peak)) & (has_none(1) | hides(1, b_peak));
+  }
+
+  // Whether a test of the floors holds in the whole warp, if need be once they are brought up to date.
+  template <class Test>
+  __device__ __forceinline__ bool all_agree(Test test) {
+    if (__all_sync(ALL_LANES, test())) return true;
+    float least[2] = {infinity(), infinity()};
+#pragma unroll
+    for (int i = 0; i < Own::SIZE; ++i) least[Own::half(i)] = fminf(least[Own::half(i)], fabsf(recent[i]));
+    floors[0] = fmaxf(floors[0], least[0]), floors[1] = fmaxf(floors[1], least[1]);
+    return __all_sync(ALL_LANES, test());
+  }
+
+  // Adds the products of A's rest, and leaves zeros in its place.
+  __device__ __forceinline__ void take_own_rest(Values& values, u32 b) {
     const float limits[2] = {rest_limit(exponent_of(scales[0])), rest_limit(exponent_of(scales[1]))};
     bool has_rest = false;
 #pragma unroll
     for (int row = 0; row < 2; ++row)
       has_rest |= limits[row] != 0 && min(values[0].least_key(row), values[1].least_key(row)) < magnitude_key(limits[row]);
     if (!__any_sync(ALL_LANES, has_rest)) return;
-    if (!hide_rest_times(b_peak, b_peak))
-      add_rest(values, b, [&](float x, int row) { return fabsf(x) < limits[row] ? x * (scales[row] * power_of_two(REST_LIFT)) : 0; });
+    add_rest(values, b, [&](float x, int row) { return fabsf(x) < limits[row] ? x * (scales[row] * power_of_two(REST_LIFT)) : 0; });
 #pragma unroll
     for (int i = 0; i < 2 * WIDE_STEPS; ++i)
 #pragma unroll
       for (float& x : values[i / 2].at[i % 2]) x = fabsf(x) < limits[i % 2] ? 0 : x;
-  }
-
-  // Whether the warp's sums are so large that both rests, over the longest k, are lost in their last bit. Each row
-  // gives the lifted peak of the values that a rest meets.
-  __device__ __forceinline__ bool hide_rest_times(float first_peak, float second_peak) const {
-    constexpr float NEEDED = LEAST_WHOLE * 2 * 0x1p22f * 0x1p24f;
-    bool hidden = true;
-#pragma unroll
-    for (int i = 0; i < Own::SIZE; ++i) hidden &= fabsf(sums.total[i]) >= NEEDED * (Own::half(i) ? second_peak : first_peak);
-    return __all_sync(ALL_LANES, hidden);
   }
 
   // A stage's products, where one of the operands is a rest.
@@ -153,19 +201,18 @@ class WideSums {
     for (int step = 0; step < WIDE_STEPS; ++step) {
       Parts a;
       split_step(step ? Step::Values(values[1]) : Step::Values(values[0]), a, lifted);
-#pragma unroll
-      for (int first = 0; first < COLUMNS; first += 16) {
-        float partial[8] = {};
-        add_sixteen_columns(partial, a, b, step, first);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) sums.recent[first / 2 + i] += partial[i] * power_of_two(-REST_LIFT), sums.fold(first / 2 + i);
-      }
+      add_step(a, b, step, power_of_two(-REST_LIFT));
     }
   }
 
-  // For each of this thread's two rows: the lift of its sums, and the factor that gives A its share of that.
-  Sums<COLUMNS> sums;
-  int lifts[2] = {2 * FULL_LIFT, 2 * FULL_LIFT};
-  float scales[2] = {power_of_two(FULL_LIFT), power_of_two(FULL_LIFT)};
-  bool has_met_huge = false;  // a stage of B without the full lift
+  const u32 memory;
+  Own recent = {};
+  u32 chains = 0;
+  float b_scale = power_of_two(FULL_LIFT);
+
+  // For each of this thread's two rows:
+  int lifts[2] = {2 * FULL_LIFT, 2 * FULL_LIFT};                         // of its sums
+  float scales[2] = {power_of_two(FULL_LIFT), power_of_two(FULL_LIFT)};  // A's share of that
+  float lowered[2] = {1, 1};                                             // what its totals have yet to be multiplied by
+  float floors[2] = {};                                                  // a size that all its sums have reached
 };
