@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import warpbook as wb
-from warpbook.index.graph import api, knn_at_recall, lists, plan, search
+from warpbook.index.graph import api, centres, knn_at_recall, lists, plan, search
 from warpbook.runtime.arrays import to_host
 
 FREE = plan.Costs(least=100**2, cluster_queries=20, search=0, row=0, masked_row=0)
@@ -17,7 +17,6 @@ def taken(monkeypatch):
     """The ways that searches have taken, other than the exact one."""
     for name in ("ON_CPU", "ON_GPU", "STREAMED"):
         monkeypatch.setattr(plan, name, FREE)
-    monkeypatch.setattr(plan, "MOST_PROBED_SHARE", 1 / 4)
     monkeypatch.setattr(search, "SAMPLED_QUERIES", 300)
     ways = []
 
@@ -101,6 +100,19 @@ def test_a_row_with_too_many_candidates_is_searched_exactly(monkeypatch, taken):
     assert recall_of(first, x) >= 0.8 and taken == ["lists"] * 2
     assert (first[1][6:70] == np.arange(5)).all()
     np.testing.assert_equal(first, again)
+
+
+@pytest.mark.gpu
+def test_lists_go_by_length_where_short_rows_are_everybodys_neighbours(monkeypatch, taken):
+    monkeypatch.setattr(centres, "REPAYING_TRAININGS", 0)
+    x = rows(1500, 48) * np.linspace(0.5, 1.5, 1500, dtype=np.float32)[:, None]
+    assert recall_of(wb.knn_graph(x, 5, recall=0.6, device="cuda"), x) >= 0.6 and taken == ["lists"]
+
+
+@pytest.mark.gpu
+def test_more_probes_than_buckets(monkeypatch, taken):
+    monkeypatch.setattr(plan, "centre_stride", lambda probes: 2)
+    assert recall_of(wb.knn_graph(x := rows(), 5, recall=0.8, device="cuda"), x) >= 0.8 and taken == ["lists"]
 
 
 def test_clusters_that_int8_cannot_resolve_take_regions(device, taken):

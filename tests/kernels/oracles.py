@@ -8,8 +8,10 @@ import numpy as np
 import warpbook as wb
 from warpbook.index.base import IndexCall
 from warpbook.index.graph import plan as graph_plan
+from warpbook.index.graph.centres import Centres
 from warpbook.index.graph.lists import Lists
 from warpbook.index.graph.search import Search, on_host
+from warpbook.index.graph.space import Space
 from warpbook.index.stopping import Probing, Rule
 
 CHECKED_QUERIES = 48
@@ -109,7 +111,7 @@ def other_exact_searches(xp, queries, rows, dim):
 
 
 def graph_candidates(xp, rows, dim, k=10):
-    """With every list probed, the candidates hold the true neighbours. Only rounding to int8 may lose a few."""
+    """With nearly every list probed, the candidates hold the true neighbours. Only rounding to int8 may lose a few."""
     x = normal(xp, rows, dim)
     with IndexCall("knn", None, x) as call:
         search = Search(call, x[::5], x, k, "l2", False, 0.9, 1 << 28, None)
@@ -117,7 +119,9 @@ def graph_candidates(xp, rows, dim, k=10):
         if call.card is None:
             answers = search.exactly(numbers)
         else:
-            lists = Lists(search, call.card, graph_plan.tiling(call.card, dim))
+            space = Space.around(call, x, False)
+            centres = Centres.trained(space(x), graph_plan.list_count(rows), 1)
+            lists = Lists(search, call.card, graph_plan.tiling(call.card, dim), space, centres)
             answers = lists.answers(numbers, graph_plan.BUCKETS)
         ids = on_host(answers)[1]
     nearest = true_scores(xp, search.queries, x, "l2").argsort(axis=1)[:, :k]
@@ -148,7 +152,7 @@ def filled_index(xp, rows, dim, storage, metric="l2", **options):
 
 
 def ivf(xp, queries, rows, dim, storage, ks, **options):
-    """With every list probed, the answer is that of an exact search of the stored rows."""
+    """With nearly every list probed, the answer is that of an exact search of the stored rows."""
     (index, stored), q = filled_index(xp, rows, dim, storage, **options), normal(xp, queries, dim, seed=1)
     for k in ks:
         assert_nearest(xp, index.search(q, k, nprobe=16), q, stored, options.get("metric", "l2"), 1e-4)

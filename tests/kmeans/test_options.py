@@ -21,7 +21,7 @@ def same_clusters(a, b):
 
 def budget_for(rows, x, k):
     """A `max_memory` that holds the centres, and at most about so many rows."""
-    return plan.centre_bytes(len(x), k, x.shape[1]) + rows * 2 * (4 * x.shape[1] + plan.BOOKKEEPING_BYTES)
+    return plan.centre_bytes(k, x.shape[1]) + rows * 2 * (4 * x.shape[1] + plan.BOOKKEEPING_BYTES)
 
 
 @settings(max_examples=12)
@@ -31,9 +31,10 @@ def test_sums_and_distances_of_labelled_rows(on_device, rows, dim, k, weighted):
     x, centres = (random.normal(size=(count, dim)).astype(np.float32) for count in (rows, k))
     labels, weights = np.int32(random.zipf(1.5, rows) % k), random.random(rows) if weighted else np.ones(rows)
     expected = ((labels == np.arange(k)[:, None]) * weights) @ np.column_stack([x, np.ones(rows)])
-    for values in (x, x.astype(np.float64)):
-        sums = on.cluster_sums(on.put(values), on.put(labels), k, on.put(weights) if weighted else None)
-        np.testing.assert_allclose(on.get(sums), expected, atol=1e-11)
+    sums = on.cluster_sums(on.put(x), on.put(labels), k, on.put(weights) if weighted else None)
+    np.testing.assert_allclose(on.get(sums), expected, atol=1e-11)
+    joined = on.joined_means(on.put(np.float64(x)), np.int64(labels), weights)
+    np.testing.assert_allclose(on.get(joined), expected[: labels.max() + 1, :-1], atol=1e-11)
     distances = on.get(on.squared_distances(on.put(x), on.put(centres), on.put(labels)))
     np.testing.assert_allclose(distances, np.square(np.float64(x) - centres[labels]).sum(axis=1), rtol=1e-13)
 

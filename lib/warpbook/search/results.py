@@ -47,7 +47,7 @@ class Results:
         width = 0
         for rows, found in blocks:
             width, parts = found[1].shape[1], list(found[self._skipped :])
-            if found[1].shape == self._shape and not self._arrays:
+            if found[1].shape == self._shape and not self._arrays and isinstance(rows, slice):
                 self._arrays = parts
                 continue
             for array, part in zip(self._arrays or self._allocate(), parts, strict=True):

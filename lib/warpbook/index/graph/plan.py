@@ -1,21 +1,25 @@
 """The sizes of a search at a recall: pure functions of shapes and the card."""
 
 import math
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from warpbook.index.slabs import Slabs, cut_into_slabs
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import TILE_BYTES, TILE_ROWS, ceil_div, round_up
 
-BUCKETS, BUCKET_ROWS, NO_SCORE, SLAB_BYTES = 256, 4, -(1 << 28), 128  # as in lists.cu
+BUCKETS, BUCKET_ROWS, NO_SCORE = 256, 4, -(1 << 28)  # as in lists.cu
 
 LISTS_PER_ROOT = 4  # times √rows
-MOST_PROBED_SHARE = 1 / 8  # of the lists; with more, exact search is about as quick
+MOST_PROBED_SHARE = 1 / 4  # of the lists or the rows; with more, exact search is about as quick
 NEAREST_SHARE, LEAST_NEAREST = 1 / 6, 8  # of the probes, whose rows set a query's threshold
 SPARE_CANDIDATES = 0.2  # as a share of k; measuring these too makes up for rounding
-MOST_HELD, MOST_TILES = 6, 4  # slabs of a query in registers, and tiles of a task
+MOST_TILES = 8  # of a task
+LEAST_ROUNDS = 4  # that rows go through all buckets, so that near ones seldom share one
 TASK_VISITS = 3072  # enough to pay for loading the tiles, few enough to share out a popular list
 BLOCK_QUERIES_PER_LIST = 16  # more queries at a time would not stay in L2
 ROW_BYTES = 40  # beside its values: its bias and place, and its label while it is sorted
@@ -51,9 +55,23 @@ def list_count(rows: int) -> int:
 
 
 def most_probes(lists: int) -> int:
-    """Probes count buckets of centres. Near centres may share one, so a query visits more lists than that."""
-    buckets = min(BUCKETS, lists // BUCKET_ROWS)
-    return round(buckets * min(1 - math.exp(-MOST_PROBED_SHARE * lists / buckets), 15 / 16))
+    return int(MOST_PROBED_SHARE * lists)
+
+
+def centre_stride(probes: int) -> int:
+    """Buckets cannot rank many more centres than they are, so a threshold for many is read off a sample."""
+    return ceil_div(probes, BUCKETS)
+
+
+def bucket_rank(nearest: float, centres: int) -> int:
+    """How many buckets the nearest of some centres fall into."""
+    buckets = min(BUCKETS, centres // BUCKET_ROWS)
+    return math.ceil(buckets * (1 - math.exp(-nearest / buckets)))
+
+
+def bucket_shift(tiles: int, rounds: int) -> int:
+    """`Join.bucket_shift`, with which so many tiles still go through all buckets so often."""
+    return min(MOST_TILES, max(1, tiles * TILE_ROWS // (rounds * BUCKETS * BUCKET_ROWS))).bit_length() - 1
 
 
 def nearest_probes(probes: int) -> int:
@@ -65,18 +83,9 @@ def capacity(k: int) -> int:
     return max(256, 12 * k)
 
 
-class Tiling(NamedTuple):
-    held: int
-    passes: int
+@dataclass(frozen=True)
+class Tiling(Slabs):
     tiles: int  # that a task has at most
-
-    @property
-    def slabs(self) -> int:
-        return self.held * self.passes
-
-    @property
-    def vector_bytes(self) -> int:
-        return self.slabs * SLAB_BYTES
 
     @property
     def shared(self) -> int:
@@ -93,13 +102,13 @@ class Tiling(NamedTuple):
 
 def tiling(card: Card, dim: int) -> Tiling | None:
     """None if shared memory has no room for a tile of such rows."""
-    passes = ceil_div(slabs := ceil_div(dim, SLAB_BYTES), MOST_HELD)
-    one = Tiling(ceil_div(slabs, passes), passes, 1)
-    return one._replace(tiles=tiles) if (tiles := min(MOST_TILES, card.max_shared // one.shared)) else None
+    held, passes = cut_into_slabs(dim)
+    tiles = min(MOST_TILES, card.max_shared // Tiling(held, passes, 1).shared)
+    return Tiling(held, passes, tiles) if tiles else None
 
 
-def block_queries(budget: int, query_bytes: int, tiling: Tiling, lists: int, k: int) -> int:
-    copies, visits = 3 * query_bytes + 5 * tiling.vector_bytes, lists // 4 + int(4 * MOST_PROBED_SHARE * lists)
+def block_queries(budget: int, query_bytes: int, tiling: Tiling, lists: int, probes: int, k: int) -> int:
+    copies, visits = 3 * query_bytes + 5 * tiling.packed_bytes, lists // 4 + 5 * probes
     fitting = budget // (copies + visits + 4 * BUCKETS + 8 * capacity(k))
     return max(1, min(fitting, BLOCK_QUERIES_PER_LIST * lists, (2**31 - 1) // lists))
 
@@ -135,7 +144,8 @@ def tasks(spans: Spans, visits: Array, most_visits: int) -> Array:
     return listed
 
 
-def centre_tasks(card: Card, spans: Spans, queries: int) -> Array:
+@lru_cache(maxsize=16)
+def centre_tasks(card: Card, tiling: Tiling, centres: int, queries: int) -> Array:
     """Every query visits all centres. The tasks are of equal length, and fill the card nearly four times."""
-    runs = max(1, 4 * card.sm_count // len(spans.lists))
-    return tasks(spans, np.array([queries]), max(ceil_div(queries, runs), 3 * TILE_ROWS))
+    runs = max(1, 4 * card.sm_count // len((cut := spans(np.array([centres]), tiling)).lists))
+    return tasks(cut, np.array([queries]), max(ceil_div(queries, runs), 3 * TILE_ROWS))

@@ -9,7 +9,7 @@ import numpy as np
 from warpbook.index.base import IndexCall
 from warpbook.ops.kmeans import sample_rows
 from warpbook.ops.knn import StoredRows, without_self
-from warpbook.runtime.arrays import Array, to_host
+from warpbook.runtime.arrays import Array, array_module, to_host
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import chunk_slices, counting_rows
 from warpbook.search.filters import RowFilter
@@ -58,13 +58,14 @@ class Search(NamedTuple):
 
     def completed(self, answers: Answers, progress: bool) -> Answers:
         """The same, and then exact ones for the queries that they left with too few neighbours."""
-        short = []
+        given, short = [], []
         with counting_rows(len(self.queries), progress) as count:
             for numbers, found in answers:
-                short.append(numbers[to_host(found[1][:, -1]) < 0])
+                given.append(numbers)
+                short.append(found[1][:, -1] < 0)  # read only at the end, so that the card stays busy
                 yield numbers, found
                 count(len(numbers))
-        yield from self.exactly(np.concatenate(short))
+        yield from self.exactly(np.concatenate(given)[to_host(array_module(short[0]).concatenate(short))])
 
     def truth(self) -> Truth:
         numbers = sample_rows(len(self.queries), SAMPLED_QUERIES, seed=0)

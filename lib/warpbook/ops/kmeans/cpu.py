@@ -1,6 +1,7 @@
 """k-means and product quantization in NumPy: the CPU's `Steps`."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -170,11 +171,15 @@ def cluster_sums(x: Floats, labels: Labels, k: int, weights: NDArray[np.float64]
 
 def cheapest_partners(
     distances: NDArray[np.float64], near: NDArray[np.int64], weights: NDArray[np.float64]
-) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+) -> NDArray[np.float64]:
     each, own, theirs = np.arange(len(near)), weights[:, None], weights[near]
     added_errors = np.where(near == each[:, None], np.inf, distances * own * (theirs / (own + theirs)))
     best = added_errors.argmin(axis=1)
-    return added_errors[each, best], near[each, best]
+    return np.stack([added_errors[each, best], near[each, best]])
+
+
+def joined_means(means: NDArray[Any], labels: NDArray[Any], shares: NDArray[np.float64]) -> NDArray[np.float64]:
+    return cluster_sums(means, labels, labels.max() + 1, shares)[:, :-1].copy()
 
 
 def train_codebooks(x: Floats, coarse: steps.Centres, m: int, nbits: int, *, seed: int = 0) -> Floats:

@@ -109,7 +109,7 @@ class Dataset:
         card, (rows, dim) = self.call.card, x.shape
         uploaded = x.itemsize * dim if card is not None and not is_cupy(x) else 0
         copies = int(x.dtype != np.float32 or not x.flags.c_contiguous) + self.spherical
-        row_bytes, centre_bytes = uploaded + 4 * dim * copies, plan.centre_bytes(rows, self._k, dim)
+        row_bytes, centre_bytes = uploaded + 4 * dim * copies, plan.centre_bytes(self._k, dim)
         needed = centre_bytes + rows * row_bytes + plan.scratch_bytes(card, rows, self._k, dim)
         if self.max_memory is not None:
             fits = needed <= self.max_memory

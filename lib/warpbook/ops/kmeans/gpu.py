@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from warpbook.ops.kmeans import plan, steps
-from warpbook.ops.kmeans.gpu_clusters import CLUSTERS, cheapest_partners, cluster_sums, squared_distances
+from warpbook.ops.kmeans.gpu_clusters import CLUSTERS, cheapest_partners, cluster_sums, joined_means, squared_distances
 from warpbook.ops.kmeans.gpu_nearest import KERNELS, Centres, card_of, find_origin, kernels_for, pack_rows
 from warpbook.ops.kmeans.sampling import CODEBOOK_ITERATIONS, NOT_FINITE, ROWS_PER_CENTRE, draw, sample
 from warpbook.ops.kmeans.updating import last
@@ -24,6 +24,7 @@ __all__ = [
     "Rows",
     "cheapest_partners",
     "cluster_sums",
+    "joined_means",
     "squared_distances",
     "train_centres",
     "train_codebooks",
@@ -100,7 +101,7 @@ def compile_clustering(card: Card, dim: int, spherical: bool) -> None:
     """The same for `kmeans`, with its start."""
     compile_training(card, dim, spherical)
     distances = f"squared_distances<{'ROWS' if dim % 4 else 'ALIGNED_ROWS'}>"
-    names = distances, "sum_spans<float>", "sum_spans<double>", "sum_clusters<>", "cheapest_partners<>"
+    names = distances, "sum_spans<>", "join_means<>", "sum_clusters<>", "cheapest_partners<>"
     compile_ahead(card, *((CLUSTERS, name) for name in names))
 
 

@@ -5,9 +5,10 @@ import numpy as np
 from warpbook.ops.kmeans import plan
 from warpbook.ops.kmeans.gpu_nearest import KERNELS, card_of
 from warpbook.runtime.arrays import Array
-from warpbook.runtime.kernels import c_type, ceil_div, launch
+from warpbook.runtime.kernels import ceil_div, launch
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.matrix import Matrix, layout, matrix
+from warpbook.runtime.streaming import upload
 from warpbook.runtime.structs import Pointer, Struct, i64
 
 CLUSTERS = KERNELS / "clusters.cu"
@@ -35,24 +36,33 @@ class Pairing(Struct, source=CLUSTERS):
     distances: Pointer
     near: Pointer
     weights: Pointer
-    added_errors: Pointer
-    partners: Pointer
+    cheapest: Pointer
     groups: i64
     width: i64
 
 
-def cheapest_partners(distances: Array, near: Array, weights: Array) -> tuple[Array, Array]:
+def cheapest_partners(distances: Array, near: Array, weights: Array) -> Array:
     pairing = Pairing(
         distances=cp.ascontiguousarray(distances),
         near=cp.ascontiguousarray(near),
         weights=weights,
-        added_errors=cp.empty(len(near), np.float64),
-        partners=cp.empty(len(near), np.int64),
+        cheapest=cp.empty((2, len(near)), np.float64),
         groups=len(near),
         width=near.shape[1],
     )
     launch(card_of(near), CLUSTERS, "cheapest_partners<>", len(near), pairing)
-    return pairing.added_errors, pairing.partners
+    return pairing.cheapest
+
+
+def joined_means(means: Array, labels: Array, shares: Array) -> Array:
+    count, dim = means.shape
+    order, starts = np.sort(labels * count + np.arange(count)) % count, np.bincount(labels + 1).cumsum()
+    joined, listed = (
+        cp.empty((len(starts) - 1, dim), np.float64),
+        upload(np.concatenate([shares[order], order, starts])),
+    )
+    launch(card_of(means), CLUSTERS, "join_means<>", joined.size, matrix(means), listed, joined, joined.size)
+    return joined
 
 
 def squared_distances(x: Array, centres: Array, labels: Array | None) -> Array:
@@ -77,6 +87,6 @@ def cluster_sums(x: Array, labels: Array, k: int, weights: Array | None) -> Arra
         sums=cp.empty((k, dim + 1), np.float64),
         k=k,
     )
-    launch(card, CLUSTERS, f"sum_spans<{c_type(x.dtype)}>", spans * dim, arguments)
+    launch(card, CLUSTERS, "sum_spans<>", spans * dim, arguments)
     launch(card, CLUSTERS, "sum_clusters<>", k * (dim + 1), arguments)
     return arguments.sums

@@ -102,9 +102,9 @@ def scratch_bytes(card: Card | None, rows: int, k: int, dim: int) -> int:
     return rows * (tiles + partial_sums + BOOKKEEPING_BYTES) + candidates
 
 
-def centre_bytes(rows: int, k: int, dim: int) -> int:
+def centre_bytes(k: int, dim: int) -> int:
     """The most that `kmeans` needs for its centres. That is while it starts, with float64 sums of several times k."""
-    groups = min(rows + k, k + SEEDING_ROUNDS * max(k, MIN_DRAWS))
+    groups = k + SEEDING_ROUNDS * max(k, MIN_DRAWS)
     return FIXED_SCRATCH_BYTES + 8 * groups * (4 * (dim + 1) + 6 * PARTNERS) + graph_bytes(groups, dim)
 
 

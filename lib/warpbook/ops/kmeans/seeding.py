@@ -32,15 +32,16 @@ def random_rows(data: Dataset, k: int, random: "np.random.Generator") -> Array:
     """The number of one row from each of k stretches of equal weight."""
     if data.weights is None:
         return spread_rows(len(data), k, random)
-    return _rows_at(data.weights, (np.arange(k) + random.random(k)) / k)
+    return _rows_at(data.weights, data.beside_rows((np.arange(k) + random.random(k)) / k))
 
 
 def spread_centres(data: Dataset, k: int, random: "np.random.Generator") -> tuple[Array, Array]:
     """k centres on the device, and the numbers of k rows: one from each centre's group."""
     drawn, labels = _draw(data, k, random)
     sums = data.sums(labels, len(drawn))
-    groups = Groups(drawn, to_host(sums[:, -1]), means_of(sums))
-    del sums
+    means, drawn = means_of(sums), to_host(drawn)
+    groups = Groups(drawn, to_host(sums[:, -1]), means)
+    del sums, means
     # A row that repeats another has an empty group. Those are kept only if there are fewer than k distinct rows.
     kept = np.sort(np.argsort(groups.weights == 0, kind="stable")[: max(k, np.count_nonzero(groups.weights))])
     if len(kept) < len(drawn):
@@ -53,34 +54,31 @@ def spread_centres(data: Dataset, k: int, random: "np.random.Generator") -> tupl
 
 
 def _draw(data: Dataset, k: int, random: "np.random.Generator") -> tuple[Array, Array]:
-    """The numbers of at least k rows, and for every row the place among them of its nearest."""
-    xp, drawn, new = data.xp, np.arange(0), random_rows(data, k, random)
+    """The numbers of more than k rows, and for every row the place among them of its nearest.
+
+    Nothing here waits for the card, so the host's work is hidden.
+    """
+    xp, drawn = data.xp, [data.beside_rows(random_rows(data, k, random))]
+    fractions = data.beside_rows(np.sort(random.random((plan.SEEDING_ROUNDS, max(k, plan.MIN_DRAWS)))))
     labels, distances = xp.zeros(len(data), np.int32), xp.full(len(data), np.inf)
-    for rounds_left in range(plan.SEEDING_ROUNDS, -1, -1):
-        centres = data.take(new)
+    for number in range(plan.SEEDING_ROUNDS + 1):
+        centres, earlier = data.take(drawn[-1]), sum(map(len, drawn[:-1]))
         for numbers, rows, _ in data.chunks():
             nearest = rows.nearest(centres, exact=False)
             new_distances = data.beside_rows(data.steps.squared_distances(rows.values, centres, nearest))
-            xp.copyto(labels[numbers], data.beside_rows(nearest) + len(drawn), where=new_distances < distances[numbers])
+            xp.copyto(labels[numbers], data.beside_rows(nearest) + earlier, where=new_distances < distances[numbers])
             xp.minimum(distances[numbers], new_distances, out=distances[numbers])
-        drawn = np.concatenate([drawn, new])
-        if rounds_left:
-            chances = distances if data.weights is None else distances * data.weights
-            new = np.unique(_rows_at(chances, random.random(max(k, plan.MIN_DRAWS))))
-            if not len(new):
-                break
-    return drawn, labels
+        if number < plan.SEEDING_ROUNDS:
+            drawn.append(_rows_at(distances if data.weights is None else distances * data.weights, fractions[number]))
+    return xp.concatenate(drawn), labels
 
 
 def _rows_at(chances: Array, fractions: Array) -> Array:
-    """The rows at these fractions of the running sum of `chances`, on the host. There are none if all are 0."""
-    xp, highest = array_module(chances), float(chances.max())
-    if not highest:
-        return np.arange(0)
-    running = (chances / highest * CHANCE_UNITS).astype(np.int64).cumsum()
-    total = int(running[-1])
-    tickets = np.minimum((fractions * total).astype(np.int64), total - 1)
-    return to_host(xp.searchsorted(running, xp.asarray(tickets), side="right"))
+    """The rows at these fractions of the running sum of `chances`; or the first row, if all are 0."""
+    xp = array_module(chances)
+    running = (chances / xp.maximum(chances.max(), np.finfo(np.float64).tiny) * CHANCE_UNITS).astype(np.int64).cumsum()
+    tickets = xp.minimum((fractions * running[-1]).astype(np.int64) + 1, running[-1])
+    return xp.searchsorted(running, tickets)
 
 
 def _cheapest_partners(data: Dataset, groups: Groups) -> tuple[Array, Array]:
@@ -92,8 +90,8 @@ def _cheapest_partners(data: Dataset, groups: Groups) -> tuple[Array, Array]:
     budget = None if data.max_memory is None else plan.graph_bytes(count, data.dim)
     device = None if data.call.card else "cpu"
     distances, near = knn(groups.means, groups.means, min(plan.PARTNERS + 1, count), device=device, max_memory=budget)
-    added_errors, partners = data.steps.cheapest_partners(distances, near, weights)
-    return to_host(added_errors), to_host(partners)
+    added_errors, partners = to_host(data.steps.cheapest_partners(distances, near, weights))
+    return added_errors, partners.astype(np.int64)
 
 
 def _merged(data: Dataset, groups: Groups, k: int) -> Groups:
@@ -118,6 +116,7 @@ def _merged(data: Dataset, groups: Groups, k: int) -> Groups:
         roots = next_roots
 
     is_root = roots == np.arange(count)
-    labels, place = (is_root.cumsum() - 1).astype(np.int32)[roots], data.call.place
-    sums = data.steps.cluster_sums(groups.means, place(labels), int(is_root.sum()), place(weights))
-    return Groups(groups.drawn[is_root], np.bincount(labels, weights), means_of(sums))
+    labels = (is_root.cumsum() - 1)[roots]
+    totals = np.bincount(labels, weights)
+    means = data.steps.joined_means(groups.means, labels, weights / totals[labels])
+    return Groups(groups.drawn[is_root], totals, means)

@@ -69,14 +69,17 @@ class Steps(Protocol):
     def cluster_sums(self, x: Array, labels: Array, k: int, weights: Array | None) -> Array:
         """k × (dim + 1) in float64: the weighted sum of each cluster's rows, and last its total weight.
 
-        The weights are float64, and `x` may be too.
+        The weights are float64.
         """
 
-    def cheapest_partners(self, distances: Array, near: Array, weights: Array) -> tuple[Array, Array]:
-        """For each group, the least squared error that joining one of its `near` others adds, and which that is.
+    def cheapest_partners(self, distances: Array, near: Array, weights: Array) -> Array:
+        """2 × groups in float64: the least squared error that joining one of its `near` others adds, and which that is.
 
         `distances` and `near` are from `knn` of the groups' float64 means among themselves.
         """
+
+    def joined_means(self, means: Array, labels: Array, shares: Array) -> Array:
+        """For each label, the sum of its float64 means times their shares. Labels and shares lie on the host."""
 
     def train_centres(
         self,

@@ -10,6 +10,7 @@ constexpr int SLAB_WORDS = ROW_BYTES / 4;
 constexpr int BUCKETS = 256;
 constexpr int NO_SCORE = -(1 << 28), NO_ROW = 2 * NO_SCORE;  // below every score; and the bias of padding
 constexpr int THREAD_ROWS = 32, BUCKET_ROWS = 4;             // of a tile, that a thread scores for each query
+constexpr int THREAD_BUCKETS = THREAD_ROWS / BUCKET_ROWS;
 
 struct Rounding {
   Matrix<float> vectors;  // contiguous
@@ -58,6 +59,7 @@ struct Join {
   int* counts;            // by query. It goes on rising when there is no more room.
   Candidate* candidates;  // `capacity` for each query, in any order
   int query_count, capacity;
+  int bucket_shift;  // 2 to this power of tiles in a row fall into the same buckets, which saves atomics
 };
 
 enum Reading { MAXIMA, MARKS, CANDIDATES };
@@ -65,39 +67,45 @@ enum Reading { MAXIMA, MARKS, CANDIDATES };
 // Where a thread's n-th score for one of its two queries lies in the fragment.
 __device__ constexpr int score_at(int n, int half) { return n / 2 * 4 + half * 2 + n % 2; }
 
-template <Reading READING>
-__device__ __forceinline__ void read_scores(const Join& args, const IntFragment& margins, int half, i64 query, int tile,
-                                            int first_row) {
-  const int quad = lane() % 4;
-  if constexpr (READING == MAXIMA) {
-    int* const maxima = args.maxima + query * BUCKETS + tile * (TILE_ROWS / BUCKET_ROWS) % BUCKETS + quad;
+// Calls `use(n, half, bias)` for each of a thread's scores of a tile. Its biases lie four in a row.
+template <class Use>
+__device__ __forceinline__ void with_biases(const int* biases, Use use) {
 #pragma unroll
-    for (int first = 0; first < THREAD_ROWS; first += BUCKET_ROWS) {
-      int best = NO_ROW;
+  for (int first = 0; first < THREAD_ROWS; first += 4) {
+    const auto four = reinterpret_cast<const AlignedVector<int, 4>*>(biases)[first + lane() % 4];
 #pragma unroll
-      for (int n = first; n < first + BUCKET_ROWS; ++n) best = max(best, margins[score_at(n, half)]);
-      if (best > NO_SCORE) atomicMax(maxima + first / BUCKET_ROWS * 4, best);
-    }
-  } else {
-    u32 misses[2] = {};  // in two halves, so that the shifts need not wait for each other
-#pragma unroll
-    for (int n = THREAD_ROWS - 1; n >= 0; --n) misses[n / 16] = __funnelshift_l(margins[score_at(n, half)], misses[n / 16], 1);
-    const u32 hits = ~(misses[0] | misses[1] << 16);
-    if constexpr (READING == MARKS) {
-      args.marks[i64(tile * 4 + quad) * args.query_count + query] = hits;
-    } else if (hits) {
-      const int place = atomicAdd(args.counts + query, __popc(hits));
-      if (place + __popc(hits) > args.capacity) return;
-      Candidate* to = args.candidates + query * args.capacity + place;
-#pragma unroll
-      for (int n = 0; n < THREAD_ROWS; ++n)
-        if (const int i = score_at(n, half); margins[i] >= 0) *to++ = {margins[i], first_row + IntFragment::column(i)};
-    }
+    for (int i = 0; i < 8; ++i) use(first + i / 2, i % 2, four[i / 2]);
   }
 }
 
+// Raises each of a query's maxima to the highest of its share of the scores. On Hopper a score takes one instruction.
+template <int COUNT>
+__device__ __forceinline__ void raise_maxima(int (&maxima)[2][COUNT], const IntFragment& products, const int* biases) {
+  with_biases(biases, [&](int n, int half, int bias) {
+    int& own = maxima[half][n * COUNT / THREAD_ROWS];
+    own = __viaddmax_s32(products[score_at(n, half)], bias, own);
+  });
+}
+
+// A bit for each of a query's margins that is not negative.
+__device__ __forceinline__ u32 hits_of(const IntFragment& margins, int half) {
+  u32 misses[2] = {};  // in two halves, so that the shifts need not wait for each other
+#pragma unroll
+  for (int n = THREAD_ROWS - 1; n >= 0; --n) misses[n / 16] = __funnelshift_l(margins[score_at(n, half)], misses[n / 16], 1);
+  return ~(misses[0] | misses[1] << 16);
+}
+
+__device__ __forceinline__ void add_candidates(const Join& args, const IntFragment& margins, int half, i64 query, int first_row) {
+  const int hits = __popc(hits_of(margins, half)), place = atomicAdd(args.counts + query, hits);
+  if (place + hits > args.capacity) return;
+  Candidate* to = args.candidates + query * args.capacity + place;
+#pragma unroll
+  for (int n = 0; n < THREAD_ROWS; ++n)
+    if (const int i = score_at(n, half); margins[i] >= 0) *to++ = {margins[i], first_row + IntFragment::column(i)};
+}
+
 // Copies a task's rows into tiles, and their biases beside them. A thread reads its words of a query four at a time,
-// so the words of each half of a slab are transposed to match.
+// so the words of each half of a slab are transposed to match. So are the pairs of biases.
 template <int SLABS>
 __device__ __forceinline__ void load_tiles(const Join& args, const Task& task, int tile_count, char* tiles, int* biases) {
 #pragma unroll 2
@@ -107,7 +115,7 @@ __device__ __forceinline__ void load_tiles(const Join& args, const Task& task, i
     uint4 from[4];
 #pragma unroll
     for (int j = 0; j < 4; ++j) from[j] = __ldg(args.rows + (row * 2 * SLABS + part) * 4 + j);
-    if (part == 0) biases[place] = place < task.rows ? __ldg(args.biases + row) : NO_ROW;
+    if (part == 0) biases[place & ~14 | (place & 6) << 1 | (place & 8) >> 2] = place < task.rows ? __ldg(args.biases + row) : NO_ROW;
     char* const tile = tiles + (place / TILE_ROWS * SLABS + part / 2) * TILE_BYTES;
     const auto to = [&](int j) -> uint4& { return *reinterpret_cast<uint4*>(tile + chunk_offset(place % TILE_ROWS, part % 2 * 4 + j)); };
     to(0) = {from[0].x, from[1].x, from[2].x, from[3].x}, to(1) = {from[0].y, from[1].y, from[2].y, from[3].y};
@@ -125,7 +133,7 @@ template <Reading READING, int HELD, int PASSES>
 __global__ void __launch_bounds__(groups_for(HELD) * WARPGROUP, 1) join(const Join args) {
   constexpr int SLABS = HELD * PASSES, STEP = groups_for(HELD) * WARPGROUP_ROWS;
   const Task task = args.tasks[blockIdx.x];
-  const int tile_count = ceil_div(task.rows, TILE_ROWS);
+  const int tile_count = ceil_div(task.rows, TILE_ROWS), quad = lane() % 4;
   char* const tiles = dynamic_shared();
   int* const biases = reinterpret_cast<int*>(tiles + tile_count * SLABS * TILE_BYTES);
   const auto visitor = [&](int first, int half) {
@@ -142,7 +150,7 @@ __global__ void __launch_bounds__(groups_for(HELD) * WARPGROUP, 1) join(const Jo
     const auto fetch = [&](int pass) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const uint4* from = args.queries + (i64(queries[half]) * SLABS + pass * HELD) * ROW_CHUNKS + lane() % 4;
+        const uint4* from = args.queries + (i64(queries[half]) * SLABS + pass * HELD) * ROW_CHUNKS + quad;
 #pragma unroll
         for (int i = 0; i < 2 * HELD; ++i) held[i / 2].rows[half][i % 2] = __ldg(from + 4 * i);
       }
@@ -155,28 +163,55 @@ __global__ void __launch_bounds__(groups_for(HELD) * WARPGROUP, 1) join(const Jo
       next[half] = visitor(first + STEP, half);
     }
 
+    const bool is_visitor[2] = {first + IntFragment::row(0) < task.visits, first + IntFragment::row(2) < task.visits};
+    int maxima[2][THREAD_BUCKETS];
+#pragma unroll
+    for (int i = 0; i < 2 * THREAD_BUCKETS; ++i) maxima[i % 2][i / 2] = NO_SCORE;
+
 #pragma unroll 1
     for (int tile = 0; tile < tile_count; ++tile) {
-      IntFragment margins;
+      IntFragment products;
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
         if (PASSES > 1) fetch(pass);
         begin_products();
 #pragma unroll
         for (int i = 0; i < HELD; ++i)
-          multiply_held(margins, held[i], shared_address(tiles) + (tile * SLABS + pass * HELD + i) * TILE_BYTES, pass || i);
+          multiply_held(products, held[i], shared_address(tiles) + (tile * SLABS + pass * HELD + i) * TILE_BYTES, pass || i);
         commit_products();
-        wait_products(margins);
+        wait_products(products);
       }
+      const int* const own_biases = biases + tile * TILE_ROWS;
+      const int number = task.first_tile + tile, run = number >> args.bucket_shift;
+      if constexpr (READING == MAXIMA) {
+        raise_maxima(maxima, products, own_biases);
+        if (tile + 1 < tile_count && (number + 1) >> args.bucket_shift == run) continue;
 #pragma unroll
-      for (int i = 0; i < IntFragment::SIZE; ++i) {
-        const int2 pair = *reinterpret_cast<const int2*>(biases + tile * TILE_ROWS + IntFragment::column(i & ~1));
-        margins[i] += (i % 2 ? pair.y : pair.x) - thresholds[i / 2 % 2];
+        for (int half = 0; half < 2; ++half) {
+          int* const to = args.maxima + i64(queries[half]) * BUCKETS + u32(run) * 4 * THREAD_BUCKETS % BUCKETS + quad;
+#pragma unroll
+          for (int i = 0; i < THREAD_BUCKETS; ++i) {
+            if (is_visitor[half]) atomicMax(to + 4 * i, maxima[half][i]);
+            maxima[half][i] = NO_SCORE;
+          }
+        }
+        continue;
       }
+      bool is_read[2] = {is_visitor[0], is_visitor[1]};
+      if constexpr (READING == CANDIDATES) {  // Most tiles have none.
+        int highest[2][1] = {{NO_ROW}, {NO_ROW}};
+        raise_maxima(highest, products, own_biases);
+        is_read[0] &= highest[0][0] >= thresholds[0], is_read[1] &= highest[1][0] >= thresholds[1];
+        if (!__any_sync(ALL_LANES, is_read[0] || is_read[1])) continue;
+        __syncwarp();  // after which the biases are read again, rather than kept in registers
+      }
+      with_biases(own_biases, [&](int n, int half, int bias) { products[score_at(n, half)] += bias - thresholds[half]; });
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        if (first + IntFragment::row(2 * half) < task.visits)
-          read_scores<READING>(args, margins, half, queries[half], task.first_tile + tile, task.first_row + tile * TILE_ROWS);
+      for (int half = 0; half < 2; ++half) {
+        if (!is_read[half]) continue;
+        if (READING == MARKS) args.marks[i64(number * 4 + quad) * args.query_count + queries[half]] = hits_of(products, half);
+        else add_candidates(args, products, half, queries[half], task.first_row + tile * TILE_ROWS);
+      }
     }
   }
 }
@@ -197,26 +232,48 @@ __global__ void __launch_bounds__(THREADS) find_thresholds(const int* maxima, in
   if (lane() == 0) thresholds[query] = threshold;
 }
 
-// A warp counts the queries that have marked one centre, or with `ends` it lists them. A block shares a row of marks.
+// Lane i gets bit i of every lane's word.
+__device__ __forceinline__ u32 transposed_bits(u32 word) {
+  u32 low = 0xffff;
+#pragma unroll
+  for (int step = WARP / 2; step; step /= 2, low ^= low << step) {
+    const u32 other = __shfl_xor_sync(ALL_LANES, word, step);
+    word = lane() & step ? word & ~low | other >> step & low : word & low | other << step & ~low;
+  }
+  return word;
+}
+
+// A warp counts the queries that have marked one centre, or with `ends` it lists them. A block shares a row of marks,
+// and transposes it so that each lane has 32 queries' bits for its warp's centre.
 template <class = void>
 __global__ void __launch_bounds__(THREAD_ROWS * WARP)
 list_visitors(const u32* marks, i64 queries, int* counts, const int* ends, int* visitors) {
-  constexpr int AHEAD = 16;
+  constexpr int AHEAD = 4, STEP = THREAD_ROWS * WARP;
+  __shared__ u32 turned[AHEAD][THREAD_ROWS][WARP + 1];
   const int n = threadIdx.x / WARP, centre = blockIdx.x / 4 * TILE_ROWS + n / 2 * 8 + blockIdx.x % 4 * 2 + n % 2;
   int listed = ends ? ends[centre] - counts[centre] : 0;
-  marks += blockIdx.x * queries;
-  for (int first = lane(); first - lane() < queries; first += AHEAD * WARP) {
+  marks += blockIdx.x * queries + threadIdx.x;
+  for (int first = 0; first < queries; first += AHEAD * STEP) {
     u32 words[AHEAD];
 #pragma unroll
-    for (int i = 0; i < AHEAD; ++i) words[i] = first + i * WARP < queries ? __ldg(marks + first + i * WARP) : 0;
+    for (int i = 0; i < AHEAD; ++i) words[i] = first + i * STEP + threadIdx.x < queries ? __ldg(marks + first + i * STEP) : 0;
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < AHEAD; ++i) turned[i][lane()][n] = transposed_bits(words[i]);
+    __syncthreads();
 #pragma unroll
     for (int i = 0; i < AHEAD; ++i) {
-      const u32 lanes = __ballot_sync(ALL_LANES, words[i] >> n & 1);
-      if (ends && words[i] >> n & 1) visitors[listed + __popc(lanes & ((1u << lane()) - 1))] = first + i * WARP;
-      listed += __popc(lanes);
+      u32 bits = turned[i][n][lane()];
+      if (!ends) {
+        listed += __popc(bits);
+        continue;
+      }
+      const int end = listed + warp_inclusive_sum(__popc(bits));
+      for (; bits; bits &= bits - 1) visitors[end - __popc(bits)] = first + i * STEP + lane() * WARP + __ffs(bits) - 1;
+      listed = __shfl_sync(ALL_LANES, end, WARP - 1);
     }
   }
-  if (!ends && lane() == 0) counts[centre] = listed;
+  if (!ends) counts[centre] = warp_reduce(listed, Sum{});
 }
 
 // A warp puts a query's best candidates into its row of `ids`, which start as -1. A query that had too many gets none.

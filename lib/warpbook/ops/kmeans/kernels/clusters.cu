@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(THREADS) squared_distances(const Distances arg
 // the clusters are, and the order of additions is fixed. What span s adds to cluster c is partial sum s + c. No two
 // collide, since labels never fall from one span to the next. Each sum has one more column, for the total weight.
 struct Summing {
-  Matrix<char> rows;
+  Matrix<float> rows;
   const double* weights;  // by row, or null for 1
   const i64* order;       // the rows, by label
   const int* labels;      // in that order
@@ -45,9 +45,9 @@ struct Summing {
 };
 
 // A thread sums one column of one span.
-template <class T>
+template <class = void>
 __global__ void __launch_bounds__(THREADS) sum_spans(const Summing args) {
-  const Matrix<T> rows = args.rows.as<T>();
+  const Matrix<float>& rows = args.rows;
   const i64 span = grid_thread() / rows.dim, column = grid_thread() - span * rows.dim;
   const i64 first = span * SPAN, end = min(first + SPAN, rows.rows);
   if (first >= end) return;
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(THREADS) sum_spans(const Summing args) {
     sum = total_weight = 0;
   };
   for (i64 place = first; place < end; place += AHEAD) {
-    T values[AHEAD];
+    float values[AHEAD];
     double weights[AHEAD];
     int labels[AHEAD];
 #pragma unroll
@@ -97,8 +97,7 @@ struct Pairing {
   const double* distances;  // `width` for each group, from its mean to those of the groups in `near`
   const i64* near;          // which may list the group itself
   const double* weights;
-  double* added_errors;
-  i64* partners;
+  double* cheapest;  // each group's added error, and then each group's partner
   i64 groups, width;
 };
 
@@ -114,5 +113,17 @@ __global__ void __launch_bounds__(THREADS) cheapest_partners(const Pairing args)
     const double theirs = args.weights[args.near[i]], added = args.distances[i] * own * (theirs / (own + theirs));
     if (args.near[i] != group && added < least) least = added, partner = args.near[i];
   }
-  args.added_errors[group] = least, args.partners[group] = partner;
+  args.cheapest[group] = least, args.cheapest[args.groups + group] = partner;
+}
+
+// A thread sums one column of one label's means. One upload lists their shares, their numbers, and each label's start.
+template <class = void>
+__global__ void __launch_bounds__(THREADS) join_means(const Matrix<double> means, const double* listed, double* joined, i64 size) {
+  const i64 label = grid_thread() / means.dim, column = grid_thread() - label * means.dim;
+  if (grid_thread() >= size) return;
+  const double *shares = listed, *order = shares + means.rows, *starts = order + means.rows;
+  double sum = 0;
+  for (i64 i = starts[label]; i < i64(starts[label + 1]); ++i)
+    sum = fma(shares[i], means.row(i64(order[i]))[column * means.column_stride], sum);
+  joined[grid_thread()] = sum;
 }
