@@ -1,5 +1,6 @@
 """The centres of the lists. Where a row's length tells as much as its direction, lists also go by length."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -67,7 +68,7 @@ def _stretch(training: Array) -> float:
     some = to_host(kmeans.sample(training, ANGLE_ROWS, 0)).astype(np.float64)
     some /= np.maximum(np.linalg.norm(some, axis=1, keepdims=True), 1e-30)
     cosines = np.einsum("ik,jk->ij", some, some)[np.triu_indices(len(some), 1)]
-    return LENGTH_WEIGHT * float(max(np.square(cosines).mean(), 1 / some.shape[1])) ** -0.5
+    return LENGTH_WEIGHT / math.sqrt(max(np.square(cosines).mean(), 1 / some.shape[1]))
 
 
 def _with_lengths(rows: Array, stretch: float) -> Array:

@@ -119,7 +119,8 @@ class Lists:
 
         Measuring waits for the card, so a block is measured only once the next one's probing is under way.
         """
-        search, waiting = self._search, []
+        search = self._search
+        waiting: list[tuple[Array, Array, Array]] = []
         size = plan.block_queries(search.budget, search.queries[0].nbytes, self._tiling, self.count, probes, search.k)
         for block in chunk_slices(len(numbers), size):
             probing = self.probing(queries := search.take(search.queries, numbers[block]), probes)
