@@ -125,11 +125,17 @@ def test_a_shortlist_grows_until_the_recall_holds(device, vectors, kind, metric)
     np.testing.assert_array_equal(index.search(queries[:4], k, deny=deny[:4], max_memory=100_000)[1], found[:4])
 
 
-def test_exact_codes_and_ties_need_no_longer_shortlist(device, vectors, monkeypatch):
+def test_exact_codes_need_no_longer_shortlist(device, vectors, monkeypatch):
     monkeypatch.setattr("warpbook.index.shortlists.grown", None)
-    for kind, x in ("float16", vectors(700, 19)), ("rabitq", np.ones((700, 19), np.float32)):
-        (index := made(device, kind, refine=1)).add(x)
-        assert (index.search(vectors(9, 19, seed=1), 30)[1] >= 0).all()
+    (index := made(device, "float16", refine=1)).add(vectors(700, 19))
+    assert (index.search(vectors(9, 19, seed=1), 30)[1] >= 0).all()
+
+
+@pytest.mark.parametrize(("rows", "copies"), [(60, 30), (1, 1800)])
+def test_a_shortlist_sees_past_copies(device, vectors, rows, copies):
+    x, queries = vectors(rows, 19), vectors(20, 19, seed=1)
+    (index := made(device, "rabitq", bits=1, refine=1)).add(np.tile(x, (copies, 1)))
+    assert (index.search(queries, 5)[1] % rows == costs_of(x, queries, "l2").argmin(axis=1)[:, None]).mean() >= 0.95
 
 
 def test_bad_arguments():

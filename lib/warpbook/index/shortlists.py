@@ -13,9 +13,12 @@ import numpy as np
 from warpbook.index.stopping import Probing, Rule
 from warpbook.runtime.arrays import Array
 
-SHORTEST = 24  # rows. Fewer tell too little about the errors.
+SHORTEST, LONGEST = 24, 1 << 17  # rows. Fewer tell too little about the errors, and more take too much room.
 FEWEST_MISSES = 1e-4  # no shortlist can rule out all
-GROWTH, FAR_TOO_SHORT = 4, 0.5  # as in shortlists.cu. One that seems to lack this share of the best grows twice.
+
+# As in shortlists.cu.
+GROWTH, FAR_TOO_SHORT = 4, 0.5  # one that seems to lack this share of the best grows twice
+FEWEST_SCORES, MOST_COPIES = 16, 1024  # copies share one error, so a list of them grows until it shows others
 
 
 def misses_for(probing: Probing, rule: Rule | None, nlist: int) -> float:
@@ -28,8 +31,12 @@ def first_length(k: int, refine: float, misses: float, rows: int) -> int:
     return min(max(math.ceil(refine * k), SHORTEST * bool(misses)), rows)
 
 
+def can_grow(length: int, rows: int) -> bool:
+    return length < min(rows, LONGEST)
+
+
 def grown(length: int, times: int, rows: int) -> int:
-    return int(min(length * GROWTH**times, rows))
+    return int(min(length * GROWTH**times, rows, LONGEST))
 
 
 def lengthen(search: Callable[[Array, int], Array | None], members: Array, length: int, rows: int) -> None:
@@ -38,7 +45,7 @@ def lengthen(search: Callable[[Array, int], Array | None], members: Array, lengt
     while waiting:
         parts = waiting.pop(length := min(waiting))
         some = parts[0] if len(parts) == 1 else np.sort(np.concatenate(parts))
-        if (times := search(some, length)) is not None and length < rows:
+        if (times := search(some, length)) is not None and can_grow(length, rows):
             for own in np.unique(times[times > 0]).tolist():
                 waiting.setdefault(grown(length, own, rows), []).append(some[times == own])
 
@@ -47,7 +54,7 @@ def lengthen(search: Callable[[Array, int], Array | None], members: Array, lengt
 def growths(by_codes: Array, refined: Array, k: int, misses: float) -> Array:
     """How often each shortlist must grow, from its rows' ascending scores and their true ones.
 
-    One with a missing row, whose score is infinite, has all that there are.
+    One with a missing row, whose true score is infinite, has all that there are.
     docs/internals/ivf.md derives the formula, and shortlists.cu does the same.
     """
     if (length := by_codes.shape[1]) < k:
@@ -59,7 +66,9 @@ def growths(by_codes: Array, refined: Array, k: int, misses: float) -> Array:
     blur = scatter / (last - by_codes.mean(axis=1))
     density = np.exp(-(np.maximum(margin, 0) ** 2) / 2) / math.sqrt(2 * math.pi)
     lacking = length / k * density * (_tail_ratio(margin - blur) - _tail_ratio(margin))
-    return np.uint8(lacking > misses) + np.uint8(lacking > max(misses, FAR_TOO_SHORT))
+    times = np.uint8(lacking > misses) + np.uint8(lacking > max(misses, FAR_TOO_SHORT))
+    are_copies = 1 + (by_codes[:, 1:] != by_codes[:, :-1]).sum(axis=1) < FEWEST_SCORES
+    return np.where(are_copies, length < MOST_COPIES, times) * np.isfinite(refined).all(axis=1)
 
 
 def in_order_of(listed: Array, found: Array, scores: Array) -> Array:

@@ -11,15 +11,24 @@ struct Shortlists {
   double misses;
 };
 
+constexpr double FAR_TOO_SHORT = 0.5;
+constexpr int FEWEST_SCORES = 16, MOST_COPIES = 1024;
+
+// Over a shortlist: its true scores less the codes', their squares, the codes' scores, and how many of those differ.
+struct Sums {
+  double errors = 0, squares = 0, scores = 0, distinct = 0;
+};
+
 __device__ inline double tail_ratio(double x) { return (sqrt(x * x + 2.5464790894703255) - x) * 0.7853981633974483; }
 
-// As `growths` in shortlists.py. Sums are of the true scores less the codes', of their squares, and of the codes' scores.
-__device__ inline int growths(const Shortlists& lists, double errors, double squares, double scores, double last, double kth, i64 k) {
-  const double mean = errors / lists.length, scatter = sqrt(squares / lists.length - mean * mean);
-  const double margin = (last + mean - kth) / scatter, blur = scatter / (last - scores / lists.length);
+// As `growths` in shortlists.py.
+__device__ inline int growths(const Shortlists& lists, const Sums& sums, double last, double kth, int k) {
+  if (sums.distinct < FEWEST_SCORES) return lists.length < MOST_COPIES;
+  const double mean = sums.errors / lists.length, scatter = sqrt(sums.squares / lists.length - mean * mean);
+  const double margin = (last + mean - kth) / scatter, blur = scatter / (last - sums.scores / lists.length);
   const double density = expf(margin > 0 ? -margin * margin / 2 : 0) * 0.3989422804014327;
   const double lacking = density * lists.length / k * (tail_ratio(margin - blur) - tail_ratio(margin));
-  return (lacking > lists.misses) + (lacking > fmax(lists.misses, 0.5));
+  return (lacking > lists.misses) + (lacking > fmax(lists.misses, FAR_TOO_SHORT));
 }
 
 template <class Codec, int TEAM>
@@ -28,7 +37,7 @@ rescore_shortlist(const Scan scan, const Filter filter, const BestRows best, con
   const i64 first = blockIdx.x * lists.step;
   const auto by_codes = [&](i64 i) -> double { return nearest_first(lists.by_codes[first + i], scan.codes.inner_product); };
   auto top = best.collector<TEAM>();
-  double errors = 0, squares = 0, scores = 0;
+  Sums own;
   for (i64 i = threadIdx.x; i - threadIdx.x < lists.length; i += TEAM) {
     top.make_room(TEAM, best.k);
     const i64 slot = i < lists.length ? lists.slots[first + i] : -1;
@@ -38,16 +47,18 @@ rescore_shortlist(const Scan scan, const Filter filter, const BestRows best, con
     if (!isnan(score)) top.offer(Found::of(score, address));
     if (!lists.by_codes) continue;
     const double error = score - by_codes(i);
-    errors += error, squares += error * error, scores += by_codes(i);
+    own.errors += error, own.squares += error * error, own.scores += by_codes(i);
+    own.distinct += i == 0 || by_codes(i) != by_codes(i - 1);
   }
   const int found = top.keep(best.k);
   best.report(scan, top.entries, found, blockIdx.x, TEAM);
   if (!lists.by_codes) return;
 
-  errors = block_reduce<TEAM>(errors, Sum()), squares = block_reduce<TEAM>(squares, Sum()), scores = block_reduce<TEAM>(scores, Sum());
+  const auto sum = [](double value) { return block_reduce<TEAM>(value, Sum()); };
+  const Sums sums{sum(own.errors), sum(own.squares), sum(own.scores), sum(own.distinct)};
   if (threadIdx.x) return;
   const bool is_full = found == best.width && lists.slots[first + lists.length - 1] >= 0;
-  const int times = is_full ? growths(lists, errors, squares, scores, by_codes(lists.length - 1), top.entries[found - 1].value(), found) : 0;
+  const int times = is_full ? growths(lists, sums, by_codes(lists.length - 1), top.entries[found - 1].value(), found) : 0;
   lists.growths[blockIdx.x] = times;
   if (times && lists.alarm) *lists.alarm = true;
 }
