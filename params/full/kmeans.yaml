@@ -1,9 +1,9 @@
 clusterings:  # kind, rows, dim, k
   - [clusters, 300_000, 128, 1024]
   - [tight, 300_000, 128, 1024]
-  - [tight, 300_000, 128, 20]
-  - [clusters, 300_000, 2, 1024]
-  - [places, 300_000, 2, 1024]
-  - [clusters, 1_000_000, 384, 16_384]
-most_on_cpu: 50_000_000_000
+  - [clusters, 50_000, 128, 256]
+  - [tight, 50_000, 128, 20]
+  - [places, 50_000, 2, 256]
+data_clusterings: [[1_000_000, 1024], [1_000_000, 16_384], [30_000, 256]]
+most_on_cpu: 3_000_000_000
 flashlib: true

@@ -1,20 +1,20 @@
-# The standard preset, and every kind of index, every peer, an index that is worn by changes, and a large one
+# The standard preset, and more kinds of index, every peer, an index that is worn by changes, and two large ones
 rows: 1000000
 dim: 384
 queries: [10000, 100, 1]
 k: 10
 recall: 0.95
 recalls: [0.8, 0.9, 0.98]
-kinds: [flat, float32, float16, int8, pq]
+kinds: [flat, float16, int8, pq]
 peers: [faiss, flashlib, cuvs]
 allowed: [0.1, 0.01, 0.0001]
 rounds: 100
 large_rows: 100000000
 large_dim: 96
-budgets: [0.25, 0.4, 0.6]
+budgets: [0.25, 0.6]
 host_rows: 30000000
 host_dim: 768
 dated: [0.5, 0.1, 0.01]
 tenants: 1000
-callers: [1, 2, 4, 8, 16, 64, 256]
-requests: 8192
+callers: [1, 8, 64, 256]
+requests: 6400

@@ -250,6 +250,37 @@ def test_the_limit_is_the_slowest_resource(work, expected):
     assert limits.limit_us(work, rates) == pytest.approx(expected)
 
 
+def test_on_a_gpu_the_limit_takes_the_peaks_that_the_clocks_allow():
+    measured = {"copy_gb_per_s": 3015, "float16_tflop_per_s": 769.5, "float32_tflop_per_s": 52}  # an H100's
+    rates = measured | limits.peaks(measured, 3352, 132 * 1980e-6)
+    assert limits.limit_us(bench.Work(bytes=3352e6), rates) == pytest.approx(1000)
+    assert limits.limit_us(bench.Work(flops=132 * 1980e3 * 256), rates) == pytest.approx(1000)
+    assert limits.limit_us(bench.Work(flops=132 * 1980e3 * 4096, unit="float16"), rates) == pytest.approx(1000)
+    assert limits.peaks(measured, 0, 0) == {"peak_memory_gb_per_s": 3015}
+
+
+def test_a_long_call_may_be_made_only_once_and_is_still_checked(start, doubling):
+    start()
+    suite, calls = doubling(), []
+    suite.add("warpbook", lambda x, out: calls.append(1) or 2 * x, once=True)
+    suite.add("warpbook tripling", lambda x, out: 3 * x, once=True)
+    table = suite.run()
+    assert (list(table["status"]), table["samples"][0], calls) == (["ok", "wrong"], 1, [1])
+
+
+@pytest.mark.parametrize(("may_stop_early", "count"), [(True, 1), (False, 5)])
+def test_a_slow_peer_is_sampled_once_unless_trials_are_given(may_stop_early, count):
+    class Scripted(timing.HostTimer):
+        def wall_us(self, *_):
+            return 1e6, 1e6
+
+    series = timing.Series(Scripted(), lambda: None, peer=True, fixed=5, may_stop_early=may_stop_early)
+    series.warm_up(1)
+    while not series.done:
+        series.take_turn()
+    assert len(series.times) == count
+
+
 @pytest.mark.parametrize(("times", "count"), [([100.0], 10), ([100.0, 150.0], 200)])
 def test_sampling_stops_when_quiet_and_goes_on_when_noisy(times, count, monkeypatch):
     class Scripted(timing.HostTimer):
@@ -264,8 +295,8 @@ def test_sampling_stops_when_quiet_and_goes_on_when_noisy(times, count, monkeypa
     assert series.columns()["noise"] == (0 if count == 10 else 50 / 125)
 
 
-@pytest.mark.parametrize(("peer", "every", "count"), [(False, 1, 513), (True, 1, 513), (False, 4, 10)])
-def test_a_row_that_mostly_includes_the_host_is_sampled_for_half_a_second(peer, every, count, monkeypatch):
+@pytest.mark.parametrize(("peer", "every", "count"), [(False, 1, 513), (True, 1, 103), (False, 4, 10)])
+def test_a_row_that_mostly_includes_the_host_is_sampled_for_longer(peer, every, count, monkeypatch):
     class Scripted(timing.HostTimer):
         def cold_us(self, *_):
             self.waited_for_host = len(series.times) % every == 0

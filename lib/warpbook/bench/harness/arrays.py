@@ -13,6 +13,7 @@ from warpbook.runtime.lazy import cp
 from warpbook.runtime.tensors import as_tensor
 
 _RANDOM = np.random.default_rng(0)
+SHUFFLED_ON_HOST = 2**17  # rows, from which a GPU is quicker at drawing an order
 
 
 def convert(value: Any, library: str) -> Any:
@@ -52,9 +53,14 @@ def shuffled(x: Array) -> Array:
     >>> wb.bench.shuffled(np.array([1, 2]))
     array([2, 1])
     """
-    ring, order = _RANDOM.permutation(len(x)), np.empty(len(x), np.int64)
-    order[ring] = np.roll(ring, 1)
-    return x[array_module(x).asarray(order)]
+    xp = array_module(x)
+    if xp is np or len(x) < SHUFFLED_ON_HOST:
+        ring = xp.asarray(_RANDOM.permutation(len(x)))
+    else:
+        ring = xp.random.default_rng(int(_RANDOM.integers(2**32))).random(len(x)).argsort()
+    order = xp.empty_like(ring)
+    order[ring] = xp.roll(ring, 1)
+    return x[order]
 
 
 def scaled(inputs: Mapping[str, Any]) -> dict[str, Array]:

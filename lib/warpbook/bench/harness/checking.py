@@ -72,7 +72,7 @@ class Referee:
                 trial.set_up(self._case, self._inputs)
                 answer = Answer(trial, trial.prepare(), self._written)
                 with arrays.poisoned_allocations(self._run.xp):
-                    self._run.timer.wall_us(answer, 1, after=answer.freeze)
+                    trial.first_call_us = self._run.timer.wall_us(answer, 1, after=answer.freeze)
                 trial.describe(answer.live, answer.call)
                 self._judge(trial, answer, self.values)
                 if getattr(answer.live, "nbytes", 0) < KEPT_OUTPUT_BYTES:

@@ -48,6 +48,7 @@ class Implementation:
     cpu: bool = False
     transfers: bool = False
     samples: int | None = None
+    once: bool = False
     from_file: bool = False  # by --impl, and so the user's, whatever its name
 
     @property
@@ -62,6 +63,7 @@ class Trial:
         self.impl, self.row = impl, row
         self.values: dict[str, Any] = {}  # what callbacks can ask for by name
         self.history: list[Any] = []  # the check's own notes on this row
+        self.first_call_us = 0.0, 0.0  # until it was done, and until it returned
         self.distrusted = impl.role == "user"
         # Whether it gets the inputs' own memory, and nothing that was made of them beforehand.
         self.sees_changes = impl.setup is None and not (on_gpu and (impl.cpu or impl.arrays == "numpy"))

@@ -1,5 +1,6 @@
 """The hardware's limits, measured in the run that is held against them."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -30,7 +31,20 @@ def measure(xp: Any, timer: HostTimer, free_bytes: int) -> dict[str, float]:
         upload = partial(target.set, pinned, xp.cuda.get_current_stream())
         # One host buffer can be a fifth slower than the next, so a copy alone would give no floor.
         limits["bus_gb_per_s"] = max(target.nbytes / _best_us(timer, upload) / 1e3, machine.link_gb_per_s(xp))
+        limits |= peaks(limits, machine.memory_gb_per_s(xp), machine.teracycles_per_s(xp))
     return {name: float(f"{rate:.4g}") for name, rate in limits.items()}
+
+
+def peaks(measured: Mapping[str, float], memory_gb_per_s: float, teracycles_per_s: float) -> dict[str, float]:
+    """The rates that no kernel can pass, as it may pass a copy or cuBLAS.
+
+    A multiprocessor does a power of two of operations in each cycle, and cuBLAS reaches more than half of that.
+    """
+    found = {"peak_memory_gb_per_s": max(memory_gb_per_s, measured["copy_gb_per_s"])}
+    for name, rate in measured.items():
+        if name.endswith("tflop_per_s") and teracycles_per_s:
+            found[f"peak_{name}"] = teracycles_per_s * 2 ** math.ceil(math.log2(rate / teracycles_per_s))
+    return found
 
 
 def _best_us(timer: HostTimer, call: Callable[[], Any]) -> float:
@@ -54,11 +68,12 @@ def _product_rate(xp: Any, timer: HostTimer, dtype: str, sizes: tuple[int, ...])
 
 def limit_us(work: Work, limits: Mapping[str, float]) -> float:
     """The least time in which this device could do the work."""
-    passes, rate = work.passes, limits.get(f"{work.unit}_tflop_per_s")
-    if rate is None or (rate / passes < limits["float32_tflop_per_s"] and work.unit == "float16"):
-        passes, rate = 1, limits["float32_tflop_per_s"]  # no tensor cores, or slow ones
+    best = {**limits, **{name.removeprefix("peak_"): rate for name, rate in limits.items() if "peak_" in name}}
+    passes, rate = work.passes, best.get(f"{work.unit}_tflop_per_s")
+    if rate is None or (rate / passes < best["float32_tflop_per_s"] and work.unit == "float16"):
+        passes, rate = 1, best["float32_tflop_per_s"]  # no tensor cores, or slow ones
     return max(
-        work.bytes / limits["copy_gb_per_s"] / 1e3,
+        work.bytes / best.get("memory_gb_per_s", best["copy_gb_per_s"]) / 1e3,
         work.flops * passes / rate / 1e6,
         work.transferred / limits.get("bus_gb_per_s", np.inf) / 1e3,
         work.floor_us,

@@ -22,7 +22,7 @@ PACKAGE = Path(__file__).parents[2]
 _RECORDED = (
     *("warpbook", "numpy", "pandas", "papermill", "cuda-core", "cuda-cccl", "nvidia-cublas"),
     *("cupy", "cupy-cuda12x", "cupy-cuda13x", "torch", "triton", "flashlib", "pyclblast"),
-    *("faiss", "faiss-cpu", "faiss-gpu", "scikit-learn"),
+    *("faiss", "faiss-cpu", "faiss-gpu", "scikit-learn", "fbgemm-gpu", "distributed"),
 )
 _SLOWDOWNS = 0xEC  # NVML's reasons: power cap, hardware slowdown, heat (twice) and power brake
 _LANE_GB_PER_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}  # by generation of PCIe
@@ -87,6 +87,23 @@ def link_gb_per_s(cupy: Any) -> float:
         card = _nvml_card(cupy)
         lane = _LANE_GB_PER_S.get(pynvml.nvmlDeviceGetMaxPcieLinkGeneration(card), 0)
         return float(lane * pynvml.nvmlDeviceGetMaxPcieLinkWidth(card))
+    return 0
+
+
+def memory_gb_per_s(cupy: Any) -> float:
+    """The rate of the memory's pins, which move two bits in each cycle, or 0 if NVML does not know it."""
+    with contextlib.suppress(pynvml.NVMLError):
+        card = _nvml_card(cupy)
+        megahertz = pynvml.nvmlDeviceGetMaxClockInfo(card, pynvml.NVML_CLOCK_MEM)
+        return float(2 * megahertz * pynvml.nvmlDeviceGetMemoryBusWidth(card) / 8e3)
+    return 0
+
+
+def teracycles_per_s(cupy: Any) -> float:
+    """Of all multiprocessors together at their highest clock, or 0 if NVML does not know it."""
+    with contextlib.suppress(pynvml.NVMLError):
+        megahertz = pynvml.nvmlDeviceGetMaxClockInfo(_nvml_card(cupy), pynvml.NVML_CLOCK_SM)
+        return float(megahertz * cupy.cuda.Device().attributes["MultiProcessorCount"] / 1e6)
     return 0
 
 

@@ -91,7 +91,7 @@ class Run:
 
     @cached_property
     def limits(self) -> dict[str, float]:
-        """The device's copy bandwidth and arithmetic rates, measured once per run."""
+        """The device's measured and peak rates, found once per run."""
         if "limits" not in self._info:
             self.show_progress("measuring the limits")
             measured = limits.measure(self.xp, self.timer, machine.free_bytes(self.xp))
@@ -104,7 +104,7 @@ class Run:
         if not limits.times_too_fast(work, time_us, self.limits, self.on_gpu):
             return 0
         again = limits.measure(self.xp, self.timer, machine.free_bytes(self.xp))
-        best = {name: max(rate, again[name]) for name, rate in self.limits.items()}
+        best = {name: max(rate, again.get(name, 0)) for name, rate in self.limits.items()}
         return limits.times_too_fast(work, time_us, best, self.on_gpu)
 
     def time_us(self, call: Callable[[], Any]) -> float:

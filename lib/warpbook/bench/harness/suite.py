@@ -84,7 +84,7 @@ class Suite:
         """Enters an implementation, or replaces the one of that name. Only `function` is timed.
 
         The options are `peer`, `exact`, `setup`, `reset`, `result`, `columns`, `when`, `work`, `arrays`, `cpu`,
-        `transfers` and `samples`.
+        `transfers`, `samples` and `once`.
         """
         impl = Implementation(name, function, **options)
         one_of(impl.arrays, "arrays", ("numpy", "torch", None))
@@ -235,7 +235,10 @@ class Suite:
         checked = {trial: partial(referee.checked_sample, trial, series[trial]) for trial in trials}
         for trial in trials:
             with trial.guarded(), referee.watching(trial):
-                series[trial].warm_up(self._warmups)
+                if trial.impl.once:
+                    series[trial].end_with(*trial.first_call_us)
+                else:
+                    series[trial].warm_up(self._warmups)
         while unfinished := [trial for trial in trials if trial.ok and not series[trial].done]:
             for trial in unfinished:
                 with trial.guarded():
@@ -264,6 +267,7 @@ class Suite:
             on_device=self._run.on_gpu and not impl.cpu and not impl.transfers,
             peer=impl.peer,
             fixed=fixed - (not trial.distrusted) if fixed else None,  # the checked sample comes last
+            may_stop_early=not self._run.settings.trials,
             batch=1 if impl.reset else self._batch,
             paired=self._keep_samples,
         )

@@ -15,10 +15,11 @@ from warpbook.runtime.kernels import kernel
 
 LOW_NOISE = 0.01  # noise at which more samples would not move a median by anything that matters
 SAMPLES_PER_TURN = 5  # implementations take turns, so that a drifting clock treats them alike
-SLOW_US = 200_000  # a peer this slow is sampled once: it is far from the lead, and never judged
+SLOW_US = 50_000  # a peer this slow is sampled once: a launch is nothing beside it, and `compare` never judges it
 SHORTEST_HOLD_US, LONGEST_HOLD_US = 30, 2000
 STEP_US = 400  # what a host takes to queue the steps before and after a checked call
 HOST_WINDOW_S = 0.5  # a host's speed wanders, so that samples taken close together agree too well
+PEER_HOST_WINDOW_S = 0.1
 Step = Callable[[], None] | None  # untimed, right before the clock starts or right after it stops
 
 
@@ -125,6 +126,7 @@ class Series:
     on_device: bool = True
     peer: bool = False
     fixed: int | None = None
+    may_stop_early: bool = True  # whether a slow peer may have fewer than the `fixed` samples
     batch: int = 1
     paired: bool = False  # take a host-clock sample beside each device sample
     times: list[float] = field(default_factory=list)
@@ -132,7 +134,7 @@ class Series:
     disturbances: set[str] = field(default_factory=set)
     enqueue_us: float = 0.0
     spent_s: float = 0.0
-    slow: bool = False  # a peer whose warm-up call is its one sample
+    slow: bool = False  # whether one call, on the host's clock, is the only sample
     _waited_for_host: int = 0  # samples
     _back_to_back_us: float = 0.0
 
@@ -141,8 +143,8 @@ class Series:
             self.prepare()()
         wall, self.enqueue_us = self.timer.wall_us(self.prepare())
         self._back_to_back_us = wall
-        if self.peer and wall > SLOW_US and self.fixed is None:
-            self.times, self.fixed, self.slow = [wall], 1, True
+        if self.peer and wall > SLOW_US and self.may_stop_early:
+            self.end_with(wall, self.enqueue_us)
         elif self.on_device and self.repeatable and wall < 1000:
             count = min(20, int(2000 / max(wall, 1)))
             bursts = [self.timer.wall_us(self.prepare(), count) for _ in range(3)]
@@ -150,6 +152,10 @@ class Series:
             self.enqueue_us = statistics.median(queued for _, queued in bursts)
         elif self.on_device and wall < 20_000:  # a first warm call may still be growing the pool
             self._back_to_back_us, self.enqueue_us = self.timer.wall_us(self.prepare())
+
+    def end_with(self, wall_us: float, enqueue_us: float) -> None:
+        self.times, self.fixed, self.slow = [wall_us], 1, True
+        self._back_to_back_us, self.enqueue_us = wall_us, enqueue_us
 
     @property
     def is_easily_disturbed(self) -> bool:
@@ -165,7 +171,7 @@ class Series:
             return count >= self.fixed
         least = 3 if self.peer else 5
         if self._waited_for_host > count / 2:
-            return count >= least and self.spent_s > HOST_WINDOW_S
+            return count >= least and self.spent_s > (PEER_HOST_WINDOW_S if self.peer else HOST_WINDOW_S)
         if count < 10:
             return count >= least and self.spent_s > (0.03 if self.peer else 0.15)
         noise = noise_of(self.times)

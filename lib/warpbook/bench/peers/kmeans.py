@@ -6,7 +6,13 @@ from typing import Any
 from warpbook.bench.peers.knn import KMEANS_ITERATIONS, flashlib_kmeans, torch_kmeans
 from warpbook.runtime.arrays import Array
 
-__all__ = ["faiss_kmeans", "flashlib_kmeans", "sklearn_kmeans", "torch_kmeans"]
+__all__ = ["faiss_kmeans", "flashlib_kmeans", "imported", "sklearn_kmeans", "torch_kmeans"]
+
+
+def imported(module: str, x: Array, k: int) -> tuple[Array, int]:
+    """A `setup` for a peer that is called only once, so that its import is not timed."""
+    import_module(module)
+    return x, k
 
 
 def sklearn_kmeans(x: Array, k: int) -> tuple[Array, Array]:

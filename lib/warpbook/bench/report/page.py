@@ -132,8 +132,10 @@ class Report:
             described |= info.get("options", {})
             described |= info.get("hardware", {})
             for key, rate in info.get("limits", {}).items():
-                what, _, unit = key.partition("_")
-                described[f"measured {what} rate"] = f"{cell_text(rate)} {_LIMITS[unit]}"
+                what, _, unit = key.removeprefix("peak_").partition("_")
+                described[f"{'peak' if key.startswith('peak_') else 'measured'} {what} rate"] = (
+                    f"{cell_text(rate)} {_LIMITS[unit]}"
+                )
             described |= info.get("versions", {}) | {key: info.get(key) for key in ("commit", "source_hash")}
             facts[self._title(name)] = {
                 key.replace("_", " "): str(value) for key, value in described.items() if value is not None

@@ -14,7 +14,16 @@ CONFIGS = [triton.Config({"ROWS": m, "COLUMNS": n, "DEPTH": k}, warps, stages) f
 _briefly = partial(triton.testing.do_bench, warmup=1, rep=5)
 
 
-@triton.autotune(CONFIGS, key=["m", "n", "k", "batch", "a_k", "b_k"], do_bench=_briefly)
+def _worth_trying(configs: list[Any], given: dict[str, Any], **_: Any) -> list[Any]:
+    """Small tiles only pay where large ones would be partly empty, or too few to fill the card."""
+    is_large = min(given["m"], given["n"]) >= 512 and given["batch"] * given["m"] * given["n"] >= 2**23
+    return configs[:3] if is_large else configs
+
+
+_KEY = ["m", "n", "k", "batch", "a_k", "b_k"]
+
+
+@triton.autotune(CONFIGS, _KEY, {"early_config_prune": _worth_trying}, do_bench=_briefly)
 @triton.heuristics({"WHOLE": lambda given: given["k"] % given["DEPTH"] == 0})
 @triton.jit
 def _product(  # type: ignore[no-untyped-def]
