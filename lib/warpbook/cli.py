@@ -158,6 +158,7 @@ def run(
     profile: Annotated[bool, Option("--profile", help="Add NVTX ranges and profiler brackets, for Nsight.")] = False,
     timeout: Annotated[float | None, Option(metavar="S", min=0, help="Fail a notebook after so many seconds.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the earlier run in --out.")] = False,
+    update: Annotated[bool, Option("--update", help="Add to the run in --out, or replace these notebooks.")] = False,
 ) -> None:
     """Run notebooks and write their results and a report.
 
@@ -178,7 +179,9 @@ def run(
         common = parameters.validate({name: overrides.pop(name) for name in parameters.COMMON if name in overrides}, {})
         settings = Settings(**common, filter=filter, impl=impl or [], profile=profile)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # a `kill` also takes the kernel along
-        passed = runner.run(notebooks or [], preset, overrides, settings, timeout=timeout, overwrite=overwrite)
+        passed = runner.run(
+            notebooks or [], preset, overrides, settings, timeout=timeout, overwrite=overwrite, update=update
+        )
     raise typer.Exit(0 if passed else 1)
 
 

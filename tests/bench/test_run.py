@@ -195,6 +195,24 @@ def test_a_new_run_never_destroys_an_earlier_one_unasked(no_kernels, invoke):
     assert Path("notebooks/a.ipynb").stat().st_size > 0
 
 
+def test_update_runs_one_notebook_again_and_keeps_the_others(no_kernels, invoke):
+    invoke("--out", "run")
+    for name in "ab":
+        records.write_csv(Path(f"run/{name}.csv"), records.table_of([]))
+    assert "has the options {}, and this one" in invoke("a", "--out", "run", "--update", "--trials", "1").output
+    assert "needs --out" in invoke("a", "--update").output
+    assert Path("run/a.csv").exists()
+
+    assert invoke("a", "--out", "run", "--update", "-p", "rows=2").exit_code == 0
+    assert [path.name for path in Path("run").glob("*.csv")] == ["b.csv"]
+    entries = records.read_info(Path("run"))["notebooks"]
+    assert {name: entry["parameters"] for name, entry in entries.items()} == {"a": {"rows": 2}, "b": {}}
+
+    records.update_info(Path("run"), hardware={"name": "another card"})
+    assert "has the hardware 'another card'" in invoke("b", "--out", "run", "--update").output
+    assert Path("run/b.csv").exists()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

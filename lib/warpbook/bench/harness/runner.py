@@ -15,6 +15,7 @@ from time import monotonic
 from typing import Any
 
 import nbformat
+import numpy as np
 import psutil
 from tqdm import tqdm
 
@@ -22,9 +23,10 @@ from warpbook.bench.harness import implementation, machine, parameters, privacy,
 from warpbook.bench.harness.data import VectorFile, load_vectors, sources_of
 from warpbook.bench.harness.execution import execute
 from warpbook.bench.harness.session import Settings
-from warpbook.runtime.devices import choose_card
+from warpbook.runtime.devices import Card, choose_card
 
 REPORT = "report"
+LOCK = ".running"
 _ORDER = ("knn", "kmeans", "search", "ivfpq", "cluster", "quantize", "bags", "lower_bound", "gemm", "models")
 # Inside the package in a wheel, and at the repository's root in an editable install.
 PACKAGED = machine.PACKAGE if (machine.PACKAGE / "notebooks").is_dir() else machine.PACKAGE.parents[1]
@@ -127,10 +129,8 @@ def plan(names: Sequence[str], preset: str, overrides: dict[str, str]) -> list[P
 
 
 @contextlib.contextmanager
-def _claimed_folder(
-    out: str | None, default_name: str, notebooks: list[PlannedNotebook], overwrite: bool
-) -> Iterator[Path]:
-    """A folder that no other run writes into meanwhile, and that holds no earlier results."""
+def _claimed_folder(out: str | None, default_name: str) -> Iterator[Path]:
+    """A folder that no other run writes into meanwhile."""
     if out is None:
         for folder in records.numbered(Path("results", default_name)):
             with contextlib.suppress(FileExistsError):
@@ -141,7 +141,7 @@ def _claimed_folder(
     else:
         folder = Path(out).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
-    lock = folder / ".running"
+    lock = folder / LOCK
     with contextlib.suppress(FileNotFoundError, ValueError):
         if not psutil.pid_exists(int(lock.read_text("utf-8"))):
             lock.unlink()
@@ -151,33 +151,44 @@ def _claimed_folder(
     except FileExistsError:
         raise ValueError(f"another run is writing into {folder}; if none is, delete {lock}") from None
     try:
-        if any(path != lock for path in folder.iterdir()):
-            if not overwrite:
-                raise ValueError(f"{folder} is not empty; choose another --out, or pass --overwrite")
-            _clear(folder, notebooks)
         yield folder
     finally:
         lock.unlink(missing_ok=True)
 
 
-def _clear(folder: Path, notebooks: list[PlannedNotebook]) -> None:
-    """Deletes an earlier run's files, and nothing else."""
+def _require_same_run(folder: Path, card: Card | None, preset: str, options: dict[str, Any]) -> None:
+    """run.json says these things once, for all its notebooks."""
+    info = records.read_info(folder)
+    now = {"preset": preset, "options": options, "source_hash": machine.software()["source_hash"]}
+    now["hardware"] = card.name if card else machine.hardware(np)["name"]
+    then = info | ({"hardware": info["hardware"]["name"]} if "hardware" in info else {})
+    for key, value in now.items():
+        if then.get(key, value) != value:
+            raise ValueError(f"--update: the run in {folder} has the {key} {then[key]!r}, and this one {value!r}")
+
+
+def _clear(folder: Path, notebooks: list[PlannedNotebook], keep_others: bool) -> None:
+    """Deletes an earlier run's files, or only those of these notebooks, and nothing else."""
 
     def files_of(names: list[str]) -> set[Path]:
         files = {folder / f"{name}{suffix}" for name in names for suffix in (".ipynb", ".csv", ".json")}
         return files | {folder / name for name in ("report.ipynb", "report.html", "README.md", "headline.png")}
 
     earlier: set[Path] = set()
+    names, kept = [notebook.name for notebook in notebooks], {}
     if (folder / "run.json").exists():
         entries = records.read_info(folder)["notebooks"]
+        kept = {name: entries.pop(name) for name in list(entries) if keep_others and name not in names}
         plots = {folder / plot["file"] for entry in entries.values() for plot in entry.get("plots", [])}
-        earlier = files_of(list(entries)) | plots | {folder / "run.json"}
-    for path in sorted(files_of([notebook.name for notebook in notebooks]) - earlier):
+        earlier = files_of(list(entries)) | plots | (set() if kept else {folder / "run.json"})
+    for path in sorted(files_of(names) - earlier):
         if path.exists():
-            raise ValueError(f"{path} is not from an earlier run, so --overwrite leaves it; choose another --out")
+            raise ValueError(f"{path} is not from an earlier run, so it is left alone; choose another --out")
     for path in earlier:
         if path.resolve().is_relative_to(folder.resolve()):
             path.unlink(missing_ok=True)
+    if kept:
+        records.update_info(folder, notebooks=kept)
 
 
 def run(
@@ -188,17 +199,26 @@ def run(
     *,
     timeout: float | None = None,
     overwrite: bool = False,
+    update: bool = False,
 ) -> bool:
     """Whether every notebook ran to its end, with no wrong or failed row of ours or the user's."""
+    if update and (overwrite or not settings.out):
+        raise ValueError("--update needs --out, and goes without --overwrite")
     card = choose_card(settings.device)
     preset = preset or ("standard" if card else "smoke")
     notebooks = plan(names, preset, overrides)
     _check_settings(settings, notebooks)
     report = PlannedNotebook.load((_notebooks(PACKAGED) | _notebooks(Path()))[REPORT], preset)
     default_name = f"{datetime.now():%Y%m%d-%H%M%S}-{records.slug(card.name) if card else 'cpu'}-{preset}"
-    with _claimed_folder(settings.out, default_name, notebooks, overwrite) as folder:
+    options = settings.model_dump(include={"trials", "filter", "profile"}, exclude_defaults=True)
+    with _claimed_folder(settings.out, default_name) as folder:
+        if any(path.name != LOCK for path in folder.iterdir()):
+            if update:
+                _require_same_run(folder, card, preset, options)
+            elif not overwrite:
+                raise ValueError(f"{folder} is not empty; choose another --out, or pass --overwrite or --update")
+            _clear(folder, notebooks, keep_others=update)
         print(f"Preset {preset} on {card.name if card else 'the CPU'}, into {folder}", flush=True)
-        options = settings.model_dump(include={"trials", "filter", "profile"}, exclude_defaults=True)
         records.update_info(folder, preset=preset, options=options)
         passed = True
         with tqdm(
