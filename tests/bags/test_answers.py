@@ -155,23 +155,28 @@ def test_short_bags_that_a_warp_takes_in_turn(widths, bits, device, monkeypatch,
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("log_rounds", [0, plan.MOST_LOG_ROUNDS])
+@pytest.mark.parametrize("fills_card", [False, True])
+@pytest.mark.parametrize("kind", ["one", "at most one", "one on average"])
 @pytest.mark.parametrize("mode", ["weights", "mean", "max"])
-def test_bags_of_at_most_one_id(mode, log_rounds, device, monkeypatch, assert_pooled, rng):
-    monkeypatch.setattr(plan, "_log_rounds", lambda *_: log_rounds)
-    entries, values, bags = [], [], 45
+def test_bags_of_about_one_id(mode, kind, fills_card, device, monkeypatch, assert_pooled, rng):
+    if fills_card:
+        monkeypatch.setattr(plan, "_log_rounds", lambda *_: plan.MOST_LOG_ROUNDS)
+    entries, values, bags = [], [], 157
     for bits, columns in [(8, 4), (4, 20), (2, 100), (16, 36), (2, 520), (16, 516), (8, 128), (4, 7), (4, 64)]:
         table, options = rng.standard_normal((9, columns)).astype(np.float16), {"layout": "tbe", "device": "cpu"}
         packed = table if bits == 16 else wb.quantize_rowwise(table, bits, **options)
         values.append(table if bits == 16 else wb.dequantize_rowwise(packed, bits, columns=columns, **options))
         entries.append((packed, bits, None, columns))
-    bounds = bounds_of(rng.random(bags * 9) < 0.8)
+    lengths = rng.random(bags * 9) < 0.8 if kind == "at most one" else np.ones(bags * 9, int)
+    if kind == "one on average":
+        lengths[3:6], lengths[140:300], lengths[200], lengths[-bags * 2 - 2 : -bags * 2] = (0, 3, 0), 0, 160, (2, 0)
+    bounds = bounds_of(lengths)
     ids = rng.integers(-1, 9, bounds[-1])
     weights = rng.standard_normal(len(ids), np.float32) if mode == "weights" else None
-    options = weights, mode.replace("weights", "sum"), -1
     for count in (7, 9):  # with the eighth table, the results' rows lose their alignment
-        tables = wb.EmbeddingTables(entries[:count], device, "tbe")
-        found = np.split(tables(ids, bounds[: bags * count + 1], *options), np.cumsum(tables.columns), axis=1)
+        tables, end = wb.EmbeddingTables(entries[:count], device, "tbe"), bounds[bags * count]
+        options = None if weights is None else weights[:end], mode.replace("weights", "sum"), -1
+        found = np.split(tables(ids[:end], bounds[: bags * count + 1], *options), np.cumsum(tables.columns), axis=1)
         for number in range(count):
             own = bounds[number * bags :][: bags + 1]
             assert_pooled(found[number], values[number].astype(np.float64), ids, own, *options)

@@ -17,7 +17,7 @@ from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import choose_card
 from warpbook.runtime.kernels import kernel, round_up
 from warpbook.runtime.lazy import cp
-from warpbook.runtime.structs import Pointer, Struct, u32
+from warpbook.runtime.structs import Pointer, Struct, i64, u32
 
 SOURCE = Path(__file__).parent / "kernels/read_rows.cu"
 ZIPF = 1.05  # the k-th most popular row is named in proportion to 1 / k^ZIPF
@@ -31,6 +31,7 @@ CACHE_LINE = 128  # FBGEMM starts each table on one
 class Share(Struct, source=SOURCE):
     table: Pointer
     ids: Pointer
+    last_vector: i64
     row_bytes: u32
     per_row: u32
     first: u32
@@ -70,8 +71,10 @@ def row_reader(tables: Sequence[Array], ids: Sequence[Array]) -> Callable[[], No
     for table, own in zip(tables, ids, strict=True):
         row_bytes = table.shape[1]
         per_row = (row_bytes + 31 - math.gcd(row_bytes, 16)) // 16  # wherever in a vector the row starts
-        end = len(own) * per_row
-        share = Share(table=table, ids=own, row_bytes=row_bytes, per_row=per_row, first=0, end=end)
+        if table.nbytes < 16:
+            table = cp.pad(table.ravel(), (0, 16))
+        end, last = len(own) * per_row, table.nbytes // 16 - 1
+        share = Share(table=table, ids=own, last_vector=last, row_bytes=row_bytes, per_row=per_row, first=0, end=end)
         shares += map(share.filler("first"), range(0, end, VECTORS_PER_BLOCK))
     card, on_card = choose_card(None, tables[0].device.id), cp.asarray(np.frombuffer(b"".join(shares), np.uint8))
     assert card is not None

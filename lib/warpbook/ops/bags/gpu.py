@@ -67,6 +67,7 @@ class Pooling(Struct, source=ARGUMENTS, name="Pooling<float>"):
     table: Table
     tables: Pointer
     earlier_warps: Pointer
+    set_warps: Pointer
     modes: Pointer
     bags: Bags
     pieces: Pieces
@@ -75,6 +76,7 @@ class Pooling(Struct, source=ARGUMENTS, name="Pooling<float>"):
     out_column_stride: i64
     failed: Pointer
     table_count: u32
+    warps_per_set: u32
     mode: i32
     log_rounds: i32
     log_ids_per_warp: i32
@@ -92,10 +94,13 @@ class TableList:
         self.bits = self.entries[0].bits if len({entry.bits for entry in self.entries}) == 1 else 0
         self.on_card = None
         self.earlier_warps: list[Array] = [None] * (plan.MOST_LOG_ROUNDS + 1)  # for each `log_rounds`
+        self.set_warps = self.earlier_warps.copy()
         if len(tables) > 1:
             self.on_card = cp.asarray(np.frombuffer(b"".join(map(bytes, self.entries)), np.uint8))
             warps = [[0, *(split.warps(n) for split in self.splits)] for n in range(len(self.earlier_warps))]
             self.earlier_warps = list(cp.asarray(np.cumsum(warps, axis=1, dtype=np.uint32)))
+            places = ([(table, n) for table, count in enumerate(own[1:]) for n in range(count)] for own in warps)
+            self.set_warps = [cp.asarray(np.array(own, np.uint32)) for own in places]
         self._modes: dict[tuple[str, ...], Array] = {}
 
     def modes_on_card(self, modes: tuple[str, ...]) -> Array:
@@ -119,6 +124,7 @@ def launcher(card: Card, listed: TableList, bags: arguments.Bags, out: Array) ->
         table=listed.entries[0],
         tables=listed.on_card,
         earlier_warps=listed.earlier_warps[chosen.log_rounds],
+        set_warps=listed.set_warps[chosen.log_rounds],
         modes=listed.modes_on_card(bags.modes) if len(set(bags.modes)) > 1 else None,
         bags=Bags(
             ids=None,
@@ -151,12 +157,13 @@ def launcher(card: Card, listed: TableList, bags: arguments.Bags, out: Array) ->
         mode=arguments.MODES.index(bags.modes[0]),
         log_rounds=chosen.log_rounds,
         table_count=len(listed.entries),
+        warps_per_set=0,
         log_ids_per_warp=chosen.log_ids_per_warp,
         log_teams=0,
     )
     operands = "table.data", "bags.ids", "bags.offsets", "bags.weights", "out"
     pieces = "pieces.arrivals", "pieces.partials", "pieces.tag", "pieces.blocks"
-    fill = call.filler(*operands, *pieces, "log_teams", "failed", "bags.id_count")
+    fill = call.filler(*operands, *pieces, "log_teams", "warps_per_set", "failed", "bags.id_count")
     pools = sorted({"Maximum" if mode == "max" else "Add" for mode in bags.modes})  # each skips the other's tables
     tables = f"{str(len(listed.entries) > 1).lower()}, {listed.bits}, {listed.alignment}"
     kernels = [kernel(card, POOL, f"pool<{tables}, {pool}, {result_c_type(out)}>") for pool in pools]
@@ -175,9 +182,9 @@ def launcher(card: Card, listed: TableList, bags: arguments.Bags, out: Array) ->
     ) -> None:
         if arrivals_bytes and stream and runtime.streamIsCapturing(stream):  # every replay will have the same tag
             runtime.memsetAsync(scratch, 0, arrivals_bytes, stream)
-        bag_blocks, piece_blocks, log_teams = launch_for(length)
+        bag_blocks, piece_blocks, log_teams, warps_per_set = launch_for(length)
         pieces = scratch, scratch + arrivals_bytes, next(_tags) % 2**64, piece_blocks
-        filled = fill(table, ids, offsets, weights, out, *pieces, log_teams, failed, length)
+        filled = fill(table, ids, offsets, weights, out, *pieces, log_teams, warps_per_set, failed, length)
         for function in kernels:
             function.enqueue(stream, bag_blocks + piece_blocks, filled)
 

@@ -59,19 +59,22 @@ class Plan(NamedTuple):
     def scratch_bytes(self) -> int:
         return self.arrivals_bytes + 4 * self.slots * self.most_spans * self.partial_size
 
-    def launch(self, id_count: int) -> tuple[int, int, int]:
-        """The blocks for bags and for pieces, and for a single table the logarithm of each bag's teams.
+    def launch(self, id_count: int) -> tuple[int, int, int, int]:
+        """The blocks for bags and for pieces, the logarithm of each bag's teams, and the warps for 32 bags of each table.
 
         Below 0, a team takes several bags in turn. For several tables the kernel applies the same rule to each.
+        The last is 0 unless there are several, and the ids are too few to earn any table more warps.
         """
-        log_teams, bag_warps = 0, self.least_warps + (id_count >> self.log_ids_per_warp)
+        log_teams, warps_per_set, bag_warps = 0, 0, self.least_warps + (id_count >> self.log_ids_per_warp)
         if len(self.splits) == 1:
             log_lanes, spans = self.splits[0]
             doublings = (bag_warps // self.least_warps).bit_length() - 1
             log_teams = min(doublings - min(self.log_rounds, log_lanes), LOG_WARP - log_lanes)
             bag_warps = -(-self.bags >> LOG_WARP - log_lanes - log_teams) * spans
+        elif id_count <= self.bags * len(self.splits):
+            bag_warps, warps_per_set = self.least_warps, self.least_warps // ceil_div(self.bags, WARP)
         piece_warps = -(-id_count >> self.log_piece) * self.most_spans if self.slots else 0
-        return -(-bag_warps // WARPS), -(-piece_warps // WARPS), log_teams
+        return -(-bag_warps // WARPS), -(-piece_warps // WARPS), log_teams, warps_per_set
 
 
 def split_row(columns: int) -> RowSplit:

@@ -7,6 +7,7 @@ constexpr int THREADS = 256, LOADS = 8;  // for each thread, all in flight at on
 struct Share {
   const uint4* table;
   const i64* ids;
+  i64 last_vector;  // The last whole one stands in for the table's few bytes after it.
   u32 row_bytes, per_row, first, end;
 };
 
@@ -17,7 +18,7 @@ __global__ void __launch_bounds__(THREADS) read_rows(const Share* shares, u32* s
   const auto number = [&](int i) { return min(share.first + i * THREADS + threadIdx.x, share.end - 1); };
   for (int i = 0; i < LOADS; i++) starts[i] = __ldg(share.ids + number(i) / share.per_row) * share.row_bytes;
   for (int i = 0; i < LOADS; i++) {
-    const i64 last = (starts[i] + share.row_bytes - 1) / 16;
+    const i64 last = min((starts[i] + share.row_bytes - 1) / 16, share.last_vector);
     vectors[i] = __ldg(share.table + min(starts[i] / 16 + number(i) % share.per_row, last));
   }
   u32 digest = 0;

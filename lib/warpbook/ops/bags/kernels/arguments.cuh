@@ -59,6 +59,7 @@ struct Pooling {
   Table table;          // the only one, or else
   const Table* tables;  // several
   const u32* earlier_warps;  // for each table, the least that 32 bags of all earlier tables take
+  const uint2* set_warps;    // for each of those that all tables take: its table, and its number there
   const u8* modes;      // for each table; if null, all have `mode`
   Bags bags;
   Pieces pieces;
@@ -66,6 +67,7 @@ struct Pooling {
   i64 out_row_stride, out_column_stride;
   bool* failed;  // If not null, it is set on meeting a bad id, offset or row.
   u32 table_count;
+  u32 warps_per_set;  // how many `set_warps` there are, or 0 if the tables get warps for their ids too
   i32 mode;
   i32 log_rounds, log_ids_per_warp, log_teams;  // plan.py explains them
 };

@@ -280,10 +280,22 @@ __device__ int find_table(const Pooling<Out>& call, u32& warp, Task& task) {
   return min(doublings - log_rounds, LOG_WARP - table.log_lanes);
 }
 
+// With no more ids than bags, writing outweighs reading. Then all tables' warps for a set of 32 samples are neighbours,
+// so that the result is written from start to end.
+template <class Out>
+__device__ int find_table_in_set(const Pooling<Out>& call, u32& warp, Task& task) {
+  const uint2 own = __ldg(call.set_warps + warp % call.warps_per_set);
+  const Table& table = call.tables[task.table = own.x];
+  const int log_rounds = min(call.log_rounds, table.log_lanes);
+  warp = warp / call.warps_per_set * (table.spans << table.log_lanes - log_rounds) + own.y;
+  return -log_rounds;
+}
+
 // Gives a warp its run of bags, if there is one left.
 template <bool SEVERAL, class Out>
 __device__ bool find_bags(const Pooling<Out>& call, u32 warp, Task& task) {
-  const int log_teams = SEVERAL ? find_table(call, warp, task) : call.log_teams;
+  const int log_teams = !SEVERAL ? call.log_teams
+                      : call.warps_per_set ? find_table_in_set(call, warp, task) : find_table(call, warp, task);
   const Table& table = table_of<SEVERAL>(call, task.table);
   if (table.spans > 1) task.span = warp % table.spans, warp /= table.spans;
   const int most_bags = WARP >> table.log_lanes + log_teams;
