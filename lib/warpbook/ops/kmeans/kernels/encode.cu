@@ -36,11 +36,11 @@ struct Match {
 
 // The nearest of `count` codewords, a power of two, by direct differences. Lanes start at different
 // words: at the same place in different groups they would all read the same banks.
-template <int WIDTH>
+template <int UNROLLED, int WIDTH>
 __device__ __forceinline__ Match nearest_word(const Piece<WIDTH>& piece, const Piece<WIDTH>* book,
                                               int first, int count) {
   Match best = {infinity(), first};
-#pragma unroll(WIDTH <= 8 ? GROUP : 1)
+#pragma unroll UNROLLED
   for (int i = 0; i < count; ++i) {
     const int word = first + ((i + threadIdx.x) & (count - 1));
     const float distance = piece.distance(book[word]);
@@ -55,7 +55,7 @@ __device__ int nearest_of_all(Piece<WIDTH> piece, int owner, const Piece<WIDTH>*
 #pragma unroll
   for (int j = 0; j < WIDTH; ++j) piece[j] = __shfl_sync(ALL_LANES, piece[j], owner);
   const int count = max(words / WARP, 1);
-  const Match own = nearest_word(piece, book, min(lane() * count, words - 1), count);
+  const Match own = nearest_word<1>(piece, book, min(lane() * count, words - 1), count);
   return warp_reduce(own.distance == warp_reduce(own.distance, Min{}) ? own.word : MAX_WORDS, Min{});
 }
 
@@ -140,7 +140,7 @@ template <int WIDTH, int ROWS>
 __global__ void __launch_bounds__(THREADS) encode(const Encoding args) {
   constexpr int STEPS = ceil_div(WIDTH, DEPTH);
   __shared__ Piece<WIDTH> book[MAX_WORDS];
-  __shared__ Piece<GROUP> half_norms[MAX_WORDS / GROUP];
+  __shared__ Quad<float> half_norms[MAX_WORDS / 2];  // two words' twice over, as the sums of a product start
   const auto pieces_of = [](const float* values) { return reinterpret_cast<const Piece<WIDTH>*>(values); };
   const i64 rows = args.rows, parts = args.parts;
   const int words = args.words, scanned = max(words, QUAD * GROUP);
@@ -157,6 +157,7 @@ __global__ void __launch_bounds__(THREADS) encode(const Encoding args) {
     for (int j = 0; j < WIDTH; ++j) pieces[r][j] -= centre[j];
   }
   float largest = 0;
+#pragma unroll 2
   for (int word = threadIdx.x; word < scanned; word += THREADS) {
     const Piece<WIDTH> codeword = book[word] = pieces_of(args.codebooks)[part * words + (word & words - 1)];
     for (const float value : codeword.value) largest = fmaxf(largest, fabsf(value));
@@ -164,8 +165,11 @@ __global__ void __launch_bounds__(THREADS) encode(const Encoding args) {
   // A power of two brings that to about 2^11. A piece that float16 then cannot hold gets NaN for every score.
   const int exponent = __float_as_int(block_reduce<THREADS>(largest, Max{})) >> 23;
   const float scale = __int_as_float(min(2 * 127 + 11 - exponent, 254) << 23);
-  for (int word = threadIdx.x; word < scanned; word += THREADS)
-    half_norms[word / GROUP][word % GROUP] = word < words ? 0.5f * book[word].squared_norm(scale) : infinity();
+#pragma unroll 1
+  for (int word = threadIdx.x; word < scanned; word += THREADS) {
+    Quad<float>& own = half_norms[word % GROUP / 2 * (MAX_WORDS / GROUP) + word / GROUP];
+    own[word % 2] = own[word % 2 + 2] = word < words ? 0.5f * book[word].squared_norm(scale) : infinity();
+  }
   Factors factors[ROWS][STEPS];
 #pragma unroll
   for (int i = 0; i < ROWS * STEPS; ++i) factors[i / STEPS][i % STEPS].take(pieces[i / STEPS], i % STEPS * DEPTH, -scale);
@@ -176,14 +180,14 @@ __global__ void __launch_bounds__(THREADS) encode(const Encoding args) {
 #pragma unroll 1
   for (int first = 0; first < scanned; first += QUAD * GROUP) {
     const int own_first = first + lane() % QUAD * GROUP;
-    const Piece<GROUP> biases = half_norms[own_first / GROUP];
     float lowest[ROWS][QUAD];
 #pragma unroll
     for (int i = 0; i < GROUP; i += 2) {
       const Piece<WIDTH>& codeword = book[first + lane() / 8 * GROUP + i + lane() / QUAD % 2];
+      const Quad<float> biases = half_norms[i / 2 * (MAX_WORDS / GROUP) + own_first / GROUP];
       float scores[ROWS][2 * QUAD];
 #pragma unroll
-      for (int n = 0; n < ROWS * 2 * QUAD; ++n) scores[n / 8][n % 8] = biases[i + n % 2];
+      for (int n = 0; n < ROWS * 2 * QUAD; ++n) scores[n / 8][n % 8] = biases[n % 4];
 #pragma unroll
       for (int step = 0; step < STEPS; ++step) {
         const float2 pair = codeword.pair(step * DEPTH + 2 * (lane() % QUAD));
@@ -210,7 +214,7 @@ __global__ void __launch_bounds__(THREADS) encode(const Encoding args) {
 #pragma unroll
   for (int r = 0; r < ROWS; ++r) {
     const Leaders own = Leaders::gathered(leaders[r]);
-    Match match = nearest_word(pieces[r], book, own.first_word, GROUP);
+    Match match = nearest_word<(WIDTH <= 8 ? GROUP : 1)>(pieces[r], book, own.first_word, GROUP);
     const float window = (WIDTH + 2) * 0x1p-18f * (pieces[r].squared_norm(scale) + match.distance * scale * scale + 1);
     for (u32 unsure = __ballot_sync(ALL_LANES, !(own.second - own.best > window)); unsure; unsure &= unsure - 1) {
       const int owner = __ffs(unsure) - 1, word = nearest_of_all(pieces[r], owner, book, words);
