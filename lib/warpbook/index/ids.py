@@ -63,12 +63,12 @@ class Numbering:
     """Automatic ids on a card. They are made when first wanted, so that the card can start on the rows before that."""
 
     def __init__(self, card: Card, first: int, count: int) -> None:
-        self._card, self._first, self._count = card, first, count
+        self._card, self.first, self._count = card, first, count
 
     @cached_property
     def array(self) -> Array:
         ids = cp.empty(self._count, np.int64)
-        launch(self._card, IDS, "count_from", self._count, self._first, self._count, ids)
+        launch(self._card, IDS, "count_from", self._count, self.first, self._count, ids)
         return ids
 
 

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from warpbook.index.codecs.pool import Pool
+from warpbook.index.ids import Numbering, made
 from warpbook.index.ivf import plan
-from warpbook.index.ivf.lists import Batch, Lists, beside
+from warpbook.index.ivf.lists import Batch, Lists
 from warpbook.index.ivf.structs import APPEND, AppendedRows, PoolCopy, padded
-from warpbook.runtime.arrays import Array, is_cupy
+from warpbook.runtime.arrays import Array, is_cupy, to_host
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import Kernel, c_type, ceil_div, kernel
 from warpbook.runtime.lazy import cp
@@ -34,15 +35,17 @@ def append(card: Card, lists: Lists, batch: Batch) -> Lists:
     rows, nlist, on_host = len(batch.labels), lists.nlist, not is_cupy(lists.ids)
     if not 0 < rows <= (most := plan.SEGMENT * max(1, MAX_COUNTS // nlist)):
         for part in chunk_slices(rows, most):
-            lists = append(card, lists, Batch(batch.labels[part], tuple(x[part] for x in batch.codes), batch.ids[part]))
+            codes = tuple(x[part] for x in batch.codes)
+            lists = append(card, lists, Batch(batch.labels[part], codes, made(batch.ids)[part]))
         return lists
 
-    ids, copies = beside(batch.ids, lists.ids), [*map(_pool_copy, batch.codes, lists.pools), NO_POOL]
+    counts_up, copies = isinstance(batch.ids, Numbering), [*map(_pool_copy, batch.codes, lists.pools), NO_POOL]
     first_new = scratch(8 * nlist + 4 * rows + 4 * nlist * ceil_div(rows, plan.SEGMENT))
     ranks = first_new.data.ptr + 8 * nlist
     appended = AppendedRows(
         labels=cp.ascontiguousarray(batch.labels, np.int32),
-        ids=None if on_host else cp.ascontiguousarray(ids, np.int64),
+        ids=None if on_host or counts_up else cp.ascontiguousarray(cp.asarray(batch.ids), np.int64),
+        first_id=batch.ids.first if counts_up else 0,
         codes=copies[0],
         full_rows=copies[1],
         old=lists.ledger,
@@ -61,7 +64,7 @@ def append(card: Card, lists: Lists, batch: Batch) -> Lists:
     for step, threads in zip(steps, (rows, nlist, ROW_LANES * rows), strict=True):
         step.enqueue(stream, ceil_div(threads, step.threads), arguments)
     if on_host:
-        lists.ids[appended.slots.get()] = ids
+        lists.ids[appended.slots.get()] = to_host(made(batch.ids))
     return replace(lists, ledger=appended.ledger, stored=lists.stored + rows)
 
 

@@ -18,6 +18,8 @@ from warpbook.runtime.memory import require_host_memory
 MAX_PAGES = 2**32 // PAGE - 1  # a search names rows in 32 bits
 RUN_BYTES = 64 << 20  # of rows, handled at a time when the whole index is read or written
 GROWTH = 1.25  # of a pool that is full: few copies, and an index under churn stays near its first size
+SMALL_POOL_BYTES = 16 << 20  # Up to there it doubles, while its lists are short and only gain rows.
+SHORT_LIST = 2 * PAGE  # On average. Then more rows are surely coming.
 
 T = TypeVar("T")
 
@@ -50,7 +52,7 @@ class Batch(NamedTuple):
 
     labels: Array  # int32
     codes: tuple[Array, ...]  # uint8 (rows, bytes), for each pool
-    ids: Array  # int64, on either device
+    ids: Array  # int64, on either device, or for a GPU's engine a `Numbering`
 
 
 class Directory(NamedTuple):
@@ -123,6 +125,8 @@ class Lists:
         if needed <= len(self.owners):
             return self
         generous = min(int(len(self.owners) * GROWTH), MAX_PAGES)
+        if rows < SHORT_LIST * self.nlist and not self.removed:
+            generous = max(generous, min(2 * len(self.owners), SMALL_POOL_BYTES // (PAGE * self.row_bytes)))
         if spare and generous > needed:
             with suppress(MemoryError):
                 return self._in_pool_of(generous)
@@ -130,8 +134,7 @@ class Lists:
 
     def trimmed(self) -> Self:
         """Without the room that `pages_for` set aside in vain, if that is worth a copy."""
-        # With short lists more rows are surely coming, and with long ones the room is under 1%.
-        if self.reserved or not 2 * PAGE <= self.stored / self.nlist <= 64 * PAGE:
+        if self.reserved or not SHORT_LIST <= self.stored / self.nlist <= 64 * PAGE:  # beyond that it is under 1%
             return self
         with suppress(MemoryError):
             return self._in_pool_of(int(self.ledger[-1]))

@@ -117,7 +117,8 @@ class IVFStore:
         total, bad = lists.stored + len(x), BadRows(call)
         if max_memory is None and not progress and call.holds(x) and self._is_small(x):
             coded = quantizer.encode(self.prepared(x), bad.flag)  # first, so that the card works while the host does
-            lists = self._appended(lists.with_room(total, spare=True), Batch(*coded, made(ids)))
+            lists = self._appended(lists.with_room(total, spare=True), Batch(*coded, ids))
+            made(ids)  # before the wait
         else:
             lists, chunk_rows = lists.with_room(total, spare=True), self._chunk_rows(call, x, max_memory)
             for rows, chunk, _ in stream_rows(call.card, x, chunk_rows, dtype=np.float32, progress=progress):

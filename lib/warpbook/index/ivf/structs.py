@@ -204,6 +204,7 @@ class PoolCopy(Struct, source=APPEND):
 class AppendedRows(Struct, source=APPEND):
     labels: Pointer
     ids: Pointer
+    first_id: i64
     codes: PoolCopy
     full_rows: PoolCopy
     old: Pointer

@@ -60,7 +60,7 @@ class Plan(NamedTuple):
         return self.arrivals_bytes + 4 * self.slots * self.most_spans * self.partial_size
 
     def launch(self, id_count: int) -> tuple[int, int, int, int]:
-        """The blocks for bags and for pieces, the logarithm of each bag's teams, and the warps for 32 bags of each table.
+        """The blocks for bags and for pieces, the logarithm of each bag's teams, and the warps for 32 samples.
 
         Below 0, a team takes several bags in turn. For several tables the kernel applies the same rule to each.
         The last is 0 unless there are several, and the ids are too few to earn any table more warps.

@@ -1,5 +1,6 @@
 """Each row's nearest centre on the GPU: packs both, and launches the stages that candidates.cuh describes."""
 
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from warpbook.ops.kmeans import plan
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card, choose_card
-from warpbook.runtime.kernels import TILE_K, TILE_ROWS, WARP, ceil_div, kernel, launch, round_up
+from warpbook.runtime.kernels import TILE_K, TILE_ROWS, WARP, Kernel, ceil_div, kernel, launch, round_up
 from warpbook.runtime.lazy import cp
 from warpbook.runtime.matrix import Matrix, layout, matrix
 from warpbook.runtime.structs import Bool, Pointer, Struct, f32, i32, scratch
@@ -142,7 +143,18 @@ class Centres:
         )
         arguments, stream = bytes(assignment), cp.cuda.get_current_stream().ptr
         both = self._layout if self._layout == layout(rows.values.data) else "ROWS"
-        kernel(card, SCAN, plan.scan_kernel(card, dim)).enqueue(stream, jobs.blocks, arguments, card.max_shared)
-        launch(card, CHOOSE, plan.choose_kernel(both, dim), jobs.row_lanes * count, arguments)
-        settle = kernel(card, SETTLE, plan.settle_kernel(both, self.inner_product))
-        settle.enqueue(stream, ceil_div(count, jobs.block_rows), arguments)
+        for stage, blocks, shared in _stages(card, jobs, count, dim, both, self.inner_product):
+            stage.enqueue(stream, blocks, arguments, shared)
+
+
+@lru_cache(maxsize=256)
+def _stages(
+    card: Card, jobs: plan.AssignmentPlan, rows: int, dim: int, layout: str, inner_product: bool
+) -> list[tuple[Kernel, int, int]]:
+    """Each kernel with its blocks and shared memory. For a small add, the card waits while these are worked out."""
+    choose = kernel(card, CHOOSE, plan.choose_kernel(layout, dim))
+    return [
+        (kernel(card, SCAN, plan.scan_kernel(card, dim)), jobs.blocks, card.max_shared),
+        (choose, ceil_div(jobs.row_lanes * rows, choose.threads), 0),
+        (kernel(card, SETTLE, plan.settle_kernel(layout, inner_product)), ceil_div(rows, jobs.block_rows), 0),
+    ]

@@ -18,7 +18,8 @@ struct PoolCopy {
 // A ledger is every list's size, then every list's last page, then the number of pages in use.
 struct AppendedRows {
   const int* labels;
-  const i64* ids;
+  const i64* ids;  // or null if they count up
+  i64 first_id;
   PoolCopy codes, full_rows;
   const i64* old;  // the ledger from before the batch, which stays as it is
   i64* ledger;
@@ -41,6 +42,7 @@ __global__ void __launch_bounds__(SEGMENT) rank_rows(const AppendedRows batch) {
   if (row == 0) batch.ledger[2 * batch.nlist] = batch.old[2 * batch.nlist];  // the next kernel counts on from there
   if (row >= batch.rows) return;
   int rank = 0;
+#pragma unroll 8
   for (int i = 0; i < me / 4; ++i) {
     const int4 four = segment[i];
     rank += (four.x == label) + (four.y == label) + (four.z == label) + (four.w == label);
@@ -96,7 +98,7 @@ __global__ void __launch_bounds__(128) scatter_rows(const AppendedRows batch) {
   else if (batch.full_rows.rows) copy_row<u32>(batch.full_rows, row, page, place);  // the number of a row on the host
   if (lane() % ROW_LANES) return;
   if (place == 0) batch.owners[page] = {list, int(position / PAGE)};
-  if (batch.pool_ids) static_cast<Id*>(batch.pool_ids)[page * PAGE + place] = batch.ids[row];
+  if (batch.pool_ids) static_cast<Id*>(batch.pool_ids)[page * PAGE + place] = batch.ids ? batch.ids[row] : batch.first_id + row;
   else batch.slots[row] = page * PAGE + place;
 }
 
