@@ -27,6 +27,7 @@ DISTANCE_LANES, SUM_SPAN = 8, 128  # as in clusters.cu
 
 SEEDING_ROUNDS = 3  # after the first k rows. Of k equal clusters one is missed for every 3, then 40, then millions.
 MIN_DRAWS = 128  # in a round. They fill one tile, so fewer would be no quicker.
+JOINED_SHARE = 0.8  # of the groups, at most, in one step
 PARTNERS = 16  # the nearest groups among which each picks one to join
 BOOKKEEPING_BYTES = 96  # for a row: labels, distances, chances, and sorting by label
 FIXED_SCRATCH_BYTES = 8 << 20  # for padding, a block of the CPU's scores, and probed rows
@@ -106,11 +107,6 @@ def centre_bytes(k: int, dim: int) -> int:
     """The most that `kmeans` needs for its centres. That is while it starts, with float64 sums of several times k."""
     groups = k + SEEDING_ROUNDS * max(k, MIN_DRAWS)
     return FIXED_SCRATCH_BYTES + 8 * groups * (4 * (dim + 1) + 6 * PARTNERS) + graph_bytes(groups, dim)
-
-
-def joined_share(groups: int, k: int) -> float:
-    """Of the groups, in one step. The last mergers matter most, so they are picked with more care."""
-    return 0.8 if groups > 2 * k else 0.5
 
 
 def graph_bytes(groups: int, dim: int) -> int:

@@ -102,7 +102,7 @@ def _merged(data: Dataset, groups: Groups, k: int) -> Groups:
     """
     count, weights, roots = len(groups.drawn), groups.weights, np.arange(len(groups.drawn))
     added_errors, partners = _cheapest_partners(data, groups)
-    rank = min(count - k, int(plan.joined_share(count, k) * count)) - 1
+    rank = min(count - k, int(plan.JOINED_SHARE * count)) - 1
     price = np.partition(added_errors, rank)[rank] * (PRICE_MARGIN if rank == count - k - 1 else 1)
     is_repeat = (partners[partners] == roots) & (partners < roots) & (added_errors[partners] <= price)
     cheap = np.flatnonzero((added_errors <= price) & ~is_repeat)
