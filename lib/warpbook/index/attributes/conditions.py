@@ -1,6 +1,7 @@
 """Checks a `where=`, and makes of it plain tuples that cannot change and can be hashed."""
 
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from warpbook.index.attributes.columns import Kind, as_written
+from warpbook.index.attributes.columns import MISSING, Kind, as_written
 from warpbook.runtime.arrays import Array
 from warpbook.search.filters import numbered
 
@@ -19,7 +20,7 @@ MOST_DEPTH, MOST_COMPARISONS, MOST_VALUES = 32, 10_000, 1_000_000  # in one quer
 COMPARISONS = ("$eq", "$ne", "$lt", "$lte", "$gt", "$gte", "$in", "$nin")
 LISTS = list, tuple, set, frozenset, range
 PLAIN_TYPES = {str, int, np.str_, np.int64, np.int32}  # equal values of these mean the same, unlike 1 and True
-UNIT_NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 1000, "ns": 1}  # whose casts are slow
+UNIT_NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 1000, "ns": 1}
 UNZONED, ZONED = (Kind("datetime64[ns]", zoned).family for zoned in (False, True))
 EPOCHS = datetime(1970, 1, 1), datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
@@ -133,6 +134,13 @@ _OPERATORS = ", ".join(COMPARISONS)
 def as_value(name: str, value: Any) -> Value:
     if isinstance(value, str):
         return "strings", str.__str__(value)
+    if type(value) is int:
+        return "numbers", value
+    if type(value) is np.datetime64:  # whose own comparisons and casts are slow
+        (unit, multiple), steps = np.datetime_data(value.dtype), int.from_bytes(value, sys.byteorder, signed=True)
+        nanoseconds = steps * multiple * UNIT_NANOSECONDS.get(unit, 0)
+        if steps != MISSING and unit in UNIT_NANOSECONDS and abs(nanoseconds) < 1000 * 2**63:
+            return UNZONED, nanoseconds
     if isinstance(value, (date, np.datetime64)) and value == value:
         return _as_time(value)
     if isinstance(value, bool | np.bool_):
@@ -149,12 +157,7 @@ def as_value(name: str, value: Any) -> Value:
 
 def _as_time(value: Any) -> Value:
     if isinstance(value, np.datetime64):
-        unit, multiple = np.datetime_data(value.dtype)
-        if unit in UNIT_NANOSECONDS:
-            nanoseconds = int(value.view(np.int64)) * multiple * UNIT_NANOSECONDS[unit]
-            if abs(nanoseconds) < 1000 * 2**63:
-                return UNZONED, nanoseconds
-        fine = unit in ("ns", "ps", "fs", "as")
+        fine = np.datetime_data(value.dtype)[0] in ("ns", "ps", "fs", "as")
         steps = int((value.astype("datetime64[ns]") if fine else in_microseconds(value)).astype(np.int64))
         return UNZONED, steps * (1 if fine else 1000)
     moment = value if isinstance(value, datetime) else datetime.combine(value, time())

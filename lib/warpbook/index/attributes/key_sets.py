@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from warpbook.runtime.memory import scratch_budget
 from warpbook.search.filters import Filter, IdSet, Listed, OwnSets, numbered
 
 SMALL_BYTES = 32 << 20  # are taken without asking what the card has free, which is slow
+LISTED, MARKED = -1, -2  # the groups that hold many sets. Any other is known by the number of its one set.
 COMMON = 16  # queries. Marks that so many share are worth a search of their own.
 
 
@@ -45,20 +47,21 @@ def filters_by_key(
     step = len(wanted) if is_small else max(1, scratch_budget(card, memory) // 2 // each)
     for first in range(0, len(wanted), step):
         part = wanted[first : first + step]
-        sets = matching.sets_of_each(card, table, part) if where else _keys_of_each(card, table, [x[1] for x in part])
-        groups: dict[object, list[int]] = {}
-        for number, keys in enumerate(sets, first):
-            if wanted[number] == (None, None):
-                sets[number - first] = None  # type: ignore[call-overload]
-                groups[None] = [number]
-            else:
-                groups.setdefault(type(keys) if type(keys) is Listed or is_rare[number] else number, []).append(number)
-        for numbers in groups.values():
-            places = np.full(len(wanted), -1)
-            places[numbers] = np.arange(len(numbers))
-            members, own_sets = np.flatnonzero((places := places[choices]) >= 0), [sets[n - first] for n in numbers]
+        sets: list[Any] = (
+            matching.sets_of_each(card, table, part) if where else _keys_of_each(card, table, [x[1] for x in part])
+        )
+        numbers = np.arange(first, first + len(part))
+        is_listed = np.fromiter(map(isinstance, sets, repeat(Listed)), bool, len(part))
+        groups = np.where(is_listed, LISTED, np.where(is_rare[numbers], MARKED, numbers))
+        if (None, None) in part:
+            place = part.index((None, None))
+            sets[place], groups[place] = None, numbers[place]
+        for group in dict.fromkeys(groups.tolist()):
+            chosen, places = np.flatnonzero(groups == group), np.full(len(wanted), -1)
+            places[first + chosen] = np.arange(len(chosen))
+            members, own_sets = np.flatnonzero((places := places[choices]) >= 0), [sets[n] for n in chosen.tolist()]
             own_deny = deny if len(members) == queries else Filter(deny=deny).of(members.tolist()).deny
-            is_shared = len(numbers) == 1 and type(own_sets[0]) is not Listed
+            is_shared = len(chosen) == 1 and group != LISTED
             yield members, Filter(own_sets[0] if is_shared else OwnSets.among(own_sets, places[members]), own_deny)
         del sets, own_sets  # the next ones take their place
 

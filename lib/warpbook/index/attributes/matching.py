@@ -6,6 +6,7 @@ Conditions of one shape become tests together, a list of values at a time, and a
 import math
 import operator
 import struct
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
@@ -51,7 +52,7 @@ def marked(card: Card | None, table: Table, condition: Condition | None, ids: Id
     """The keys of the rows that are `Wanted`. It does not wait for the card."""
     tests = _tests_for([(condition, ids)], table)
     if card is None:
-        return Marked(np.packbits(_passed(tests, 0), bitorder="little"))
+        return Marked(np.packbits(_passed_all(tests, 0, table.ids != -1), bitorder="little"))
     return Marked(_marks_on_card(card, table, [([0], tests)], 1))
 
 
@@ -66,13 +67,13 @@ def bytes_for_each(table: Table) -> int:
 
 def sets_of_each(card: Card | None, table: Table, wanted: Sequence[Wanted]) -> list[IdSet]:
     """The keys of each: `Listed` if they are few, and otherwise `Marked`."""
-    by_shape: dict[object, list[int]] = {}
+    by_shape = defaultdict[object, list[int]](list)
     for number, (condition, ids) in enumerate(wanted):
-        by_shape.setdefault((condition and condition[0], ids is None), []).append(number)
+        by_shape[condition and condition[0], ids is None].append(number)
     groups = [(numbers, _tests_for([wanted[n] for n in numbers], table)) for numbers in by_shape.values()]
     most, words = most_listed(table), _words(table)
     if card is None:
-        found = dict(_sets_on_host(groups, most))
+        found = dict(_sets_on_host(groups, table.ids != -1, most))
         return [found[number] for number in range(len(wanted))]
     marks = _marks_on_card(card, table, groups, len(wanted)).reshape(len(wanted), -1)
     counts, lists = cp.empty(len(wanted), np.int64), cp.empty(len(wanted) * most, np.int64)
@@ -83,10 +84,10 @@ def sets_of_each(card: Card | None, table: Table, wanted: Sequence[Wanted]) -> l
     ]
 
 
-def _sets_on_host(groups: list[tuple[list[int], _Tests]], most: int) -> Iterator[tuple[int, IdSet]]:
+def _sets_on_host(groups: list[tuple[list[int], _Tests]], has_row: Array, most: int) -> Iterator[tuple[int, IdSet]]:
     for numbers, tests in groups:
         for place, number in enumerate(numbers):
-            if (count := np.count_nonzero(passed := _passed(tests, place))) <= most:
+            if (count := np.count_nonzero(passed := _passed_all(tests, place, has_row.copy()))) <= most:
                 yield number, Listed(np.flatnonzero(passed), 0, int(count))
             else:
                 yield number, Marked(np.packbits(passed, bitorder="little"), int(count))
@@ -97,9 +98,7 @@ def _tests_for(wanted: list[Any], table: Table) -> _Tests:
     (first, ids), parts = wanted[0], list[_Test | _Tests]()
     if first is not None:
         parts.append(_in_codes(first[0], list(zip(*[each[0][1] for each in wanted], strict=True)), table))
-    if ids is None:
-        parts.append(_Tests("$not", [_Test(table.ids, [(-1, -1)] * len(wanted))]))
-    else:
+    if ids is not None:
         parts.append(_Test(table.ids, None, [each[1] for each in wanted]))
     return _Tests("$and", parts)
 
@@ -126,18 +125,24 @@ def _passed(tests: _Test | _Tests, place: int) -> Array:
             return ~_passed(tests.parts[0], place)
         if tests.operator == "$or":
             return reduce(operator.ior, (_passed(part, place) for part in tests.parts))
-        passed = _passed(tests.parts[0], place)
-        for part in tests.parts[1:]:
-            if isinstance(part, _Test) and part.sets:  # a look-up is slow, so only for the rows that are left
-                passed[passed] = is_among(part.codes[passed], part.sets[place].ids)
-            else:
-                passed &= _passed(part, place)
-        return passed
+        return _passed_all(tests, place, None)
     if tests.sets:
         return is_among(tests.codes, tests.sets[place].ids)
     assert tests.spans
     codes, (lowest, highest) = tests.codes, tests.spans[place]
     return codes == lowest if lowest == highest else (codes >= lowest) & (codes <= highest)
+
+
+def _passed_all(tests: _Tests, place: int, passed: Array | None) -> Array:
+    """It strikes from `passed` the rows that fail any part."""
+    for part in tests.parts:
+        if passed is None:
+            passed = _passed(part, place)
+        elif isinstance(part, _Test) and part.sets:  # a look-up is slow, so only for the rows that are left
+            passed[passed] = is_among(part.codes[passed], part.sets[place].ids)
+        else:
+            passed &= _passed(part, place)
+    return passed
 
 
 def _words(table: Table) -> int:
@@ -150,7 +155,7 @@ def _marks_on_card(card: Card, table: Table, groups: list[tuple[list[int], _Test
     steps, firsts = list[bytes](), [0] * count
     for numbers, tests in groups:
         own = _laid_out(card, tests, steps, repeat(SATISFIED), repeat(FAILED))
-        for number, first in zip(numbers, own, strict=True):
+        for number, first in zip(numbers, own, strict=False):
             firsts[number] = first
     few, many, words = b"".join(steps), None, _words(table)
     if count > 1 or len(steps) > FEW_STEPS:
@@ -161,16 +166,17 @@ def _marks_on_card(card: Card, table: Table, groups: list[tuple[list[int], _Test
         few.ljust(FEW_STEPS * STEP.size, b"\0"),
         many,
         None if many is None else many.data.ptr + STEP.size * len(steps),
-        *(firsts[0], count, len(table.ids), words, marks),
+        *(firsts[0], count, table.ids, len(table.ids), words, marks),
     )
     return marks
 
 
-def _laid_out(card: Card, tests: _Test | _Tests, steps: list[bytes], if_passed: Any, if_failed: Any) -> range:
+def _laid_out(card: Card, tests: _Test | _Tests, steps: list[bytes], if_passed: Any, if_failed: Any) -> Any:
     """Adds steps that lead to those given for each condition, and gives the step at which each begins."""
     if isinstance(tests, _Tests):
         if tests.operator == "$not":
             return _laid_out(card, tests.parts[0], steps, if_failed, if_passed)
+        firsts = if_passed
         for part in reversed(tests.parts):
             firsts = _laid_out(card, part, steps, if_passed, if_failed)
             if_passed, if_failed = (firsts, if_failed) if tests.operator == "$and" else (if_passed, firsts)

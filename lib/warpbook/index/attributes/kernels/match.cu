@@ -19,15 +19,18 @@ constexpr int CONDITIONS = 32;  // that it takes in turn, while its rows' codes 
 
 // `marks` has `words` for each condition, with a bit for each key. Without `firsts`, a condition begins at the step `first`.
 __global__ void __launch_bounds__(256)
-match_rows(const __grid_constant__ FewSteps few, const Step* many, const int* firsts, i64 first, i64 conditions, i64 keys,
-           i64 words, u32* marks) {
+match_rows(const __grid_constant__ FewSteps few, const Step* many, const int* firsts, i64 first, i64 conditions,
+           const i64* ids, i64 keys, i64 words, u32* marks) {
   const i64 word = grid_thread() / WARP * WORDS, key = word * WARP + lane();
   if (word >= words) return;
-  const int left = min(keys - key, i64(WORDS * WARP)), end = min(conditions, i64(blockIdx.y + 1) * CONDITIONS);
+  bool has_row[WORDS];
+#pragma unroll
+  for (int i = 0; i < WORDS; ++i) has_row[i] = key + i * WARP < keys && ids[key + i * WARP] != -1;
+  const int end = min(conditions, i64(blockIdx.y + 1) * CONDITIONS);
   for (int condition = blockIdx.y * CONDITIONS; condition < end; ++condition) {
     int at = firsts ? firsts[condition] : first, next[WORDS];
 #pragma unroll
-    for (int i = 0; i < WORDS; ++i) next[i] = i * WARP < left ? at : FAILED;
+    for (int i = 0; i < WORDS; ++i) next[i] = has_row[i] ? at : FAILED;
     while (at >= 0) {  // the warp takes every step that one of its rows has come to
       const Step step = many ? many[at] : few.steps[at];
       i64 codes[WORDS];
