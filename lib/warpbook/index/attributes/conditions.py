@@ -137,7 +137,7 @@ def as_value(name: str, value: Any) -> Value:
     if type(value) is int:
         return "numbers", value
     if type(value) is np.datetime64:  # whose own comparisons and casts are slow
-        (unit, multiple), steps = np.datetime_data(value.dtype), int.from_bytes(value, sys.byteorder, signed=True)
+        (unit, multiple), steps = np.datetime_data(value.dtype), int.from_bytes(value.data, sys.byteorder, signed=True)
         nanoseconds = steps * multiple * UNIT_NANOSECONDS.get(unit, 0)
         if steps != MISSING and unit in UNIT_NANOSECONDS and abs(nanoseconds) < 1000 * 2**63:
             return UNZONED, nanoseconds
