@@ -12,7 +12,8 @@ from warpbook.runtime.kernels import TILE_BYTES, TILE_K, TILE_ROWS, WARP, ceil_d
 SEGMENT = 512
 ROUND_VISITS, TASK_VISITS, TILE_PAGES = 64, 512, 4
 SCORED_ROWS = 64  # that a block of score_rows takes at a time
-SLAB_BYTES, TERMS_BYTES, TASK_BYTES = 128, 16, 16
+SLAB_BYTES, TERMS_BYTES, TASK_BYTES, VISIT_BYTES = 128, 16, 16, 16
+COUNTS_APART = 8
 COLLECTED = 128  # entries that a block offers its collector at a time
 
 SHARED_ENTRIES = 4096  # a collector with more keeps them in global memory, since shared memory would limit the blocks
@@ -22,7 +23,8 @@ DECODING_ROUNDS = 3  # decoding a tile takes as long as so many rounds of visits
 MAX_ANCHORED_DIM = 4096  # the offset from the anchor must fit in shared memory beside the tiles
 MOST_SPREAD = 3  # of the origins, over a residual's length. Beyond it, an anchor leaves too many candidates.
 MOST_BYTE_ERROR = 0.016  # of a row that is rounded to int8, as a share of its length
-FEW_WIDENED = 2  # queries, which mostly need no second round
+FEW_WIDENED = 4  # queries, which share too few lists for tensor cores to pay in a second round
+NOMINATING_BLOCKS = 6  # that fill a multiprocessor
 USUAL_HITS = 128  # within a radius, by which its candidates get their room
 MANY_WIDENED = 32  # queries, whose second round reads a good part of the lists
 MOST_TERM_BYTES = 256 << 20  # that are kept beside an index
@@ -94,7 +96,7 @@ def select_team(queries: int, k: int, card: Card) -> int:
 
 def widens(queries: int, nlist: int) -> bool:
     """Whether a second round for all queries at once is quicker than one for each number of probes."""
-    return FEW_WIDENED < queries <= most_widened(nlist) and nlist <= MOST_MARKED
+    return queries <= most_widened(nlist) and nlist <= MOST_MARKED
 
 
 def most_widened(nlist: int) -> int:
@@ -116,6 +118,12 @@ def widening_tasks(card: Card, most_pages: Array, queries: int) -> tuple[int, in
     tiles = (int(most_pages[-1]) + (TILE_PAGES - 1) * len(most_pages)) // TILE_PAGES
     visits = max(TASK_VISITS, round_up(ceil_div(queries, ceil_div(24 * card.sm_count, tiles)), ROUND_VISITS))
     return tiles * ceil_div(queries, visits), visits
+
+
+def nominating(card: Card, most_pages: Array) -> tuple[int, int]:
+    """The blocks of a few queries' second round, and the warps to a list: one for each page of all but the longest."""
+    splits = min(int(most_pages[0]), 4 * ceil_div(int(most_pages[-1]), len(most_pages)))
+    return min(NOMINATING_BLOCKS * card.sm_count, ceil_div(splits * len(most_pages), COLLECTED // WARP)), splits
 
 
 def group_for(rows: float, k: int) -> int:
@@ -141,10 +149,8 @@ def scan_bytes(pages: int, tasks: int, group: int) -> int:
 def query_bytes(dim: int, nprobe: int, k: int, rotates: bool) -> int:
     """What a search holds for each query beside its bounds."""
     copies = (4 + rotates) * 4 * dim  # uploaded, of unit length, padded and packed
-    visits = (8 + 4 + 8 + 4 + TERMS_BYTES + 8) * nprobe  # a probe, its bounds' start, arrival, source, terms, choosing
-    return (
-        copies + visits + 32 + 48 * k
-    )  # a collector has up to three entries for each result, which may be a shortlist's
+    visits = (8 + 4 + 8 + VISIT_BYTES + 8) * nprobe  # a probe, its bounds' start, its arrival and place, and choosing
+    return copies + visits + 32 + 48 * k  # a collector has up to three entries for each result
 
 
 def add_bytes(dim: int, nlist: int, rotates: bool) -> tuple[int, int]:
@@ -221,7 +227,7 @@ def centre_tasks(card: Card, tiling: Tiling, nlist: int, queries: int) -> int:
 def staged_bytes(card: Card, tables: int, dim: int) -> int:
     """What select_nearest takes for a query and a codec's tables, or 0 if they are better left in global memory."""
     size = (1 + tables) * 4 * dim
-    return size if tables and size <= card.max_shared // STAGED_SHARES else 0
+    return size if size <= card.max_shared // STAGED_SHARES else 0
 
 
 def collector_capacity(k: int) -> int:

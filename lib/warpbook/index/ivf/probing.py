@@ -40,7 +40,7 @@ class Probes(NamedTuple):
     bounds: Array | None  # on their centres' scores, where tensor cores found those
     levels: Array  # as `stopping.levels_of` gives them
     wanted: Array  # int32 by query: 0, or negative where it is not finite. The first round puts its probes here.
-    counters: Array  # zeros: each round's `Totals`, and for a scan on tensor cores an int32 for each list
+    counters: Array  # zeros: each round's `Totals`, and for a scan on tensor cores each list's count
     centres: Scan | None = None  # with the bounds of all, if they are kept for a second round
 
     def of(self, rows: slice) -> "Probes":
@@ -123,7 +123,7 @@ class CentreList:
             workspace.launch(kernel(card, DIRECT, "score_rows<Float32>"), count * splits, scan, splits)
 
         capacity, spill, shared = collector_room(workspace, count, nprobe)
-        counters = workspace.empty((2 * TOTALS + counts * ceil_div(self.nlist, 2),), np.int64)
+        counters = workspace.empty((2 * TOTALS + counts * self.nlist * plan.COUNTS_APART // 2,), np.int64)
         choice = ProbeChoice(
             centres=self.rows,
             probes=workspace.empty((count, nprobe), np.int32),
@@ -144,6 +144,7 @@ class CentreList:
     def _multiply(self, workspace: Workspace, scan: Scan) -> None:
         tiling, terms = plan.tiling(self.card, self.dim, False, False), workspace.empty((scan.count, 4), np.float32)
         visits = ungrouped(workspace.empty((scan.count, tiling.packed_bytes), np.uint8), terms, tiling.slabs, self.unit)
+        visits = visits.replaced(grouped=workspace.empty((scan.count, plan.VISIT_BYTES), np.uint8))
         launch_threads(workspace, kernel(self.card, VISITS, "pack_queries<__half>"), 8 * scan.count, scan, visits)
         tasks = plan.centre_tasks(self.card, tiling, self.nlist, scan.count)
         multiply = kernel(self.card, MULTIPLY, tiling.kernel("Float32", 1))
@@ -153,9 +154,9 @@ class CentreList:
 def ungrouped(packed: Array, terms: Array, slabs: int, unit: float) -> GroupedVisits:
     """Room for queries that are packed once, and not gathered by list."""
     nothing = dict.fromkeys(
-        ("anchor", "row_terms", "probe_bounds", "counts", "arrivals", "group_starts", "sources", "tasks", "totals")
+        ("anchor", "row_terms", "probe_bounds", "counts", "arrivals", "group_starts", "grouped", "tasks", "totals")
     )
-    return GroupedVisits(**nothing, packed=packed, packed_terms=terms, terms=terms, slabs=slabs, unit=unit)
+    return GroupedVisits(**nothing, packed=packed, packed_terms=terms, slabs=slabs, unit=unit)
 
 
 def launch_threads(workspace: Workspace, function: Kernel, threads: int, *arguments: object) -> None:

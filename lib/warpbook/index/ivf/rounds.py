@@ -58,16 +58,16 @@ class Rounds(NamedTuple):
 
     def probes(self, workspace: Workspace, queries: Array, widens: bool = False) -> Probes:
         count, nprobe = len(queries), self.view.nprobe
-        multiplies, counts = widens or self._anchors(count), self.scanner.multiplies(count * nprobe)
-        probes = self.centres.choose(workspace, queries, nprobe, multiplies, counts)
+        multiplies = self._anchors(count) or (widens and count > plan.FEW_WIDENED)
+        probes = self.centres.choose(workspace, queries, nprobe, multiplies, self.scanner.multiplies(count * nprobe))
         return probes if widens else probes._replace(centres=None)
 
     def launch(self, workspace: Workspace, *operands: Array) -> tuple[Array]:
         """Gives the probes that each query still wants."""
         for_centres, for_lists, distances, ids, hidden = operands
         scanner, rule, count = self.scanner._replace(hidden=hidden), self.rule or Rule(0), len(ids)
-        alarm, scale = workspace.alarm(), self._widened_scale(count)
-        probes, limits = self.probes(workspace, for_centres, scale is not None), workspace.empty((count,), np.float32)
+        alarm, widens = workspace.alarm(), self._widens(count)
+        probes, limits = self.probes(workspace, for_centres, widens), workspace.empty((count,), np.float32)
         for rows, scan in scanner.scans(workspace, for_lists, probes, self.k, self.budget):
             *out, levels, wanted, own_limits = (
                 x if scan.count == count else x[rows] for x in (distances, ids, probes.levels, probes.wanted, limits)
@@ -77,7 +77,7 @@ class Rounds(NamedTuple):
                 levels=levels,
                 wanted=wanted,
                 limits=own_limits,
-                alarm=None if scale else alarm,
+                alarm=None if widens else alarm,
                 step_count=len(rule.steps),
                 nlist=scanner.lists.nlist,
                 watched=rule.watched,
@@ -87,10 +87,9 @@ class Rounds(NamedTuple):
             )
             self._select(workspace, scan, rows, (out[0], out[1]), self.k, stopping, NO_CANDIDATES)
             del scan  # the next one takes its place
-        if scale:
+        if widens:
             k = min(ids.shape[1], scanner.lists.count)
-            scan = scanner.describe(for_lists, group=plan.WIDENED_GROUP)
-            candidates = self._widen(workspace, scan, probes, limits, scale, k)
+            scan, candidates = self._widen(workspace, scanner, for_lists, probes, limits, k)
             stopping = stopping.replaced(wanted=probes.wanted, limits=limits, alarm=alarm, kept=k)
             self._select(workspace, scan, slice(None), (distances, ids), k, stopping, candidates)
         return (probes.wanted,)
@@ -99,50 +98,49 @@ class Rounds(NamedTuple):
         self, for_centres: Array, for_lists: Array, wanted: Array, limit: float
     ) -> tuple[Scan, Candidates] | None:
         """A second round alone, for queries that want these probes. None if it is left to the caller."""
-        if (scale := self._widened_scale(len(wanted))) is None:
+        if not self._widens(len(wanted)):
             return None
-        workspace, scan = Workspace(), self.scanner.describe(for_lists, group=plan.WIDENED_GROUP)
+        workspace = Workspace()
         probes = self.probes(workspace, for_centres, widens=True)._replace(wanted=upload(wanted.astype(np.int32)))
         limits = upload(np.full(len(wanted), limit, np.float32))
-        return scan, self._widen(workspace, scan, probes, limits, scale, self.kept)
+        return self._widen(workspace, self.scanner, for_lists, probes, limits, self.kept)
 
     def _anchors(self, count: int) -> bool:
         """Whether the scan would like bounds on the centres' scores."""
         return not self.scanner.codec.by_tables and self.scanner.multiplies(count * self.view.nprobe)
 
+    def _widens(self, count: int) -> bool:
+        """If not, a second round is left to the caller."""
+        if self.steps is None or not plan.widens(count, self.centres.nlist):
+            return False
+        return count <= plan.FEW_WIDENED or self._widened_scale(count) is not None
+
     def _widened_scale(self, count: int) -> TileScale | None:
-        """None if the second round is left to the caller."""
+        """None unless tensor cores can scan a second round."""
         scanner, lists = self.scanner, self.scanner.lists
-        if self.steps is None or not (
-            plan.widens(count, lists.nlist) and scanner.may_anchor and self.centres.can_multiply
-        ):
+        if self.steps is None or count <= plan.FEW_WIDENED or not (scanner.may_anchor and self.centres.can_multiply):
             return None
         is_dense = count >= plan.MANY_WIDENED
         scale = scanner.prepared.scale(scanner.card, scanner.codec, scanner.codes, lists, "always", is_dense)
         return scale if scale and scale.anchored else None
 
     def _widen(
-        self, workspace: Workspace, scan: Scan, probes: Probes, limits: Array, scale: TileScale, k: int
-    ) -> Candidates:
+        self, workspace: Workspace, scanner: Scanner, queries: Array, probes: Probes, limits: Array, k: int
+    ) -> tuple[Scan, Candidates]:
         """Scans each query's lists for the groups of rows that may be within its limit."""
-        (card, codec, prepared), count, nlist = self.scanner[:3], scan.count, self.centres.nlist
+        (card, codec, prepared), count, nlist = scanner[:3], len(queries), self.centres.nlist
         assert probes.centres is not None
-        tiling, capacity, words = self.scanner.tiling(scale), plan.candidates_for(k), ceil_div(nlist, WARP)
-        tasks, task_visits = plan.widening_tasks(card, self.scanner.lists.directory.most_pages, count)
-        packed, terms = (workspace.empty((count, size), np.uint8) for size in (tiling.packed_bytes, plan.TERMS_BYTES))
-        visits = ungrouped(packed, terms, tiling.slabs, scale.unit).replaced(
-            anchor=prepared.anchor,
-            row_terms=self.scanner.row_terms(scale),
-            tasks=workspace.empty((tasks, plan.TASK_BYTES), np.uint8),
-            totals=probes.counter(1),
-        )
+        scale, capacity, words = self._widened_scale(count), plan.candidates_for(k), ceil_div(nlist, WARP)
+        scan = scanner.describe(queries, group=plan.WIDENED_GROUP if scale else 1)
+        tasks, task_visits = plan.widening_tasks(card, scanner.lists.directory.most_pages, count)
         widening = Widening(
             centres=self.centres.rows,
             wanted=probes.wanted,
             limits=limits,
-            terms=terms,
-            marks=workspace.empty((words, count), np.uint32),
-            visitors=workspace.empty((nlist, count), np.uint16),
+            lists=None if scale else workspace.empty((count, nlist), np.int32),
+            terms=scale and workspace.empty((count, plan.TERMS_BYTES), np.uint8),
+            marks=scale and workspace.empty((words, count), np.uint32),
+            visitors=scale and workspace.empty((nlist, count), np.uint16),
             words=words,
             capacity=min(plan.collector_capacity(max(512, nlist // 16)), plan.SHARED_ENTRIES),
             task_visits=task_visits,
@@ -156,15 +154,29 @@ class Rounds(NamedTuple):
             centres=probes.centres.bounds.shape[1],
             capacity=capacity,
         )
-        launch_threads(workspace, kernel(card, VISITS, tiling.packer(codec.has_tail)), 8 * count, scan, visits)
         mark, shared = kernel(card, WIDENING, "mark_lists"), 8 * widening.capacity + 4 * words
-        workspace.launch(mark, count, probes.centres, widening, candidates, shared=shared)
-        launch_threads(
-            workspace, kernel(card, WIDENING, "gather_visitors"), WARP * nlist, scan, widening, visits, nlist
+        if scale is None:
+            workspace.launch(mark, count, probes.centres, widening, candidates, shared=shared)
+            nominate = kernel(card, WIDENING, f"nominate_rows<{codec.c_name}>")
+            blocks, splits = plan.nominating(card, scanner.lists.directory.most_pages)
+            workspace.launch(nominate, blocks, scan, widening, candidates, nlist, splits)
+            return scan, candidates
+
+        tiling = scanner.tiling(scale)
+        packed = workspace.empty((count, tiling.packed_bytes), np.uint8)
+        visits = ungrouped(packed, widening.terms, tiling.slabs, scale.unit).replaced(
+            anchor=prepared.anchor,
+            row_terms=scanner.row_terms(scale),
+            tasks=workspace.empty((tasks, plan.TASK_BYTES), np.uint8),
+            totals=probes.counter(1),
         )
+        launch_threads(workspace, kernel(card, VISITS, tiling.packer(codec.has_tail)), 8 * count, scan, visits)
+        workspace.launch(mark, count, probes.centres, widening, candidates, shared=shared)
+        gather = kernel(card, WIDENING, "gather_visitors")
+        launch_threads(workspace, gather, WARP * nlist, scan, widening, visits, nlist)
         multiply = kernel(card, MULTIPLY, tiling.kernel(codec.c_name, scan.group, nominates=True))
         workspace.launch(multiply, tasks, scan, visits, candidates, shared=tiling.shared)
-        return candidates
+        return scan, candidates
 
     def _select(
         self, workspace: Workspace, scan: Scan, rows: slice, out: Found, k: int, *arguments: Stopping | Candidates
@@ -177,7 +189,7 @@ class Rounds(NamedTuple):
 
 def select_kernel(card: Card, codec: Codec, team: int) -> tuple[str, int]:
     """It finds each query's nearest from its bounds. With its shared memory beside the collector's."""
-    staged = plan.staged_bytes(card, codec.staged_tables, codec.kernel_dim) * (team == plan.COLLECTED)
+    staged = plan.staged_bytes(card, codec.staged_tables, codec.kernel_dim)
     return f"select_nearest<{codec.c_name}, {team}{', true' * bool(staged)}>", staged
 
 

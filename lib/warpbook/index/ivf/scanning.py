@@ -79,7 +79,7 @@ class Scanner(NamedTuple):
         counts, arrivals = (probes.counter(2), workspace.empty((count, nprobe, 2), np.int32)) if scale else (None, None)
         starts, budget = workspace.empty((count, nprobe + 1), np.uint32), min(budget, MOST_BYTES)
         scan, place = self.describe(queries, probes.lists, starts), kernel(card, VISITS, "place_bounds")
-        launch_threads(workspace, place, WARP * count, scan, probes.counters, counts, arrivals)
+        launch_threads(workspace, place, (WARP + nprobe * bool(scale)) * count, scan, probes.counters, counts, arrivals)
 
         (pages, tasks), group = plan.most_work(lists.directory.most_pages, count, nprobe), self.group_for(nprobe, k)
         if plan.scan_bytes(pages, tasks, group) + (packed_bytes := self._packed_bytes(scale, count, nprobe)) > budget:
@@ -137,8 +137,7 @@ class Scanner(NamedTuple):
             counts=probes.counter(2),
             arrivals=arrivals,
             group_starts=workspace.empty((nlist,), np.int32),
-            sources=workspace.empty((visit_count,), np.int32),
-            terms=workspace.empty((visit_count, plan.TERMS_BYTES), np.uint8),
+            grouped=workspace.empty((visit_count, plan.VISIT_BYTES), np.uint8),
             tasks=workspace.empty((tasks, plan.TASK_BYTES), np.uint8),
             totals=probes.counters,
             slabs=tiling.slabs,

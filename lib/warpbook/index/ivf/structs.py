@@ -58,8 +58,7 @@ class GroupedVisits(Struct, source=KERNELS / "visits.cuh"):
     counts: Pointer
     arrivals: Pointer
     group_starts: Pointer
-    sources: Pointer
-    terms: Pointer
+    grouped: Pointer
     tasks: Pointer
     totals: Pointer
     slabs: i32
@@ -102,6 +101,7 @@ class Widening(Struct, source=WIDENING):
     centres: CentreRows
     wanted: Pointer
     limits: Pointer
+    lists: Pointer
     terms: Pointer
     marks: Pointer
     visitors: Pointer

@@ -48,9 +48,23 @@ __device__ inline void prefetch_page(const Codes& codes, i64 page) {
 #endif
 }
 
+// Calls `visit(i, from[i])` for every `step`-th i from `first`. An unrolled loop would still wait for each load in turn.
+template <int LOADS, class T, class Visit>
+__device__ __forceinline__ void for_each_loaded(const T* from, u32 first, u32 end, u32 step, Visit visit) {
+#pragma unroll 1
+  for (; first < end; first += LOADS * step) {
+    T loaded[LOADS];
+#pragma unroll
+    for (int i = 0; i < LOADS; ++i) loaded[i] = from[first + i * step < end ? first + i * step : first];
+#pragma unroll
+    for (int i = 0; i < LOADS; ++i)
+      if (first + i * step < end) visit(first + i * step, loaded[i]);
+  }
+}
+
 // The block copies `count` floats to shared memory, where a value that all lanes want costs less than it does in L1.
 __device__ __forceinline__ const float* stage(const float* from, int count, float* room) {
-  for (int i = threadIdx.x; i < count; i += blockDim.x) room[i] = from[i];
+  for_each_loaded<6>(from, threadIdx.x, count, blockDim.x, [&](u32 i, float value) { room[i] = value; });
   return room;
 }
 
@@ -66,6 +80,17 @@ struct Row {
         pieces(reinterpret_cast<const typename Codec::Unit*>(codes.pool + slot / PAGE * codes.page_bytes) + slot % PAGE),
         origin(codes.origin(list)) {
     if constexpr (Codec::HAS_TAIL) tail = __ldg(codes.tails + slot);
+  }
+
+  // Starts some adjacent rows on their way into L2. Their pieces lie side by side, so each of the `team` asks for a share.
+  __device__ void prefetch(int team) const {
+    constexpr int BYTES = PAGE * sizeof(typename Codec::Unit);
+    for (int at = (threadIdx.x & team - 1) * BYTES; at < int(codes.page_bytes); at += team * BYTES) {
+      const char* const own = reinterpret_cast<const char*>(pieces - (threadIdx.x & team - 1)) + at;
+#pragma unroll
+      for (int sector = 0; sector < 8 * sizeof(*pieces); sector += 32)
+        if (sector < team * sizeof(*pieces)) asm volatile("prefetch.global.L2 [%0];" :: "l"(own + sector));
+    }
   }
 
   __device__ typename Codec::Unit piece(u32 number) const { return load_piece(pieces + u64(number) * PAGE); }

@@ -18,7 +18,7 @@ __device__ inline u32 address_of(const Scan& scan, i64 slot) {
   return (scan.first_page[owner.x] + owner.y) * PAGE + slot % PAGE;
 }
 
-// A query's score for a row, or `no_row` if there is none there that it may have.
+// A query's score for a row, or `no_row` if there is none there that it may have. Adjacent lanes take a group's rows.
 template <class Codec>
 struct Measure {
   const Scan& scan;
@@ -31,9 +31,13 @@ struct Measure {
     if (address == NOWHERE) return no_row();
     const i64 slot = slot_of(scan, address);
     const int2 owner = scan.slots.owners[slot / PAGE];
-    if (!scan.slots.is_filled(owner, slot % PAGE) || scan.hides(slot)) return no_row();
+    const Row<Codec> row(codes, fetched_to < 0 ? slot : fetched_to, owner.x);
+    const bool present = scan.slots.is_filled(owner, slot % PAGE) && !scan.hides(slot);
+    if (scan.group > 1) row.prefetch(scan.group);
+    const float zero = READS_ORIGIN<Codec> && scan.group > 1 ? warmed(row.origin, codes.dim, scan.group) : 0;
+    if (!present) return no_row();
     if ((filter.allow || filter.deny) && !filter.permits(number, scan.slots.id(slot))) return no_row();
-    return fminf(Codec::score(Row<Codec>(codes, fetched_to < 0 ? slot : fetched_to, owner.x), query), infinity());
+    return fminf(Codec::score(row, query) + zero, infinity());
   }
 };
 

@@ -10,10 +10,7 @@ __global__ void __launch_bounds__(SCORED_ROWS) score_rows(const Scan scan, i64 s
   float* bounds = scan.bounds + i64(scan.start_of(query, visit)) * (PAGE / u32(scan.group));
   for (i64 position = blockIdx.x % u32(splits) * SCORED_ROWS + threadIdx.x; position / PAGE < pages_for(size);
        position += splits * SCORED_ROWS) {
-    const i64 slot = scan.slot_at(list, position);
-    if (lane() == 0 && !scan.hidden) prefetch_page(scan.codes, slot / PAGE);
-    const bool present = position < size && !scan.hides(slot);
-    const float score = present ? Codec::score(Row<Codec>(scan.codes, slot, list), scan.query(query)) : 0;
-    write_bound(scan, bounds, position, present, score);
+    const float score = score_in_page<Codec>(scan, query, list, position);
+    write_bound(scan, bounds, position, !isnan(score), score);
   }
 }

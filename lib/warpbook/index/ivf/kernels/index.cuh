@@ -70,6 +70,29 @@ struct Candidates {
 // The bound of a group that holds no row. It fails every comparison, and `fminf` passes over it.
 __device__ inline float no_row() { return __int_as_float(0x7fffffff); }
 
+template <class Codec> constexpr bool READS_ORIGIN = true;
+template <> constexpr bool READS_ORIGIN<Float32> = false;
+
+// A score reads the query and the origin a few values at a time, and each read that missed L1 would wait alone. So the
+// `team` of lanes that share such a vector first ask for all of it. It gives zero for finite values, to add to the score.
+__device__ __forceinline__ float warmed(const float* vector, int dim, int team) {
+  constexpr int SECTOR = 8;
+  float zero = 0;
+  for_each_loaded<6>(vector, (threadIdx.x & team - 1) * SECTOR, dim, team * SECTOR, [&](u32, float value) { zero = fmaf(0.f, value, zero); });
+  return zero;
+}
+
+// A warp scores one page of a list, for a query. A lane that has no row there gets `no_row`.
+template <class Codec>
+__device__ __forceinline__ float score_in_page(const Scan& scan, i64 query, i64 list, i64 position) {
+  const i64 slot = scan.slot_at(list, position);
+  if (lane() == 0 && !scan.hidden) prefetch_page(scan.codes, slot / PAGE);
+  const bool present = position < scan.slots.sizes[list] && !scan.hides(slot);
+  float zero = warmed(scan.query(query), scan.codes.dim, WARP);
+  if constexpr (READS_ORIGIN<Codec>) zero += warmed(scan.codes.origin(list), scan.codes.dim, WARP);
+  return present ? fminf(Codec::score(Row<Codec>(scan.codes, slot, list), scan.query(query)) + zero, infinity()) : no_row();
+}
+
 // Writes the least score of every group. A warp calls it for the rows of one page.
 __device__ inline void write_bound(const Scan& scan, float* bounds, i64 position, bool present, float score) {
   float least = present ? fminf(score, infinity()) : no_row();

@@ -86,7 +86,7 @@ multiply_visits(const Scan scan, const GroupedVisits visits, const Candidates ca
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int place = grouped(first, half);
-      sources[half] = NOMINATES ? __ldg(candidates.visitors + place) : visits.sources ? __ldg(visits.sources + place) : place;
+      sources[half] = NOMINATES ? __ldg(candidates.visitors + place) : __ldg(&visits.grouped[place].source);
     }
   };
   HeldSlab held[HELD];
@@ -170,6 +170,7 @@ multiply_visits(const Scan scan, const GroupedVisits visits, const Candidates ca
     const int queries[2] = {sources[0], sources[1]};
     Terms own[2];
     float centres[2];
+    uint2 visit[2];  // its bias and start
 #pragma unroll 1
     for (int pass = 0; pass < PASSES; ++pass) {
       if constexpr (!RESIDENT) {
@@ -180,8 +181,9 @@ multiply_visits(const Scan scan, const GroupedVisits visits, const Candidates ca
       if (is_last) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          own[half] = NOMINATES ? visits.packed_terms[queries[half]] : visits.terms[grouped(first, half)];
+          own[half] = visits.packed_terms[queries[half]];
           if constexpr (NOMINATES) centres[half] = __ldg(candidates.centre_bounds + queries[half] * candidates.centres + task.list);
+          else visit[half] = __ldg(reinterpret_cast<const uint2*>(visits.grouped + grouped(first, half)));
         }
         find(first + WARPGROUP_ROWS);
       }
@@ -191,6 +193,7 @@ multiply_visits(const Scan scan, const GroupedVisits visits, const Candidates ca
         multiply_held(products, held[i], shared_address(tiles) + (RESIDENT * pass * HELD + i) * TILE_BYTES, pass || i);
       commit_products();
       wait_products(products);
+      if (!NOMINATES && is_last) own[0].bias += __uint_as_float(visit[0].x), own[1].bias += __uint_as_float(visit[1].x);
       if (!is_last || first + WARPGROUP_ROWS < task.visits) fetch(is_last ? 0 : pass + 1);
     }
 
@@ -221,7 +224,7 @@ multiply_visits(const Scan scan, const GroupedVisits visits, const Candidates ca
           if constexpr (NOMINATES) near |= u32(is_visit & least[half][run][i] <= own[half].limit) << half * GROUPS + 4 * run + i;
         }
         if (NOMINATES || !is_visit || (run * 4 + quad) * RUN / PAGE * PAGE >= rows) continue;
-        float* bounds = scan.bounds + (i64(own[half].start) + task.tile * TILE_PAGES) * GROUPS;
+        float* bounds = scan.bounds + (i64(visit[half].y) + task.tile * TILE_PAGES) * GROUPS;
         reinterpret_cast<Quad<float>*>(bounds)[run * 4 + quad] = least[half][run];
       }
     }

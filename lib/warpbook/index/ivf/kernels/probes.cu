@@ -14,7 +14,7 @@ struct ProbeChoice {
 };
 
 // One block a query.
-__global__ void __launch_bounds__(THREADS) choose_probes(const Scan scan, const ProbeChoice choice) {
+__global__ void __launch_bounds__(THREADS, 8) choose_probes(const Scan scan, const ProbeChoice choice) {
   __shared__ int taken, offered;
   for (i64 i = grid_thread(); i < choice.counter_words; i += grid_threads()) choice.counters[i] = 0;
   if (threadIdx.x == 0) taken = 0;

@@ -22,23 +22,26 @@ struct CentreRows {
 
 // A whole warp calls it, SHARERS lanes for each centre. A sum of four squares is as exact in float32 as the result.
 __device__ inline float centre_score(const float* query, const float* centre, int dim, bool inner_product) {
-  const bool is_aligned = (dim | u64(centre) / 4 | u64(query) / 4) % 4 == 0;
+  constexpr int LOADS = 4, STEP = 4 * SHARERS;
   double sum = 0;
-#pragma unroll 4
-  for (int first = lane() % SHARERS * 4; first < dim; first += 4 * SHARERS) {
-    Quad<float> q, c;
-    if (is_aligned) {
-      load_floats(query + first, q.value), load_floats(centre + first, c.value);
-    } else {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) q[i] = first + i < dim ? query[first + i] : 0, c[i] = first + i < dim ? centre[first + i] : 0;
-    }
+  const auto add = [&](Quad<float> q, Quad<float> c) {
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       if (inner_product) sum -= double(q[i]) * c[i];
       else squares = fmaf(q[i] - c[i], q[i] - c[i], squares);
     if (!inner_product) sum += squares;
+  };
+  if ((dim | u64(centre) / 4 | u64(query) / 4) % 4 == 0) {
+    for_each_loaded<LOADS>(reinterpret_cast<const Quad<float>*>(centre), lane() % SHARERS, dim / 4, SHARERS,
+                           [&](u32 i, Quad<float> c) { add(reinterpret_cast<const Quad<float>*>(query)[i], c); });
+  } else {
+    for (int first = lane() % SHARERS * 4; first < dim; first += STEP) {
+      Quad<float> q, c;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) q[i] = first + i < dim ? query[first + i] : 0, c[i] = first + i < dim ? centre[first + i] : 0;
+      add(q, c);
+    }
   }
   return warp_reduce<SHARERS>(sum, Sum());
 }
@@ -48,10 +51,11 @@ struct CentredQuery {
   float square = 0x1p-100f, magnitude = 0, product = 0;
 
   __device__ CentredQuery(const Scan& scan, const float* query) {
-    for (int i = lane(); i < scan.codes.dim; i += WARP) {
-      const float origin = scan.codes.origins[i], u = query[i] - (scan.codes.inner_product ? 0 : origin);
+    square += warmed(scan.codes.origins, scan.codes.dim, WARP);
+    for_each_loaded<12>(query, lane(), scan.codes.dim, WARP, [&](u32 i, float value) {
+      const float origin = scan.codes.origins[i], u = value - (scan.codes.inner_product ? 0 : origin);
       square += u * u, magnitude += fabsf(u * origin), product += u * origin;
-    }
+    });
     square = warp_reduce(square, Sum()), magnitude = warp_reduce(magnitude, Sum()), product = warp_reduce(product, Sum());
   }
 
@@ -74,7 +78,7 @@ __device__ __forceinline__ int nearest_centres(const Scan& scan, const CentreRow
   __shared__ int border, borderline_count;
   const int fours = scan.pages_in(0) * (PAGE / 4), me = threadIdx.x;
   const float *vector = scan.query(blockIdx.x), *bounds = scan.bounds + i64(blockIdx.x) * fours * 4;
-  const auto four_at = [&](int i) { return reinterpret_cast<const Quad<float>*>(bounds)[i]; };
+  const auto* const quads = reinterpret_cast<const Quad<float>*>(bounds);
   reinterpret_cast<int4*>(bins)[me] = {};
   if (me == 0) border = borderline_count = 0;
 
@@ -83,9 +87,9 @@ __device__ __forceinline__ int nearest_centres(const Scan& scan, const CentreRow
   const int classes = ceil_div(nprobe, THREADS) * THREADS;
   for (int first = me; first < classes; first += THREADS) {
     float least = infinity();
-#pragma unroll 8
-    for (int i = first; i < fours; i += classes)
-      for (const float bound : four_at(i).value) least = fminf(least, bound), highest = fmaxf(highest, bound);
+    for_each_loaded<8>(quads, first, fours, classes, [&](u32, Quad<float> four) {
+      for (const float bound : four.value) least = fminf(least, bound), highest = fmaxf(highest, bound);
+    });
     lowest = fminf(lowest, least), enough = fmaxf(enough, least);
   }
   lowest = block_reduce<THREADS>(lowest, Min());
@@ -95,10 +99,10 @@ __device__ __forceinline__ int nearest_centres(const Scan& scan, const CentreRow
   const float scale = (BINS - 1) / fmaxf(enough - lowest, width);
   const auto bin_of = [&](float bound) { return (bound - lowest) * scale; };
   if (width < infinity()) {
-#pragma unroll 8
-    for (int i = me; i < fours; i += THREADS)
-      for (const float bound : four_at(i).value)
+    for_each_loaded<8>(quads, me, fours, THREADS, [&](u32, Quad<float> four) {
+      for (const float bound : four.value)
         if (bound <= enough) atomicAdd(bins + int(bin_of(bound)), 1);
+    });
     __syncthreads();
     if (me < WARP) {
       constexpr int EACH = BINS / WARP;
@@ -120,7 +124,7 @@ __device__ __forceinline__ int nearest_centres(const Scan& scan, const CentreRow
 #pragma unroll
     for (int i = 0; i < ROUND / THREADS / 4; ++i) {
       const int at = first / 4 + i * THREADS + me;
-      const auto four = four_at(min(at, fours - 1));
+      const auto four = quads[min(at, fours - 1)];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const bool is_out = isnan(four[j]) | (width < infinity() & bin_of(four[j] - width) >= first_out);

@@ -40,14 +40,12 @@ struct Bounds {
   __device__ __forceinline__ float note_lowest() {
     float first = infinity(), second = infinity();
     others = infinity();
-#pragma unroll 4
-    for (u32 four = threadIdx.x; four < count; four += TEAM) {
-      const Quad<float> own = fours[four];
+    for_each_loaded<10>(fours, threadIdx.x, count, TEAM, [&](u32 four, Quad<float> own) {
       const float least = fminf(fminf(own[0], own[1]), fminf(own[2], own[3]));
       others = fminf(others, least < second ? second : least);
       if (least < first) second = first, lowest[1] = lowest[0], first = least, lowest[0] = four;
       else if (least < second) second = least, lowest[1] = four;
-    }
+    });
     return first;
   }
 
@@ -132,19 +130,19 @@ select_nearest(const Scan scan, const Filter filter, const BestRows best, const 
     if (stopping.wanted[blockIdx.x] <= 0) return;
     if (candidates.counts[blockIdx.x] > candidates.capacity) return void(*stopping.alarm = true);
   }
+  Bounds<TEAM> bounds(scan, candidates);
   Measure<Codec> measure{scan, filter};
   if constexpr (STAGED) {
     float* const room = reinterpret_cast<float*>(dynamic_shared() + (best.spill ? 0 : best.capacity * sizeof(Found)));
     measure.codes.tables = stage(scan.codes.tables, Codec::STAGED_TABLES * scan.codes.dim, room);
     measure.query = stage(measure.query, scan.codes.dim, room + Codec::STAGED_TABLES * scan.codes.dim);
   }
-  Bounds<TEAM> bounds(scan, candidates);
   auto top = best.collector<TEAM>();
   const auto kth = [&] { return top.bound.is_last() ? infinity() : fminf(top.bound.value(), infinity()); };
 
   // The k-th least of over 3 k interleaved minima is close to the k-th least bound, and far cheaper. A few more groups
   // than a small k usually leave the second sweep nothing to measure.
-  const int k = best.k, promised = k + k / 4 * (3 * k + 16 <= TEAM);
+  const int k = best.k, more = filter.allow ? 3 * k : k / 4, promised = 3 * k + 16 <= TEAM ? min(k + more, TEAM / 2) : k;
   if (3 * k + 16 <= TEAM && bounds.count >= 2 * TEAM) {
     top.offer(Found::of(bounds.note_lowest(), 0));
   } else {  // a query's best groups lie side by side, so each thread takes single bounds
@@ -152,8 +150,7 @@ select_nearest(const Scan scan, const Filter filter, const BestRows best, const 
     const i64 stride = ceil_div<i64>(3 * best.k + 16, TEAM) * TEAM, groups = 4 * i64(bounds.count);
     for (i64 first = 0; first < min(stride, groups); first += TEAM) {
       float least = infinity();
-#pragma unroll 16
-      for (i64 i = first + threadIdx.x; i < groups; i += stride) least = fminf(least, each[i]);
+      for_each_loaded<16>(each, first + threadIdx.x, groups, stride, [&](u32, float bound) { least = fminf(least, bound); });
       if (first) top.make_room(TEAM, k);
       top.offer(Found::of(least, 0));
     }

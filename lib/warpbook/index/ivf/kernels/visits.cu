@@ -1,13 +1,20 @@
 // Plans a scan on the device: where each visit's bounds go and, for tensor cores, which visits share a list.
 #include "visits.cuh"
 
-// One warp a query: fills in `starts`. With `counts`, each visit also counts itself at its list, and every
+// One warp a query: fills in `starts`. With `counts`, one thread a visit follows: it counts itself at its list, and every
 // TASK_VISITS-th claims a run of tasks.
 __global__ void __launch_bounds__(128) place_bounds(const Scan scan, Totals* totals, int* counts, int2* arrivals) {
   const i64 query = grid_thread() / WARP, nprobe = scan.nprobe;
-  if (query >= scan.count) return;
+  if (query >= scan.count) {
+    const i64 visit = grid_thread() - scan.count * WARP;
+    if (const int pages = counts && visit < scan.count * nprobe ? scan.pages_in(scan.probes[visit]) : 0) {
+      const int arrival = atomicAdd(&counts[scan.probes[visit] * COUNTS_APART], 1);
+      arrivals[visit] = {arrival, arrival % TASK_VISITS ? 0 : int(claim(&totals->tasks, ceil_div(pages, TILE_PAGES)))};
+    }
+    return;
+  }
   i64 start = 0;
-  for (i64 probe = lane(); probe < nprobe; probe += WARP) start += scan.pages_in(scan.probes[query * nprobe + probe]);
+  for_each_loaded<4>(scan.probes + query * nprobe, lane(), nprobe, WARP, [&](u32, int list) { start += scan.pages_in(list); });
   start = warp_reduce(start, Sum());
   if (lane() == 0) start = claim(&totals->pages, start);
   start = __shfl_sync(ALL_LANES, start, 0);
@@ -17,17 +24,13 @@ __global__ void __launch_bounds__(128) place_bounds(const Scan scan, Totals* tot
     const int pages = probe < nprobe ? scan.pages_in(scan.probes[visit]) : 0, through = warp_inclusive_sum(pages);
     if (probe <= nprobe) scan.starts[visit + query] = start + through - pages;
     start += __shfl_sync(ALL_LANES, through, WARP - 1);
-    if (counts && pages) {
-      const int arrival = atomicAdd(&counts[scan.probes[visit]], 1);
-      arrivals[visit] = {arrival, arrival % TASK_VISITS ? 0 : int(claim(&totals->tasks, ceil_div(pages, TILE_PAGES)))};
-    }
   }
 }
 
 // One thread a list: claims a run of places for its visits.
 __global__ void __launch_bounds__(128) count_queries_per_list(const GroupedVisits visits, i64 nlist) {
   const i64 list = grid_thread();
-  const int count = list < nlist ? visits.counts[list] : 0, through = warp_inclusive_sum(count);
+  const int count = list < nlist ? visits.counts[list * COUNTS_APART] : 0, through = warp_inclusive_sum(count);
   const int first = lane() == WARP - 1 ? claim(&visits.totals->visits, through) : 0;
   const int mine = __shfl_sync(ALL_LANES, first, WARP - 1) + through - count;
   if (list < nlist) visits.group_starts[list] = mine;
@@ -41,13 +44,11 @@ __global__ void __launch_bounds__(256) group_queries_by_list(const Scan scan, co
   if (pages == 0) return;
   const int2 arrival = visits.arrivals[visit];
   const int grouped = visits.group_starts[list] + arrival.x, source = visits.anchor ? query : visit;
-  Terms terms = visits.packed_terms[source];
-  if (visits.anchor) terms.bias += least_centre_score(visits.probe_bounds[visit], scan.codes.dim);
-  terms.start = scan.start_of(query, visit);
-  visits.terms[grouped] = terms, visits.sources[grouped] = source;
+  const float bias = visits.anchor ? least_centre_score(visits.probe_bounds[visit], scan.codes.dim) : 0;
+  reinterpret_cast<uint4&>(visits.grouped[grouped]) = {__float_as_uint(bias), scan.start_of(query, visit), u32(source), 0};
   if (arrival.x % TASK_VISITS == 0)
     for (int tile = 0; tile * TILE_PAGES < pages; ++tile)
-      visits.tasks[arrival.y + tile] = {list, tile, grouped, min(TASK_VISITS, visits.counts[list] - arrival.x)};
+      visits.tasks[arrival.y + tile] = {list, tile, grouped, min(TASK_VISITS, visits.counts[list * COUNTS_APART] - arrival.x)};
 }
 
 // Eight lanes a query or visit: rounds q - a (q for inner product) as multiply.cu takes it, and works out its Terms.
@@ -120,6 +121,6 @@ __global__ void __launch_bounds__(128) pack_queries(const Scan scan, const Group
   const float slack = scale * product_slack<Stored>(own, {1, TABLES ? 0 : BYTES ? BYTE_ERROR : HALF_ERROR}, dim) + times * summing * length * visits.unit;
   const float own_term = inner_product || visits.anchor ? 0 : (1 - 3 * summing) * square;
   const float bias = own_term - times * (product + 2 * summing * magnitude) - 0x1p-99f;
-  const u32 start = scan.probes ? 0 : scan.start_of(query, number);
-  visits.packed_terms[number] = in_range ? Terms{bias, -scale, slack * (1 + summing), {start}} : Terms{-infinity(), 0, 0, {start}};
+  if (!scan.probes && visits.grouped) visits.grouped[number] = {0, scan.start_of(query, number), number};
+  visits.packed_terms[number] = in_range ? Terms{bias, -scale, slack * (1 + summing)} : Terms{-infinity()};
 }
