@@ -98,7 +98,7 @@ def force_plan(monkeypatch):
     own = {name: getattr(plan, name) for name in ("multiplies", "multiplies_centres", "group_for")}
 
     def force(tensor_cores=None, group=None):
-        monkeypatch.setattr("warpbook.index.ivf.gpu.MOST_RECORDINGS", 0)  # one would repeat the earlier plan
+        monkeypatch.setattr("warpbook.index.ivf.gpu.MOST_RECORDINGS", -1)  # one would repeat the earlier plan
         for (name, function), choice in zip(own.items(), (tensor_cores, tensor_cores, group), strict=True):
             monkeypatch.setattr(plan, name, function if choice is None else lambda *shape, choice=choice: choice)
 

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import itertools
 import pickle
 import threading
 
@@ -203,25 +202,35 @@ def test_a_query_takes_the_probes_that_its_rule_gives(path, contents, monkeypatc
         assert len(set(stops)) >= 3
         for _ in range(3 if k == 1 else 1):  # the second is recorded, and the third repeats that
             np.testing.assert_array_equal(index.search(queries, k)[1], expected)
-    np.testing.assert_array_equal(index.search(queries[[0, -1]], k)[1], [expected[0], expected[-1]])
+    for few in np.unique(stops, return_index=True)[1][:, None], [[0, -1, -20]]:  # which are scored directly
+        for some in few:
+            np.testing.assert_array_equal(index.search(queries[some], k)[1], np.array(expected)[some])
     monkeypatch.setattr(plan, "candidates_for", lambda k: 20)  # for which many have no room
     np.testing.assert_array_equal(index.search(queries[1:], k)[1], expected[1:])
 
 
-@pytest.mark.parametrize("metric", ["l2", "cosine"])
-def test_a_search_that_comes_again_gives_the_same(device, metric):
-    xp = np if device == "cpu" else pytest.importorskip("cupy")
-    index = filled(wb.IVFIndex(24, 70, metric, "float16", device=device), documents(2100))
+@pytest.mark.parametrize(
+    ("kind", "metric", "dim"), [("float16", "l2", 24), ("int8", "cosine", 21), ("rabitq", "cosine", 21)]
+)
+def test_a_search_that_comes_again_gives_the_same(device, monkeypatch, kind, metric, dim):
+    xp, options = np if device == "cpu" else pytest.importorskip("cupy"), {"device": device}
+    options |= {"bits": 1, "refine": 2, "refine_storage": "int8", "refine_on": "host"} if kind == "rabitq" else {}
+    index = filled(wb.IVFIndex(dim, 70, metric, kind, **options), documents(2100)[:, :dim])
     index.remove(np.arange(40))
-    queries = np.vstack([documents(5, seed=1), questions(4)])
-    expected = index.search(queries, 3)
-    for size, place in itertools.product((1, 3), (np.array, xp.asarray)):
-        for start in range(0, 9, size):
-            given = place(queries[start : start + size])
-            np.testing.assert_array_equal(to_host(index.search(given, 3)[1]), expected[1][start : start + size])
-            np.testing.assert_array_equal(to_host(given), queries[start : start + size])
+    queries = np.vstack([documents(5, seed=1), questions(4)])[:, :dim]
+    best = index.search(queries, 3)[1]
+    denied, allowed = [wb.IdSet(own) for own in best], wb.IdSet(np.arange(300, 2100))
+    filters = (lambda some: {}), (lambda some: {"allow": allowed, "deny": denied[some]})
+    for filter, room in zip(filters, (2048, 12), strict=True):
+        monkeypatch.setattr(plan, "candidates_for", lambda k, room=room: room)
+        expected = index.search(queries, 3, max_memory=1 << 26, **filter(slice(None)))[1]
+        for size, place in ((1, np.array), (3, xp.asarray)):
+            for some in (slice(start, start + size) for start in range(0, 9, size)):
+                found = index.search(given := place(queries[some]), 3, **filter(some))[1]
+                np.testing.assert_array_equal(to_host(found), expected[some])
+                np.testing.assert_array_equal(to_host(given), queries[some])
     with pytest.raises(ValueError, match="queries"):
-        index.search(np.full((1, 24), np.nan, np.float32), 3)
+        index.search(np.full((1, dim), np.nan, np.float32), 3)
 
 
 @pytest.mark.sanitize

@@ -89,19 +89,16 @@ class Recording(Workspace):
                 self._words[uses] += self.scratch_bytes
                 self.scratch_bytes += round_up(x.nbytes, ALIGNMENT)
 
-    def run(self, *operands: Array | None, keep_alarm: bool = False) -> list[Array]:
-        """Launches on arrays with the operands' layouts, and gives the results. None is a null pointer.
-
-        With `keep_alarm`, one `alarm_raised` serves this run and the one before.
-        """
+    def run(self, *operands: Array | None) -> list[Array]:
+        """Launches on arrays with the operands' layouts, and gives the results. None is a null pointer."""
         scratch, results = cp.cuda.alloc(self.scratch_bytes), [cp.ndarray(*result) for result in self.results]
         given = [0 if x is None else x.data.ptr for x in (*operands, *results)]
-        self.enqueue(cp.cuda.get_current_stream().ptr, scratch.ptr, given, keep_alarm)
+        self.enqueue(cp.cuda.get_current_stream().ptr, scratch.ptr, given)
         return results
 
-    def enqueue(self, stream: int, scratch: int, given: Sequence[int], keep_alarm: bool = False) -> None:
+    def enqueue(self, stream: int, scratch: int, given: Sequence[int]) -> None:
         """`run`, given the addresses of the operands and then of the results."""
-        arguments = self._filled(scratch, host_flag.byte[1] if keep_alarm else super().alarm(), *given)
+        arguments = self._filled(scratch, super().alarm(), *given)
         for kernel, blocks, own, shared in self._launches:
             kernel.enqueue(stream, blocks, arguments[own], shared)
 

@@ -18,6 +18,12 @@ from warpbook.search.merging import extend
 from warpbook.search.vectors import Found, NotFiniteError
 
 
+def scans(view: SearchView, shape: tuple[int, int], k: int) -> bool:
+    """Whether a GPU searches the codes for queries of this shape as it would fewer lists."""
+    route = plan.all_lists_route(shape[0], view.permitted, view.lists.stored, shape[1], k, on_gpu=True)
+    return route == "scan" and not isinstance(view.filter.allow, tuple)
+
+
 def search(call: Call, engine: Engine, view: SearchView, queries: Array, out: Found, budget: int) -> None:
     lists, xp, on_host = view.lists, engine.xp, view.vectors.host_rows is not None
     sizes = len(queries), view.permitted, lists.stored, queries.shape[1], out[1].shape[1]

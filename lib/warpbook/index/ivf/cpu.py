@@ -102,11 +102,10 @@ class CpuEngine:
         out: Found,
         budget: int,
         rule: Rule | None = None,
-        kept: int = 0,
         meanwhile: Callable[[], None] | None = None,
     ) -> Array | None:
         (probes, levels), lists = _probes(view, queries, budget, view.nprobe), view.lists
-        k = min(out[1].shape[1] if rule is None else max(kept, rule.watched), lists.count)
+        k = max(kept := min(out[1].shape[1], lists.count), rule.watched if rule else 0)
         best = _best(_Scan(view, queries, budget).probed(probes, k=k), len(queries), k)
         if rule is None:
             _report(view, best, out)
@@ -118,12 +117,11 @@ class CpuEngine:
         # An exact search is quicker for all lists. The others go on from where they stopped.
         going_on = np.flatnonzero((wanted > rule.first) & (wanted < lists.nlist))
         for part in chunk_slices(len(going_on), max(1, budget // (64 * int(wanted[going_on].max(initial=1))))):
-            some, k = going_on[part], min(out[1].shape[1], lists.count)
+            some, k = going_on[part], kept
             own = view._replace(filter=view.filter.of(some.tolist()) if view.filter else view.filter)
             probes = _probes(own, queries[some], budget, wanted[some], rule.first)[0]
             more = _best(_Scan(own, queries[some], budget).probed(probes, k=k), len(some), k)
             merged = np.sort(np.hstack([best[some], more]))[:, :k]
-            merged[merged >> 32 > best[some, -1:] >> 32] = NOTHING
             _report(own, merged, found := (out[0][some], out[1][some]))
             out[0][some], out[1][some] = found
         return wanted * (wanted == lists.nlist) if wanted.max() == lists.nlist else None

@@ -81,12 +81,10 @@ class Engine(Protocol):
         out: Found,
         budget: int,
         rule: Rule | None = None,
-        kept: int = 0,
         meanwhile: Callable[[], None] | None = None,
     ) -> Array | None:
         """The best rows of the probed lists, which with a `rule` are only its first round's.
 
-        That round fills `kept` columns. A second one fills all that it can with rows that are no worse than those.
         If it leaves some queries' second round to the caller, it returns their probes on the host, and 0 for others.
         Only a GPU is given `meanwhile`, which it calls before it waits to learn that.
         """

@@ -26,9 +26,9 @@ def fetching_bytes(host: HostRows) -> int:
     return host.shape[1] + 40 if host.file is None else 2 * host.shape[1] + 100
 
 
-def can_record(lists: Lists, slots: Array) -> bool:
-    """Whether full rows reach the card by launches alone."""
-    return 0 < slots.size <= FEW_ROWS and not (lists.host_rows and lists.host_rows.file)
+def can_record(lists: Lists, rows: int) -> bool:
+    """Whether so many full rows reach the card by launches alone."""
+    return 0 < rows <= FEW_ROWS and not (lists.host_rows and lists.host_rows.file)
 
 
 def fetched(card: Card, vectors: StoredVectors, slots: Array) -> Pool:

@@ -15,10 +15,10 @@ from warpbook.index.ivf.fetching import fetched, fetching_bytes
 from warpbook.index.ivf.lists import Batch, Lists, StoredVectors, beside, finish
 from warpbook.index.ivf.probing import CentreList, Probes, wait_for
 from warpbook.index.ivf.quantizer import Design
+from warpbook.index.ivf.replay import Replay, Source
 from warpbook.index.ivf.rescoring import Rescoring
-from warpbook.index.ivf.rounds import STEP, Rounds, best_rows, filter_of, select_kernel
-from warpbook.index.ivf.scanning import MOST_BYTES, Scanner, direct_kernel
-from warpbook.index.ivf.store import SMALL_BYTES
+from warpbook.index.ivf.rounds import NO_FILTER, STEP, Rounds, best_rows, filter_of, select_kernel
+from warpbook.index.ivf.scanning import Scanner, direct_kernel
 from warpbook.index.ivf.structs import (
     APPEND,
     MULTIPLY,
@@ -28,7 +28,6 @@ from warpbook.index.ivf.structs import (
     SELECT,
     VISITS,
     WIDENING,
-    WIDEST_LOAD,
     Candidates,
     LiveRows,
     RangeHits,
@@ -40,13 +39,13 @@ from warpbook.index.ivf.structs import (
 from warpbook.index.ivf.tiles import KernelCodec
 from warpbook.index.stopping import Rule
 from warpbook.ops.kmeans import compile_training
-from warpbook.runtime.arrays import Array, address, array_module, is_cupy, to_host
+from warpbook.runtime.arrays import Array, array_module, is_cupy, to_host
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import WARP, ceil_div, compile_ahead, kernel, launch, round_up
+from warpbook.runtime.kernels import WARP, ceil_div, compile_ahead, kernel, launch
 from warpbook.runtime.lazy import cp
-from warpbook.runtime.memory import DEFAULT_SCRATCH_BYTES, refuse_capture, uses_torch_memory
+from warpbook.runtime.memory import DEFAULT_SCRATCH_BYTES
 from warpbook.runtime.streaming import chunk_slices, upload
-from warpbook.runtime.workspace import ALIGNMENT, Recording, Workspace, alarm_raised
+from warpbook.runtime.workspace import Workspace
 from warpbook.search.filters import Filter, OwnSets
 from warpbook.search.ranges import RangeCollector
 from warpbook.search.vectors import Found
@@ -62,8 +61,14 @@ class _Notes(NamedTuple):
     """What searches have worked out about one state of the lists."""
 
     copies: Array | None
-    recordings: dict[Any, tuple[Recording | None, Any]]  # with the budget that each needs
+    replays: dict[Any, tuple[Replay | None, int]]  # with how often each was asked for, up to twice
     steps: dict[Any, Array]
+
+    def hidden(self, view: SearchView, k: int) -> Array | None:
+        """The view's, and any copies that cannot be among the best k."""
+        if self.copies is None or view.hidden is not view.lists.dead or view.filter or view.of_full_rows or k >= 2**16:
+            return view.hidden
+        return self.copies >= k if view.hidden is None else (self.copies >= k) | view.hidden
 
     def steps_of(self, rule: Rule) -> Array:
         """On the card, for as long as any recording."""
@@ -102,7 +107,7 @@ class GpuEngine:
             (MULTIPLY, tiling.kernel(codec.c_name, plan.WIDENED_GROUP, nominates=True)),
             *((SELECT, select_kernel(card, codec, team)[0]) for team in (2 * WARP, plan.COLLECTED)),
             *[(MULTIPLY, f"find_row_terms<{codec.c_name}>")] * keeps_terms,
-            *((WIDENING, name) for name in ("mark_lists", "gather_visitors")),
+            *((WIDENING, name) for name in ("mark_lists", "gather_visitors", f"nominate_rows<{codec.c_name}>")),
             (PROBES, "choose_probes"),
             *(direct_kernel(each) for each in (codec, Float32Codec(dim))),
             *((VISITS, name) for name in (tiling.packer(codec.has_tail), "pack_queries<__half>")),
@@ -164,74 +169,52 @@ class GpuEngine:
         out: Found,
         budget: int,
         rule: Rule | None = None,
-        kept: int = 0,
         meanwhile: Callable[[], None] | None = None,
     ) -> Array | None:
-        lists, rotated, (count, width) = view.lists, view.quantizer.rotated(queries), out[1].shape
-        notes, hidden = self._notes(lists), view.hidden
-        kept = max(1, min(kept or width, lists.count))
-        k, hides_nothing = max(width, rule.watched if rule else 0), hidden is lists.dead and not view.filter
-        if notes.copies is not None and hides_nothing and not view.of_full_rows and k < 2**16:
-            hidden = notes.copies >= k if hidden is None else (notes.copies >= k) | hidden
+        rounds, rotated = self._rounds(view, rule, out[1].shape[1], budget), view.quantizer.rotated(queries)
         for_lists = padded(queries if view.of_full_rows else rotated, view.vectors.codec.kernel_dim)
-        operands = padded(rotated, self._centres(view).dim), for_lists, *out, hidden
-
-        if len(notes.recordings) > MOST_RECORDINGS:
-            notes.recordings.clear()
-        key = count, width, view.nprobe, rule, kept, view.gives_slots, view.of_full_rows
-        recording, needed = notes.recordings.get(key, (None, None))
-        if recording is None or needed > budget or view.filter:
-            steps = notes.steps_of(rule) if rule and rule.steps else None
-            rounds, recording = Rounds(view, self._centres(view), self._scanner(view), rule, steps, kept, budget), None
-            if needed is None:  # a search is recorded only once it comes again
-                notes.recordings[key] = None, 0
-            elif lists.count and not view.filter and needed <= budget:
-                recording, needed = notes.recordings[key] = _recorded(rounds, operands)
-                recording = recording if needed <= budget else None
-        (wanted,) = rounds.launch(Workspace(), *operands) if recording is None else recording.run(*operands)
+        for_centres, hidden = padded(rotated, rounds.centres.dim), self._notes(view.lists).hidden(view, rounds.k)
+        wanted = rounds.launch(Workspace(), for_centres, for_lists, out, hidden)
         if meanwhile:
             meanwhile()
         wanted = wait_for(wanted)
         _name_slots(view, out[1])
         return wanted
 
-    def repeat(
-        self, view: SearchView, queries: Array, out: Found, rule: Rule | None, to_unit_length: bool
-    ) -> tuple[bool, Array | None]:
-        """`nearest` for the caller's own queries, with far less Python, if it is recorded and its scratch is at hand.
+    def replay(
+        self, view: SearchView, rule: Rule | None, source: Source, k: int, length: int, misses: float
+    ) -> Replay | None:
+        """Of `nearest`, and with a `length` of `rescore` too. A search is recorded only once it comes again."""
+        replays = self._notes(view.lists).replays
+        if len(replays) > MOST_RECORDINGS:
+            replays.clear()
+        key = source, k, view.nprobe, rule, length, misses, view.gives_slots, bool(view.filter)
+        replay, times = replays.get(key, (None, 0))
+        if times == 1 and (is_cupy(view.lists.ids) or not view.filter):
+            by_codes, full = (
+                view._replace(gives_slots=True) if length else view,
+                view.most_exact._replace(filter=Filter()),
+            )
+            rounds = self._rounds(by_codes, rule, length or k, DEFAULT_SCRATCH_BYTES)
+            rescoring = Rescoring(full, self._scanner(full), NO_FILTER, misses) if length else None
+            replay = (
+                Replay(source, k, rounds, rescoring) if Replay.is_possible(source.shape[0], rounds, rescoring) else None
+            )
+        if times < 2:
+            replays[key] = replay, times + 1
+        return replay if replay and replay.fits(self.card) else None
 
-        Says whether it is, and gives what `nearest` does.
-        """
-        (count, dim), width, notes = queries.shape, out[1].shape[1], self._notes(view.lists)
-        key = count, width, view.nprobe, rule, min(width, view.lists.count), False, False
-        recording, on_card, rows = notes.recordings.get(key, (None,))[0], is_cupy(queries), address(queries)
-        if recording is None or notes.copies is not None or view.quantizer.rotation is not None:
-            return False, None
-        is_padded = dim % 8 or dim != view.quantizer.codecs[0].kernel_dim or (on_card and rows % WIDEST_LOAD)
-        if is_padded or queries.dtype != np.float32 or not queries.flags.c_contiguous:
-            return False, None
-        size = recording.scratch_bytes + (wanted_bytes := round_up(4 * count, ALIGNMENT)) + queries.nbytes
-        if size > SMALL_BYTES and (
-            uses_torch_memory() or size > min(cp.get_default_memory_pool().free_bytes(), DEFAULT_SCRATCH_BYTES)
-        ):
-            return False, None
-
-        refuse_capture("a search")
-        room, stream = cp.cuda.alloc(size), cp.cuda.get_current_stream().ptr
-        wanted = room.ptr + recording.scratch_bytes
-        copy, hidden = wanted + wanted_bytes, 0 if view.hidden is None else view.hidden.data.ptr
-        if not on_card:
-            cp.cuda.runtime.memcpyAsync(copy, rows, queries.nbytes, cp.cuda.runtime.memcpyHostToDevice, stream)
-            rows = copy
-        if to_unit_length:
-            launch(self.card, APPEND, "unit_rows", WARP * count, rows, count, dim, copy)
-            rows = copy
-        recording.enqueue(stream, room.ptr, (rows, rows, out[0].data.ptr, out[1].data.ptr, hidden, wanted))
-        left = None
-        if alarm_raised(stream):
-            left = wait_for(cp.ndarray((count,), np.int32, cp.cuda.MemoryPointer(room.mem, wanted - room.mem.ptr)))
+    def repeat(self, replay: Replay, view: SearchView, queries: int, out: Found, kept: int) -> tuple[Array, Array]:
+        """`Replay.run`, whose first round finds `kept` rows."""
+        filter = view.filter.on_card(self.card.index) if view.filter else None
+        left = replay.run(queries, out, self._notes(view.lists).hidden(view, kept), filter)
         _name_slots(view, out[1])
-        return True, left
+        return left
+
+    def _rounds(self, view: SearchView, rule: Rule | None, width: int, budget: int) -> Rounds:
+        steps = self._notes(view.lists).steps_of(rule) if rule and rule.steps else None
+        kept = max(1, min(width, view.lists.count))
+        return Rounds(view, self._centres(view), self._scanner(view), rule, steps, kept, budget)
 
     def rescore(
         self, view: SearchView, queries: Array, listed: Found, out: Found, budget: int, misses: float = 0
@@ -270,9 +253,9 @@ class GpuEngine:
         self, view: SearchView, queries: Array, limit: float, hits: RangeCollector, budget: int
     ) -> Iterator[tuple[Array, Array, Array]]:
         own_queries, workspace = view.turned(queries), Workspace()
-        scanner, limit = self._scanner(view), -limit if view.quantizer.inner_product else limit
-        for_centres = padded(view.quantizer.rotated(queries), self._centres(view).dim)
-        probes = Rounds(view, self._centres(view), scanner, None, None, 1, budget).probes(workspace, for_centres)
+        rounds, limit = self._rounds(view, None, 1, budget), -limit if view.quantizer.inner_product else limit
+        scanner, for_centres = rounds.scanner, padded(view.quantizer.rotated(queries), rounds.centres.dim)
+        probes = rounds.probes(workspace, for_centres)
         wait_for(probes.wanted)
         for rows, scan in scanner.scans(workspace, padded(own_queries, scanner.codes.dim), probes, 1, budget):
             yield from self._collected(view, scan, rows, NO_CANDIDATES, limit, hits)
@@ -282,10 +265,9 @@ class GpuEngine:
         self, view: SearchView, queries: Array, rule: Rule, probes: Array, limit: float, hits: RangeCollector
     ) -> Iterator[tuple[Array, Array, Array]]:
         """As `within`, for finite queries that each have their own `probes`. It clears those that it has searched."""
-        scanner, limit = self._scanner(view), -limit if view.quantizer.inner_product else limit
-        centres, rotated = self._centres(view), view.quantizer.rotated(queries)
-        rounds = Rounds(view, centres, scanner, rule, self._notes(view.lists).steps_of(rule), plan.USUAL_HITS, 0)
-        operands = padded(rotated, centres.dim), padded(rotated, scanner.codes.dim)
+        rounds, rotated = self._rounds(view, rule, plan.USUAL_HITS, 0), view.quantizer.rotated(queries)
+        operands = padded(rotated, rounds.centres.dim), padded(rotated, rounds.scanner.codes.dim)
+        limit = -limit if view.quantizer.inner_product else limit
         if (found := rounds.candidates_within(*operands, probes, limit)) is not None:
             scan, candidates = found
             yield from self._collected(view, scan, slice(0, len(probes)), candidates, limit, hits)
@@ -312,19 +294,6 @@ class GpuEngine:
 
     def _centres(self, view: SearchView) -> CentreList:
         return self._once(view.quantizer, lambda: CentreList(self.card, view.quantizer))
-
-
-def _recorded(rounds: Rounds, operands: tuple[Array, ...]) -> tuple[Recording | None, int]:
-    """With the budget that it needs. There is none if that is more than the rounds have."""
-    (count, width), view = operands[3].shape, rounds.view
-    if (needed := rounds.most_bytes(count)) > min(rounds.budget, MOST_BYTES):
-        return None, needed if needed <= MOST_BYTES else 2**63
-    recording = Recording(
-        rounds.launch, *(operands[0] if x is None else x for x in operands)
-    )  # it reads only addresses
-    held = plan.query_bytes(operands[1].shape[1], view.nprobe, rounds.k, rotates=False) // 2
-    held += plan.widening_bytes(operands[1].shape[1], view.lists.nlist, width) * (rounds.steps is not None)
-    return recording, max(needed, recording.scratch_bytes - count * held)  # the caller has set that much aside
 
 
 def _live_rows(lists: Lists) -> LiveRows:

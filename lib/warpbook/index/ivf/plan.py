@@ -1,9 +1,10 @@
 """How a search or an add runs on a card: pure functions of its shapes."""
 
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 from warpbook.index.codecs.pool import PAGE
+from warpbook.index.slabs import MOST_HELD, Slabs, cut_into_slabs
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import TILE_BYTES, TILE_K, TILE_ROWS, WARP, ceil_div, round_up
@@ -12,7 +13,7 @@ from warpbook.runtime.kernels import TILE_BYTES, TILE_K, TILE_ROWS, WARP, ceil_d
 SEGMENT = 512
 ROUND_VISITS, TASK_VISITS, TILE_PAGES = 64, 512, 4
 SCORED_ROWS = 64  # that a block of score_rows takes at a time
-SLAB_BYTES, TERMS_BYTES, TASK_BYTES, VISIT_BYTES = 128, 16, 16, 16
+TERMS_BYTES, TASK_BYTES, VISIT_BYTES = 16, 16, 16
 COUNTS_APART = 8
 COLLECTED = 128  # entries that a block offers its collector at a time
 
@@ -165,23 +166,13 @@ def splits_for(visits: int, longest: int, rows_a_block: int, card: Card) -> int:
     return max(1, min(ceil_div(longest, rows_a_block), ceil_div(64 * card.sm_count, visits)))
 
 
-class Tiling(NamedTuple):
+@dataclass(frozen=True)
+class Tiling(Slabs):
     """The template arguments of multiply_visits."""
 
     stored: str  # "__half" or "i8"
-    held: int
-    passes: int
     resident: bool
     shared: int
-
-    @property
-    def slabs(self) -> int:
-        return self.held * self.passes
-
-    @property
-    def packed_bytes(self) -> int:
-        """Of one query."""
-        return self.slabs * SLAB_BYTES
 
     def kernel(self, codec: str, group: int, nominates: bool = False) -> str:
         shape = f"{self.held}, {self.passes}, {str(self.resident).lower()}"
@@ -193,17 +184,14 @@ class Tiling(NamedTuple):
 
 @lru_cache(maxsize=256)
 def tiling(card: Card, dim: int, in_bytes: bool, anchored: bool) -> Tiling:
-    slabs = ceil_div(dim, TILE_K * (1 + in_bytes))
-
     def cut(most_held: int, resident: bool) -> Tiling:
-        passes = ceil_div(slabs, most_held)
-        held = ceil_div(slabs, passes)
+        held, passes = cut_into_slabs(dim * (1 if in_bytes else 2), most_held)
         floats = dim * (anchored + 2 * (in_bytes and resident))  # the offset from the anchor, and steps and midpoints
         shared = (held * passes if resident else held) * TILE_BYTES + 4 * floats
-        return Tiling("i8" if in_bytes else "__half", held, passes, resident, shared)
+        return Tiling(held, passes, "i8" if in_bytes else "__half", resident, shared)
 
     # Past four slabs only two blocks fit on a multiprocessor, and then each has the registers to hold six.
-    whole = cut(6, resident=True)
+    whole = cut(MOST_HELD, resident=True)
     return whole if whole.shared + STATIC_BYTES <= card.max_shared else cut(2, resident=False)
 
 

@@ -43,7 +43,7 @@ class Rounds(NamedTuple):
     scanner: Scanner
     rule: Rule | None
     steps: Array | None  # the rule's, on the card
-    kept: int
+    kept: int  # rows that it gives each query
     budget: int
 
     @property
@@ -62,9 +62,17 @@ class Rounds(NamedTuple):
         probes = self.centres.choose(workspace, queries, nprobe, multiplies, self.scanner.multiplies(count * nprobe))
         return probes if widens else probes._replace(centres=None)
 
-    def launch(self, workspace: Workspace, *operands: Array) -> tuple[Array]:
-        """Gives the probes that each query still wants."""
-        for_centres, for_lists, distances, ids, hidden = operands
+    def launch(
+        self,
+        workspace: Workspace,
+        for_centres: Array,
+        for_lists: Array,
+        found: Found,
+        hidden: Array,
+        filter: bytes | None = None,
+    ) -> Array:
+        """Gives the probes that each query still wants. A recording has its own stand-in for the view's `filter`."""
+        distances, ids = found
         scanner, rule, count = self.scanner._replace(hidden=hidden), self.rule or Rule(0), len(ids)
         alarm, widens = workspace.alarm(), self._widens(count)
         probes, limits = self.probes(workspace, for_centres, widens), workspace.empty((count,), np.float32)
@@ -85,14 +93,15 @@ class Rounds(NamedTuple):
                 scale=rule.scale,
                 remote=rule.remote,
             )
-            self._select(workspace, scan, rows, (out[0], out[1]), self.k, stopping, NO_CANDIDATES)
+            own = filter or filter_of(scanner.card, self.view, rows)
+            self._select(workspace, scan, own, (out[0], out[1]), self.k, stopping, NO_CANDIDATES)
             del scan  # the next one takes its place
         if widens:
-            k = min(ids.shape[1], scanner.lists.count)
-            scan, candidates = self._widen(workspace, scanner, for_lists, probes, limits, k)
-            stopping = stopping.replaced(wanted=probes.wanted, limits=limits, alarm=alarm, kept=k)
-            self._select(workspace, scan, slice(None), (distances, ids), k, stopping, candidates)
-        return (probes.wanted,)
+            whole = own if rows.stop - rows.start == count else filter_of(scanner.card, self.view, slice(None))
+            scan, candidates = self._widen(workspace, scanner, for_lists, probes, limits, self.kept)
+            stopping = stopping.replaced(wanted=probes.wanted, limits=limits, alarm=alarm)
+            self._select(workspace, scan, whole, found, self.kept, stopping, candidates)
+        return probes.wanted
 
     def candidates_within(
         self, for_centres: Array, for_lists: Array, wanted: Array, limit: float
@@ -179,11 +188,10 @@ class Rounds(NamedTuple):
         return scan, candidates
 
     def _select(
-        self, workspace: Workspace, scan: Scan, rows: slice, out: Found, k: int, *arguments: Stopping | Candidates
+        self, workspace: Workspace, scan: Scan, filter: object, out: Found, k: int, *arguments: Stopping | Candidates
     ) -> None:
         card, (best, shared) = self.scanner.card, best_rows(workspace, self.view, out, k)
         name, staged = select_kernel(card, self.scanner.codec, plan.select_team(scan.count, k, card))
-        filter = filter_of(card, self.view, rows)
         workspace.launch(kernel(card, SELECT, name), scan.count, scan, filter, best, *arguments, shared=shared + staged)
 
 

@@ -11,12 +11,13 @@ from typing import cast
 import numpy as np
 
 from warpbook.index import shortlists
-from warpbook.index.ivf import all_lists, pinned, plan
+from warpbook.index.ivf import all_lists, plan, replay
 from warpbook.index.ivf.engine import SearchView
 from warpbook.index.ivf.fetching import fetched
 from warpbook.index.ivf.gpu import GpuEngine
 from warpbook.index.ivf.lists import Batch, Lists, beside
 from warpbook.index.ivf.store import SMALL_BYTES, IVFStore
+from warpbook.index.ivf.structs import padded
 from warpbook.index.stopping import Probing, Rule, probes_for, rule_from, shares_of, starts_for
 from warpbook.runtime.arrays import Array, is_cupy, to_host
 from warpbook.runtime.call import Call
@@ -47,16 +48,21 @@ class StoreSearch:
         self.call, self.store, self.engine, (self.quantizer, self.lists) = call, store, store.engine, store.parts
         self.probing, self.refine, self.max_memory, self.progress = probing, refine, max_memory, progress
         self.first = 0  # the probes of a first round without a filter, once they are known
+        self._has_room = False  # whether the results go to pinned memory
 
     def nearest(self, queries: Array, k: int, filter: Filter) -> Found:
         """The results of a few queries on the host may lie there too."""
         shape, card = (len(queries), k), self.call.card
-        if card and 0 < len(queries) * k <= pinned.MOST_RESULTS and not is_cupy(queries) and is_cupy(self.lists.ids):
-            self._fill_groups(queries, filter, pinned.room.for_results(card.index, shape))
-            return pinned.room.results()
-        out = self.call.output(None, shape, np.float32), self.call.output(None, shape, np.int64)
-        self._fill_groups(queries, filter, out)
-        return out
+        if card and 0 < len(queries) * k <= replay.MOST_RESULTS and not is_cupy(queries) and is_cupy(self.lists.ids):
+            self._has_room, out = True, replay.room.for_results(card.index, shape)
+        else:
+            self._has_room, out = (
+                False,
+                (self.call.output(None, shape, np.float32), self.call.output(None, shape, np.int64)),
+            )
+        for members, view, rule in self._groups(filter, len(queries), k):
+            self._fill(view, rule, queries, members, out)
+        return replay.room.results() if self._has_room else out
 
     def within(self, queries: Array, filter: Filter, limit: float, hits: RangeCollector) -> None:
         """The radius stands in for a first round's limit."""
@@ -97,29 +103,12 @@ class StoreSearch:
             all_lists.search(self.call, self.engine, view, chunk, (out[0][rows], out[1][rows]), budget)
         return out
 
-    def _fill_groups(self, queries: Array, filter: Filter, out: Found) -> None:
-        is_plain = self.call.card and not (filter or self.refine or self.progress) and self.max_memory is None
-        if not (is_plain and self._repeated(queries, out)):
-            for members, view, rule in self._groups(filter, len(queries), out[1].shape[1]):
-                self._fill(view, rule, queries, members, out)
-
-    def _repeated(self, queries: Array, out: Found) -> bool:
-        """Whether the GPU could repeat the launches of an earlier search."""
-        (k, lists), is_cosine = (out[1].shape[1], self.lists), self.store.design.metric == "cosine"
-        rule = self.probing.rule_for(k, is_filtered=False)
-        view = SearchView(self.quantizer, lists, self.probing.first_by(rule, lists.nlist), lists.dead, lists.count)
-        rule = rule and rule._replace(watched=min(max(k, rule.watched), lists.count))
-        could, wanted = cast(GpuEngine, self.engine).repeat(view, queries, out, rule, is_cosine)
-        if wanted is not None:
-            budget = SMALL_BYTES if len(queries) <= FEW_QUERIES else scratch_budget(self.call.card, None)
-            self._second_rounds(view, self.store.prepared(self.call.place(queries)), wanted, out, budget)
-        return could
-
     def _fill(self, view: SearchView, rule: Rule | None, queries: Array, members: Array, out: Found) -> None:
         """The members' rows of `out`."""
         k, (rows, nlist) = out[1].shape[1], (self.lists.count, self.lists.nlist)
         misses = shortlists.misses_for(self.probing, rule, nlist) if self.refine else 0
-        rule = rule and rule._replace(watched=min(max(k, rule.watched), rows))
+        if rule and not k <= rule.watched <= rows:
+            rule = rule._replace(watched=min(max(k, rule.watched), rows))
         length = shortlists.first_length(k, self.refine, misses, rows)
         shortlists.lengthen(partial(self._fill_once, view, rule, misses, queries, out), members, length, rows)
 
@@ -135,8 +124,50 @@ class StoreSearch:
     ) -> Array | None:
         """From shortlists of this `length`, unless that is 0. With `misses` it gives their `growths`."""
         k, in_all = out[1].shape[1], rule is not None and view.nprobe == self.lists.nlist
+        kept = max(length or min(k, self.lists.count), rule.watched if rule else 0)
+        is_plain = self.call.card and self.max_memory is None and not self.progress and len(members) == len(queries)
+        is_scan = is_plain and kept and len(queries) and (not in_all or all_lists.scans(view, queries.shape, kept))
+        if not (
+            is_scan and (left := self._repeated(view, None if in_all else rule, misses, queries, out, length, kept))
+        ):
+            return self._fill_chunks(view, rule, misses, queries, out, members, length, kept)
+        wanted, growths = left
+        if wanted is not None and length:
+            again = self._fill_chunks(view, rule, misses, queries, out, late := np.flatnonzero(wanted), length, kept)
+            if again is not None:
+                growths[late] = again
+        elif wanted is not None:
+            budget = SMALL_BYTES if len(queries) <= FEW_QUERIES else scratch_budget(self.call.card, None)
+            self._second_rounds(view, self.store.prepared(self.call.place(queries)), wanted, out, budget)
+        return growths
+
+    def _repeated(
+        self, view: SearchView, rule: Rule | None, misses: float, queries: Array, out: Found, length: int, kept: int
+    ) -> tuple[Array, Array] | None:
+        """What `Replay.run` gives, if the GPU has one."""
+        engine, is_cosine = cast(GpuEngine, self.engine), self.store.design.metric == "cosine"
+        is_pinned = self._has_room and queries.dtype == np.float32 and queries.size <= replay.MOST_VALUES
+        source = replay.Source(queries.shape, is_pinned, is_cosine and is_pinned)
+        if not (known := engine.replay(view, rule, source, out[1].shape[1], length, misses)):
+            return None
+        if is_pinned:
+            return engine.repeat(known, view, replay.room.holding(queries), out, kept)
+        rows = padded(self.store.prepared(self.call.place(queries)), queries.shape[1])
+        return engine.repeat(known, view, rows.data.ptr, out, kept)
+
+    def _fill_chunks(
+        self,
+        view: SearchView,
+        rule: Rule | None,
+        misses: float,
+        queries: Array,
+        out: Found,
+        members: Array,
+        length: int,
+        kept: int,
+    ) -> Array | None:
+        k, in_all, growths = out[1].shape[1], rule is not None and view.nprobe == self.lists.nlist, []
         probes = 0 if in_all and isinstance(view.filter.allow, tuple) else view.nprobe  # those visit no list
-        kept, growths = max(length or min(k, self.lists.count), rule.watched if rule else 0), []
         for rows, chunk, budget in self._chunks(queries, members, probes, kept, bool(rule and rule.steps)):
             found = out if len(chunk) == len(queries) else self._empty(len(chunk), k)
             part = view._replace(filter=_filter_of(view.filter, members[rows], len(queries))) if view.filter else view
@@ -162,8 +193,7 @@ class StoreSearch:
         if rule is not None and view.nprobe == self.lists.nlist:
             all_lists.search(self.call, self.engine, view, queries, out, budget)
             return None
-        kept = min(out[1].shape[1], self.lists.count)
-        if (wanted := self.engine.nearest(view, queries, out, budget, rule, kept, meanwhile)) is not None:
+        if (wanted := self.engine.nearest(view, queries, out, budget, rule, meanwhile)) is not None:
             self._second_rounds(view, queries, wanted, out, budget)
         return wanted
 
@@ -314,6 +344,7 @@ def _by_sets(filter: Filter, allowed: Array, denies_many: Array) -> Iterator[tup
         group_sizes = np.bincount(group_of)
         if isinstance(filter.allow, tuple):
             alone = (allowed * group_sizes[group_of] > OWN_SEARCH_PAIRS) | (allowed > OWN_SEARCH_PAIRS // 64)
+            alone &= not isinstance(filter.allow[0], Marked)
         else:
             alone = denies_many
         for group in np.unique(group_of[alone]):

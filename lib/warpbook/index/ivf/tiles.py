@@ -11,6 +11,7 @@ from warpbook.index.codecs.pool import PAGE
 from warpbook.index.ivf import plan
 from warpbook.index.ivf.lists import Lists, finish
 from warpbook.index.ivf.structs import MULTIPLY, ROWS, Codes, Scan, padded
+from warpbook.index.slabs import SLAB_BYTES
 from warpbook.runtime.arrays import Array, to_host
 from warpbook.runtime.devices import Card
 from warpbook.runtime.kernels import WARP, ceil_div, kernel, launch
@@ -73,7 +74,7 @@ class KernelCodec:
             terms = cp.empty((len(lists.ids), plan.TERMS_BYTES), np.uint8)
             find, shared = (
                 kernel(card, MULTIPLY, f"find_row_terms<{codec.c_name}>"),
-                PAGE * plan.SLAB_BYTES + 4 * scan.codes.dim,
+                PAGE * SLAB_BYTES + 4 * scan.codes.dim,
             )
             find(len(lists.directory.pages), scan, self.anchor, scale.unit, terms, shared=shared)
             finish(terms)

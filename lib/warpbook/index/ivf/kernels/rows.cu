@@ -99,6 +99,12 @@ __global__ void __launch_bounds__(128) fetch_rows(const FetchedRows rows) {
   for (i64 turn = grid_thread() / WARP; turn < rows.count; turn += grid_threads() / WARP) fetch_row<Unit>(rows, turn);
 }
 
+// One thread a value of `out`, whose rows end in zeros. The others may lie in the host's pinned memory.
+__global__ void __launch_bounds__(128) pad_rows(const float* rows, i64 count, i64 dim, i64 width, float* __restrict__ out) {
+  const i64 row = grid_thread() / width, column = grid_thread() % width;
+  if (row < count) out[grid_thread()] = column < dim ? rows[row * dim + column] : 0;
+}
+
 // One warp a row of `out`, which is `width` long. If the rows `are_fetched`, the codes hold just them, in order.
 template <class Codec>
 __global__ void __launch_bounds__(128)
