@@ -134,7 +134,7 @@ select_nearest(const Scan scan, const Filter filter, const BestRows best, const 
   Measure<Codec> measure{scan, filter};
   if constexpr (STAGED) {
     float* const room = reinterpret_cast<float*>(dynamic_shared() + (best.spill ? 0 : best.capacity * sizeof(Found)));
-    measure.codes.tables = stage(scan.codes.tables, Codec::STAGED_TABLES * scan.codes.dim, room);
+    if (Codec::STAGED_TABLES) measure.codes.tables = stage(scan.codes.tables, Codec::STAGED_TABLES * scan.codes.dim, room);
     measure.query = stage(measure.query, scan.codes.dim, room + Codec::STAGED_TABLES * scan.codes.dim);
   }
   auto top = best.collector<TEAM>();
