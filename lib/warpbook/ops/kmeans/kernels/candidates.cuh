@@ -63,6 +63,26 @@ struct Assignment {
   }
 };
 
+// Goes through the runs that one lane of a row's quad has marked, in all slices.
+struct MarkedRuns {
+  const Assignment& args;
+  i64 row;
+  int quad_lane;
+  float limit;
+  Candidates own = {};
+  int slice = -1, run;  // which is -1 once none is left
+
+  __device__ MarkedRuns(const Assignment& args, i64 row, int quad_lane, float limit)
+    : args(args), row(row), quad_lane(quad_lane), limit(limit) { advance(); }
+
+  __device__ void advance() {
+    while ((run = own.take_run()) < 0 && slice + 1 < args.slices) own = args.unbeaten(row, ++slice, quad_lane, limit);
+  }
+
+  // Of the first of these places.
+  __device__ int slot(u32 places) const { return args.first_slot(slice, run) + slot_in_run(__ffs(places) - 1, quad_lane); }
+};
+
 // What `choose` leaves in place of a label, for `settle`: a bucket, stored as its complement. Rows in one bucket have
 // their candidates in the same part of the centres' order, and the last bucket takes the near ties.
 constexpr int BUCKETS = 256, NEAR_TIES = BUCKETS - 1;

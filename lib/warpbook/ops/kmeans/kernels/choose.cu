@@ -23,24 +23,18 @@ __device__ float cost_of(const Assignment& args, const RowCosts& costs, i64 row,
 // Four groups of LANES lanes take one row, and each goes through the candidates of one of its quad's lanes.
 template <int LANES, Layout LAYOUT>
 __device__ int compare(const Assignment& args, i64 row, float limit) {
-  const int quad_lane = lane() / LANES % QUAD;
   const RowCosts costs(args, row);
   float best = infinity(), second = infinity();
   int winner = 0;
-  for (int slice = 0; slice < args.slices; ++slice) {
-    Candidates own = args.unbeaten(row, slice, quad_lane, limit);
-    int run = own.take_run();
-    u32 places = own.places;
-    while (__any_sync(ALL_LANES, run >= 0)) {
-      const int slot = run < 0 ? 0 : args.first_slot(slice, run) + slot_in_run(__ffs(places) - 1, quad_lane);
-      const int id = max(0, args.centres.ids[slot]);
-      const float lift = run < 0 ? infinity() : args.centres.lifts[slot];
-      const float cost = fminf(lift + cost_of<LANES, LAYOUT>(args, costs, row, id), infinity());  // never NaN
-      second = fminf(second, fmaxf(best, cost));
-      if (cost < best) best = cost, winner = id;
-      places &= places - 1;
-      if (!places) places = own.places, run = own.take_run();
-    }
+  MarkedRuns runs(args, row, lane() / LANES % QUAD, limit);
+  for (u32 places = runs.own.places; __any_sync(ALL_LANES, runs.run >= 0);) {
+    const int slot = runs.run < 0 ? 0 : runs.slot(places), id = max(0, args.centres.ids[slot]);
+    const float lift = runs.run < 0 ? infinity() : args.centres.lifts[slot];
+    const float cost = fminf(lift + cost_of<LANES, LAYOUT>(args, costs, row, id), infinity());  // never NaN
+    second = fminf(second, fmaxf(best, cost));
+    if (cost < best) best = cost, winner = id;
+    places &= places - 1;
+    if (!places) runs.advance(), places = runs.own.places;
   }
   const float most = costs.limit(warp_reduce<QUAD * LANES>(best, Min{}), args.rows.values.dim / LANES + CHUNK_VALUES);
   const int contenders = warp_reduce<QUAD * LANES>((best <= most) + (second <= most), Sum{}) / LANES;

@@ -124,22 +124,21 @@ __device__ void narrow(const Assignment& args, int first_row, const u16* order, 
   }
 }
 
-// The whole warp measures one row's candidates. Each octet takes one quad lane's runs, and each of its lanes a place.
+// The whole warp measures one row's candidates. Each octet takes as many of one quad lane's runs as it has lanes for.
 template <Metric METRIC, Layout LAYOUT>
 __device__ int measure(const Assignment& args, i64 row, float limit, Slab<float, 1>& slab) {
-  const int octet = lane() / OCTET, place = lane() % OCTET;
   double best = infinity();
   int winner = 0;
-  for (int slice = 0; slice < args.slices; ++slice) {
-    Candidates own = args.unbeaten(row, slice, octet, limit);
-    for (int run = own.take_run(); __any_sync(ALL_LANES, run >= 0); run = own.take_run()) {
-      const bool marked = run >= 0 && own.places >> place & 1;
-      const int id = marked ? args.centres.ids[args.first_slot(slice, run) + slot_in_run(place, octet)] : -1;
-      double distance[1];
-      exact_distances<METRIC, LAYOUT>(distance, args.rows.values, row, args.centres.values, max(0, id), slab);
-      const double cost = nearest_first(distance[0], METRIC != L2);
-      if (id >= 0 && (cost < best || (cost == best && id < winner))) best = cost, winner = id;
-    }
+  for (MarkedRuns runs(args, row, lane() / OCTET, limit); __any_sync(ALL_LANES, runs.run >= 0);) {
+    int slot = -1;
+    for (int taken = 0; runs.run >= 0 && taken + __popc(runs.own.places) <= OCTET; runs.advance())
+      for (u32 places = runs.own.places; places; places &= places - 1)
+        if (taken++ == lane() % OCTET) slot = runs.slot(places);
+    const int id = slot < 0 ? -1 : args.centres.ids[slot];
+    double distance[1];
+    exact_distances<METRIC, LAYOUT>(distance, args.rows.values, row, args.centres.values, max(0, id), slab);
+    const double cost = nearest_first(distance[0], METRIC != L2);
+    if (id >= 0 && (cost < best || (cost == best && id < winner))) best = cost, winner = id;
   }
   return warp_reduce(best == warp_reduce(best, Min{}) ? winner : 0x7fffffff, Min{});
 }
