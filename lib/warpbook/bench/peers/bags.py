@@ -71,15 +71,14 @@ def row_reader(tables: Sequence[Array], ids: Sequence[Array]) -> Callable[[], No
     for table, own in zip(tables, ids, strict=True):
         row_bytes = table.shape[1]
         per_row = (row_bytes + 31 - math.gcd(row_bytes, 16)) // 16  # wherever in a vector the row starts
-        if table.nbytes < 16:
-            table = cp.pad(table.ravel(), (0, 16))
-        end, last = len(own) * per_row, table.nbytes // 16 - 1
+        last = table.nbytes // 16 - 1
+        end = len(own) * per_row if last >= 0 else 0
         share = Share(table=table, ids=own, last_vector=last, row_bytes=row_bytes, per_row=per_row, first=0, end=end)
         shares += map(share.filler("first"), range(0, end, VECTORS_PER_BLOCK))
     card, on_card = choose_card(None, tables[0].device.id), cp.asarray(np.frombuffer(b"".join(shares), np.uint8))
     assert card is not None
     read, sink = kernel(card, SOURCE, "read_rows"), cp.empty(1, np.uint32)
-    return lambda: read(len(shares), on_card, sink)
+    return lambda: read(len(shares), on_card, sink) if shares else None
 
 
 def fbgemm_lookup(tables: Sequence[tuple[Any, int]], ids: Any, offsets: Any) -> Callable[[], Any]:
