@@ -124,7 +124,8 @@ class Spread:
             else:
                 allowed, denied = set_sizes(asked.filter_by_id(), count, self.rows)
             first = probing.first_by(rule := probing.rule_for(k, is_filtered=True), self.nlist)
-            starts = stopping.starts_for(rule, first, stopping.shares_of(allowed, denied, self.rows), self.nlist)
+            shares = stopping.shares_of(allowed, denied, self.rows).tolist()
+            starts = np.array([stopping.start_for(rule, first, self.nlist, share) for share in shares])
             for start in np.unique(starts[is_filtered]).tolist():
                 members = np.flatnonzero(is_filtered & (starts == start))
                 yield Group(members, start, stopping.rule_from(start, rule))

@@ -89,22 +89,20 @@ def first_for(nlist: int) -> int:
     return nlist if first > ALL_LISTS_COST * nlist else first
 
 
-def first_probes(first: int, shares: Array, nlist: int) -> Array:
-    """Where queries start whose filters leave these shares of the rows: they read about as many rows as any other."""
-    probes = first * np.exp2(np.rint(-np.log2(np.minimum(np.maximum(shares, 1 / nlist), 1))))
-    everything = (shares <= 0) | ((probes > first) & (probes > ALL_LISTS_COST * shares * nlist))
-    return np.where(everything, nlist, probes).astype(np.int64)
-
-
 def shares_of(allowed: Array, denied: Array, rows: int) -> Array:
     """Of the rows, that filters with sets of these sizes are taken to leave."""
     return np.minimum(allowed / rows, 1) * np.maximum(1 - denied / rows, 0)
 
 
-def starts_for(rule: Rule | None, first: int, shares: Array, nlist: int) -> Array:
-    """The first probes of queries whose filters leave these shares. A rule needs no more than its own, or all."""
-    starts = first_probes(first, shares, nlist)
-    return starts if rule is None else np.where(starts < nlist, first, starts)
+def start_for(rule: Rule | None, first: int, nlist: int, share: float) -> int:
+    """Where a query starts whose filter leaves this share of the rows: it reads about as many rows as any other.
+
+    A rule needs no more than its own first probes, or all.
+    """
+    probes = first << round(-math.log2(min(max(share, 1 / nlist), 1)))
+    if share <= 0 or probes >= nlist or probes > max(first, ALL_LISTS_COST * share * nlist):
+        return nlist
+    return probes if rule is None else first
 
 
 def rule_from(start: int, rule: Rule | None) -> Rule:

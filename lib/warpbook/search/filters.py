@@ -242,12 +242,18 @@ class Filter:
     @property
     def shared(self) -> "Filter":
         """The part that holds for every query."""
-        return Filter(*(sets if isinstance(sets, IdSet) else None for sets in (self.allow, self.deny)))
+        own_allow, own_deny = isinstance(self.allow, tuple), isinstance(self.deny, tuple)
+        if not (own_allow or own_deny):
+            return self
+        return Filter(None if own_allow else self.allow, None if own_deny else self.deny)
 
     @property
     def per_query(self) -> "Filter":
         """The rest."""
-        return Filter(*(sets if isinstance(sets, tuple) else None for sets in (self.allow, self.deny)))
+        own_allow, own_deny = isinstance(self.allow, tuple), isinstance(self.deny, tuple)
+        if not (own_allow or own_deny):
+            return UNFILTERED
+        return Filter(self.allow if own_allow else None, self.deny if own_deny else None)
 
     def of(self, queries: int | slice | Sequence[int]) -> "Filter":
         """For some of the queries. That of a single one is all `shared`."""
@@ -273,7 +279,7 @@ class Filter:
 
     def on_card(self, gpu: int) -> DeviceFilter:
         """For `permits` in cuda/filter.cuh, on the current GPU. This filter must outlive the launch."""
-        allow_step, deny_step = (int(isinstance(sets, tuple)) for sets in (self.allow, self.deny))
+        allow_step, deny_step = isinstance(self.allow, tuple), isinstance(self.deny, tuple)
         marks = self.allow.bits if isinstance(self.allow, Marked) else None
         allow, deny = _table(self.allow if marks is None else None, gpu), _table(self.deny, gpu)
         return DeviceFilter(allow=allow, deny=deny, allow_step=allow_step, deny_step=deny_step, marks=marks)

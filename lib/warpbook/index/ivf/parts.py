@@ -29,8 +29,8 @@ class Best(NamedTuple):
 class _PartSearch(StoreSearch):
     """How many rows a filter leaves here, or a round finds, says nothing about the whole. So neither widens it."""
 
-    def _starts(self, rule: Rule | None, shares: Array) -> Array:
-        return np.full(np.shape(shares), self.first)
+    def _start(self, rule: Rule | None, share: float) -> int:
+        return self.first
 
     def _groups(self, filter: Filter, queries: int, k: int | None) -> Iterator[tuple[Array, SearchView, Rule | None]]:
         for members, view, rule in super()._groups(filter, queries, k):

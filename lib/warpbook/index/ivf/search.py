@@ -18,7 +18,7 @@ from warpbook.index.ivf.gpu import GpuEngine
 from warpbook.index.ivf.lists import Batch, Lists, beside
 from warpbook.index.ivf.store import SMALL_BYTES, IVFStore
 from warpbook.index.ivf.structs import padded
-from warpbook.index.stopping import Probing, Rule, probes_for, rule_from, shares_of, starts_for
+from warpbook.index.stopping import Probing, Rule, probes_for, rule_from, shares_of, start_for
 from warpbook.runtime.arrays import Array, is_cupy, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.kernels import ceil_div
@@ -268,27 +268,25 @@ class StoreSearch:
             yield np.arange(queries), self._view(filter, first), rule
         elif isinstance(filter.allow, Marked) and filter.deny is None:  # hiding the others counts them
             view = self._view(filter, first)
-            start = int(self._starts(rule, np.float64(view.permitted / lists.count)))
+            start = self._start(rule, view.permitted / lists.count)
             yield np.arange(queries), view._replace(nprobe=start), rule_from(start, rule)
         else:
             allowed, denied = set_sizes(filter, queries, lists.count)
-            starts = self._starts(rule, shares_of(allowed, denied, lists.count))
+            shares = shares_of(allowed, denied, lists.count)
+            distinct = np.unique(shares)
+            starts = np.array([self._start(rule, share) for share in distinct.tolist()])[distinct.searchsorted(shares)]
             for members, own in _by_sets(filter, allowed, denied > LIGHT_DENIAL * lists.count):
                 view = self._view(own, first)
                 for start in np.flatnonzero(np.bincount(starts[members])).tolist():
                     yield members[starts[members] == start], view._replace(nprobe=start), rule_from(start, rule)
 
-    def _starts(self, rule: Rule | None, shares: Array) -> Array:
-        return starts_for(rule, self.first, shares, self.lists.nlist)
+    def _start(self, rule: Rule | None, share: float) -> int:
+        return start_for(rule, self.first, self.lists.nlist, share)
 
     def _view(self, filter: Filter, nprobe: int) -> SearchView:
-        lists = self.lists
-        hidden, permitted = (
-            self.engine.hide(lists, filter.shared)
-            if filter and filter.shared and lists.count
-            else (lists.dead, lists.count)
-        )
-        return SearchView(self.quantizer, lists, nprobe, hidden, permitted, filter and filter.per_query)
+        lists, shared = self.lists, filter.shared
+        hidden, permitted = self.engine.hide(lists, shared) if shared and lists.count else (lists.dead, lists.count)
+        return SearchView(self.quantizer, lists, nprobe, hidden, permitted, filter.per_query)
 
     def _chunks(
         self, queries: Array, members: Array, nprobe: int, kept: int, widens: bool = False, budget: int = 0
