@@ -172,6 +172,7 @@ class Report:
             **{part: self._table(getattr(self, part)()) for part in ("summary", "losses", "problems", "machines")},
             "picture": partial(_link, folder) if link_plots else _embedded,
             "link": partial(_link, folder),
+            "small": link_plots,
         }
         for name in ("report.html", "README.md"):
             records.write_text(folder / name, _template(name).render(page))

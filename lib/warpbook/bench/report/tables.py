@@ -16,7 +16,7 @@ from warpbook.bench.report.style import cell_text, column_title
 _MEASURED = ["time_us", "noise", "host_time_us", "samples", "percent_of_limit", "speedup"]
 _KEY_FIGURES = re.compile(r"time_us|percent_of_limit|speedup|recall|(\w+_)?error(_\w+)?|\w+_mb|bytes_per_value|.*: .*")
 _NAMES = ("impl", "primitive", "loss", "")
-_PROSE = ("notes", "reason", "code")
+_PROSE = ("notes", "reason", "code", "chosen")
 USUAL = 0.6  # a value that so many of a suite's cases have goes without saying
 
 
