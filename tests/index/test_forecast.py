@@ -53,8 +53,8 @@ def test_it_foretells_what_codes_and_probes_miss(metric):
     [
         (0.95, 0.7, 96, (1, "int8")),
         (0.95, 0.7, 300, (5, None)),  # codes that are exact enough spare the trip to the host
-        (0.7, 0.7, 180, (3, None)),
-        (0.95, 0.7, 180, (3, "int8")),
+        (0.7, 0.7, 186, (3, None)),
+        (0.95, 0.7, 186, (3, "int8")),
         (0.95, 0.05, 96, (1, None)),  # as do neighbours that lie far apart
     ],
 )

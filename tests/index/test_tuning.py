@@ -56,7 +56,7 @@ def test_given_queries_get_the_fewest_probes_and_their_own_recall(device, x, fre
     index = wb.IVFPQIndex(12, 40, 6, 5, refine=refine, device=device) if refine else wb.IVFIndex(12, 40, device=device)
     measured = filled(index, x).tune(0.9, queries=fresh[:100])
     assert measured == pytest.approx(recall_of(index, fresh[:100], x))
-    assert recall_of(index, fresh[:100], x, nprobe=index.nprobe - 1) < 0.9 <= measured
+    assert recall_of(index, fresh[:100], x, nprobe=index.nprobe - 1) < 0.9 + 0.025 <= measured  # two errors of 100
 
 
 def test_a_recall_that_is_out_of_reach(device, x, fresh):

@@ -112,7 +112,22 @@ def test_a_rule_is_fitted_once_and_again_after_a_large_change(device, saved):
     index.add(documents(500, seed=3))
     assert layers.probing_of(index).rows == 4000
     index.remove(np.arange(1000))
-    assert layers.probing_of(index).rows == 3000
+    before = layers.probing_of(index)
+    assert before.rows == 3000
+    for batch in range(2):  # neither replaces enough by itself, and a copy must remember the first
+        index = copy.deepcopy(index)
+        assert layers.probing_of(index).general == before.general
+        index.upsert(questions(1000)[batch::2], np.arange(1000, 2000)[batch::2])
+    assert len(index) == 3000 and layers.probing_of(index).general != before.general
+
+
+def test_recall_holds_among_rows_that_are_unlike_the_trainings(device):
+    index, later = filled(wb.IVFIndex(24, 256, device=device), x := documents(ROWS)), documents(2200, seed=2) + 1
+    index.add(later[200:])
+    true = distances_of(later[:200], np.vstack([x, later[200:]]))
+    assert recall_of(index.search(later[:200], 100)[1], true) >= 0.95
+    np.put_along_axis(true, denied := true.argsort(axis=1)[:, :100], np.inf, axis=1)
+    assert recall_of(index.search(later[:200], 10, deny=[wb.IdSet(own) for own in denied])[1], true) >= 0.92
 
 
 def test_recall_holds_after_removals_and_growth(device):
@@ -176,7 +191,7 @@ def by_hand(index, contents, queries, k, rule):
         reach = (limit * rule.scale - last) / (centres.mean() - last)
         flatness = (max(limit * rule.scale, ordered[0]) + most) / (last - ordered[0])
         flatness *= max(1, (ordered[0] + most) / (most or 1) / rule.remote)
-        more = [probes for most_reach, most_flat, probes in rule.steps if reach > most_reach or flatness > most_flat]
+        more = [probes for most_reach, most_flat, probes in rule.steps if reach > most_reach and flatness > most_flat]
         nprobe = index.nlist if limit == np.inf else max([rule.first, *more])
         yield nprobe, held.ids[np.argsort(np.where(rank < nprobe, true, np.inf))[:k]]
 

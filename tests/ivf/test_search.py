@@ -1,5 +1,7 @@
 """Searches give the best rows of the probed lists, by every route."""
 
+import gc
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -97,6 +99,20 @@ def test_floats_are_rounded_to_bytes_each_by_its_own_step(
     odd[20:40, 5] *= 300
     index.add(odd)
     check_search(index, np.vstack([odd[18:] * np.float32(1.1), vectors(10, dim, seed=3)]), 5, 4)
+
+
+@pytest.mark.gpu
+def test_nbytes_counts_what_searches_keep(force_plan, vectors):
+    pool, index = pytest.importorskip("cupy").get_default_memory_pool(), IVFIndex(256, 64, storage="int8")
+    force_plan(tensor_cores=True)
+    index.train(x := vectors(4000, 256))
+    index.add(x)
+    size, _ = index.nbytes, index.search(x[:40], 3, 2)
+    gc.collect()
+    held = pool.used_bytes()
+    del index
+    gc.collect()
+    assert 0.97 * size < held - pool.used_bytes() < 1.03 * size
 
 
 def test_distances_that_overflow(device, synthetic, vectors):

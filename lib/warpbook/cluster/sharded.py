@@ -138,6 +138,7 @@ class Sharded:
         with self._writing:
             first_id, x = self._state.next_id, blocks.as_dask(x, self.dim)
             self._commit(*self._coded("add", x, ids, attributes))
+            layers.count_added(self._empty, len(x))
             return range(first_id, first_id + len(x)) if ids is None else ids
 
     def upsert(self, x: Any, ids: Any, *, attributes: Any = None, repeated: str | None = None) -> None:
@@ -155,6 +156,7 @@ class Sharded:
                 marked[kept] = own_ids[kept]
             steps, _ = self._coded("upsert", x, marked, attributes, unwanted)
             self._commit([Step(partial(shards.remove, own_ids, None)), *steps], highest + 1)
+            layers.count_added(self._empty, len(x))
 
     def remove(self, ids: Any = None, *, where: Any = None) -> int:
         """Removes every vector that has one of `ids` and satisfies `where`, and returns how many there were."""

@@ -63,9 +63,10 @@ class Spread:
     def rules(self) -> Callable[[float], Rule]:
         def deep_search(picked: Array, count: int) -> sampling.Neighbours:
             queries, ids, lists = self.sample(picked)
+            queries = sampling.with_blends(queries)
             search = partial(parts.best, asked=Queries(queries), nprobe=self.nlist, count=count, refines=False)
             found = _merged(self.ask(search)[0])
-            is_own = (found.ids == ids[:, None]) & (found.lists == lists[:, None])
+            is_own = (found.ids[: len(ids)] == ids[:, None]) & (found.lists[: len(ids)] == lists[:, None])
             return sampling.Neighbours(queries, found.scores.astype(np.float64), found.lists, is_own)
 
         return sampling.rules_by(deep_search, self.empty._store, self.rows)

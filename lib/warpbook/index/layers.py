@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from warpbook.index.attributes.given import as_columns
@@ -13,6 +14,7 @@ from warpbook.index.flat import FlatIndex
 from warpbook.index.ivf.inverted import InvertedIndex
 from warpbook.index.ivf.sampling import Rules
 from warpbook.index.loading import CLASSES
+from warpbook.index.state import State
 from warpbook.index.stopping import Probing
 from warpbook.runtime.arrays import Array
 from warpbook.runtime.forks import released_at_fork
@@ -57,12 +59,18 @@ def probing_of(index: InvertedIndex) -> Probing:
 
 
 def set_probing(index: InvertedIndex, probing: Probing) -> None:
-    index._probing, index._refitted = probing, None
+    index._probing, index._refitted = probing.moved(index._store.taken), None
 
 
 def probing_for(empty: InvertedIndex, rows: int, rules: Callable[[], Rules]) -> Probing:
     """How it would probe so many rows that lie elsewhere. It remembers the rule that it fits."""
-    return empty._suited(empty._probing, rows, rules) if rows else empty._probing
+    taken = empty._store.taken
+    return (empty._suited(empty._probing, rows, taken, rules) if rows else empty._probing).moved(-taken)
+
+
+def count_added(empty: InvertedIndex, rows: int) -> None:
+    """Tells it of so many more rows that lie elsewhere, which age its rule."""
+    empty._state = State(replace(empty._store, taken=empty._store.taken + rows), empty._state.table)
 
 
 def keeps_neighbours(index: InvertedIndex) -> bool:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warpbook.index.codecs import STORAGES
+from warpbook.index.codecs import STORAGES, ProductCodec
+from warpbook.index.ivf.plan import kept_bytes
 from warpbook.runtime.kernels import TILE_K, TILE_ROWS, round_up
 
 FEW_ROWS = 20_000  # below this an exact search is about as quick as choosing probes
@@ -43,10 +44,12 @@ class Design(NamedTuple):
         """A little low, so that nothing that fits is passed over. The built index has the last word."""
         if self.storage == "flat":
             return rows * dim
-        code_bytes = self.m or STORAGES[self.storage].of(dim, "l2", self.bits).empty_pool(np).row_bytes
+        codec = ProductCodec(dim, self.m, 8) if self.m else STORAGES[self.storage].of(dim, "l2", self.bits)
+        code_bytes = codec.empty_pool(np).row_bytes
         slots, row_number, rotates = rows + LIST_PADDING * self.nlist, 4 * bool(self.on_host), bool(self.bits)
         # Centres are also kept ready for multiplying, and for full rows without the rotation.
         ready = 2 * round_up(self.nlist, TILE_ROWS) * round_up(dim, TILE_K) if on_gpu else 4 * self.nlist * dim
+        ready += on_gpu * kept_bytes(codec, self.nlist, slots)
         vectors = self.nlist * (1 + (rotates and bool(self.on_host))) + 256 * bool(self.m) + dim * rotates
         return int(slots * (code_bytes + 8.25 + row_number) + ready + 4 * dim * vectors)
 

@@ -176,9 +176,9 @@ class Truth:
 
 
 def assured(recalls: Array, k: int, aim: float) -> float:
-    """What fresh queries can count on: the mean less its standard error, and less more of that for few queries."""
+    """What fresh queries can count on: the mean less two standard errors, and more of those for few queries."""
     scatter = max(float(recalls.std()), (aim * (1 - aim) / k) ** 0.5)  # a few queries may be all right by luck
-    return float(recalls.mean() - (1 + 5 / len(recalls) ** 0.5) * scatter / len(recalls) ** 0.5)
+    return float(recalls.mean() - (2 + 5 / len(recalls) ** 0.5) * scatter / len(recalls) ** 0.5)
 
 
 def _just_above(costs: Array) -> Array:

@@ -22,21 +22,21 @@ WATCHED = 10  # rows, at least. A nearer one's score is too much a matter of luc
 FEWEST_FIRST = 4  # probes
 ALL_LISTS_COST = 1 / 3  # for each row, beside a round's: it chooses and gathers nothing, and fills its tiles
 UNTUNED_MISSES = 0.9  # of those that the recall allows. The rest are for the codes, and for the sample's luck.
-STALE = 1.25  # times the rows that a rule was fitted to, or fewer by as much
+STALE = 0.25  # of the rows that a rule was fitted to: once as many have been added, or a fifth removed
 STEP = 2**0.5  # from one number of probes to the next
 FLATNESS_POWER = 1.3  # by which the probes rise beyond the sample's flattest
 REACH_BINS, FLATNESS_BINS = 12, 8
-FLATNESS_MISSES = 1.5  # times the reach's. Flatness only has to catch the queries that their reach makes look easy.
-TINY, HUGE = 1e-37, 3e38
+FLATNESS_MISSES = 1.3  # times the reach's. Flatness only has to catch the queries that their reach makes look easy.
+FLATTER = 0.5, 0.75, 0.9  # shares of the sample. The searches that are flatter get a curve of their own.
+BIN_SEARCHES = 80  # on such a curve
+TINY, HUGE, LEAST = 1e-37, 3e38, 1e38  # a hardness is at least -LEAST, and so beyond -HUGE
 
 
 class Rule(NamedTuple):
     """A query that finds fewer than the `watched` rows in the `first` lists probes all of them."""
 
     first: int
-    steps: tuple[
-        tuple[float, float, int], ...
-    ] = ()  # a query beyond this reach or flatness takes at least these probes
+    steps: tuple[tuple[float, float, int], ...] = ()  # beyond both this reach and flatness, at least these probes
     scale: float = 1  # brings the rows' scores to the centres', which for inner products may be of another length
     watched: int = 0
     remote: float = 0  # the squared distance from the nearest centre, beyond which few of the rows lie
@@ -52,6 +52,7 @@ class Probing(NamedTuple):
     rows: int = 0  # that the rules were fitted to
     general: Rule | None = None
     usual: Rule | None = None  # for the queries that it was tuned on: without a filter, and up to `k`
+    taken: int = 0  # the store's count when they were fitted. Outside its index, that less the present one.
 
     @classmethod
     def untuned(cls, nlist: int, recall: float = 0.95) -> "Probing":
@@ -59,9 +60,14 @@ class Probing(NamedTuple):
         nprobe = nlist if recall == 1 or nprobe > ALL_LISTS_COST * nlist else nprobe
         return cls(nprobe, recall, UNTUNED_MISSES * (1 - recall))
 
-    def suits(self, rows: int) -> bool:
-        """Whether an index of so many rows can search with it as it is."""
-        return self.recall is None or (self.general is not None and self.rows / STALE <= rows <= self.rows * STALE)
+    def suits(self, rows: int, taken: int = 0) -> bool:
+        """Whether an index of so many rows, whose store has `taken` so many, can search with it as it is."""
+        is_fresh = max(rows - self.rows, taken - self.taken) <= STALE * self.rows and self.rows <= (1 + STALE) * rows
+        return self.recall is None or (self.general is not None and is_fresh)
+
+    def moved(self, taken: int) -> "Probing":
+        """For a store whose count is higher by so much."""
+        return self._replace(taken=self.taken + taken) if self.general else self
 
     def rule_for(self, k: int | None, *, is_filtered: bool) -> Rule | None:
         """None where the probes are fixed. A range search has no `k`."""
@@ -124,7 +130,7 @@ def hardness(levels: Array, limits: Array, scale: float, remote: float) -> tuple
     flatness = (np.maximum(limits, nearest) + most) / np.maximum(last - nearest, TINY)
     if remote:
         flatness *= np.maximum(_from_nearest(levels) / remote, 1)
-    return (limits - last) / np.maximum(mean - last, TINY), flatness
+    return np.fmax((limits - last) / np.maximum(mean - last, TINY), -LEAST), np.fmax(flatness, -LEAST)
 
 
 def _from_nearest(levels: Array) -> Array:
@@ -139,7 +145,7 @@ def probes_for(rule: Rule, levels: Array, limits: Array, nlist: int) -> Array:
     if rule.steps:
         reach, flatness = hardness(levels, limits, rule.scale, rule.remote)
         most_reach, most_flatness, more = np.array(rule.steps).T
-        beyond = (reach[:, None] > most_reach) | (flatness[:, None] > most_flatness)
+        beyond = (reach[:, None] > most_reach) & (flatness[:, None] > most_flatness)
         probes = np.where(beyond, more, rule.first).max(axis=1).astype(np.int64)
     return np.where(limits < np.inf, probes, nlist)
 
@@ -151,14 +157,16 @@ class Sample(NamedTuple):
     limits: Array  # after the first round
     needed: Array  # (searches, WATCHED)
     is_plain: Array  # whether the search hid no rows
+    is_blend: Array  # whether its query is the mean of some rows
 
 
 def fitted(sample: Sample, first: int, nlist: int, misses: float, scale: float) -> Rule:
-    """The rule by which queries of any one reach miss about that share of their best rows."""
-    remote = float(np.quantile(_from_nearest(sample.levels), 0.9, method="higher").clip(0)) if len(sample.levels) else 0
+    """The rule by which queries of any one reach miss about that share of their best rows, however flat they are."""
+    apart = _from_nearest(sample.levels[~sample.is_blend])
+    remote = float(np.quantile(apart, 0.9, method="higher").clip(0)) if len(apart) else 0
     reach, flatness = hardness(sample.levels, sample.limits, scale, remote)
-    known = np.isfinite(reach) & np.isfinite(flatness)
-    plain = known & sample.is_plain
+    known = (np.abs(reach) < LEAST) & (np.abs(flatness) < LEAST)
+    plain, blends, known = known & sample.is_plain, known & sample.is_blend, known & ~sample.is_blend
     if plain.sum() < 4 * FLATNESS_BINS or misses * known.sum() * WATCHED < REACH_BINS:  # too few to tell
         return Rule(nlist)
     reaches = _curve(reach[known], sample.needed[known], misses, REACH_BINS, first)
@@ -183,14 +191,29 @@ def fitted(sample: Sample, first: int, nlist: int, misses: float, scale: float) 
     spared = next((needed for needed in first * STEP ** np.array([2, 1.5, 1, 0.5]) if is_spared(needed)), first * 1.01)
     more = np.rint(first * STEP ** np.arange(1, math.log(nlist, STEP)))
     probes = np.array([*more[(more > spared * 1.05) & (more * STEP**0.5 < nlist)], nlist])
-    bounds = most_for(np.append(spared, probes[:-1] * STEP**0.25)).tolist()  # a need is mostly rounded up
-    return Rule(first, tuple(zip(*bounds, probes.astype(int).tolist(), strict=True)), scale, WATCHED, remote)
+    needs = np.append(spared, probes[:-1] * STEP**0.25)  # one is mostly rounded up
+    (most_reach, most_flat), always = most_for(needs), np.full(len(probes), -HUGE)
+    steps = [(most_reach, always, probes), (always, most_flat, probes)]
+
+    # A bin's mean would hide a kind of query that is rare in it, such as those among rows unlike the training's.
+    edges = [np.quantile(flatness[known], share, method="lower") for share in FLATTER]
+    for edge, kind in (-HUGE, blends), *((edge, known & (flatness > edge)) for edge in edges):
+        if bins := min(round(kind.sum() / BIN_SEARCHES), FLATNESS_BINS):
+            x, y = _curve(reach[kind], sample.needed[kind], min(FLATNESS_MISSES * misses, 0.9), bins, first)
+            own = np.interp(np.maximum(needs, 2 * first), y, x, left=-HUGE, right=HUGE)
+            if kind is blends:  # which say nothing of queries with less reach than theirs
+                own = np.maximum(own, np.quantile(reach[kind], 0.1))
+            adds = (own < most_reach) & (edge < most_flat)
+            steps.append((own[adds], np.full(adds.sum(), edge), probes[adds]))
+    *bounds, probes = (np.concatenate(column).astype(np.float32).tolist() for column in zip(*steps, strict=True))
+    return Rule(first, tuple(zip(*bounds, map(int, probes), strict=True)), scale, WATCHED, remote)
 
 
 def _curve(hardness: Array, needed: Array, misses: float, bins: int, first: int) -> tuple[Array, Array]:
     """The middle of each bin of hardness, and its probes. Both rise."""
     parts = np.array_split(np.argsort(hardness, kind="stable"), bins)
     x = np.array([hardness[part[len(part) // 2]] for part in parts], np.float64)
-    y = np.maximum([np.quantile(needed[part], 1 - misses) for part in parts], first)
+    ordered = (np.sort(needed[part], axis=None) for part in parts)
+    y = np.maximum([own[round((1 - misses) * (len(own) - 1))] for own in ordered], first)
     y = np.sqrt(np.maximum.accumulate(y) * np.minimum.accumulate(y[::-1])[::-1])
     return x, y + 1e-6 * np.arange(bins)

@@ -94,7 +94,7 @@ class GpuEngine:
     def compile_ahead(self, design: Design, id_storage: str) -> None:
         card, codec, dim = self.card, design.codec, design.codec.kernel_dim
         compile_training(card, codec.dim, design.centres_inner_product, codec.slices)
-        keeps_terms = codec.copies_bytes and plan.keeps_terms(0, codec.code_size)
+        keeps_terms = plan.keeps_terms(codec, 0)
         in_bytes = codec.has_byte_tiles or (keeps_terms and plan.rounds_well(dim, 1, dim))
         tiling = plan.tiling(card, dim, in_bytes, anchored=not codec.by_tables)
         compile_ahead(

@@ -302,27 +302,30 @@ class InvertedIndex(Index[IVFStore]):
         max_memory: int | None = None,
         progress: bool = False,
     ) -> StoreSearch:
-        if not isinstance(nprobe, Probing):  # a sharded index sends its own
-            nprobe = self._probing if nprobe is None else Probing(whole_number(nprobe, "nprobe", at_least=1))
-        probing = self._suited(nprobe, len(store), lambda: sampling.rules_for(call, store))
+        def rules() -> sampling.Rules:
+            return sampling.rules_for(call, store)
+
+        if nprobe is None:
+            probing = self._suited(self._probing, len(store), store.taken, rules)
+        elif isinstance(nprobe, Probing):  # a sharded index sends its own
+            probing = self._suited(nprobe, len(store), 0, rules)
+        else:
+            probing = Probing(whole_number(nprobe, "nprobe", at_least=1))
         return StoreSearch(call, store, probing, self._refine, max_memory, progress)
 
     def _fitted(self, store: IVFStore) -> Probing:
+        """For use outside this index."""
         with self._call("fitting a rule") as call:
-            return (
-                self._suited(self._probing, len(store), lambda: sampling.rules_for(call, store))
-                if len(store)
-                else self._probing
-            )
+            return (self._search(call, store).probing if len(store) else self._probing).moved(-store.taken)
 
-    def _suited(self, probing: Probing, rows: int, rules: Callable[[], sampling.Rules]) -> Probing:
-        """A rule is fitted when it is first needed, and again when the index has grown or shrunk by much."""
-        if (known := self._refitted) and known[0] == probing and known[1].suits(rows):
+    def _suited(self, probing: Probing, rows: int, taken: int, rules: Callable[[], sampling.Rules]) -> Probing:
+        """A rule is fitted when it is first needed, and again when many rows have come or gone."""
+        if (known := self._refitted) and known[0] == probing and known[1].suits(rows, taken):
             return known[1]
-        if probing.suits(rows):
+        if probing.suits(rows, taken):
             return probing
         rule = rules()(probing.misses) if probing.misses else Rule(self.nlist)
-        self._refitted = probing, (suited := probing._replace(rows=rows, general=rule, usual=None))
+        self._refitted = probing, (suited := probing._replace(rows=rows, taken=taken, general=rule, usual=None))
         return suited
 
     def _tuned(self, call: IndexCall, recall: float, k: int, queries: Array, x: Array, ids: Array) -> float:
@@ -426,6 +429,7 @@ class InvertedIndex(Index[IVFStore]):
                 codecs = [contents.codec] if full is None else [contents.codec, full]
                 store = index._store.trained(Quantizer.of(design, coarse, codecs, rotation))
                 index._commit(call, _with_contents(call, store, contents))
+            index._probing = index._probing.moved(index._store.taken)
         return index
 
     def _add_contents(self, contents: IVFContents, highest_id: int) -> None:

@@ -44,6 +44,7 @@ class Trials:
 
     def __init__(self, call: IndexCall, store: IVFStore, truth: Truth, x: Array = None, ids: Array = None) -> None:
         self._call, self._store, self._truth, self._order = call, store, truth, None
+        self._taken = store.taken
         if ids is not None:
             self._order = store.engine.xp.argsort(ids)
             self._ascending = ids[self._order]
@@ -54,7 +55,8 @@ class Trials:
     def tuned(self, recall: float, refine: float) -> tuning.Tuned:
         store, search = self._store, partial(self._search, refine)
         rule_for = sampling.rules_for(self._call, store)
-        return tuning.tuned(search, rule_for, self._truth, store.design.nlist, len(store), recall, refine)
+        tuned = tuning.tuned(search, rule_for, self._truth, store.design.nlist, len(store), recall, refine)
+        return tuned._replace(probing=tuned.probing.moved(self._taken))
 
     def recall_with(self, refine: float) -> float:
         """With some fixed number of probes."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
+from warpbook.index.codecs import Codec
 from warpbook.index.codecs.pool import PAGE
 from warpbook.index.slabs import MOST_HELD, Slabs, cut_into_slabs
 from warpbook.runtime.arrays import Array
@@ -80,9 +81,14 @@ def in_range(unit: float) -> bool:
     return bool(2.0**-55 <= unit <= 2.0**25)
 
 
-def keeps_terms(slots: int, code_size: int) -> bool:
-    """Whether the rows' terms take little room, beside their codes and in all."""
-    return code_size >= 16 * TERMS_BYTES and slots * TERMS_BYTES <= MOST_TERM_BYTES
+def keeps_terms(codec: Codec, slots: int) -> bool:
+    """Whether the rows' terms are of use and take little room, beside their codes and in all."""
+    return codec.copies_bytes and codec.code_size >= 16 * TERMS_BYTES and slots * TERMS_BYTES <= MOST_TERM_BYTES
+
+
+def kept_bytes(codec: Codec, nlist: int, slots: int) -> int:
+    """What searches keep beside an index: the centres as a list, and the rows' terms."""
+    return 4 * round_up(nlist, PAGE) * round_up(codec.dim, 8) + keeps_terms(codec, slots) * slots * TERMS_BYTES
 
 
 def rounds_well(length: float, peak: float, dim: int) -> bool:

@@ -70,7 +70,8 @@ class StoreSearch:
         for members, view, rule in self._groups(filter, len(queries), None):
             probes = np.full(len(members), view.nprobe)
             if rule and rule.steps:
-                coarser = np.array([rule.first, *(step[2] for step in rule.steps[1::2]), nlist])  # each may be a search
+                more = sorted({step[2] for step in rule.steps})
+                coarser = np.array([rule.first, *more[1::2], nlist])  # each may be a search
                 for rows, chunk, budget in self._chunks(queries, members, view.nprobe, plan.USUAL_HITS, widens=True):
                     wanted = probes_for(
                         rule, self.engine.levels(view, chunk, budget), np.full(len(chunk), score), nlist

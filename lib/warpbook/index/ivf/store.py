@@ -42,13 +42,18 @@ class IVFStore:
     id_storage: str
     quantizer: Quantizer | None = None
     lists: Lists | None = None
+    taken: int = 0  # rows that were ever added, which shows how many have replaced others
 
     def __len__(self) -> int:
         return 0 if self.lists is None else self.lists.count
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.quantizer, self.lists) if part is not None)
+        """With what a GPU's searches keep, whether or not one has come yet."""
+        own = sum(part.nbytes for part in (self.quantizer, self.lists) if part is not None)
+        if self.quantizer is None or self.engine.xp is np:
+            return own
+        return own + plan.kept_bytes(self.design.codec, self.design.nlist, len(self.parts[1].ids))
 
     @property
     def host_nbytes(self) -> int:
@@ -127,7 +132,6 @@ class IVFStore:
                 coded = quantizer.encode(self.prepared(chunk), bad.flag)
                 lists = self._appended(lists, Batch(*coded, made(ids)[rows]))
                 del coded  # the budget holds one chunk's
-        added = replace(self, lists=lists)
         if bad:
             require_finite(x, "x")
             if (wider := (codec := quantizer.codecs[0]).widened()) is not codec:
@@ -136,7 +140,7 @@ class IVFStore:
             if narrow := " or ".join(codec.storage for codec in quantizer.codecs if codec.encode_kernels):
                 raise StorageError(f"x holds a value that is infinite in {narrow}; scale it down, or store float32")
             raise ValueError("x holds a value that is infinite in float32; every value must be finite")
-        return added if len(self) else replace(self, lists=lists.trimmed())
+        return replace(self, lists=lists if len(self) else lists.trimmed(), taken=self.taken + len(x))
 
     def _appended(self, lists: Lists, batch: Batch) -> Lists:
         """The batch's full rows may lie on the host if that is where they go."""
@@ -169,7 +173,7 @@ class IVFStore:
                 full = np.ascontiguousarray(run.vectors).view(np.uint8)
                 codes.append(full if lists.host_rows else call.place(full))
             lists = self._appended(lists, Batch(call.place(run.labels), tuple(codes), run.ids))
-        return replace(self, lists=lists if len(self) else lists.trimmed())
+        return replace(self, lists=lists if len(self) else lists.trimmed(), taken=self.taken + rows)
 
     def with_file(self, call: Call, runs: Iterable[Run], file: FileRows) -> Self:
         """This empty store with rows whose full ones stay in the `file`, at the numbers in the runs' `vectors`."""

@@ -56,7 +56,7 @@ class KernelCodec:
         is_close = self._spreads[codes.inner_product] <= plan.MOST_SPREAD * length
         anchored = codes.dim <= plan.MAX_ANCHORED_DIM and (anchor == "always" or (anchor == "close" and is_close))
         if anchored and is_close:
-            keeps_terms = is_dense and codec.copies_bytes and plan.keeps_terms(len(lists.ids), codec.code_size)
+            keeps_terms = is_dense and plan.keeps_terms(codec, len(lists.ids))
             step = (
                 codec.byte_unit()
                 if codec.has_tail

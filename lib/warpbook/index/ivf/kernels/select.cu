@@ -112,7 +112,7 @@ struct Stopping {
     if (remote) flatness *= fmaxf((nearest + most) / (most > 0 ? most : 1) / remote, 1);
     int probes = score_of(watched) < infinity() ? 0 : nlist;
     for (int i = lane(); i < step_count; i += WARP)
-      if (reach > steps[i].reach || flatness > steps[i].flatness) probes = max(probes, steps[i].probes);
+      if (fmaxf(reach, -1e38f) > steps[i].reach && fmaxf(flatness, -1e38f) > steps[i].flatness) probes = max(probes, steps[i].probes);
     probes = warp_reduce(probes, Max());
     if (lane()) return;
     limits[blockIdx.x] = score_of(kept);
