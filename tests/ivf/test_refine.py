@@ -154,7 +154,9 @@ def test_searches_that_come_again_answer_as_a_batch_does(device, vectors, refine
     index.nprobe = 3
     for change in (lambda: index.add(vectors(300, 19)), lambda: index.remove(index.search(queries, 1)[1])):
         change()
-        alone = [index.search(query[None], 5) for query in queries]
-        np.testing.assert_equal([np.vstack(part) for part in zip(*alone, strict=True)], index.search(queries, 5))
+        for deny in None, index.search(queries, 2)[1].ravel(), [0]:  # one recording serves both masks
+            alone = [index.search(query[None], 5, deny=deny) for query in queries]
+            together = index.search(queries, 5, deny=deny, max_memory=10**8)
+            np.testing.assert_equal([np.vstack(part) for part in zip(*alone, strict=True)], together)
     with pytest.raises(ValueError, match="NaN"):
         index.search(np.nan * queries[:1], 5)

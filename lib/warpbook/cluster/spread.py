@@ -142,7 +142,7 @@ class Spread:
             groups, waiting = waiting, []
             for group, best in self._best(groups, options, asked, k):
                 times = np.zeros(len(group.members), np.uint8)
-                if group.misses and shortlists.can_grow(group.length, self.rows):
+                if group.misses and group.length < self.rows:
                     times = shortlists.growths(best.scores, best.refined, k, group.misses)
                 yield group.members[times == 0], self._ranked(_part(best, times == 0), k)
                 for own in np.unique(times[times > 0]).tolist():

@@ -13,30 +13,27 @@ import numpy as np
 from warpbook.index.stopping import Probing, Rule
 from warpbook.runtime.arrays import Array
 
-SHORTEST, LONGEST = 24, 1 << 17  # rows. Fewer tell too little about the errors, and more take too much room.
-FEWEST_MISSES = 1e-4  # no shortlist can rule out all
+SHORTEST = 24  # rows. Fewer tell too little about the errors.
+MISSES, FEWEST_MISSES = 0.5, 1e-4  # times the probes', and at least, since no shortlist can rule out all
 
 # As in shortlists.cu.
 GROWTH, FAR_TOO_SHORT = 4, 0.5  # one that seems to lack this share of the best grows twice
-FEWEST_SCORES, MOST_COPIES = 16, 1024  # copies share one error, so a list of them grows until it shows others
+LONG, LONG_FACTOR = 2048, 8  # with so many rows, and so many times k, it grows no more: selecting would take too long
+FEWEST_SCORES = 16  # copies share one error, so a list of them grows until it shows others
 
 
 def misses_for(probing: Probing, rule: Rule | None, nlist: int) -> float:
     """The share of the best rows that a shortlist may lack, or 0 where it is as fixed as the probes."""
     is_fixed = rule is None or (rule is probing.usual and not rule.steps and rule.first < nlist)
-    return 0 if is_fixed or probing.recall is None else max(probing.misses, FEWEST_MISSES)
+    return 0 if is_fixed or probing.recall is None else max(MISSES * probing.misses, FEWEST_MISSES)
 
 
 def first_length(k: int, refine: float, misses: float, rows: int) -> int:
     return min(max(math.ceil(refine * k), SHORTEST * bool(misses)), rows)
 
 
-def can_grow(length: int, rows: int) -> bool:
-    return length < min(rows, LONGEST)
-
-
 def grown(length: int, times: int, rows: int) -> int:
-    return int(min(length * GROWTH**times, rows, LONGEST))
+    return int(min(length * GROWTH**times, rows))
 
 
 def lengthen(search: Callable[[Array, int], Array | None], members: Array, length: int, rows: int) -> None:
@@ -45,7 +42,7 @@ def lengthen(search: Callable[[Array, int], Array | None], members: Array, lengt
     while waiting:
         parts = waiting.pop(length := min(waiting))
         some = parts[0] if len(parts) == 1 else np.sort(np.concatenate(parts))
-        if (times := search(some, length)) is not None and can_grow(length, rows):
+        if (times := search(some, length)) is not None and length < rows:
             for own in np.unique(times[times > 0]).tolist():
                 waiting.setdefault(grown(length, own, rows), []).append(some[times == own])
 
@@ -68,7 +65,8 @@ def growths(by_codes: Array, refined: Array, k: int, misses: float) -> Array:
     lacking = length / k * density * (_tail_ratio(margin - blur) - _tail_ratio(margin))
     times = np.uint8(lacking > misses) + np.uint8(lacking > max(misses, FAR_TOO_SHORT))
     are_copies = 1 + (by_codes[:, 1:] != by_codes[:, :-1]).sum(axis=1) < FEWEST_SCORES
-    return np.where(are_copies, length < MOST_COPIES, times) * np.isfinite(refined).all(axis=1)
+    most = sum(own < max(LONG, LONG_FACTOR * k) for own in (length, GROWTH * length))
+    return np.minimum(np.where(are_copies, 1, times), most) * np.isfinite(refined).all(axis=1)
 
 
 def in_order_of(listed: Array, found: Array, scores: Array) -> Array:

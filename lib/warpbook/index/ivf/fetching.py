@@ -18,7 +18,7 @@ from warpbook.runtime.workspace import Workspace
 from warpbook.search.sources import distinct_rows
 
 FEW_ROWS = 1 << 15  # cross the bus sooner than they are sorted
-BLOCKS_A_SM = 16
+BLOCKS_A_SM = 2  # fill the bus, and read the rows more nearly in order than more would
 
 
 def fetching_bytes(host: HostRows) -> int:

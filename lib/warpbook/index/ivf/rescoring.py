@@ -30,6 +30,7 @@ class Rescoring(NamedTuple):
     ) -> Array | None:
         """The queries are turned and padded. With `misses` it gives `growths`, and sets the `alarm` if any is not 0."""
         (view, scanner, filter, misses), (by_codes, slots), places = self, listed, None
+        scanner = scanner._replace(hidden=None)  # no hidden row is listed, and a recording would outlive the mask
         card, count, length = scanner.card, len(queries), slots.shape[1]
         if view.vectors.host_rows is not None:
             (pool, places), prepared = fetched_once(card, workspace, view.vectors, slots), scanner.prepared

@@ -12,7 +12,7 @@ struct Shortlists {
 };
 
 constexpr double FAR_TOO_SHORT = 0.5;
-constexpr int FEWEST_SCORES = 16, MOST_COPIES = 1024;
+constexpr int GROWTH = 4, LONG = 2048, LONG_FACTOR = 8, FEWEST_SCORES = 16;
 
 // Over a shortlist: its true scores less the codes', their squares, the codes' scores, and how many of those differ.
 struct Sums {
@@ -23,12 +23,14 @@ __device__ inline double tail_ratio(double x) { return (sqrt(x * x + 2.546479089
 
 // As `growths` in shortlists.py.
 __device__ inline int growths(const Shortlists& lists, const Sums& sums, double last, double kth, int k) {
-  if (sums.distinct < FEWEST_SCORES) return lists.length < MOST_COPIES;
+  const i64 enough = max(i64(LONG), i64(LONG_FACTOR) * k);
+  const int most = (lists.length < enough) + (GROWTH * lists.length < enough);
+  if (sums.distinct < FEWEST_SCORES) return min(1, most);
   const double mean = sums.errors / lists.length, scatter = sqrt(sums.squares / lists.length - mean * mean);
   const double margin = (last + mean - kth) / scatter, blur = scatter / (last - sums.scores / lists.length);
   const double density = expf(margin > 0 ? -margin * margin / 2 : 0) * 0.3989422804014327;
   const double lacking = density * lists.length / k * (tail_ratio(margin - blur) - tail_ratio(margin));
-  return (lacking > lists.misses) + (lacking > fmax(lists.misses, FAR_TOO_SHORT));
+  return min((lacking > lists.misses) + (lacking > fmax(lists.misses, FAR_TOO_SHORT)), most);
 }
 
 template <class Codec, int TEAM>
