@@ -73,6 +73,9 @@ class Prices(NamedTuple):
     wide_work: float = 2.12
     wide_odd: float = 0.617
     wide_memory: float = 0.477
+    # a last wave that is cut up: once, and each piece of a task
+    cut_start: float = 4.0
+    cut_piece: float = 0.8
     # the thin kernels: a launch, each megabyte, each warp, each 256 results of a warp, and those for each slab
     thin_start: float = 4.58
     thin_memory: float = 0.487
@@ -161,9 +164,17 @@ def native(card: Card, product: Product, plan: Tiled | Wide | Thin, price: Price
     start, tiles = packing(card, seen, plan, price), tiled(card, seen, plan, price)
     tried = 1.0  # the part of the tiles that hard values send through both splits
     if tilings.sample_size(card, plan, seen):
-        start, tried = start + price.sample, 1 / _waves(card, seen, plan)
-    best = start + tiles + _add_splits(card, seen, plan, price)
+        start, tried = start + price.sample, 1 / ceil_div(tilings.tried_tasks(card, plan, seen), card.sm_count)
+    best = start + tiles + _spared(card, seen, plan, price) + _add_splits(card, seen, plan, price)
     return Estimate(best, start + tried * tiles + wide(card, seen, plan.fallback, price) - price.wide_start)
+
+
+def _spared(card: Card, product: Product, plan: Tiled, price: Prices) -> float:
+    if not plan.spares_last_wave:
+        return 0
+    pieces = tilings.last_wave(card, plan, product)[1]
+    piece = plan.fallback._replace(k_per_split=TILE_K * ceil_div(_depth(product, plan, TILE_K), pieces))
+    return price.cut_start + price.cut_piece * pieces + _wide_task(card, product, piece, price)
 
 
 def copying(card: Card, megabytes: float, launches: int) -> float:
@@ -186,18 +197,21 @@ def tiled(card: Card, product: Product, plan: Tiled, price: Prices) -> float:
     tile = _tile(card, adding * (path.packed if packs_a else path.as_read), width)
     task = price.task + _stores(card, product, plan, price) + _depth(product, plan, TILE_K) * tile
     memory = price.tiled_memory * _slowness(card).memory * sum(_traffic(product))
-    return _longest(_waves(card, product, plan) * task, memory)
+    return _longest(ceil_div(tilings.tried_tasks(card, plan, product), card.sm_count) * task, memory)
 
 
 def wide(card: Card, product: Product, plan: Wide, price: Prices) -> float:
+    memory = price.wide_memory * _slowness(card).memory * sum(_traffic(product))
+    busy = _waves(card, product, plan) * _wide_task(card, product, plan, price)
+    return price.wide_start + _longest(busy, memory) + _add_splits(card, product, plan, price)
+
+
+def _wide_task(card: Card, product: Product, plan: Wide, price: Prices) -> float:
     width, operands = plan.columns / TILE_ROWS, (product.a, product.b.transposed)
     odd = (layout(operands[0], 4) == "STRIDED") + (layout(operands[1], 4) == "STRIDED") * width
     adding = price.wide_tile + price.wide_work * width + price.wide_odd * odd
     stage = _tile(card, adding * PATHS[path_of(card)].wide, 2 * width) * WIDE_K / TILE_K
-    task = price.wide_task + _stores(card, product, plan, price) + _depth(product, plan, WIDE_K) * stage
-    memory = price.wide_memory * _slowness(card).memory * sum(_traffic(product))
-    busy = _waves(card, product, plan) * task
-    return price.wide_start + _longest(busy, memory) + _add_splits(card, product, plan, price)
+    return price.wide_task + _stores(card, product, plan, price) + _depth(product, plan, WIDE_K) * stage
 
 
 def _tile(card: Card, on_h100: float, products: float) -> float:

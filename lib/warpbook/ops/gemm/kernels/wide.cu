@@ -95,7 +95,7 @@ __device__ __forceinline__ void fill_stages(const Arguments<float>& given, const
 
 template <int COLUMNS, class Stage, class Turns>
 __device__ __forceinline__ void sum_products(typename Stage::Ring& ring, const Turns& turns, int length, Results<COLUMNS>& results) {
-  WideSums<COLUMNS> sums(shared_address(dynamic_shared()) + Stage::Ring::BYTES);
+  WideSums<COLUMNS> sums(shared_address(dynamic_shared()) + Stage::Ring::BYTES, length);
   Stage stage(ring);
 #pragma unroll 1
   for (; length > 0; length -= WIDE_K) {
@@ -115,17 +115,21 @@ __device__ __forceinline__ void sum_products(typename Stage::Ring& ring, const T
 // Each warp leaves its results for a piece in the scratch. The last to do so adds them all up in order, and returns true.
 template <int COLUMNS>
 __device__ __forceinline__ bool join_pieces(const Doubts& doubts, const Doubts::Pending& own, u32 number, Results<COLUMNS>& results) {
-  const auto place = [&](u32 piece, int i) { return doubts.pieces + (piece * results.SIZE + i) * CONSUMERS + threadIdx.x; };
+  constexpr int QUADS = Results<COLUMNS>::SIZE / 4;
+  const auto start_of = [&](u32 piece) { return reinterpret_cast<float4*>(doubts.pieces) + piece * QUADS * CONSUMERS + threadIdx.x; };
 #pragma unroll
-  for (int i = 0; i < results.SIZE; ++i) __stcg(place(number, i), results[i]);
+  for (int i = 0; i < QUADS; ++i) __stcg(start_of(number) + i * CONSUMERS, {results[4 * i], results[4 * i + 1], results[4 * i + 2], results[4 * i + 3]});
   if (!doubts.is_last_piece(own, number)) return false;
-  Sums<COLUMNS> sums;
+  double sums[QUADS][4] = {};
 #pragma unroll 1
   for (u32 piece = 0; piece < uniform(own.pieces); ++piece)
 #pragma unroll
-    for (int i = 0; i < results.SIZE; ++i) sums.recent[i] += __ldcg(place(number - own.piece + piece, i)), sums.fold(i);
+    for (int i = 0; i < QUADS; ++i) {
+      const float4 x = __ldcg(start_of(number - own.piece + piece) + i * CONSUMERS);
+      sums[i][0] += x.x, sums[i][1] += x.y, sums[i][2] += x.z, sums[i][3] += x.w;
+    }
 #pragma unroll
-  for (int i = 0; i < results.SIZE; ++i) results[i] = sums.total[i] + sums.recent[i];
+  for (int i = 0; i < results.SIZE; ++i) results[i] = sums[i / 4][i % 4];
   return true;
 }
 #endif

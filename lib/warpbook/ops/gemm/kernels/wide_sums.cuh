@@ -16,7 +16,7 @@ class WideSums {
 
   static constexpr int BYTES = Own::SIZE * CONSUMERS * sizeof(float);
 
-  __device__ __forceinline__ explicit WideSums(u32 memory) : memory(memory) {
+  __device__ __forceinline__ explicit WideSums(u32 memory, int length) : memory(memory), length(length) {
 #pragma unroll
     for (int i = 0; i < Own::SIZE; i += 4) totals(i) = {};
   }
@@ -42,11 +42,11 @@ class WideSums {
         for (int row = 0; row < 2; ++row) make_room(row, warp_reduce<4>(peaks[row], Max()), b_peak);
       }
       if (uniform(b_is_huge && Tiles::get(b, Tiles::REST_PEAK) != 0)) {
-        if (!all_agree([&] { return hides(0, peaks[0] * scales[0]) & hides(1, peaks[1] * scales[1]); }))
+        if (!all_agree([&] { return hides(0, 2 * LEAST_WHOLE, peaks[0] * scales[0]) & hides(1, 2 * LEAST_WHOLE, peaks[1] * scales[1]); }))
           add_rest(values, b, [&](float x, int row) { return x * scales[row]; });
         b = next_tiles();
       }
-      if (!all_agree([&] { return hide_own_rest(b_peak * b_scale); })) take_own_rest(values, b);
+      take_own_rest(values, b, b_peak * b_scale);
     }
 #pragma unroll
     for (int step = 0; step < WIDE_STEPS; ++step) split_step(values[step], a[step], [&](float x, int row) { return x * scales[row]; });
@@ -93,7 +93,8 @@ class WideSums {
   }
 
  private:
-  static constexpr u32 CHAINS_IN_A_FOLD = 4;
+  static constexpr u32 CHAINS_IN_A_FOLD = 6;
+  static constexpr int LOWERING = 12;          // a lift falls by at least this much, so that it seldom has to
   static constexpr int LARGEST_PRODUCT = 100;  // the sum of two lifted values' exponents, which leaves room for the longest k
 
   // The small terms come first, since the tensor cores cut each term off below the largest that they have summed.
@@ -131,7 +132,7 @@ class WideSums {
   __device__ Quad<float>& totals(int first) const { return shared_pointer<Quad<float>>(memory)[first / 4 * CONSUMERS + threadIdx.x]; }
 
   __device__ __forceinline__ void end_chain() {
-    if (++chains % CHAINS_IN_A_FOLD) return;
+    if (++chains < CHAINS_IN_A_FOLD) return;
 #pragma unroll
     for (int first = 0; first < Own::SIZE; first += 4) {
       Quad<float> four = totals(first);
@@ -143,13 +144,14 @@ class WideSums {
       }
       totals(first) = four;
     }
-    lowered[0] = lowered[1] = 1;
+    chains = 0, lowered[0] = lowered[1] = 1;
   }
 
   // Lowers a row until its sums cannot overflow, or would do so in plain arithmetic too.
   __device__ __forceinline__ void make_room(int row, float peak, float b_peak) {
     const int b_lift = Tiles::lift(b_peak), for_sums = max(LARGEST_PRODUCT - exponent_of(peak) - exponent_of(b_peak), 0);
-    const int lift = min(min(lifts[row], for_sums), LARGEST_EXPONENT - exponent_of(peak) + b_lift);
+    const int most = min(for_sums, LARGEST_EXPONENT - exponent_of(peak) + b_lift);
+    const int lift = min(lifts[row], most > 0 ? most / LOWERING * LOWERING : most);
     if (__any_sync(ALL_LANES, lift != lifts[row])) {
       const float factor = power_of_two(lift - lifts[row]);
       floors[row] *= factor, lowered[row] *= factor;
@@ -160,12 +162,13 @@ class WideSums {
     lifts[row] = lift, scales[row] = power_of_two(lift - b_lift);
   }
 
-  // Whether a row's sizes are so large that a rest, over the longest k, is lost in their last bit. It meets values up to `peak`.
-  __device__ __forceinline__ bool hides(int row, float peak) const { return floors[row] >= LEAST_WHOLE * 2 * 0x1p22f * 0x1p24f * peak; }
+  // Whether a row's sizes are so large that an error in every value of k is lost in their last bit.
+  __device__ __forceinline__ bool hides(int row, float loss, float peak) const { return floors[row] >= loss * 0x1p24f * length * peak; }
 
+  // Left among the other values, A's rest loses only the parts that are subnormal.
   __device__ __forceinline__ bool hide_own_rest(float b_peak) const {
-    const auto has_none = [&](int row) { return scales[row] >= power_of_two(FULL_LIFT); };
-    return (has_none(0) | hides(0, b_peak)) & (has_none(1) | hides(1, b_peak));
+    const auto in_row = [&](int row) { return (scales[row] >= power_of_two(FULL_LIFT)) | hides(row, 0x1p-123f, b_peak); };
+    return in_row(0) & in_row(1);
   }
 
   // Whether a test of the floors holds in the whole warp, if need be once they are brought up to date.
@@ -179,14 +182,14 @@ class WideSums {
     return __all_sync(ALL_LANES, test());
   }
 
-  // Adds the products of A's rest, and leaves zeros in its place.
-  __device__ __forceinline__ void take_own_rest(Values& values, u32 b) {
+  // Adds the products of A's rest where they could matter, and leaves zeros in its place.
+  __device__ __forceinline__ void take_own_rest(Values& values, u32 b, float b_peak) {
+    if (__all_sync(ALL_LANES, hide_own_rest(b_peak))) return;
     const float limits[2] = {rest_limit(exponent_of(scales[0])), rest_limit(exponent_of(scales[1]))};
-    bool has_rest = false;
-#pragma unroll
-    for (int row = 0; row < 2; ++row)
-      has_rest |= limits[row] != 0 && min(values[0].least_key(row), values[1].least_key(row)) < magnitude_key(limits[row]);
-    if (!__any_sync(ALL_LANES, has_rest)) return;
+    const auto in_row = [&](int row) { return (limits[row] != 0) & (min(values[0].least_key(row), values[1].least_key(row)) < magnitude_key(limits[row])); };
+    const bool has_rest = __any_sync(ALL_LANES, in_row(0) | in_row(1));
+    if (!has_rest && chains < CHAINS_IN_A_FOLD - 1) return;  // a look at the floors now and then may spare all these checks
+    if (all_agree([&] { return hide_own_rest(b_peak); }) || !has_rest) return;
     add_rest(values, b, [&](float x, int row) { return fabsf(x) < limits[row] ? x * (scales[row] * power_of_two(REST_LIFT)) : 0; });
 #pragma unroll
     for (int i = 0; i < 2 * WIDE_STEPS; ++i)
@@ -206,8 +209,9 @@ class WideSums {
   }
 
   const u32 memory;
+  const float length;
   Own recent = {};
-  u32 chains = 0;
+  u32 chains = 0;  // since the last fold
   float b_scale = power_of_two(FULL_LIFT);
 
   // For each of this thread's two rows:
