@@ -125,6 +125,15 @@ def test_a_shortlist_grows_until_the_recall_holds(device, vectors, kind, metric)
     np.testing.assert_array_equal(index.search(queries[:4], k, deny=deny[:4], max_memory=100_000)[1], found[:4])
 
 
+@pytest.mark.filterwarnings("error")
+def test_tuning_counts_on_shortlists_that_grow(device, vectors):
+    index, x, queries = made(device, "rabitq", 32, bits=1, refine=1), vectors(1000, 32), vectors(300, 32, seed=1)
+    index.add(x)
+    assert index.tune(0.9, queries=queries[:200]) >= 0.9
+    true = costs_of(x, queries[200:], "l2").argsort(axis=1)[:, :10, None]
+    assert (index.search(queries[200:], 10)[1][:, None] == true).any(axis=2).mean() >= 0.9
+
+
 def test_exact_codes_need_no_longer_shortlist(device, vectors, monkeypatch):
     monkeypatch.setattr("warpbook.index.shortlists.grown", None)
     (index := made(device, "float16", refine=1)).add(vectors(700, 19))

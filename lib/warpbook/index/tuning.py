@@ -54,6 +54,9 @@ def tuned(
         own = recalls(by_rule(number))
         return assured(own, k, recall) >= recall if is_sure else bool(own.mean() >= fixed.mean() - NOT_WORTH_PROBES)
 
+    # Shortlists grow only with a rule, so one may reach what fixed probes cannot.
+    if needs_rule := bool(refine) and not is_sure and assured(recalls(by_rule(STRICTER_RULES)), k, recall) >= recall:
+        reached = is_sure = True
     if reached and not is_sure:  # too few queries to tell, or a recall that only the exact answer has
         probing = by_rule(1)._replace(nprobe=max(nprobe, untuned.nprobe))
         probing = probing if recalls(probing).mean() >= recall else by_rule(STRICTER_RULES)
@@ -63,10 +66,10 @@ def tuned(
         number = _first_that(suffices, -LAXER_RULES if knows_queries and recall > 0.7 else 0, STRICTER_RULES)
         probing = by_rule(max(number, 0))
         if knows_queries:
-            # A second round also lengthens the shortlists.
+            # With a rule, shortlists grow too.
             is_quicker = nprobe <= stopping.first_for(nlist) + ROUND_COST * (1 + refine) * nlist
-            probing = probing._replace(usual=Rule(nprobe) if is_quicker else by_rule(number).general)
-    return Tuned(probing, float(recalls(probing).mean()), reached)
+            probing = probing._replace(usual=Rule(nprobe) if is_quicker and not needs_rule else by_rule(number).general)
+    return Tuned(probing, measured := float(recalls(probing).mean()), reached or measured >= recall)
 
 
 def warn_of_shortfall(recall: float, tuned: Tuned, advice: str, stacklevel: int) -> None:
