@@ -8,6 +8,7 @@ import pytest
 import warpbook as wb
 from warpbook.index.graph import api, centres, knn_at_recall, lists, plan, search
 from warpbook.runtime.arrays import to_host
+from warpbook.search import results
 
 FREE = plan.Costs(least=100**2, cluster_queries=20, search=0, row=0, masked_row=0)
 
@@ -162,6 +163,19 @@ def test_it_takes_regions_if_the_card_has_no_room_for_lists(monkeypatch, taken):
     monkeypatch.setattr(lists, "available_bytes", lambda needed: 0)
     assert recall_of(wb.knn_graph(rows(600), 5, recall=0.5, device="cuda"), rows(600)) >= 0.5
     assert taken == ["regions"]
+
+
+@pytest.mark.parametrize("guess", [1, 9, 50, 100])
+def test_the_fewest_probes_are_found_from_any_guess(guess):
+    for least in range(1, 103):
+        exactly, roughly = (plan.fewest_probes(least.__le__, guess, 100, closeness) for closeness in (0, 0.1))
+        assert exactly is roughly is None if least > 100 else exactly == least <= roughly <= least / 0.9
+
+
+@pytest.mark.gpu
+def test_a_large_result_reaches_the_host_whole(monkeypatch, taken):
+    monkeypatch.setattr(results, "SMALL_RESULT", 100)
+    assert recall_of(wb.knn_graph(x := rows(700), 5, recall=0.8, device="cuda"), x) >= 0.8 and taken == ["lists"]
 
 
 def test_tasks_cover_each_row_and_visitor_of_a_list_once():

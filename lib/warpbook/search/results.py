@@ -6,6 +6,8 @@ import numpy as np
 
 from warpbook.runtime.arrays import Array, ArrayLike, as_output, is_cupy, to_host
 from warpbook.runtime.call import Call
+from warpbook.runtime.lazy import cp
+from warpbook.runtime.streaming import download
 from warpbook.search.vectors import Blocks, padding
 
 SMALL_RESULT = 1 << 22  # neighbours; so few surely fit, and a search that finds them in one block needs no copy
@@ -51,7 +53,10 @@ class Results:
                 self._arrays = parts
                 continue
             for array, part in zip(self._arrays or self._allocate(), parts, strict=True):
-                array[rows, :width] = part if is_cupy(array) == is_cupy(part) else to_host(part)
+                if is_cupy(part) and not is_cupy(array) and isinstance(rows, slice) and part.size > SMALL_RESULT:
+                    download(cp.ascontiguousarray(part), array[rows, :width])
+                else:
+                    array[rows, :width] = part if is_cupy(array) == is_cupy(part) else to_host(part)
         if width < self._shape[1]:
             missing = (padding(self._metric, self._dtypes[0]), -1)[self._skipped :]
             for array, value in zip(self._arrays or self._allocate(), missing, strict=True):

@@ -6,14 +6,15 @@ from warpbook.index.base import IndexCall, as_recall
 from warpbook.index.graph import plan
 from warpbook.index.graph.lists import search_lists
 from warpbook.index.graph.regions import search_regions
-from warpbook.index.graph.search import Search
+from warpbook.index.graph.search import Answers, Search
 from warpbook.ops import knn as exact
 from warpbook.runtime.arrays import Array, ArrayLike, is_cupy
 from warpbook.runtime.checks import whole_number
+from warpbook.runtime.lazy import cp
 from warpbook.runtime.memory import available_bytes, scratch_budget
 from warpbook.search.options import check_options
 from warpbook.search.results import Results, outputs
-from warpbook.search.vectors import METRICS, as_vectors, distance_type, naming_bad_rows
+from warpbook.search.vectors import METRICS, Blocks, as_vectors, distance_type, naming_bad_rows
 
 
 def knn_graph(
@@ -81,5 +82,19 @@ def _approximately(
     budget, is_graph = scratch_budget(call.card, max_memory), queries is None
     search = Search(call, rows if is_graph else given, rows, k, metric, is_graph, recall, budget, max_memory)
     truth = search.truth()
-    answers = search_lists(search, truth) or search_regions(search, truth)
-    return answers and results.collect(search.completed(answers, progress))
+    if not (answers := search_lists(search, truth) or search_regions(search, truth)):
+        return None
+    answers, needed = search.completed(answers, progress), 16 * k * len(given) + 2 * budget
+    if call.card and not is_cupy(given) and max_memory is None and needed <= available_bytes(needed):
+        return results.collect(_in_order(answers, len(given)))
+    return results.collect(answers)
+
+
+def _in_order(answers: Answers, queries: int) -> Blocks:
+    """As one block on the card, which sorts them far sooner than the host."""
+    whole: list[Array] = []
+    for numbers, found in answers:
+        whole = whole or [cp.empty((queries, part.shape[1]), part.dtype) for part in found]
+        for array, part in zip(whole, found, strict=True):
+            array[numbers] = part
+    yield slice(queries), (whole[0], whole[1])

@@ -13,9 +13,10 @@ from warpbook.ops.knn import knn
 from warpbook.runtime.arrays import Array, array_module, to_host
 
 TRAINING_ROWS_PER_LIST, TRAINING_ITERATIONS = 64, 6  # less than `build_index`, for lists that are used once
+ITERATIONS_BY_LENGTH = 14  # These are only trained for a long search.
 JUDGED_QUERIES, SIZING_STRIDE, ANGLE_ROWS = 400, 8, 128
 LENGTH_WEIGHT = 0.5  # of a length, times the root of the rows' effective dimension
-SPREAD_WEIGHT = 0.7  # Below 1, since a list that is farther on average also has more rows that are much nearer.
+SPREAD_WEIGHT = 0.8  # Below 1, since a list that is farther on average also has more rows that are much nearer.
 REPAYING_TRAININGS = 24  # A search that takes as many pairs as these repays one more.
 
 
@@ -30,7 +31,8 @@ class Centres(NamedTuple):
     @classmethod
     def trained(cls, training: Array, count: int, stretch: float) -> "Centres":
         steps, dim = kmeans.steps_for(training), training.shape[1]
-        means = steps.train_centres(_with_lengths(training, stretch), count, iterations=TRAINING_ITERATIONS)
+        iterations = ITERATIONS_BY_LENGTH if stretch else TRAINING_ITERATIONS
+        means = steps.train_centres(_with_lengths(training, stretch), count, iterations=iterations)
         xp = array_module(means)
         values, spreads = xp.ascontiguousarray(means[:, :dim]), xp.zeros(count, np.float32)
         if stretch:

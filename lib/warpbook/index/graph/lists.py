@@ -23,6 +23,7 @@ from warpbook.search.vectors import PREPARING_BYTES, Found, needs_preparing, pre
 
 SOURCE = Path(__file__).parent / "kernels" / "lists.cu"
 SCALING_ROWS, UNCLIPPED_SHARE = 256, 0.95
+TRIAL_SAMPLES = 15  # Trying some number of probes takes as long as the search does for so many samples.
 MOST_FAILED = 0.05  # of the queries, that have too many candidates and so are searched exactly
 
 
@@ -87,12 +88,10 @@ def search_lists(search: Search, truth: Truth) -> Answers | None:
         are_near = distances <= limit if search.metric == "l2" else distances >= limit
         return failed.mean() <= MOST_FAILED and search.has_recall(are_near | failed)
 
-    too_few, enough = estimate.probes // 2, min(2 * estimate.probes + plan.LEAST_NEAREST, plan.most_probes(lists.count))
-    if not suffices(enough):
+    most = min(2 * estimate.probes + plan.LEAST_NEAREST, plan.most_probes(lists.count))
+    closeness = min(TRIAL_SAMPLES * len(truth.numbers) / len(search.queries), 1 / 8)
+    if (enough := plan.fewest_probes(suffices, estimate.probes, most, closeness)) is None:
         return None
-    while enough - too_few > max(1, enough // 32):
-        middle = (too_few + enough) // 2
-        too_few, enough = (too_few, middle) if suffices(middle) else (middle, enough)
     # Queries from one list probe much the same others, so a block of them reads fewer.
     return lists.answers(to_host(lists.order) if search.is_graph else np.arange(len(search.queries)), enough)
 

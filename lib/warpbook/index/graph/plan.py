@@ -1,6 +1,7 @@
 """The sizes of a search at a recall: pure functions of shapes and the card."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -16,11 +17,11 @@ BUCKETS, BUCKET_ROWS, NO_SCORE = 256, 4, -(1 << 28)  # as in lists.cu
 
 LISTS_PER_ROOT = 4  # times √rows
 MOST_PROBED_SHARE = 1 / 4  # of the lists or the rows; with more, exact search is about as quick
-NEAREST_SHARE, LEAST_NEAREST = 1 / 6, 8  # of the probes, whose rows set a query's threshold
+NEAREST_SHARE, LEAST_NEAREST = 1 / 12, 8  # of the probes, whose rows set a query's threshold
 SPARE_CANDIDATES = 0.2  # as a share of k; measuring these too makes up for rounding
 MOST_TILES = 8  # of a task
 LEAST_ROUNDS = 4  # that rows go through all buckets, so that near ones seldom share one
-TASK_VISITS = 3072  # enough to pay for loading the tiles, few enough to share out a popular list
+TASK_VISITS = 8192  # enough to pay for loading the tiles, few enough to share out a popular list
 BLOCK_QUERIES_PER_LIST = 16  # more queries at a time would not stay in L2
 ROW_BYTES = 40  # beside its values: its bias and place, and its label while it is sorted
 
@@ -56,6 +57,18 @@ def list_count(rows: int) -> int:
 
 def most_probes(lists: int) -> int:
     return int(MOST_PROBED_SHARE * lists)
+
+
+def fewest_probes(suffices: Callable[[int], bool], guess: int, most: int, closeness: float) -> int | None:
+    """Steps away from the guess, and then bisects until at most that share of the probes could still be saved."""
+    step, too_few, enough = max(1, guess // 14), 0, most + 1
+    probes = guess + step
+    while too_few < most and (enough > most or enough - too_few > max(1, closeness * enough)):
+        probes = min(max(probes, too_few + 1), enough - 1)
+        too_few, enough = (too_few, probes) if suffices(probes) else (probes, enough)
+        probes = too_few + step if enough > most else (too_few + enough) // 2 if too_few else enough - step
+        step *= 3
+    return enough if enough <= most else None
 
 
 def centre_stride(probes: int) -> int:

@@ -125,7 +125,8 @@ __device__ __forceinline__ void load_tiles(const Join& args, const Task& task, i
   __syncthreads();
 }
 
-__host__ __device__ constexpr int groups_for(int held) { return held <= 3 ? 3 : 2; }  // as many as have the registers
+// As many as have the registers. Hopper reads the tiles without any.
+__host__ __device__ constexpr int groups_for(int held) { return ARCH == 90 && held == 1 ? 4 : held <= (ARCH == 90 ? 3 : 2) ? 3 : 2; }
 
 // A block takes a task. Its warpgroups each take 64 visitors at a time through all of its tiles, and never wait for each
 // other, so one multiplies while the others gather queries or read scores. A vector is PASSES times HELD slabs.
