@@ -12,6 +12,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,6 +70,20 @@ def random_cases(seed: int) -> Iterator[Case]:
             yield Case(batch, m, n, k, rng.random() < 0.5, rng.random() < 0.5)
 
 
+def layer_cases(seed: int) -> Iterator[Case]:
+    """A dense layer's products: forwards, backwards, and for its weights."""
+    rng = random.Random(seed)
+    while True:
+        inputs, outputs, rows = (128 * round(2 ** rng.uniform(*bits)) for bits in ((1, 5), (1, 5), (3, 9)))
+        if 2 * inputs * outputs * rows <= MOST_FLOPS:
+            yield Case(1, rows, outputs, inputs, False, rng.random() < 0.5)
+            yield Case(1, outputs, inputs, rows, True, False)
+
+
+def cases(count: int, seed: int) -> list[Case]:
+    return [*islice(random_cases(seed), count - count // 4), *islice(layer_cases(seed), count // 4)]
+
+
 def plans_to_time(card: Card, case: Case) -> list[Plan]:
     """cuBLAS, and the most promising of each kind of ours: prices matter only where a choice is close."""
     product = case.product()
@@ -79,7 +94,8 @@ def plans_to_time(card: Card, case: Case) -> list[Plan]:
         return list({(type(plan), getattr(plan, "packs_a", None)): plan for plan in tiles}.values())
     close = sorted((plan for plan in times if times[plan] < 3 * min(times.values())), key=times.__getitem__)
     kinds = ([plan for plan in close if isinstance(plan, kind)] for kind in KINDS.values())
-    return [None, *(plan for kind in kinds for plan in kind[:PLANS_OF_A_KIND])]
+    sparing = [plan for plan in close if isinstance(plan, Tiled) and plan.spares_last_wave]
+    return [None, *dict.fromkeys(plan for kind in (*kinds, sparing) for plan in kind[:PLANS_OF_A_KIND])]
 
 
 def calls(card: Card, count: int, seed: int) -> Iterator[tuple[Case, Plan, Callable[[], None]]]:
@@ -87,7 +103,7 @@ def calls(card: Card, count: int, seed: int) -> Iterator[tuple[Case, Plan, Calla
     a, b, c = cp.random.default_rng(0).standard_normal((3, MOST_VALUES), dtype="float32")
     for x in (a, b):
         x *= cp.exp(0.75 * c)  # real operands have long tails, which take the slower chain and a second packing
-    for _, case in zip(range(count), random_cases(seed), strict=False):
+    for case in cases(count, seed):
         for plan in plans_to_time(card, case):
             call = partial(gpu.launcher(card, case.product(), plan).launch, a, b, None, c, scalars=(1.0, 0.0))
             call()
@@ -101,7 +117,7 @@ def timed(timer: DeviceTimer, card: Card, case: Case, plan: Plan, call: Callable
 
 
 @app.command()
-def measure(file: Path, shapes: int = 400, seed: int = 0) -> None:
+def measure(file: Path, shapes: int = 500, seed: int = 0) -> None:
     card = choose_card("cuda")
     assert card is not None
     timer = DeviceTimer(cp, card)

@@ -51,28 +51,28 @@ class Prices(NamedTuple):
     blas_work: float = 19.4
     blas_matrix: float = 0.1  # each matrix of a batch, on one multiprocessor
     # the float16 split: its launches, each megabyte packed of A and of B, and each round that a packing block waits
-    tiled_start: float = 13.6
-    pack_a: float = 0.748
-    pack_b: float = 0.868
-    pack_round: float = 2.03
-    sample: float = 8.41  # one more launch
+    tiled_start: float = 13.4
+    pack_a: float = 0.726
+    pack_b: float = 0.774
+    pack_round: float = 1.28
+    sample: float = 3.95  # one more launch
     # each task, and each 128 columns of it, and what is added if they are stored one by one: along rows, or columns
-    task: float = 0.262
-    store: float = 2.61
-    odd_store: float = 8.91
-    transposed_store: float = 0.452
+    task: float = 0.845
+    store: float = 2.59
+    odd_store: float = 9.85
+    transposed_store: float = 0.713
     # each tile of k: its fixed part, each 128 columns, and splitting A
-    tile: float = 0.307
-    tile_work: float = 0.978
-    tile_split: float = 0.574
-    tiled_memory: float = 0.395
+    tile: float = 0.268
+    tile_work: float = 1.15
+    tile_split: float = 0.527
+    tiled_memory: float = 0.446
     # the wide split: a launch, each task, each TILE_K of k, each 128 columns of that, and odd layouts
-    wide_start: float = 6.46
-    wide_task: float = 0.104
-    wide_tile: float = 1.0
-    wide_work: float = 2.12
-    wide_odd: float = 0.617
-    wide_memory: float = 0.477
+    wide_start: float = 6.8
+    wide_task: float = 0.0825
+    wide_tile: float = 1.15
+    wide_work: float = 1.7
+    wide_odd: float = 0.561
+    wide_memory: float = 0.506
     # a last wave that is cut up: once, and each piece of a task
     cut_start: float = 4.0
     cut_piece: float = 0.8
@@ -91,9 +91,9 @@ class Prices(NamedTuple):
     load: float = 0.000361
     latency: float = 1.04
     # adding splits up: a launch, each split, and each megabyte
-    add_start: float = 3.64
-    add_split: float = 0.0284
-    add_memory: float = 1.02
+    add_start: float = 2.99
+    add_split: float = 0.0329
+    add_memory: float = 0.829
 
 
 class Portable(NamedTuple):
