@@ -5,10 +5,10 @@ queries: [10000, 100, 1]
 k: 10
 recall: 0.95
 recalls: [0.8, 0.9, 0.98]
-kinds: [flat, float16, int8, pq]
+kinds: [flat, int8, pq]
 peers: [faiss, flashlib, cuvs]
 allowed: [0.1, 0.01, 0.0001]
-rounds: 100
+rounds: 50
 large_rows: 100000000
 large_dim: 96
 budgets: [0.25, 0.6]

@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +92,9 @@ def _uncell(value: Any) -> Any:
 
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
-    cells = table.astype(object).map(without_paths).map(_cell).rename(columns=_cell)
+    cleaned = cache(without_paths)  # it asks the file system, and most texts repeat
+    cells = table.astype(object).map(lambda value: _cell((cleaned if type(value) is str else without_paths)(value)))
+    cells = cells.rename(columns=_cell)
     write_text(path, cells.to_csv(index=False, lineterminator="\n"))
 
 

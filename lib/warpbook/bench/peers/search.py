@@ -16,6 +16,7 @@ from warpbook.runtime.arrays import Array
 from warpbook.runtime.lazy import cp
 
 WINDOWS = (32, 64, 128, 256)  # of a graph search; FlashLib compiles anew for each
+FLASHLIB_PROBES = (8, 16, 32, 64, 96, 128, 256)  # with more it compiles for minutes, and its graph is far quicker
 
 
 def least_effort(efforts: Sequence[int], suffices: Callable[[int], bool]) -> int:
@@ -23,7 +24,7 @@ def least_effort(efforts: Sequence[int], suffices: Callable[[int], bool]) -> int
     low, high = -1, 0
     while not suffices(efforts[high]):
         if high == len(efforts) - 1:
-            raise Skip("does not reach this recall")
+            raise Skip(f"does not reach this recall with an effort of up to {efforts[-1]:,}")
         low, high = high, min(max(1, 2 * high), len(efforts) - 1)
     while high - low > 1:
         middle = (low + high) // 2
@@ -55,8 +56,8 @@ class FaissLists:
 
 class FlashLibLists:
     def __init__(self, x: Array, metric: str, nlist: int, training: Array) -> None:
-        self.library, self.efforts = _flashlib("ivf_flat", metric), [8, 16, 32, 64, 96, 128, 192, 256, 384, 512]
-        self.efforts = sorted({min(nprobe, nlist) for nprobe in self.efforts})
+        self.library = _flashlib("ivf_flat", metric)
+        self.efforts = sorted({min(nprobe, nlist) for nprobe in FLASHLIB_PROBES})
         options = {"niter": ITERATIONS, "train_size": len(training)}
         self.index = self.library.flash_ivf_flat_build(convert(x, "torch"), nlist, **options)
 

@@ -11,7 +11,7 @@ GROUP = tl.constexpr(8)  # rows of tiles that run together, and so share B in th
 # A tile's rows, columns and depth, its warps, and the stages of its pipeline.
 TILES = [(128, 128, 64, 8, 3), (128, 128, 32, 8, 3), (128, 64, 32, 4, 3), (64, 64, 32, 4, 4), (64, 16, 64, 4, 4)]
 CONFIGS = [triton.Config({"ROWS": m, "COLUMNS": n, "DEPTH": k}, warps, stages) for m, n, k, warps, stages in TILES]
-_briefly = partial(triton.testing.do_bench, warmup=1, rep=5)
+_briefly = partial(triton.testing.do_bench, warmup=0, rep=2)
 
 
 def _worth_trying(configs: list[Any], given: dict[str, Any], **_: Any) -> list[Any]:
