@@ -216,7 +216,8 @@ def test_gpu_arrays_in_and_out(trained, saved, vectors, id_storage):
     on_gpu.nprobe = 5
     on_host.add(x)
     misaligned = cp.asarray(np.append(np.float32(0), x))[1:].reshape(x.shape)
-    on_gpu.add(misaligned[:300])
+    for first in (0, 150):
+        assert on_gpu.add(misaligned[first : first + 150]).tolist() == list(range(first, first + 150))
     ids = on_gpu.add(cp.asfortranarray(misaligned[300:]), cp.arange(599, 299, -1, dtype=np.int32)[::-1])
     assert saved(on_gpu) == saved(on_host)
     np.testing.assert_equal([part.get() for part in on_gpu.search(misaligned[:9], 4)], list(on_host.search(x[:9], 4)))

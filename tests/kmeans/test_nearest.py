@@ -131,6 +131,21 @@ def test_rows_that_are_not_finite_are_flagged_and_spoil_no_others(on_device, val
 
 
 @pytest.mark.gpu
+def test_batches_of_one_shape_in_turn():
+    import cupy as cp
+
+    both = np.random.default_rng(5).normal(size=(5, 140, 25)).astype(np.float32)
+    centres, on_card, bad = gpu_nearest.Centres(cp.asarray(both[0, :, :24])), cp.asarray(both), cp.zeros(1, np.int32)
+    for batch, columns in enumerate([slice(24), slice(24), slice(1, 25), slice(1, 25)], 1):
+        labels = centres.nearest(on_card[batch, :, columns], bad)
+        np.testing.assert_array_equal(labels.get(), true_nearest(both[batch, :, columns], both[0, :, :24]))
+    assert not bad[0]
+    on_card[4, 139, 3] = np.inf
+    centres.nearest(on_card[4, :, 1:], bad)
+    assert bad[0]
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dim", [8, 200, 500])
 def test_blocks_that_take_many_jobs_in_many_launches(gpu_path, monkeypatch, dim):
     import cupy as cp

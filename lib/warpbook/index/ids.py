@@ -71,6 +71,11 @@ class Numbering:
         launch(self._card, IDS, "count_from", self._count, self.first, self._count, ids)
         return ids
 
+    def unwritten(self) -> Array:
+        """The `array`, for a caller whose own kernel fills it."""
+        self.array = cp.empty(self._count, np.int64)
+        return self.array
+
 
 def made(ids: Array | Numbering) -> Array:
     return ids.array if isinstance(ids, Numbering) else ids

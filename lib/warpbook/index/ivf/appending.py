@@ -1,6 +1,5 @@
 """Puts coded rows at the ends of their lists on a GPU, with kernels/append.cu."""
 
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from numpy.typing import DTypeLike
 from warpbook.index.codecs.pool import Pool
 from warpbook.index.ids import Numbering, made
 from warpbook.index.ivf import plan
-from warpbook.index.ivf.lists import Batch, Lists
+from warpbook.index.ivf.lists import Batch, Lists, changed
 from warpbook.index.ivf.structs import APPEND, AppendedRows, PoolCopy, padded
 from warpbook.runtime.arrays import Array, is_cupy, to_host
 from warpbook.runtime.devices import Card
@@ -39,13 +38,18 @@ def append(card: Card, lists: Lists, batch: Batch) -> Lists:
             lists = append(card, lists, Batch(batch.labels[part], codes, made(batch.ids)[part]))
         return lists
 
-    counts_up, copies = isinstance(batch.ids, Numbering), [*map(_pool_copy, batch.codes, lists.pools), NO_POOL]
+    if isinstance(batch.ids, Numbering):
+        ids, first_id = batch.ids.unwritten(), batch.ids.first
+    else:
+        ids, first_id = None if on_host else cp.ascontiguousarray(cp.asarray(batch.ids), np.int64), None
+    copies = [*map(_pool_copy, batch.codes, lists.pools), NO_POOL]
     first_new = scratch(8 * nlist + 4 * rows + 4 * nlist * ceil_div(rows, plan.SEGMENT))
     ranks = first_new.data.ptr + 8 * nlist
     appended = AppendedRows(
         labels=cp.ascontiguousarray(batch.labels, np.int32),
-        ids=None if on_host or counts_up else cp.ascontiguousarray(cp.asarray(batch.ids), np.int64),
-        first_id=batch.ids.first if counts_up else 0,
+        ids=ids,
+        first_id=first_id or 0,
+        counts_up=first_id is not None,
         codes=copies[0],
         full_rows=copies[1],
         old=lists.ledger,
@@ -65,7 +69,7 @@ def append(card: Card, lists: Lists, batch: Batch) -> Lists:
         step.enqueue(stream, ceil_div(threads, step.threads), arguments)
     if on_host:
         lists.ids[appended.slots.get()] = to_host(made(batch.ids))
-    return replace(lists, ledger=appended.ledger, stored=lists.stored + rows)
+    return changed(lists, ledger=appended.ledger, stored=lists.stored + rows)
 
 
 @cache

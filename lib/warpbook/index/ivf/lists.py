@@ -36,6 +36,13 @@ class made_once(Generic[T]):
         return value
 
 
+def changed(state: T, **fields: object) -> T:
+    """`dataclasses.replace` in a fraction of its time, which a small add would notice."""
+    new, old = object.__new__(type(state)), vars(state)
+    vars(new).update({name: old[name] for name in state.__dataclass_fields__}, **fields)  # type: ignore[attr-defined]
+    return new
+
+
 def beside(array: Array, other: Array) -> Array:
     """`array` on the device where `other` lies."""
     return array_module(other).asarray(array) if is_cupy(other) else to_host(array)
@@ -164,9 +171,9 @@ class Lists:
                 new.data.copy_from_device_async(old.data, new.nbytes // pages * used, xp.cuda.get_current_stream())
             return new
 
-        return replace(
+        return changed(
             self,
-            pools=tuple(replace(old, pages=moved(old.pages, 1), tails=moved(old.tails, PAGE)) for old in self.pools),
+            pools=tuple(changed(old, pages=moved(old.pages, 1), tails=moved(old.tails, PAGE)) for old in self.pools),
             ids=moved(self.ids, PAGE),
             owners=moved(self.owners, 1),
             dead=moved(self.dead, PAGE, zeroed=True),

@@ -15,7 +15,7 @@ from warpbook.index.ids import made
 from warpbook.index.ivf import plan
 from warpbook.index.ivf.engine import Engine
 from warpbook.index.ivf.host_rows import HostRows
-from warpbook.index.ivf.lists import Batch, Lists, StoredVectors, beside
+from warpbook.index.ivf.lists import Batch, Lists, StoredVectors, beside, changed
 from warpbook.index.ivf.quantizer import BadRows, Design, Quantizer, train
 from warpbook.index.plan import training
 from warpbook.ops.kmeans import sample_rows
@@ -123,7 +123,7 @@ class IVFStore:
         if max_memory is None and not progress and call.holds(x) and self._is_small(x):
             coded = quantizer.encode(self.prepared(x), bad.flag)  # first, so that the card works while the host does
             lists = self._appended(lists.with_room(total, spare=True), Batch(*coded, ids))
-            made(ids)  # before the wait
+            del coded
         else:
             lists, chunk_rows = lists.with_room(total, spare=True), self._chunk_rows(call, x, max_memory)
             for rows, chunk, _ in stream_rows(call.card, x, chunk_rows, dtype=np.float32, progress=progress):
@@ -132,6 +132,7 @@ class IVFStore:
                 coded = quantizer.encode(self.prepared(chunk), bad.flag)
                 lists = self._appended(lists, Batch(*coded, made(ids)[rows]))
                 del coded  # the budget holds one chunk's
+        added = changed(self, lists=lists, taken=self.taken + len(x))  # before the wait
         if bad:
             require_finite(x, "x")
             if (wider := (codec := quantizer.codecs[0]).widened()) is not codec:
@@ -140,7 +141,7 @@ class IVFStore:
             if narrow := " or ".join(codec.storage for codec in quantizer.codecs if codec.encode_kernels):
                 raise StorageError(f"x holds a value that is infinite in {narrow}; scale it down, or store float32")
             raise ValueError("x holds a value that is infinite in float32; every value must be finite")
-        return replace(self, lists=lists if len(self) else lists.trimmed(), taken=self.taken + len(x))
+        return added if len(self) else changed(added, lists=lists.trimmed())
 
     def _appended(self, lists: Lists, batch: Batch) -> Lists:
         """The batch's full rows may lie on the host if that is where they go."""

@@ -6,7 +6,7 @@ from warpbook.index.codecs.pool import PAGE, Pool
 from warpbook.index.ivf.lists import Lists
 from warpbook.runtime.arrays import Array, is_cupy
 from warpbook.runtime.lazy import cp
-from warpbook.runtime.structs import Pointer, Struct, f32, f64, i32, i64
+from warpbook.runtime.structs import Bool, Pointer, Struct, f32, f64, i32, i64
 
 KERNELS = Path(__file__).parent / "kernels"
 APPEND, DIRECT, MULTIPLY, PERMITTED, PROBES, ROWS, SELECT, VISITS, WIDENING = (
@@ -205,6 +205,7 @@ class AppendedRows(Struct, source=APPEND):
     labels: Pointer
     ids: Pointer
     first_id: i64
+    counts_up: Bool
     codes: PoolCopy
     full_rows: PoolCopy
     old: Pointer

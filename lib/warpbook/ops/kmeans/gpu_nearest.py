@@ -1,7 +1,8 @@
 """Each row's nearest centre on the GPU: packs both, and launches the stages that candidates.cuh describes."""
 
-from functools import lru_cache
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from warpbook.runtime.structs import Bool, Pointer, Struct, f32, i32, scratch
 
 KERNELS = Path(__file__).parent / "kernels"
 PACK, SCAN, CHOOSE, SETTLE = (KERNELS / f"{name}.cu" for name in ("pack", "scan", "choose", "settle"))
+
+Stage: TypeAlias = tuple[Kernel, int, int]  # with its blocks and shared memory
 
 
 class PackedRows(Struct, source=KERNELS / "packed.cuh"):
@@ -94,6 +97,7 @@ class Centres:
     def __init__(self, values: Array, inner_product: bool = False, origin: Array | None = None) -> None:
         self.values, self.inner_product = values, inner_product
         self._card, self._layout = card_of(values), layout(values)
+        self._last: tuple[object, Callable[..., None]] | None = None
         slots = round_up(len(values), TILE_ROWS)
         self._packed = PackedCentres(
             values=matrix(values),
@@ -117,16 +121,21 @@ class Centres:
         return sum(array.nbytes for array in arrays)
 
     def nearest(self, x: Array, bad: Array | None = None) -> Array:
+        labels, shape = cp.empty(len(x), np.int32), (x.shape, x.strides, x.data.ptr % 16)
+        if (last := self._last) and last[0] == shape:  # as in a run of adds, where the card waits for each one's plan
+            last[1](x, bad, labels)
+            return labels
         # Moving the centres changes all of a row's inner products alike; moving the row would not.
         origin = None if self.inner_product else self._packed.origin
-        labels = cp.empty(len(x), np.int32)
-        chunks = plan.row_chunks(len(x), len(self.values))
-        for some, own in [(x, labels)] if len(chunks) == 1 else ((x[chunk], labels[chunk]) for chunk in chunks):
-            self.assign(pack_rows(self._card, some, origin, bad), own)
+        if len(chunks := plan.row_chunks(len(x), len(self.values))) == 1:
+            self._last = shape, _repeater(self._card, *self.assign(pack_rows(self._card, x, origin, bad), labels))
+        else:
+            for chunk in chunks:
+                self.assign(pack_rows(self._card, x[chunk], origin, bad), labels[chunk])
         return labels
 
-    def assign(self, rows: PackedRows, labels: Array, window_share: float = 1.0) -> None:
-        """Fills in `labels`. They are sure to be the nearest only with the whole window."""
+    def assign(self, rows: PackedRows, labels: Array, window_share: float = 1.0) -> tuple[Assignment, list[Stage]]:
+        """Fills in `labels`, and returns what it launched. They are sure to be nearest only with the whole window."""
         card, count, (k, dim) = self._card, len(labels), self.values.shape
         jobs = plan.assignment(card, count, k, dim)
         assignment = Assignment(
@@ -141,20 +150,33 @@ class Centres:
             block_rows=jobs.block_rows,
             window_share=window_share,
         )
-        arguments, stream = bytes(assignment), cp.cuda.get_current_stream().ptr
         both = self._layout if self._layout == layout(rows.values.data) else "ROWS"
-        for stage, blocks, shared in _stages(card, jobs, count, dim, both, self.inner_product):
+        choose = kernel(card, CHOOSE, plan.choose_kernel(both, dim))
+        stages = [
+            (kernel(card, SCAN, plan.scan_kernel(card, dim)), jobs.blocks, card.max_shared),
+            (choose, ceil_div(jobs.row_lanes * count, choose.threads), 0),
+            (kernel(card, SETTLE, plan.settle_kernel(both, self.inner_product)), ceil_div(count, jobs.block_rows), 0),
+        ]
+        arguments, stream = bytes(assignment), cp.cuda.get_current_stream().ptr
+        for stage, blocks, shared in stages:
+            stage.enqueue(stream, blocks, arguments, shared)
+        return assignment, stages
+
+
+def _repeater(card: Card, done: Assignment, stages: list[Stage]) -> Callable[[Array, Array | None, Array], None]:
+    """Packs and assigns other rows that are laid out like those that were `done`. It holds none of their memory."""
+    rows, padded = done.rows, done.bands * done.rows.band_rows
+    pack = kernel(card, PACK, f"pack_rows<{layout(rows.values.data)}>")
+    fill = done.filler("rows.values.data", "rows.bad", "labels", "candidates", "rows.tiles", "rows.sizes")
+    tiles = padded * done.slices * plan.CANDIDATES_BYTES
+    sizes = tiles + rows.sizes - rows.tiles.data.ptr
+
+    def run(x: Array, bad: Array | None, labels: Array) -> None:
+        room, stream = cp.cuda.alloc(sizes + padded * plan.ROW_SIZES_BYTES), cp.cuda.get_current_stream().ptr
+        flag = 0 if bad is None else bad if bad.__class__ is int else bad.data.ptr
+        arguments = fill(x.data.ptr, flag, labels.data.ptr, room.ptr, room.ptr + tiles, room.ptr + sizes)
+        pack.enqueue(stream, ceil_div(plan.OCTET * padded, pack.threads), arguments[: PackedRows.c_size])
+        for stage, blocks, shared in stages:
             stage.enqueue(stream, blocks, arguments, shared)
 
-
-@lru_cache(maxsize=256)
-def _stages(
-    card: Card, jobs: plan.AssignmentPlan, rows: int, dim: int, layout: str, inner_product: bool
-) -> list[tuple[Kernel, int, int]]:
-    """Each kernel with its blocks and shared memory. For a small add, the card waits while these are worked out."""
-    choose = kernel(card, CHOOSE, plan.choose_kernel(layout, dim))
-    return [
-        (kernel(card, SCAN, plan.scan_kernel(card, dim)), jobs.blocks, card.max_shared),
-        (choose, ceil_div(jobs.row_lanes * rows, choose.threads), 0),
-        (kernel(card, SETTLE, plan.settle_kernel(layout, inner_product)), ceil_div(rows, jobs.block_rows), 0),
-    ]
+    return run

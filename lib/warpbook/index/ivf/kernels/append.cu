@@ -18,8 +18,9 @@ struct PoolCopy {
 // A ledger is every list's size, then every list's last page, then the number of pages in use.
 struct AppendedRows {
   const int* labels;
-  const i64* ids;  // or null if they count up
+  i64* ids;
   i64 first_id;
+  bool counts_up;  // Then the ids are yet to be written, from the first on.
   PoolCopy codes, full_rows;
   const i64* old;  // the ledger from before the batch, which stays as it is
   i64* ledger;
@@ -98,7 +99,8 @@ __global__ void __launch_bounds__(128) scatter_rows(const AppendedRows batch) {
   else if (batch.full_rows.rows) copy_row<u32>(batch.full_rows, row, page, place);  // the number of a row on the host
   if (lane() % ROW_LANES) return;
   if (place == 0) batch.owners[page] = {list, int(position / PAGE)};
-  if (batch.pool_ids) static_cast<Id*>(batch.pool_ids)[page * PAGE + place] = batch.ids ? batch.ids[row] : batch.first_id + row;
+  if (batch.counts_up) batch.ids[row] = batch.first_id + row;
+  if (batch.pool_ids) static_cast<Id*>(batch.pool_ids)[page * PAGE + place] = batch.ids[row];
   else batch.slots[row] = page * PAGE + place;
 }
 

@@ -5,6 +5,7 @@
 constexpr int THREADS = 128, MAX_WORDS = 256;
 constexpr int GROUP = 8;  // The scan remembers groups of codewords: one compare per group, not per word.
 constexpr int QUAD = 4;   // The lanes that share a row of a product, each with a group of its own.
+constexpr int MOST_IN_TURN = 16;  // doubtful pieces that a warp measures together. With more, each lane takes its own.
 constexpr int DEPTH = 8;  // values that one product takes
 
 template <int WIDTH>
@@ -55,7 +56,7 @@ __device__ int nearest_of_all(Piece<WIDTH> piece, int owner, const Piece<WIDTH>*
 #pragma unroll
   for (int j = 0; j < WIDTH; ++j) piece[j] = __shfl_sync(ALL_LANES, piece[j], owner);
   const int count = max(words / WARP, 1);
-  const Match own = nearest_word<1>(piece, book, min(lane() * count, words - 1), count);
+  const Match own = nearest_word<2>(piece, book, min(lane() * count, words - 1), count);
   return warp_reduce(own.distance == warp_reduce(own.distance, Min{}) ? own.word : MAX_WORDS, Min{});
 }
 
@@ -216,7 +217,9 @@ __global__ void __launch_bounds__(THREADS) encode(const Encoding args) {
     const Leaders own = Leaders::gathered(leaders[r]);
     Match match = nearest_word<(WIDTH <= 8 ? GROUP : 1)>(pieces[r], book, own.first_word, GROUP);
     const float window = (WIDTH + 2) * 0x1p-18f * (pieces[r].squared_norm(scale) + match.distance * scale * scale + 1);
-    for (u32 unsure = __ballot_sync(ALL_LANES, !(own.second - own.best > window)); unsure; unsure &= unsure - 1) {
+    u32 unsure = __ballot_sync(ALL_LANES, !(own.second - own.best > window));
+    if (__popc(unsure) > MOST_IN_TURN) match = nearest_word<2>(pieces[r], book, 0, words), unsure = 0;
+    for (; unsure; unsure &= unsure - 1) {
       const int owner = __ffs(unsure) - 1, word = nearest_of_all(pieces[r], owner, book, words);
       if (lane() == owner) match.word = word;
     }
