@@ -79,7 +79,7 @@ def assignment(card: Card, rows: int, k: int, dim: int) -> AssignmentPlan:
     slice_tiles = min(range(longest, shortest - 1, -1), key=duration)
     slices = ceil_div(tiles, slice_tiles)
     # A warp takes its rows one after another, so a small batch spreads over more warps.
-    row_lanes = next((lanes for lanes in (32, 16, 8) if rows * lanes <= MAX_THREADS_PER_SM * card.sm_count), 4)
+    row_lanes = next((lanes for lanes in (32, 16, 8) if rows * lanes <= 2 * MAX_THREADS_PER_SM * card.sm_count), 4)
     wave = SETTLE_BLOCKS * card.sm_count
     block_rows = max(MIN_BLOCK_ROWS, ceil_div(rows, wave * ceil_div(rows, wave * MAX_BLOCK_ROWS)))
     return AssignmentPlan(
