@@ -95,7 +95,9 @@ class Pipeline {
                      :: "r"(to), "l"(from), "r"(bytes), "r"(full(next.stage)) : "memory");
     } else {
 #pragma unroll 8
-      for (int chunk = threadIdx.x - CONSUMERS; chunk < bytes / CHUNK_BYTES; chunk += LOADERS) {
+      for (int first = 0; first < bytes / CHUNK_BYTES; first += LOADERS) {
+        const int chunk = first + threadIdx.x % LOADERS;  // in this form, a fixed size needs no tests
+        if (chunk >= bytes / CHUNK_BYTES) continue;
         const uint4* source = static_cast<const uint4*>(from) + chunk;
         if constexpr (ARCH == 80)
           asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(to + chunk * CHUNK_BYTES), "l"(source) : "memory");

@@ -5,7 +5,7 @@ import struct
 import threading
 from array import array
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +57,12 @@ class Kernel:
         self.max_shared: int = card.max_shared - static_shared  # the most that `shared=` may be
         driver.funcSetAttribute(handle, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, self.max_shared)
 
+    def start_early(self) -> None:
+        """Lets its blocks start while the launch before it ends, which hides the gap between the two."""
+        from cuda.bindings import driver
+
+        self._launch = partial(_launch_early, driver, driver.CUfunction(self._handle))
+
     def __call__(self, grid: int | tuple[int, int], *arguments: object, shared: int = 0, threads: int = 0) -> None:
         across, down = grid if isinstance(grid, tuple) else (grid, 1)
         self.enqueue(cp.cuda.get_current_stream().ptr, across, lay_out(arguments), shared, threads, down)
@@ -91,6 +97,34 @@ def _as_bytes(argument: Any) -> tuple[bytes, int]:
     if code := _NUMBER_CODES.get(type(argument)):
         return struct.pack(code, argument), struct.calcsize(code)
     return struct.pack("P", 0 if argument is None else argument.data.ptr), 8
+
+
+def _launch_early(driver: Any, function: Any, *launch: int) -> None:
+    """As CuPy's `launchKernel`, which cannot ask for that."""
+    (status,) = driver.cuLaunchKernelEx(_early_launch(*launch[1:9]), function, 0, launch[10])
+    if status:
+        raise cp.cuda.driver.CUDADriverError(int(status))
+
+
+@lru_cache(maxsize=4096)
+def _early_launch(*launch: int) -> Any:
+    from cuda.bindings import driver
+
+    early, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ, config.blockDimX, config.blockDimY, config.blockDimZ = launch[:6]
+    config.sharedMemBytes, config.hStream, config.attrs, config.numAttrs = launch[6], driver.CUstream(launch[7]), [early], 1
+    return config
+
+
+@cache
+def early_kernel(card: Card, source: Path, name: str) -> Kernel:
+    """As `kernel`, for one that begins with `await_earlier_launches`. On Hopper it starts early."""
+    found = kernel(card, source, name)
+    if card.arch == 90:
+        found.start_early()
+    return found
 
 
 @cache

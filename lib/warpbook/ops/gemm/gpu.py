@@ -15,7 +15,7 @@ from warpbook.ops.gemm.geometry import Product
 from warpbook.ops.gemm.plan import MAX_AXES, MAX_TASKS, Plan, choose, launches, scratch_bytes, swaps
 from warpbook.ops.gemm.tilings import PACK_WARP_COLUMNS, PACK_WARPS, Staged, Thin, Tiled, Tiling, Wide
 from warpbook.runtime.devices import Card
-from warpbook.runtime.kernels import TILE_K, c_type, ceil_div, compile_ahead, kernel, round_up
+from warpbook.runtime.kernels import TILE_K, c_type, ceil_div, compile_ahead, early_kernel, kernel, round_up
 from warpbook.runtime.shortcuts import Launcher
 
 COMPLEX, PACK, STAGED, THIN, TILED, WIDE = (
@@ -100,7 +100,7 @@ def _multiplier(card: Card, product: Product, plan: Tiling | AsReal) -> Run:
 
 
 def _adder(card: Card, product: Product, splits: int) -> Run:
-    add = kernel(card, THIN, f"add_splits<{c_type(product.dtype)}>")
+    add = early_kernel(card, THIN, f"add_splits<{c_type(product.dtype)}>")
     blocks = ceil_div(product.count * product.c.rows * product.c.columns, add.threads)
     fixed = shape(product, Staged(splits=splits))
 
@@ -138,7 +138,7 @@ def _wide_kernel(card: Card, product: Product, plan: Wide) -> str:
 
 
 def _wide(card: Card, product: Product, plan: Wide) -> Run:
-    multiply = kernel(card, WIDE, _wide_kernel(card, product, plan))
+    multiply = early_kernel(card, WIDE, _wide_kernel(card, product, plan))
     blocks, shared = min(tilings.count_tasks(plan, product), card.sm_count), card.max_shared
     fixed = shape(product, plan) + bytes(Doubts(words=None, pieces=None, tried=0, sample_size=0, is_sample=False))
 
@@ -153,7 +153,7 @@ def _tiled(card: Card, product: Product, plan: Tiled) -> Run:
     name = f"multiply_tiles<{plan.columns}, {tilings.a_layout(plan, product)}>"
     wanted = (PACK, "pack"), (TILED, name), (WIDE, _wide_kernel(card, product, plan.fallback))
     compile_ahead(card, *wanted)
-    pack, multiply, multiply_wide = (kernel(card, *each) for each in wanted)
+    pack, multiply, multiply_wide = (early_kernel(card, *each) for each in wanted)
 
     sizes, (a_warps, b_warps) = tilings.scratch(plan, product), tilings.warps_along(card, plan, product)
     (a_count, b_count), (m, n, k) = product.distinct, product.sizes

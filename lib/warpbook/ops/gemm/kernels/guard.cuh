@@ -9,21 +9,25 @@
 
 // What a thread has seen of one of its two rows of A. The floor is in units of each column's scale.
 struct RowStats {
-  float top_scale = 0;    // the largest scale of a step
-  float tiny_scales = 0;  // the sum of the scales of the steps in which it held a tiny value
+  static constexpr int LANE_VALUES = 8;  // in a run, any of which may have been tiny
+
+  float top_scale = 0;    // the largest scale of a run
+  float tiny_scales = 0;  // the sum of the scales of the runs in which it held a tiny value
   float floor = 0;        // none of its results in this row has a smaller size
 
-  __device__ void note(float up, int steps) {
-    top_scale = fmaxf(top_scale, fabsf(up));
-    if (up < 0) tiny_scales = fmaf(up, -steps, tiny_scales);
+  __device__ void note(float up, bool has_tiny) {
+    top_scale = fmaxf(top_scale, up);
+    if (has_tiny) tiny_scales += up;
   }
+
+  // Whether the floor has yet to get well beyond all that A's tiny values could ask for so far.
+  __device__ bool needs_floor() const { return floor < 64 * LANE_VALUES * TOP * tiny_scales; }
 
   // Lets the losses reach `units` times 2^-24 of the size, and not just one.
   __device__ void allow(float units) { top_scale *= 1 / units, tiny_scales *= 1 / units; }
 
   // The size that hides the losses. Those of A are bounded in two ways, and the lower bound counts.
   __device__ float size_needed(const ColumnStats& column) const {
-    constexpr int LANE_VALUES = 4;  // any of which may have been tiny
     const float of_a = fminf(LANE_VALUES * tiny_scales * column.peak, top_scale * column.length);
     return (A_LOSS * 0x1p24f) * of_a + (B_LOSS * 0x1p24f * TOP) * top_scale * column.tiny;
   }

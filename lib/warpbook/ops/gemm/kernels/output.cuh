@@ -32,6 +32,22 @@ struct OutputTile {
              [&](int i, float4* place) { *place = {results[i], results[i + 1], results[i + 4], results[i + 5]}; });
   }
 
+  // The commonest case takes far fewer instructions: alpha times the results, plus one row for all of them or none.
+  __device__ __forceinline__ bool store_if_whole(const Own& results, float alpha, const OutputTile& row, bool has_row) const {
+    if (!(in_fours && rows > 8 && columns > COLUMNS - 16 && (!has_row || (row.in_fours && row.strides.row == 0)))) return false;
+    Quad<float> added[COLUMNS / 16];
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 16; ++i) added[i] = has_row ? *reinterpret_cast<Quad<float>*>(row.corner + 16 * i) : Quad<float>{-0.f, -0.f, -0.f, -0.f};
+#pragma unroll
+    for (int i = 0; i < Own::SIZE; i += i % 8 ? 6 : 2) {
+      Quad<float> four;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) four[j] = fmaf(alpha, results[i + j / 2 * 4 + j % 2], added[i / 8][j]);
+      *reinterpret_cast<Quad<float>*>(corner + 8 * Own::half(i) * strides.row + Own::across(i)) = four;
+    }
+    return true;
+  }
+
  private:
   // Visits the places that lie inside the matrix, either one or four at a time.
   template <class One, class Four>
@@ -61,10 +77,11 @@ struct OutputTile {
 template <int COLUMNS>
 __device__ __forceinline__ void store_results(const Problem<float>& p, i64 top, i64 left, Results<COLUMNS>& results) {
   const float alpha = p.alpha;
-  const OutputTile<COLUMNS> in_c(p, p.c, p.c_strides, top, left);
+  const OutputTile<COLUMNS> in_c(p, p.c, p.c_strides, top, left), in_bias(p, p.bias, p.bias_strides, top, left);
+  if (__builtin_expect(p.beta == 0 && in_c.store_if_whole(results, alpha, in_bias, p.bias), true)) return;
   if (p.beta != 0 || p.bias) {
     Results<COLUMNS> addend = {};
-    if (p.bias) OutputTile<COLUMNS>(p, p.bias, p.bias_strides, top, left).add_to(addend, 1);
+    if (p.bias) in_bias.add_to(addend, 1);
     if (p.beta != 0) in_c.add_to(addend, p.beta);
 #pragma unroll
     for (int i = 0; i < results.SIZE; ++i) results[i] = fmaf(alpha, results[i], addend[i]);

@@ -65,8 +65,7 @@ __device__ __forceinline__ void pack_rows(const float* data, const Shape& shape,
 #pragma unroll
       for (const float x : values[i / 2].at[i % 2]) sums[i % 2] += fabsf(x), squares[i % 2] += x * x;
 #pragma unroll
-    for (int step = 0; step < STEPS; step += 2)
-      tiles[tile].put(step / 2, own_warp * WARP + lane(), {{values[step], values + step + 1}, {values[step + 1], values + step}});
+    for (int run = 0; run < RUNS; ++run) tiles[tile].put(run, own_warp * WARP + lane(), {{values[2 * run], values[2 * run + 1]}});
   }
   bool is_even = true;
 #pragma unroll
@@ -161,6 +160,7 @@ __device__ __forceinline__ void pack_columns(const float* data, const Shape& sha
 // A's blocks come first, since they take longer.
 __global__ void __launch_bounds__(CONSUMERS, 3)
 pack(const Arguments<float> given, const Shape shape, const Packed packed, const Doubts doubts) {
+  await_earlier_launches();
   doubts.clear(shape);
   if (blockIdx.x < packed.a_blocks) pack_rows(given.a, shape, packed, blockIdx.x);
   else pack_columns(given.b, shape, packed, blockIdx.x - packed.a_blocks);

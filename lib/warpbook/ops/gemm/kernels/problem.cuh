@@ -2,6 +2,11 @@
 #pragma once
 #include "common.cuh"
 
+// A kernel that is launched as an `early_kernel` calls it before it touches global memory.
+__device__ inline void await_earlier_launches() {
+  if constexpr (ARCH == 90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
 // The direction in which an operand can be read 16 aligned bytes at a time.
 enum Layout { STRIDED, ALONG_K, ALONG_ROWS };
 

@@ -24,16 +24,23 @@ struct RawRows {
   // Every loading thread calls it, once for each tile of k. What lies past an edge is filled with zeros.
   __device__ __forceinline__ void copy_next(const Strides& strides, u32 to, int k_left) {
     const int lines_left = LAYOUT == ALONG_K ? (own_k() < k_left ? rows_left : 0) : (rows_left > 0 ? k_left - own_k() : 0);
-    const i64 stride = LINES_APART * (LAYOUT == ALONG_K ? strides.row : strides.column);
+    const i64 stride = opaque(LINES_APART * (LAYOUT == ALONG_K ? strides.row : strides.column));
     const float* source = from;
-#pragma unroll
-    for (int line = 0; line < LINES; line += LINES_APART, source += stride) {
-      const u32 place = to + offset(first_line() + line, chunk());
-      const bool exists = line < lines_left;
+    const u32 first = to + offset(first_line(), chunk());
+    const auto copy = [&](int line, bool exists) {
+      const u32 place = (first ^ offset(line, 0) % LINE_BYTES) + line * LINE_BYTES;
       if constexpr (ARCH >= 80)
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(place), "l"(source), "r"(exists ? 16 : 0) : "memory");
       else
         *shared_pointer<float4>(place) = exists ? __ldg(reinterpret_cast<const float4*>(source)) : float4{};
+      source = reinterpret_cast<const float*>(opaque(i64(source + stride)));  // or else each would take a multiplication
+    };
+    if (lines_left > LINES - LINES_APART) {
+#pragma unroll
+      for (int line = 0; line < LINES; line += LINES_APART) copy(line, true);
+    } else {
+#pragma unroll 4
+      for (int line = 0; line < LINES; line += LINES_APART) copy(line, line < lines_left);
     }
     from += DEPTH * strides.column;
   }
@@ -54,7 +61,6 @@ struct RawRows {
 
   // Every address is found from a thread's first, since the main loop has no registers to keep more in.
   __device__ __forceinline__ static Step::Values fetch(u32 tile, int step) {
-    constexpr int LINE_BYTES = LINE_CHUNKS * CHUNK_BYTES;
     const u32 row = threadIdx.x / WARP * 16 + lane() / 4u, quad = lane() % 4u;
     Step::Values fetched;
 #pragma unroll
@@ -75,7 +81,7 @@ struct RawRows {
 
  private:
   static constexpr int LINES = LAYOUT == ALONG_K ? TILE_ROWS : DEPTH, LINE_CHUNKS = BYTES / LINES / CHUNK_BYTES;
-  static constexpr int LINES_APART = WARPGROUP / LINE_CHUNKS;
+  static constexpr int LINE_BYTES = LINE_CHUNKS * CHUNK_BYTES, LINES_APART = WARPGROUP / LINE_CHUNKS;
 
   __device__ static u32 first_line() { return threadIdx.x % WARPGROUP / LINE_CHUNKS; }
   __device__ static u32 chunk() { return threadIdx.x % LINE_CHUNKS; }
@@ -105,13 +111,16 @@ struct Rows : RawRows<LAYOUT, TILE_K> {
 
   template <class Ring>
   __device__ __forceinline__ void load_next(const Ring&, const Shape& shape, u32 to, int k_left) { this->copy_next(shape.a, to, k_left); }
+
+  __device__ __forceinline__ static RawRun fetch_run(u32 tile, int run) {
+    return {{Rows::fetch(tile, 2 * run), Rows::fetch(tile, 2 * run + 1)}};
+  }
 };
 
 // Packed ahead, from any strides. That also pays where many tiles of C would each split the same values.
-// Only Hopper has the room and the copy engine to stage it. Elsewhere each consumer loads its own Steps.
 template <>
 struct Rows<STRIDED> {
-  static constexpr int BYTES = ARCH == 90 ? sizeof(PackedSteps) : 0;
+  static constexpr int BYTES = ARCH == 80 ? 0 : sizeof(PackedSteps);  // see OwnRuns
   static constexpr int BULK_BYTES = BYTES ? BYTES - 1024 + CHUNK_BYTES : 0;  // less its padding
 
   __device__ Rows(const Arguments<float>&, const Shape& shape, const Packed& packed, const Task& task)
@@ -122,9 +131,40 @@ struct Rows<STRIDED> {
     if constexpr (BYTES > 0) ring.copy(to, from++, BULK_BYTES);
   }
 
-  __device__ __forceinline__ static Step fetch(u32 tile, int step) {
-    return shared_pointer<PackedSteps>(tile)->get(step, threadIdx.x);
+  __device__ __forceinline__ static PackedRun fetch_run(u32 tile, int run) {
+    return shared_pointer<PackedSteps>(tile)->get(run, threadIdx.x);
   }
 
   const PackedSteps* from;
+};
+
+// Most cards between Turing and Hopper have no room for two stages with packed rows. There each consumer copies its own
+// runs into one tile beside the ring, and refills a run's place as soon as it has read it.
+struct OwnRuns {
+  PackedSteps* tile;
+  const PackedSteps* from;
+
+  __device__ __forceinline__ void start() const { copy(0, 0, true), copy(0, 1, true); }
+
+  __device__ __forceinline__ PackedRun take(int run, bool has_more_tiles) {
+    asm volatile("cp.async.wait_group 1;" ::: "memory");
+    const PackedRun taken = tile->get(run, threadIdx.x);
+    copy(1, run, has_more_tiles);
+    from += run == RUNS - 1;
+    return taken;
+  }
+
+ private:
+  __device__ __forceinline__ void copy(int tiles_ahead, int run, bool exists) const {
+    const PackedSteps& source = from[tiles_ahead];
+    const auto chunk = [](uint4& to, const uint4& x) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(shared_address(&to)), "l"(&x) : "memory");
+    };
+    if (const u32 own = threadIdx.x; exists) {
+#pragma unroll
+      for (int i = 2 * run; i < 2 * run + 2; ++i) chunk(tile->high[i][own], source.high[i][own]), chunk(tile->low[i][own], source.low[i][own]);
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(shared_address(&tile->ups[run][own])), "l"(&source.ups[run][own]) : "memory");
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
 };

@@ -2,14 +2,14 @@
 //
 // Float16 has too few exponents for all that float32 holds, so a value far below the peak that set its scale is *tiny*:
 // its low part loses bits. Each operand keeps count of those, and guard.cuh decides whether they matter.
-//  - A is split in registers, so it can have a scale for each step of 16 values along a row, or for each two.
+//  - A is split in registers, so it can have a scale for each *run* of 32 values along a row: two steps.
 //  - B is packed ahead, with one scale for a whole column. To reach further down, its low parts are stored LOW_BOOST
 //    times too large, and meet high parts of A that are as much too small.
 #pragma once
 #include "problem.cuh"
 #include "tiles.cuh"
 
-constexpr int STEPS = TILE_K / STEP_K, CONSUMERS = 2 * WARPGROUP;
+constexpr int STEPS = TILE_K / STEP_K, RUNS = STEPS / 2, CONSUMERS = 2 * WARPGROUP;
 constexpr float TOP = 0x1p15f;        // scaled values stay below this, and so within float16's range
 constexpr float LOW_BOOST = 0x1p10f;  // any more, and shrinking A's high parts would cost A more than its split does
 // From here up, a low part's last place is 2^-24 or finer than float32's own.
@@ -41,7 +41,7 @@ struct Scale {
 };
 
 // Whether `length` magnitudes are *even*, from their sum and the sum of their squares. Normal values come to 1.57.
-// Between two even rows, the largest products of each run of 32 add up to at most 0.6 of the size.
+// Between two even rows, the largest products of each run add up to at most 0.6 of the size, and of each step to 0.7.
 __device__ inline bool are_even(int length, float sum, float squares) {
   constexpr float MOST_SPREAD = 1.72f, LEAST_MEAN = 0x1p-40f;  // below which squares are lost to underflow
   const float count = ceil_div(length, 2 * STEP_K) * 2 * STEP_K;  // the zeros that fill the last run count too
@@ -65,9 +65,6 @@ __device__ inline int held_at(int place) { return place / 16 * 16 + place % 8 / 
 // A lane's part of 16 values of k in a warp's 16 rows of A, as the tensor cores take it from registers.
 struct Step {
   u32 high[4], low[4];
-  float up[2];  // undoes each row's scale: 0 for a row of zeros, and negative if this lane holds a tiny value
-
-  Step() = default;
 
   // Four adjacent values in each of this lane's two rows.
   struct Values {
@@ -80,51 +77,79 @@ struct Step {
       return min(min(magnitude_key(at[row][0]), magnitude_key(at[row][1])), min(magnitude_key(at[row][2]), magnitude_key(at[row][3])));
     }
   };
-
-  // A step that is given its neighbour has the same scale.
-  __device__ __forceinline__ Step(const Values& values, const Values* neighbour = nullptr) {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const float(&x)[4] = values.at[row];
-      const float own_peak = neighbour ? fmaxf(values.own_peak(row), neighbour->own_peak(row)) : values.own_peak(row);
-      const float peak = warp_reduce<4>(own_peak, Larger());
-      const Scale<true> scale(peak);
-      split_pair(x[0], x[1], scale.down, 1, high[row], low[row]);
-      split_pair(x[2], x[3], scale.down, 1, high[2 + row], low[2 + row]);
-      const float factor = values.least_key(row) < scale.least_whole_key() ? -scale.up : scale.up;
-      up[row] = peak == 0 ? 0 : factor;
-    }
-  }
-
- private:
-  struct Larger { __device__ float operator()(float a, float b) const { return fmaxf(a, b); } };
 };
 
-// A tile of A that was split ahead: each consumer's Steps, ready to load. Each pair has one scale.
-struct PackedSteps {
-  uint4 high[STEPS][CONSUMERS], low[STEPS][CONSUMERS];
-  u32 up[STEPS / 2][CONSUMERS];    // the upper halves of two powers of two
-  bool is_even[CONSUMERS / WARP];  // of all of a warp's rows; only the first tile of a split says
-  char padding[1024 - sizeof is_even];  // so that the next stage's tiles are aligned
+// For each of a lane's two rows in a run.
+struct RunScales {
+  float up[2];       // undoes the row's scale, and is 0 for a row of zeros
+  bool has_tiny[2];  // among this lane's own values
+};
 
-  __device__ __forceinline__ void put(int pair, int consumer, const Step (&x)[2]) {
+// A run that has yet to be split. Its steps can be asked for once it is measured.
+struct RawRun {
+  Step::Values values[2];
+  float down[2];
+
+  __device__ __forceinline__ RunScales measure() {
+    RunScales scales;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      high[2 * pair + i][consumer] = {x[i].high[0], x[i].high[1], x[i].high[2], x[i].high[3]};
-      low[2 * pair + i][consumer] = {x[i].low[0], x[i].low[1], x[i].low[2], x[i].low[3]};
+    for (int row = 0; row < 2; ++row) {
+      const float peak = warp_reduce<4>(fmaxf(values[0].own_peak(row), values[1].own_peak(row)), Max());
+      const Scale<true> scale(peak);
+      down[row] = scale.down, scales.up[row] = peak == 0 ? 0 : scale.up;
+      scales.has_tiny[row] = min(values[0].least_key(row), values[1].least_key(row)) < scale.least_whole_key();
     }
-    const auto either = [&](int row) { return __float_as_uint(x[0].up[row]) | __float_as_uint(x[1].up[row]); };
-    up[pair][consumer] = either(0) >> 16 | either(1);
+    return scales;
   }
 
-  __device__ __forceinline__ Step get(int step, int consumer) const {
-    const uint4 h = high[step][consumer], l = low[step][consumer];
-    const u32 both = up[step / 2][consumer];
+  __device__ __forceinline__ Step operator[](int step) const {
     Step x;
-    x.high[0] = h.x, x.high[1] = h.y, x.high[2] = h.z, x.high[3] = h.w;
-    x.low[0] = l.x, x.low[1] = l.y, x.low[2] = l.z, x.low[3] = l.w;
-    x.up[0] = __uint_as_float(both << 16), x.up[1] = __uint_as_float(both & 0xffff0000);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float* pair = values[step].at[i % 2] + i / 2 * 2;
+      split_pair(pair[0], pair[1], down[i % 2], 1, x.high[i], x.low[i]);
+    }
     return x;
+  }
+};
+
+// The same for a run that was split ahead.
+struct PackedRun {
+  Step steps[2];
+  u32 ups;  // the upper halves of two powers of two, each negative if it has a tiny value
+
+  __device__ __forceinline__ RunScales measure() const {
+    const float first = __uint_as_float(ups << 16), second = __uint_as_float(ups & 0xffff0000);
+    return {{fabsf(first), fabsf(second)}, {first < 0, second < 0}};
+  }
+  __device__ __forceinline__ Step operator[](int step) const { return steps[step]; }
+};
+
+// A tile of A that was split ahead: each consumer's PackedRuns, ready to load.
+struct PackedSteps {
+  uint4 high[STEPS][CONSUMERS], low[STEPS][CONSUMERS];
+  u32 ups[RUNS][CONSUMERS];
+  bool is_even[CONSUMERS / WARP];       // of all of a warp's rows; only the first tile of a split says
+  char padding[1024 - sizeof is_even];  // so that the next stage's tiles are aligned
+
+  __device__ __forceinline__ void put(int run, int consumer, RawRun raw) {
+    const RunScales scales = raw.measure();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const Step x = raw[i];
+      high[2 * run + i][consumer] = {x.high[0], x.high[1], x.high[2], x.high[3]};
+      low[2 * run + i][consumer] = {x.low[0], x.low[1], x.low[2], x.low[3]};
+    }
+    const auto with_sign = [&](int row) { return __float_as_uint(scales.has_tiny[row] ? -scales.up[row] : scales.up[row]); };
+    ups[run][consumer] = with_sign(0) >> 16 | with_sign(1);
+  }
+
+  __device__ __forceinline__ PackedRun get(int run, int consumer) const {
+    const auto step = [&](int i) -> Step {
+      const uint4 h = high[2 * run + i][consumer], l = low[2 * run + i][consumer];
+      return {{h.x, h.y, h.z, h.w}, {l.x, l.y, l.z, l.w}};
+    };
+    return {{step(0), step(1)}, ups[run][consumer]};
   }
 };
 

@@ -1,8 +1,8 @@
 // The three float16 products of one step, low x high + high x low + high x high, and the sums that they go into.
 //
 // Tensor cores line their terms up with the largest and cut off the rest, so a long sum beside one large product loses
-// much. Here they sum a short *chain* of steps: the small terms first, and then the 16 products of each step. A chain is
-// one step, or on Hopper two where both operands are even. docs/internals/gemm.md adds up the errors.
+// much. Here they sum a short *chain*: the small terms first, and then the large products. It is one step on Hopper and
+// half a step elsewhere, or twice that where both operands are even. docs/internals/gemm.md adds up the errors.
 #pragma once
 #include "pipeline.cuh"
 #include "split.cuh"
@@ -92,7 +92,8 @@ __device__ __forceinline__ void shrink(u32 (&to)[4], const u32 (&high)[4]) {
 
 // Adds a chain to `sum`, from the pair of B's tiles at `b`. It calls meanwhile() while the tensor cores are busy.
 template <int COLUMNS, int CHAIN, class Meanwhile>
-__device__ __forceinline__ void add_chain(Results<COLUMNS>& sum, const Step (&a)[CHAIN], u32 b, int step, Meanwhile meanwhile) {
+__device__ __forceinline__ void add_chain(Results<COLUMNS>& sum, const Step (&a)[CHAIN], const float (&up)[2], u32 b, int step,
+                                          Meanwhile meanwhile) {
   const u64 b_high = tile_descriptor(b) + 2 * step, b_low = b_high + COLUMNS * ROW_CHUNKS;  // counted in chunks
   u32 shrunk[CHAIN][4];
 #pragma unroll
@@ -110,32 +111,46 @@ __device__ __forceinline__ void add_chain(Results<COLUMNS>& sum, const Step (&a)
   meanwhile();
   wait_products(partial);
 #pragma unroll
-  for (int i = 0; i < partial.SIZE; ++i) sum[i] = fmaf(partial[i], fabsf(a[0].up[partial.half(i)]), sum[i]);
+  for (int i = 0; i < partial.SIZE; ++i) sum[i] = fmaf(partial[i], up[partial.half(i)], sum[i]);
 }
 
 #else
 
-// Older tensor cores keep one bit less, so they sum half as many products at a time.
-template <int COLUMNS>
-__device__ __forceinline__ void add_step(Results<COLUMNS>& sum, const Step& a, u32 b, int step) {
-  u32 shrunk[4], b_high[4], b_low[4];
-  shrink(shrunk, a.high);
+// Eight columns of a step. Older tensor cores keep one bit less, so they sum half as many products at a time.
+template <bool IS_EVEN>
+__device__ __forceinline__ void multiply_split(float (&to)[4], const Step& a, const u32 (&shrunk)[4], const u32* b_high, const u32* b_low) {
+  multiply_step(to, a.low, b_high);
+  multiply_step(to, shrunk, b_low);
+  if (IS_EVEN) return multiply_step(to, a.high, b_high);
+  float back[4] = {};
+  multiply_half_step(to, a.high, b_high[0]), multiply_half_step(back, a.high + 2, b_high[1]);
 #pragma unroll
-  for (int first = 0; first < COLUMNS; first += 16) {
-    load_b_step(b_high, b, step, first), load_b_step(b_low, b + COLUMNS * ROW_BYTES, step, first);
+  for (int i = 0; i < 4; ++i) to[i] += back[i];
+}
+
+// Adds a run to `sum`. `b` is where this lane's row of the first step lies in the pair of B's tiles.
+template <bool IS_EVEN, int COLUMNS>
+__device__ __forceinline__ void add_run(Results<COLUMNS>& sum, const Step (&a)[2], const float (&up)[2], u32 b, int run, int tiles) {
+  u32 shrunk[2][4];
+  shrink(shrunk[0], a[0].high), shrink(shrunk[1], a[1].high);
+  const auto add_columns = [&](int first) {
+    float partial[2][2][4] = {};
 #pragma unroll
-    for (int eight = 0; eight < 2; ++eight) {
-      float front[4] = {}, back[4] = {};
-      multiply_step(front, a.low, b_high + 2 * eight);
-      multiply_step(front, shrunk, b_low + 2 * eight);
-      multiply_half_step(front, a.high, b_high[2 * eight]);
-      multiply_half_step(back, a.high + 2, b_high[2 * eight + 1]);
+    for (int step = 0; step < 2; ++step) {
+      const u32 at = (b ^ (2 * run + step) * 2 * CHUNK_BYTES) + first * ROW_BYTES;
+      u32 high[4], low[4];
+      load_matrices(high, at), load_matrices(low, at + COLUMNS * ROW_BYTES);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        float& to = sum[first / 2 + 4 * eight + j];
-        to = fmaf(front[j] + back[j], fabsf(a.up[j / 2]), to);
-      }
+      for (int eight = 0; eight < 2; ++eight) multiply_split<IS_EVEN>(partial[step][eight], a[step], shrunk[step], high + 2 * eight, low + 2 * eight);
     }
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      sum[first / 2 + i] = fmaf(partial[0][i / 4][i % 4] + partial[1][i / 4][i % 4], up[sum.half(i)], sum[first / 2 + i]);
+  };
+#pragma unroll
+  for (int first = 0; first < COLUMNS; first += 32) {
+    do add_columns(first), add_columns(first + 16);  // once; without a branch, ptxas would mix them all until it spills
+    while (opaque(tiles) < 0);
   }
 }
 

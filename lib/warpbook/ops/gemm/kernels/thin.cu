@@ -55,6 +55,7 @@ __global__ void __launch_bounds__(WARP * SMALL_WARPS, 4) multiply_small(const Ar
 template <class T>
 __global__ void __launch_bounds__(256) add_splits(const Arguments<T> given, const Shape shape) {
   constexpr u32 AT_ONCE = 8;  // loads in flight
+  await_earlier_launches();
   const i64 size = shape.m * shape.n, batch = grid_thread() / size, e = grid_thread() % size;
   if (batch >= shape.inner.size * shape.middle.size * shape.outer.size) return;
   const T* partials = given.a + batch * shape.splits * size + e;

@@ -10,29 +10,30 @@ struct Stage {
   using A = Rows<LAYOUT>;
   static constexpr int B_BYTES = pair_bytes(COLUMNS), STATS_AT = B_BYTES + A::BYTES;
   static constexpr int STATS_BYTES = TileStats<float>::bytes(COLUMNS), BYTES = STATS_AT + ceil_div(STATS_BYTES, 1024) * 1024;
-  static constexpr int COUNT = stages_in(MAX_SHARED, BYTES);
-  static constexpr bool MAY_CHAIN = ARCH == 90 && LAYOUT == STRIDED;  // only packing learns whether A is even
+  static constexpr bool HOLDS_A = A::BYTES > 0, MAY_BE_EVEN = LAYOUT == STRIDED;  // only packing learns whether A is even
+  static constexpr int COUNT = stages_in(MAX_SHARED - !HOLDS_A * sizeof(PackedSteps), BYTES);
   static constexpr int HELD = ARCH == 90 ? 2 : 1;  // the second is for looking ahead
   using Ring = Pipeline<BYTES, COUNT, CONSUMERS, HELD, LAYOUT != STRIDED>;
 
   u32 address;
 
   __device__ explicit Stage(Ring& ring) : address(ring.acquire()) {}
-  __device__ __forceinline__ auto fetch(int step) const { return A::fetch(address + B_BYTES, step); }
+  __device__ __forceinline__ auto fetch(int run) const { return A::fetch_run(address + B_BYTES, run); }
   __device__ TileStats<const float> stats() const { return {shared_pointer<float>(address + STATS_AT), COLUMNS}; }
-  __device__ bool a_is_even() const {
-    return shared_pointer<PackedSteps>(address + B_BYTES)->is_even[threadIdx.x / WARPGROUP * 4 + lane() % 4];
+  __device__ bool a_is_even(const OwnRuns& own) const {
+    const PackedSteps* first = HOLDS_A ? shared_pointer<PackedSteps>(address + B_BYTES) : own.from;
+    return MAY_BE_EVEN && first->is_even[threadIdx.x / WARPGROUP * 4 + lane() % 4];
   }
 };
 
 // Sums `tiles` tiles of k, in units of each column's scale. It is given the first stage, and leaves the last in its place.
-// `unstaged` is the first tile of A, if the stages hold none.
-template <int COLUMNS, int CHAIN, class Stage>
-__device__ __forceinline__ Results<COLUMNS> sum_products(typename Stage::Ring& ring, Stage& stage, const PackedSteps* unstaged,
-                                                         int tiles, bool b_has_tiny, RowStats (&rows)[2]) {
+template <int COLUMNS, bool IS_EVEN, class Stage>
+__device__ __forceinline__ Results<COLUMNS> sum_products(typename Stage::Ring& ring, Stage& stage, OwnRuns own, int tiles,
+                                                         bool b_has_tiny, RowStats (&rows)[2]) {
   Sums<COLUMNS> sums;
+  const auto note = [&](const RunScales& x) { rows[0].note(x.up[0], x.has_tiny[0]), rows[1].note(x.up[1], x.has_tiny[1]); };
   const auto raise_floor = [&](int half) {  // only data with tiny values pays for it
-    if (b_has_tiny || __any_sync(ALL_LANES, rows[half].tiny_scales > 0)) rows[half].floor += sums.least_recent(half);
+    if (b_has_tiny || __any_sync(ALL_LANES, rows[half].needs_floor())) rows[half].floor += sums.least_recent(half);
   };
   const auto fold = [&](int half, int step, int steps) {
     if (step == 0) raise_floor(half);
@@ -41,55 +42,53 @@ __device__ __forceinline__ Results<COLUMNS> sum_products(typename Stage::Ring& r
   };
 #if ARCH == 90
   // All other work is spread over the steps, to be done while the tensor cores are busy.
-  constexpr bool PREFETCHES = CHAIN == 1;  // which takes registers
-  auto next = stage.fetch(0);
+  constexpr int CHAIN = IS_EVEN ? 2 : 1;
+  auto run = stage.fetch(0);
 #pragma unroll 1
   for (; tiles > 0; --tiles) {
     const u32 b = uniform(stage.address);
+    RunScales scales;
 #pragma unroll
     for (int step = 0; step < STEPS; step += CHAIN) {
       const bool moves_on = step + CHAIN == STEPS && tiles > 1;
+      if (step % 2 == 0) note(scales = run.measure());
       Step a[CHAIN];
 #pragma unroll
-      for (int i = 0; i < CHAIN; ++i) a[i] = PREFETCHES ? next : stage.fetch(step + i);
-      add_chain(sums.recent, a, b, step, [&] {
-        if (PREFETCHES && moves_on) stage = Stage(ring);
+      for (int i = 0; i < CHAIN; ++i) a[i] = run[(step + i) % 2];
+      add_chain(sums.recent, a, scales.up, b, step, [&] {
+        if (moves_on) stage = Stage(ring);
         do {  // once; without a branch, ptxas would wait first and work afterwards
-          if (PREFETCHES) next = stage.fetch((step + 1) % STEPS);
-          rows[0].note(a[0].up[0], CHAIN), rows[1].note(a[0].up[1], CHAIN);
           if (tiles % 2 == 0) fold(0, step, CHAIN);  // so a result is folded after every eight steps
           else fold(1, step, CHAIN);
         } while (opaque(tiles) < 0);
       });
+      if ((step + CHAIN) % 2 == 0) run = stage.fetch((step + CHAIN) / 2 % RUNS);  // beside the sums, which hide its wait
       if (moves_on) ring.release();
-      if (moves_on && !PREFETCHES) stage = Stage(ring);
     }
   }
+  constexpr float SPARE = IS_EVEN ? 1 : 3;  // what the roundings leave of the error bound
 #else
-  constexpr bool IS_STAGED = Stage::A::BYTES > 0;
-  constexpr int AHEAD = 2;  // steps, by which loads run before their use
-  Step ahead[AHEAD];
-#pragma unroll
-  for (int step = 0; step < AHEAD && !IS_STAGED; ++step) ahead[step] = unstaged->get(step, threadIdx.x);
+  const u32 own_row = opaque(chunk_offset(lane() / 16 * 8 + lane() % 8, lane() / 8 % 2));
 #pragma unroll 1
-  for (; tiles > 0; --tiles) {
+  for (;; --tiles) {
 #pragma unroll
-    for (int step = 0; step < STEPS; ++step) {
-      const Step a = IS_STAGED ? stage.fetch(step) : ahead[step % AHEAD];
-      rows[0].note(a.up[0], 1), rows[1].note(a.up[1], 1);
-      if (step + AHEAD == STEPS) unstaged += tiles > 1;
-      if (!IS_STAGED) ahead[step % AHEAD] = unstaged->get((step + AHEAD) % STEPS, threadIdx.x);
-      do add_step(sums.recent, a, stage.address, step);  // once; without a branch, ptxas would mix the steps until it spills
-      while (opaque(tiles) < 0);
+    for (int i = 0; i < RUNS; ++i) {
+      decltype(stage.fetch(i)) run;
+      if constexpr (Stage::HOLDS_A) run = stage.fetch(i);
+      else run = own.take(i, tiles > 1);
+      const RunScales scales = run.measure();
+      note(scales);
+      add_run<IS_EVEN>(sums.recent, {run[0], run[1]}, scales.up, stage.address + own_row, i, tiles);
     }
     if (tiles == 1) break;
     ring.release();
-    if (tiles % 2) fold(0, 0, STEPS), fold(1, 0, STEPS);  // likewise after every eight steps
+    if (u32(tiles) % (IS_EVEN ? 2 : 3) == 1) fold(0, 0, STEPS), fold(1, 0, STEPS);  // after every four runs, or six
     stage = Stage(ring);
   }
+  constexpr float SPARE = IS_EVEN ? 0.5f : 3;
 #endif
   raise_floor(0), raise_floor(1);
-  if (CHAIN == 1) rows[0].allow(3), rows[1].allow(3);  // a short chain leaves that much of the error bound unused
+  rows[0].allow(SPARE), rows[1].allow(SPARE);
 #pragma unroll
   for (int i = 0; i < sums.total.SIZE; ++i) sums.total[i] += sums.recent[i];
   return sums.total;
@@ -99,9 +98,13 @@ template <int COLUMNS, class Stage>
 __device__ __forceinline__ void run_task(const Arguments<float>& given, const Shape& shape, const Packed& packed,
                                          const Doubts& doubts, u32 index, typename Stage::Ring& ring) {
   const int tiles = ceil_div<u32>(shape.task(index).length(), TILE_K);
-  const PackedSteps* unstaged = Stage::A::BYTES ? nullptr : Rows<STRIDED>(given, shape, packed, shape.task(index)).from;
+  OwnRuns own = {};
+  if constexpr (!Stage::HOLDS_A) {
+    own = {reinterpret_cast<PackedSteps*>(dynamic_shared() + Stage::Ring::BYTES), Rows<STRIDED>(given, shape, packed, shape.task(index)).from};
+    own.start();
+  }
   Stage stage(ring);
-  bool is_even = Stage::MAY_CHAIN && stage.a_is_even(), b_has_tiny = false;
+  bool is_even = stage.a_is_even(own), b_has_tiny = false;
 #pragma unroll
   for (int i = 0; i < COLUMNS; i += WARP) {
     const ColumnStats column = stage.stats()[i + lane()];
@@ -110,9 +113,9 @@ __device__ __forceinline__ void run_task(const Arguments<float>& given, const Sh
   b_has_tiny = __any_sync(ALL_LANES, b_has_tiny);
 
   RowStats rows[2];
-  Results<COLUMNS> results = Stage::MAY_CHAIN && __all_sync(ALL_LANES, is_even)
-                                 ? sum_products<COLUMNS, 1 + Stage::MAY_CHAIN>(ring, stage, unstaged, tiles, b_has_tiny, rows)
-                                 : sum_products<COLUMNS, 1>(ring, stage, unstaged, tiles, b_has_tiny, rows);
+  Results<COLUMNS> results = Stage::MAY_BE_EVEN && __all_sync(ALL_LANES, is_even)
+                                 ? sum_products<COLUMNS, Stage::MAY_BE_EVEN>(ring, stage, own, tiles, b_has_tiny, rows)
+                                 : sum_products<COLUMNS, false>(ring, stage, own, tiles, b_has_tiny, rows);
 #pragma unroll
   for (int i = 0; i < results.SIZE; i += 8) {
     const float4 up = stage.stats().four_ups(results.column(i));
@@ -137,6 +140,7 @@ __device__ __forceinline__ void run_task(const Arguments<float>& given, const Sh
 template <int COLUMNS, Layout A_LAYOUT>
 __global__ void __launch_bounds__(CONSUMERS + WARPGROUP, 1)
 multiply_tiles(const Arguments<float> given, const Shape shape, const Packed packed, const Doubts doubts) {
+  await_earlier_launches();
   if (doubts.sample_size && uniform(doubts.sample_failed())) return;
   using Own = Stage<COLUMNS, A_LAYOUT>;
   using Registers = RegisterSplit<24, 240>;

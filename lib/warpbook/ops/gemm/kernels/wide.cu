@@ -139,6 +139,7 @@ __device__ __forceinline__ bool join_pieces(const Doubts& doubts, const Doubts::
 template <int COLUMNS, bool A_ALONG_K, bool B_ALONG_K, bool FAST_FLOAT64>
 __global__ void __launch_bounds__(CONSUMERS + WARPGROUP, 1)
 multiply_wide(const Arguments<float> given, const Shape shape, const Doubts doubts) {
+  await_earlier_launches();
   Doubts::Pending own = doubts.pending(shape, blockIdx.x);
   if (!uniform(own.warps)) return;
   const auto is_mine = [&] { return uniform(own.warps >> threadIdx.x / WARP & 1); };
