@@ -176,7 +176,7 @@ def test_every_loss_leans_one_way(gpu_path, check, k, period, later):
 
 
 @pytest.mark.parametrize("lead", [1, 2, 4])
-def test_every_loss_leans_one_way_between_even_operands(check, lead):
+def test_every_loss_leans_one_way_between_even_operands(gpu_path, check, lead):
     line, small = np.arange(1024) % 32, lead**2 * 2.0 ** np.linspace(-26, -22, 128)[:, None]
     a, b = np.where(line < 19, SPLITS_WORST, small), np.where(line >= 13, SPLITS_WORST, small[::2])
     a[:, line == 15] = b[:, line == 15] = lead * SPLITS_WORST

@@ -5,7 +5,7 @@ import struct
 import threading
 from array import array
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +61,15 @@ class Kernel:
         """Lets its blocks start while the launch before it ends, which hides the gap between the two."""
         from cuda.bindings import driver
 
-        self._launch = partial(_launch_early, driver, driver.CUfunction(self._handle))
+        function = driver.CUfunction(self._handle)
+
+        def launch(*given: int) -> None:
+            """Takes the arguments of CuPy's `launchKernel`, which cannot ask for this."""
+            (status,) = driver.cuLaunchKernelEx(_early_launch(*given[1:9]), function, 0, given[10])
+            if status:
+                raise cp.cuda.driver.CUDADriverError(int(status))
+
+        self._launch = launch
 
     def __call__(self, grid: int | tuple[int, int], *arguments: object, shared: int = 0, threads: int = 0) -> None:
         across, down = grid if isinstance(grid, tuple) else (grid, 1)
@@ -99,22 +107,17 @@ def _as_bytes(argument: Any) -> tuple[bytes, int]:
     return struct.pack("P", 0 if argument is None else argument.data.ptr), 8
 
 
-def _launch_early(driver: Any, function: Any, *launch: int) -> None:
-    """As CuPy's `launchKernel`, which cannot ask for that."""
-    (status,) = driver.cuLaunchKernelEx(_early_launch(*launch[1:9]), function, 0, launch[10])
-    if status:
-        raise cp.cuda.driver.CUDADriverError(int(status))
-
-
 @lru_cache(maxsize=4096)
 def _early_launch(*launch: int) -> Any:
+    """Takes the grid, the block, the shared bytes and the stream."""
     from cuda.bindings import driver
 
     early, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
     early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     early.value.programmaticStreamSerializationAllowed = 1
     config.gridDimX, config.gridDimY, config.gridDimZ, config.blockDimX, config.blockDimY, config.blockDimZ = launch[:6]
-    config.sharedMemBytes, config.hStream, config.attrs, config.numAttrs = launch[6], driver.CUstream(launch[7]), [early], 1
+    config.sharedMemBytes, config.hStream = launch[6], driver.CUstream(launch[7])
+    config.attrs, config.numAttrs = [early], 1
     return config
 
 

@@ -44,14 +44,14 @@ __device__ __forceinline__ Results<COLUMNS> sum_products(typename Stage::Ring& r
   // All other work is spread over the steps, to be done while the tensor cores are busy.
   constexpr int CHAIN = IS_EVEN ? 2 : 1;
   auto run = stage.fetch(0);
+  RunScales scales = run.measure();
 #pragma unroll 1
   for (; tiles > 0; --tiles) {
     const u32 b = uniform(stage.address);
-    RunScales scales;
 #pragma unroll
     for (int step = 0; step < STEPS; step += CHAIN) {
       const bool moves_on = step + CHAIN == STEPS && tiles > 1;
-      if (step % 2 == 0) note(scales = run.measure());
+      if (step % 2 == 0) note(scales);
       Step a[CHAIN];
 #pragma unroll
       for (int i = 0; i < CHAIN; ++i) a[i] = run[(step + i) % 2];
@@ -62,7 +62,8 @@ __device__ __forceinline__ Results<COLUMNS> sum_products(typename Stage::Ring& r
           else fold(1, step, CHAIN);
         } while (opaque(tiles) < 0);
       });
-      if ((step + CHAIN) % 2 == 0) run = stage.fetch((step + CHAIN) / 2 % RUNS);  // beside the sums, which hide its wait
+      // Here, the additions that end a chain hide the wait for the next run.
+      if ((step + CHAIN) % 2 == 0) run = stage.fetch((step + CHAIN) / 2 % RUNS), scales = run.measure();
       if (moves_on) ring.release();
     }
   }
