@@ -158,6 +158,13 @@ def test_values_that_float32_cannot_hold(device, way, metric, scale, shift, take
     assert (ids[:, :, None] == truth[:, None]).any(axis=2).mean() >= 0.8 and taken == [way]
 
 
+def test_outliers_that_float32_cannot_hold(device, monkeypatch):
+    monkeypatch.setattr(centres, "REPAYING_TRAININGS", 0)
+    x = np.float64(rows(600, 4))
+    x[::7] *= 1e60
+    assert recall_of(wb.knn_graph(x, 5, recall=0.8, device=device), x) >= 0.8
+
+
 @pytest.mark.gpu
 def test_it_takes_regions_if_the_card_has_no_room_for_lists(monkeypatch, taken):
     monkeypatch.setattr(lists, "available_bytes", lambda needed: 0)

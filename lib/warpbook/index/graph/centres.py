@@ -89,7 +89,7 @@ def _estimate(search: Search, truth: Truth, space: Space, centres: Centres, some
     """From the place of each true neighbour's list among those that its query would probe."""
     xp, count = array_module(some_rows), len(centres.values)
     judged = kmeans.sample_rows(len(truth.ids), min(JUDGED_QUERIES, max(1, len(some_rows) // search.k)), 0)
-    queries = xp.nan_to_num(space(search.take(search.queries, truth.numbers[judged])))
+    queries = space.clipped(search.take(search.queries, truth.numbers[judged]))
     targets, most = _widened(centres.values, xp.sqrt(centres.spreads)), plan.most_probes(count)
     probed = to_host(knn(_widened(queries, 0), targets, most, return_distances=False, max_memory=search.max_memory))
     places = np.full((len(judged), count), most, np.int32)

@@ -10,6 +10,7 @@ from warpbook.index.graph import plan
 from warpbook.index.graph.centres import Centres, cheapest_centres
 from warpbook.index.graph.search import Answers, Search, Truth, on_host
 from warpbook.index.graph.space import Space
+from warpbook.ops.kmeans import sample
 from warpbook.ops.knn import nearest_among, rerank_prepared
 from warpbook.runtime.arrays import Array, is_cupy, to_host
 from warpbook.runtime.devices import Card
@@ -102,7 +103,7 @@ class Lists:
     def __init__(self, search: Search, card: Card, tiling: plan.Tiling, space: Space, centres: Centres) -> None:
         self._search, self._card, self._tiling, self._space, rows = search, card, tiling, space, search.rows
         self.count, self._full = len(centres.values), prepare(rows, search.metric) if is_cupy(rows) else rows
-        origin = np.median(some := to_host(space.training_rows(rows, SCALING_ROWS, 1, 0)), axis=0)
+        origin = np.median(some := to_host(space.clipped(sample(rows, SCALING_ROWS, 0))), axis=0)
         peak = float(np.quantile(abs(some - origin).max(axis=1), UNCLIPPED_SHARE))
         self._origin, self._factor = upload(origin), 127 / max(peak, 1e-15)
         self._centres, self._rows, labels = self._packed(centres.values), self._empty(len(rows)), []

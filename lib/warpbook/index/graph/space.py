@@ -38,8 +38,11 @@ class Space(NamedTuple):
 
     def training_rows(self, x: Array, centres: int, each: int, budget: int) -> Array:
         """So many finite rows for each centre, or as many as the budget has room to train on."""
-        rows = self(sample(x, max(centres, min(each * centres, budget // ((x.itemsize + 4) * x.shape[1]))), seed=1))
-        xp = array_module(rows)
+        return self.clipped(sample(x, max(centres, min(each * centres, budget // ((x.itemsize + 4) * x.shape[1]))), 1))
+
+    def clipped(self, x: Array) -> Array:
+        """As a call gives them, but with no distance beyond float32."""
+        xp = array_module(rows := self(x))
         return xp.fmin(xp.fmax(rows, -FARTHEST, out=rows), FARTHEST, out=rows)
 
 
