@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import warpbook as wb
-from warpbook.index import layers
+from warpbook.index import layers, searching
 from warpbook.index.attributes import key_sets, matching, table
 
 MONDAY = dt.datetime(2024, 1, 1)
@@ -178,8 +178,9 @@ def test_many_different_filters_in_one_batch(make, vectors, monkeypatch, few_key
 @pytest.mark.sanitize
 @pytest.mark.parametrize("k", [5, 500])
 @pytest.mark.parametrize("by_tenant", [False, True])
-def test_queries_that_share_small_sets(device, vectors, k, by_tenant):
+def test_queries_that_share_small_sets(device, vectors, monkeypatch, k, by_tenant):
     """From 1 to 19 queries to a set, of no rows to several hundred, with ids that repeat."""
+    monkeypatch.setattr(searching, "FEWEST_STAGED", 1)
     x, index, random = vectors(1700), wb.IVFIndex(8, 16, device=device), np.random.default_rng(0)
     ids = random.integers(0, 1000, len(x))
     tenants, own = np.minimum(ids % 40, 30), np.repeat([30, 99, *range(9)], [19, 2, 1, 8, 9, 3, 1, 1, 1, 1, 1])

@@ -54,7 +54,7 @@ class Sharded:
     def __init__(self, empty: Any, client: Any, timeout: float, device: str | None) -> None:
         self._client, self.timeout, self._device = client or distributed.get_client(), timeout, device
         self._workers, self._state = Workers.of(self._client), State(empty)
-        self._batcher = Batcher(empty.metric)
+        self._batcher = Batcher()
         self._trained: Any = None  # the future of `_empty`'s file
         self._writing = released_at_fork(threading.RLock())
 
@@ -243,14 +243,14 @@ class Sharded:
 
         The options are those of one index's `search`. Small searches of several threads travel together.
         """
-        return self._batcher.search(self._answer, len(self), queries, k, options | {"nprobe": nprobe})  # type: ignore[no-any-return]
+        return self._batcher.search(self, queries, k, options | {"nprobe": nprobe})  # type: ignore[no-any-return]
 
     def submit(self, queries: ArrayLike, k: int, **options: Any) -> Answer:
         """Starts `search(queries, k, **options)`, and returns a future for its result or its error."""
         if gpu_of(queries) is not None:  # another thread knows nothing of the caller's stream
             with Call("cpu", queries) as call:
                 queries = call.place(as_vectors(queries, "queries"))
-        return self._batcher.submit(self._answer, len(self), queries, k, options)
+        return self._batcher.submit(self, queries, k, options)
 
     def _answer(self, queries: ArrayLike, k: int, *, nprobe: int | None = None, **options: Any) -> Any:
         with Call("cpu", queries) as call:

@@ -27,7 +27,7 @@ from warpbook.index.files import reading, writing
 from warpbook.index.files.contents import Contents
 from warpbook.index.ids import as_ids, automatic_ids, given_ids, made, require_ids_fit, require_known, rows_to_keep
 from warpbook.index.replies import Answer
-from warpbook.index.searching import Queries
+from warpbook.index.searching import Queries, staging
 from warpbook.index.state import S as S
 from warpbook.index.state import State
 from warpbook.runtime.arrays import Array, ArrayLike, array_module, gpu_of, to_host
@@ -94,7 +94,7 @@ class Index(ABC, Generic[S]):
         self._dim, self._metric = whole_number(dim, "dim", at_least=1), one_of(metric, "metric", self._metrics)
         self._card = choose_card(device)
         self._writing, self._next_id = released_at_fork(threading.Lock()), 0
-        self._batcher = Batcher(self._metric)
+        self._batcher = Batcher()
 
     @property
     def _store(self) -> S:
@@ -312,11 +312,11 @@ class Index(ABC, Generic[S]):
         if gpu_of(queries) is not None:
             with self._call("submit", queries) as call:
                 call.wait()  # for the caller's stream, since another thread will read them
-        return self._batcher.submit(self._answer, len(self), queries, k, options)
+        return self._batcher.submit(self, queries, k, options)
 
     def _together(self, queries: ArrayLike, k: int, options: dict[str, Any]) -> Any:
         """`search`, along with those of other threads."""
-        return self._batcher.search(self._answer, len(self), queries, k, options)
+        return self._batcher.search(self, queries, k, options)
 
     def _answer(
         self,
@@ -360,9 +360,11 @@ class Index(ABC, Generic[S]):
         self, call: IndexCall, queries: ArrayLike, allow: Any, deny: Any, where: Any, max_memory: int | None
     ) -> tuple[S, Queries]:
         state, vectors = self._ready(call.what), call.reach(as_vectors(queries, "queries", self._dim, self._metric))
+        has_many = isinstance(where, list) and call.card and call.what == "search"
+        staged = staging(vectors) if has_many else None
         filter = as_filter(allow, deny, len(vectors), len(state.store))
         return state.store, Queries(
-            vectors, filter, as_where(where, len(vectors)), state.table, self._joins_marks, max_memory
+            vectors, filter, as_where(where, len(vectors)), state.table, self._joins_marks, max_memory, staged
         )
 
     def _distance_type(self, store: S, queries: Array) -> np.dtype[Any]:

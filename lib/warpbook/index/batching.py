@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from threading import get_ident
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,62 +44,65 @@ class _Request(NamedTuple):
     reply: Reply | Answer
 
 
+Waiting = tuple[Any, ...]  # a request, or the arguments from which `_request` makes one
+
+
 class Batcher:
     """It keeps no reference to an index, which is therefore freed as soon as its last name goes."""
 
-    def __init__(self, metric: str) -> None:
-        self._metric = metric
+    def __init__(self) -> None:
         self._at_fork_reinit()
         released_at_fork(self)
 
     def _at_fork_reinit(self) -> None:
         """A forked child has neither the worker nor the callers that were waiting."""
-        self._queue: SimpleQueue[_Request] = SimpleQueue()
+        self._queue: SimpleQueue[Waiting] = SimpleQueue()
         self._waker = Waker()
         self._worker: threading.Thread | None = None
+        self._workers_ident: int | None = None
         self._starting, self._lone_caller = threading.Lock(), threading.Lock()
         self._is_crowded = self._is_closed = False
 
-    def search(self, search: Searcher, rows: int, queries: ArrayLike, k: int, options: dict[str, Any]) -> Any:
-        """What `search(queries, k, **options)` returns, for an index of so many `rows`."""
-        if not _can_join(queries, options) or ((worker := self._worker) and worker.ident == threading.get_ident()):
-            return search(queries, k, **options)
+    def search(self, index: Any, queries: ArrayLike, k: int, options: dict[str, Any]) -> Any:
+        """What `index._answer(queries, k, **options)` returns."""
+        if not _can_join(queries, options) or get_ident() == self._workers_ident:
+            return index._answer(queries, k, **options)
         if not self._is_crowded and self._lone_caller.acquire(blocking=False):
             try:
-                return search(queries, k, **options)
+                return index._answer(queries, k, **options)
             finally:
                 self._lone_caller.release()
-        self._enqueue(_request(search, self._metric, rows, queries, k, options, True, reply := Reply(self._waker)))
+        # A thread that has just woken is slow, so the worker checks it. But ids may belong to the caller's stream.
+        reply = Reply(self._waker)
+        waiting: Waiting | None = index, queries, k, options, True, reply
+        if options.get("allow") is not None or options.get("deny") is not None:
+            waiting = _request(index, queries, k, options, True, reply)
+        self._enqueue(waiting) if waiting else reply.done.release()
         return reply.result()
 
-    def submit(self, search: Searcher, rows: int, queries: ArrayLike, k: int, options: dict[str, Any]) -> Answer:
+    def submit(self, index: Any, queries: ArrayLike, k: int, options: dict[str, Any]) -> Answer:
         future = Answer()
-        try:
-            request = _request(search, self._metric, rows, queries, k, options, _can_join(queries, options), future)
-        except Exception as error:
-            future._end(None, error)
-        else:
+        if request := _request(index, queries, k, options, _can_join(queries, options), future):
             self._enqueue(request)
         return future
 
-    def _enqueue(self, request: _Request) -> None:
+    def _enqueue(self, request: Waiting) -> None:
         # A future's callback runs in the worker, which must not wait for itself.
-        while self._queue.qsize() >= MOST_WAITING and threading.current_thread() is not self._worker:
+        while self._queue.qsize() >= MOST_WAITING and get_ident() != self._workers_ident:
             time.sleep(RETRY_SECONDS)
         with self._starting:
             if self._worker is None and not self._is_closed:
                 self._start()
-            if is_queued := self._worker is not None and not self._is_closed:
-                self._queue.put(request)
-        if not is_queued:
-            _answer([request], self._waker)
+            if self._worker is not None and not self._is_closed:
+                return self._queue.put(request)
+        _answer([request], self._waker)
 
     def _start(self) -> None:
         """A daemon, since other daemons could keep it busy for ever, and so keep the program from ending."""
         worker = threading.Thread(target=self._work, name="warpbook search", daemon=True)
         with suppress(RuntimeError):  # Python may start no thread once its main one has ended
             worker.start()
-            self._worker = worker
+            self._worker, self._workers_ident = worker, worker.ident
             atexit.register(self._close)
 
     def _close(self) -> None:
@@ -115,11 +119,11 @@ class Batcher:
                 self._waker.wake_all()
                 with self._starting:
                     if self._queue.empty():
-                        self._worker, self._is_crowded = None, False
+                        self._worker, self._workers_ident, self._is_crowded = None, None, False
                         atexit.unregister(self._close)
                         return
 
-    def _next_batch(self) -> list[_Request]:
+    def _next_batch(self) -> list[Waiting]:
         batch = [self._queue.get(timeout=IDLE_SECONDS)]
         batch += [self._queue.get() for _ in range(min(self._queue.qsize(), MOST_TOGETHER - 1))]
         self._is_crowded = len(batch) > 1  # then whoever comes back first should wait for the others too
@@ -134,37 +138,41 @@ def _can_join(queries: ArrayLike, options: dict[str, Any]) -> bool:
 
 
 def _request(
-    search: Searcher,
-    metric: str,
-    rows: int,
-    queries: ArrayLike,
-    k: int,
-    options: dict[str, Any],
-    joins: bool,
-    reply: Reply | Answer,
-) -> _Request:
-    """It keeps its own filters and queries, unless those are a GPU's or PyTorch's, so the caller may reuse its own."""
-    k, options, vectors = whole_number(k, "k", at_least=1), options.copy(), queries
-    if type(queries) is not np.ndarray or not joins or type(reply) is Answer:  # else its caller waits meanwhile
-        vectors = as_vectors(queries, "queries", metric=metric)
-        if joins or (gpu_of(queries) is None and not is_torch(queries)):
-            queries = vectors.copy()
-    allow, deny, where = options.pop("allow", None), options.pop("deny", None), options.pop("where", None)
-    filter = UNFILTERED if allow is None and deny is None else as_filter(allow, deny, len(vectors), rows)
-    where = None if where is None else as_where(where, len(vectors))
-    group: Any = reply
-    if joins and not (where and None in where.conditions):
-        forms = (allow is None) + 2 * (deny is None) + 4 * (where is None)
-        hash(group := (search, k, vectors.dtype, vectors.shape[1], forms, *options, *options.values()))
+    index: Any, queries: ArrayLike, k: int, options: dict[str, Any], joins: bool, reply: Reply | Answer
+) -> _Request | None:
+    """It keeps its own filters and queries, unless those are a GPU's or PyTorch's, so the caller may reuse its own.
+
+    If they are wrong there is none, and the reply has the error.
+    """
+    try:
+        search, k, options, vectors = index._answer, whole_number(k, "k", at_least=1), options.copy(), queries
+        if type(queries) is not np.ndarray or not joins or type(reply) is Answer:  # else its caller waits meanwhile
+            vectors = as_vectors(queries, "queries", metric=index.metric)
+            if joins or (gpu_of(queries) is None and not is_torch(queries)):
+                queries = vectors.copy()
+        allow, deny, where = options.pop("allow", None), options.pop("deny", None), options.pop("where", None)
+        filter = UNFILTERED if allow is None and deny is None else as_filter(allow, deny, len(vectors), len(index))
+        where = None if where is None else as_where(where, len(vectors))
+        group: Any = reply
+        if joins and not (where and None in where.conditions):
+            forms = (allow is None) + 2 * (deny is None) + 4 * (where is None)
+            hash(group := (search, k, vectors.dtype, vectors.shape[1], forms, *options, *options.values()))
+    except Exception as error:
+        reply._end(None, error)
+        return None
     return _Request(search, queries, k, filter, where, options, group, reply)
 
 
-def _answer(batch: list[_Request], waker: Waker) -> None:
-    groups, cancelled = defaultdict[Any, list[_Request]](list), list[_Request]()
-    for request in batch:
-        (groups[request.group] if request.reply._begin() else cancelled).append(request)
-    if cancelled:
-        waker.wake([request.reply for request in cancelled])
+def _answer(batch: list[Waiting], waker: Waker) -> None:
+    groups, ended = defaultdict[Any, list[_Request]](list), list[Reply | Answer]()
+    for waiting in batch:
+        request = waiting if isinstance(waiting, _Request) else _request(*waiting)
+        if request and request.reply._begin():
+            groups[request.group].append(request)
+        else:
+            ended.append(waiting[-1])
+    if ended:
+        waker.wake(ended)
     for requests in groups.values():
         _answer_group(requests)
         waker.wake([request.reply for request in requests])

@@ -115,7 +115,7 @@ def branch(index: AnyIndex) -> AnyIndex:
     """An index that shares this one's rows. While it is being changed, this one may be searched but not changed."""
     other = object.__new__(type(index))
     with index._writing:
-        vars(other).update(vars(index), _writing=released_at_fork(threading.Lock()), _batcher=Batcher(index.metric))
+        vars(other).update(vars(index), _writing=released_at_fork(threading.Lock()), _batcher=Batcher())
     return other
 
 

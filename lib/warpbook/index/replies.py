@@ -3,7 +3,6 @@
 The interpreter's lock lets one request be handled at a time, so whatever is done for each one sets the ceiling.
 """
 
-import math
 import sys
 import threading
 from collections import defaultdict, deque
@@ -15,8 +14,7 @@ from typing import Any
 
 from warpbook.runtime.forks import released_at_fork
 
-CHAINS = 2  # of threads that wake one another, so that one runs while the next is waking
-AWAITED_SHARE = 0.7  # of the threads that have been answered. The others have their turn during the next search.
+CHAINS = 3  # of threads that wake one another, so that one runs while the next is waking
 RESUMING_SECONDS = 0.02  # the longest that the worker waits for those whom it has answered to have their turn
 
 _changing = released_at_fork(threading.RLock())  # any Answer
@@ -133,10 +131,10 @@ class Waker:
             turns.put(None)
 
         if awaited := int(bool(threads)):
-            threads.insert(math.ceil(AWAITED_SHARE * len(threads)), report)
+            threads.append(report)
             self._wakings.extend(threads)
             if len(self._wakings) <= len(threads):  # or else earlier ones are still waking one another
-                for _ in range(max(1, min(CHAINS, len(threads) // 3))):
+                for _ in range(max(1, min(CHAINS, len(threads) - 2))):
                     self.wake_next()
         for loop, waiters in by_loop.items():
             with suppress(RuntimeError):  # it has been closed

@@ -1,5 +1,6 @@
 """Takes a search from the caller's ids and conditions to a store, and its results back."""
 
+import threading
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -9,11 +10,14 @@ from warpbook.index.attributes.conditions import Where
 from warpbook.index.attributes.key_sets import filters_by_key
 from warpbook.index.attributes.matching import no_attributes
 from warpbook.index.attributes.table import Table
-from warpbook.runtime.arrays import Array, array_module
+from warpbook.runtime.arrays import Array, array_module, is_cupy
 from warpbook.runtime.call import Call
+from warpbook.runtime.lazy import cp
 from warpbook.search.filters import Filter
 from warpbook.search.ranges import RangeCollector, Ranges
 from warpbook.search.vectors import Blocks
+
+FEWEST_STAGED, MOST_STAGED = 4 << 20, 64 << 20  # bytes
 
 
 class Queries(NamedTuple):
@@ -25,6 +29,7 @@ class Queries(NamedTuple):
     table: Table | None = None
     joins_marks: bool = True  # whether the store can search together queries that each have `Marked` keys
     max_memory: int | None = None
+    staged: Callable[[], Array] | None = None  # gives the vectors in pinned memory
 
     def some(self, numbers: Array) -> "Queries":
         """Those with these ascending numbers."""
@@ -33,7 +38,9 @@ class Queries(NamedTuple):
         where, listed = self.where, numbers.tolist()
         if where is not None and where.choices is not None:
             where = Where.of_each(where.conditions[where.choices[number]] for number in listed)
-        return self._replace(vectors=_rows(self.vectors, numbers), filter=self.filter.of(listed), where=where)
+        return self._replace(
+            vectors=_rows(self.vectors, numbers), filter=self.filter.of(listed), where=where, staged=None
+        )
 
     def by_filter(self, call: Call) -> Iterable[tuple[Array, Filter]]:
         """The ascending numbers of some queries, with their filter as the store takes it."""
@@ -54,7 +61,8 @@ class Queries(NamedTuple):
     def _nearest_by_key(self, call: Call, table: Table, search: Callable[[Array, Filter], Blocks]) -> Blocks:
         for members, filter in self.by_filter(call):
             whole = len(members) == len(self.vectors)
-            for rows, (distances, keys) in search(_rows(self.vectors, members), filter):
+            vectors = self.staged() if whole and self.staged else _rows(self.vectors, members)
+            for rows, (distances, keys) in search(vectors, filter):
                 yield rows if whole else members[rows], (distances, table.ids_of(keys))
 
     def within(
@@ -78,6 +86,22 @@ class Queries(NamedTuple):
         if self.where is not None and any(condition is not None for condition in self.where.conditions):
             raise no_attributes()
         return self.filter
+
+
+def staging(vectors: Array) -> Callable[[], Array] | None:
+    """Starts to copy many queries to pinned memory, which takes about as long as working out their conditions."""
+    if is_cupy(vectors) or not FEWEST_STAGED <= vectors.nbytes <= MOST_STAGED:
+        return None
+    pinned = np.ndarray(vectors.shape, vectors.dtype, cp.cuda.alloc_pinned_memory(vectors.nbytes))
+    copied = list[None]()
+    thread = threading.Thread(target=lambda: copied.append(np.copyto(pinned, vectors)))
+    thread.start()
+
+    def staged() -> Array:
+        thread.join()
+        return pinned if copied else vectors
+
+    return staged
 
 
 def _rows(vectors: Array, numbers: Array) -> Array:

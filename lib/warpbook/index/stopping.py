@@ -21,6 +21,7 @@ from warpbook.runtime.arrays import Array
 WATCHED = 10  # rows, at least. A nearer one's score is too much a matter of luck.
 FEWEST_FIRST = 4  # probes
 ALL_LISTS_COST = 1 / 3  # for each row, beside a round's: it chooses and gathers nothing, and fills its tiles
+SPARSEST = 1 / 64  # of the rows. A filter that leaves fewer has them all measured, whatever the rule.
 UNTUNED_MISSES = 0.9  # of those that the recall allows. The rest are for the codes, and for the sample's luck.
 STALE = 0.25  # of the rows that a rule was fitted to: once as many have been added, or a fifth removed
 STEP = 2**0.5  # from one number of probes to the next
@@ -105,6 +106,8 @@ def start_for(rule: Rule | None, first: int, nlist: int, share: float) -> int:
 
     A rule needs no more than its own first probes, or all.
     """
+    if rule and rule.steps and share > SPARSEST:
+        return first
     probes = first << round(-math.log2(min(max(share, 1 / nlist), 1)))
     if share <= 0 or probes >= nlist or probes > max(first, ALL_LISTS_COST * share * nlist):
         return nlist

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, repeat
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from warpbook.runtime.arrays import Array, ArrayLike, array_module, as_array, gpu_of, to_host
+from warpbook.runtime.arrays import Array, ArrayLike, address, array_module, as_array, gpu_of, to_host
 from warpbook.runtime.call import Call
 from warpbook.runtime.compiler import SHARED_HEADERS
 from warpbook.runtime.devices import Card
@@ -125,12 +125,13 @@ class Marked(IdSet):
 class Listed(IdSet):
     """Ascending ids in part of an array, for one call on its device. It is quicker to make than a view."""
 
-    def __init__(self, whole: Array, start: int, count: int) -> None:
-        self._whole, self._start, self._count = whole, start, count
+    def __init__(self, whole: Array, start: int, span: tuple[int, int]) -> None:
+        self._whole, self._start, self._span, self._count = whole, start, span, span[1]
 
-    @property
-    def _span(self) -> tuple[int, int]:  # type: ignore[override]
-        return self._whole.data.ptr + 8 * self._start, self._count
+    @classmethod
+    def parts_of(cls, whole: Array, starts: Array, counts: Array) -> list["Listed"]:
+        spans = zip((address(whole) + 8 * starts).tolist(), counts.tolist(), strict=True)
+        return list(map(cls, repeat(whole), starts.tolist(), spans))
 
     @cached_property
     def _copies(self) -> dict[int | None, Array]:  # type: ignore[override]

@@ -76,7 +76,7 @@ def _keys_of_each(card: Card | None, table: Table, sets: list[IdSet]) -> list[Id
 def _looked_up(table: Table, sets: list[IdSet]) -> list[Listed]:
     xp, sizes = array_module(table.ids), np.cumsum([0, *map(len, sets)])
     if not sizes[-1]:
-        return [Listed(table.ids, 0, 0) for _ in sets]
+        return Listed.parts_of(table.ids, sizes[1:], sizes[1:])
     (ascending, order), ids = table.by_id, xp.asarray(np.concatenate([each.ids for each in sets]))
     starts, stops = (ascending.searchsorted(ids, side) for side in ("left", "right"))
     ends = (stops - starts).cumsum()
@@ -84,4 +84,4 @@ def _looked_up(table: Table, sets: list[IdSet]) -> list[Listed]:
     places = xp.arange(int(bounds[-1]))
     keys = order[(stops - ends)[ends.searchsorted(places, "right")] + places]
     apart = xp.asarray(bounds[1:]).searchsorted(places, "right") * len(table.ids)
-    return list(map(Listed, repeat(xp.sort(keys + apart) - apart), bounds.tolist(), np.diff(bounds).tolist()))
+    return Listed.parts_of(xp.sort(keys + apart) - apart, bounds[:-1], np.diff(bounds))

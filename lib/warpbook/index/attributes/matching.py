@@ -26,7 +26,7 @@ from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import upload
 from warpbook.search.filters import IdSet, Listed, Marked, is_among, sorted_id_set, spans_on
 
-LOWEST, HIGHEST, NOTHING = MISSING + 1, 2**63 - 1, (1, 0)
+LOWEST, HIGHEST = MISSING + 1, 2**63 - 1
 ORDERS = {"$lt": operator.lt, "$lte": operator.le, "$gt": operator.gt, "$gte": operator.ge}
 FEW_KEYS = 1024  # are listed, however small the table
 MATCH = Path(__file__).parent / "kernels" / "match.cu"
@@ -39,7 +39,8 @@ class _Test(NamedTuple):
     """For each of some conditions, the lowest and highest code that pass it; or else the set of those that do."""
 
     codes: Array  # by key
-    spans: list[tuple[int, int]] | None
+    lowest: Sequence[int] = ()
+    highest: Sequence[int] = ()
     sets: list[IdSet] | None = None
 
 
@@ -67,9 +68,12 @@ def bytes_for_each(table: Table) -> int:
 
 def sets_of_each(card: Card | None, table: Table, wanted: Sequence[Wanted]) -> list[IdSet]:
     """The keys of each: `Listed` if they are few, and otherwise `Marked`."""
-    by_shape = defaultdict[object, list[int]](list)
-    for number, (condition, ids) in enumerate(wanted):
-        by_shape[condition and condition[0], ids is None].append(number)
+    shapes, by_shape = [(condition and condition[0], ids is None) for condition, ids in wanted], defaultdict(list)
+    if shapes.count(shapes[0]) == len(shapes):  # which is far quicker than hashing them
+        by_shape[shapes[0]] = list(range(len(shapes)))
+    else:
+        for number, shape in enumerate(shapes):
+            by_shape[shape].append(number)
     groups = [(numbers, _tests_for([wanted[n] for n in numbers], table)) for numbers in by_shape.values()]
     most, words = most_listed(table), _words(table)
     if card is None:
@@ -78,17 +82,18 @@ def sets_of_each(card: Card | None, table: Table, wanted: Sequence[Wanted]) -> l
     marks = _marks_on_card(card, table, groups, len(wanted)).reshape(len(wanted), -1)
     counts, lists = cp.empty(len(wanted), np.int64), cp.empty(len(wanted) * most, np.int64)
     kernel(card, MATCH, "list_marks")(len(wanted), marks, words, most, counts, lists)
-    return [
-        Listed(lists, number * most, count) if count <= most else Marked(marks[number], count)
-        for number, count in enumerate(counts.tolist())
-    ]
+    sizes = counts.get()
+    sets = list[IdSet](Listed.parts_of(lists, most * np.arange(len(wanted)), sizes))
+    for number in np.flatnonzero(sizes > most).tolist():
+        sets[number] = Marked(marks[number], int(sizes[number]))
+    return sets
 
 
 def _sets_on_host(groups: list[tuple[list[int], _Tests]], has_row: Array, most: int) -> Iterator[tuple[int, IdSet]]:
     for numbers, tests in groups:
         for place, number in enumerate(numbers):
             if (count := np.count_nonzero(passed := _passed_all(tests, place, has_row.copy()))) <= most:
-                yield number, Listed(np.flatnonzero(passed), 0, int(count))
+                yield number, Listed(np.flatnonzero(passed), 0, (0, int(count)))
             else:
                 yield number, Marked(np.packbits(passed, bitorder="little"), int(count))
 
@@ -99,7 +104,7 @@ def _tests_for(wanted: list[Any], table: Table) -> _Tests:
     if first is not None:
         parts.append(_in_codes(first[0], list(zip(*[each[0][1] for each in wanted], strict=True)), table))
     if ids is not None:
-        parts.append(_Test(table.ids, None, [each[1] for each in wanted]))
+        parts.append(_Test(table.ids, sets=[each[1] for each in wanted]))
     return _Tests("$and", parts)
 
 
@@ -110,11 +115,11 @@ def _in_codes(shape: Shape, operands: list[Any], table: Table) -> _Test | _Tests
     column, own = column_named(shape.name, table.columns), operands[shape.place]
     if shape.operator in ("$in", "$nin") or (shape.operator in ORDERS and column.kind.dtype == "str"):
         sets = {each: sorted_id_set(_listed_codes(shape, each, column)) for each in set(own)}
-        test = _Test(column.codes, None, [sets[each] for each in own])
+        test = _Test(column.codes, sets=[sets[each] for each in own])
     else:
-        test = _Test(column.codes, _spans(shape, own, column))
+        test = _Test(column.codes, *_spans(shape, own, column))
     if shape.operator in ("$ne", "$nin"):
-        return _Tests("$and", [_Test(column.codes, [(LOWEST, HIGHEST)] * len(own)), _Tests("$not", [test])])
+        return _Tests("$and", [_Test(column.codes, [LOWEST] * len(own), [HIGHEST] * len(own)), _Tests("$not", [test])])
     return test
 
 
@@ -128,8 +133,7 @@ def _passed(tests: _Test | _Tests, place: int) -> Array:
         return _passed_all(tests, place, None)
     if tests.sets:
         return is_among(tests.codes, tests.sets[place].ids)
-    assert tests.spans
-    codes, (lowest, highest) = tests.codes, tests.spans[place]
+    codes, lowest, highest = tests.codes, tests.lowest[place], tests.highest[place]
     return codes == lowest if lowest == highest else (codes >= lowest) & (codes <= highest)
 
 
@@ -153,21 +157,19 @@ def _words(table: Table) -> int:
 def _marks_on_card(card: Card, table: Table, groups: list[tuple[list[int], _Tests]], count: int) -> Array:
     """The bytes of each condition's marks in turn. A group has the numbers of some conditions, and their tests."""
     steps, firsts = list[bytes](), [0] * count
-    for numbers, tests in groups:
+    for members, tests in groups:
         own = _laid_out(card, tests, steps, repeat(SATISFIED), repeat(FAILED))
-        for number, first in zip(numbers, own, strict=False):
+        for number, first in zip(members, own, strict=False):
             firsts[number] = first
     few, many, words = b"".join(steps), None, _words(table)
     if count > 1 or len(steps) > FEW_STEPS:
         few, many = b"", upload(np.frombuffer(few + struct.pack(f"{count}i", *firsts), np.uint8))
     marks = cp.empty(4 * words * count, np.uint8)
-    kernel(card, MATCH, "match_rows")(
-        (ceil_div(words // WORDS, 256 // WARP), ceil_div(count, CONDITIONS)),
-        few.ljust(FEW_STEPS * STEP.size, b"\0"),
-        many,
-        None if many is None else many.data.ptr + STEP.size * len(steps),
-        *(firsts[0], count, table.ids, len(table.ids), words, marks),
-    )
+    at = 0 if many is None else many.data.ptr
+    numbers = at, at and at + STEP.size * len(steps), firsts[0], count, table.ids.data.ptr, len(table.ids), words
+    arguments = few.ljust(FEW_STEPS * STEP.size, b"\0") + struct.pack("8q", *numbers, marks.data.ptr)
+    grid = ceil_div(words // WORDS, 256 // WARP), ceil_div(count, CONDITIONS)
+    kernel(card, MATCH, "match_rows")(grid, arguments)
     return marks
 
 
@@ -181,11 +183,12 @@ def _laid_out(card: Card, tests: _Test | _Tests, steps: list[bytes], if_passed: 
             firsts = _laid_out(card, part, steps, if_passed, if_failed)
             if_passed, if_failed = (firsts, if_failed) if tests.operator == "$and" else (if_passed, firsts)
         return firsts
-    start, codes = len(steps), tests.codes.data.ptr
-    spans: Any = tests.spans or repeat(NOTHING)  # which serves for an empty set, if that has no address
-    sets: Any = spans_on(tests.sets, card.index) if tests.sets else repeat((0, 0))
-    for span, listed, passed, failed in zip(spans, sets, if_passed, if_failed, strict=False):
-        steps.append(STEP.pack(codes, *span, *listed, passed, failed))
+    start, codes = len(steps), repeat(tests.codes.data.ptr)
+    if tests.sets:  # no code lies in this span, which serves for an empty set that has no address
+        test: Any = repeat(1), repeat(0), *zip(*spans_on(tests.sets, card.index), strict=True)
+    else:
+        test = tests.lowest, tests.highest, repeat(0), repeat(0)
+    steps += map(STEP.pack, codes, *test, if_passed, if_failed)
     return range(start, len(steps))
 
 
@@ -205,18 +208,20 @@ def _listed_codes(comparison: Comparison, operand: Any, column: Column) -> Array
     if holds := ORDERS.get(comparison.operator):
         value = _comparable(comparison.name, operand, column)
         return np.array([code for code, word in enumerate(column.words.by_code) if holds(word, value)], np.int64)
-    return np.array(sorted({low for low, high in _spans(comparison, operand, column) if low == high}), np.int64)
+    return np.array(
+        sorted({low for low, high in zip(*_spans(comparison, operand, column), strict=True) if low == high}), np.int64
+    )
 
 
-def _spans(comparison: Comparison, values: Sequence[Value], column: Column) -> list[tuple[int, int]]:
+def _spans(comparison: Comparison, values: Sequence[Value], column: Column) -> tuple[list[int], list[int]]:
     """The lowest and highest code that are equal to each value, or in the comparison's order with it."""
     (name, test, _), dtype, family = comparison, column.kind.dtype, column.kind.family
     if dtype == "null":
-        return [NOTHING] * len(values)
+        return [1] * len(values), [0] * len(values)
     plain = [value[1] if value[0] == family else _comparable(name, value, column) for value in values]
     if dtype == "str":
-        return [NOTHING if code is None else (code, code) for code in map(column.words.codes.get, plain)]
-    spans = []
+        return list(map(column.words.codes.get, plain, repeat(0))), list(map(column.words.codes.get, plain, repeat(-1)))
+    lows, highs = [], []
     for value in plain:
         low, high = _bounds(value, dtype)
         if test in ORDERS:
@@ -226,8 +231,9 @@ def _spans(comparison: Comparison, values: Sequence[Value], column: Column) -> l
                 else (high + 1 if test == "$gt" else low, HIGHEST)
             )
         low, high = low if low > LOWEST else LOWEST, high if high < HIGHEST else HIGHEST
-        spans.append((low, high) if low <= high else NOTHING)
-    return spans
+        lows.append(low if low <= high else 1)
+        highs.append(high if low <= high else 0)
+    return lows, highs
 
 
 def _comparable(name: str, value: Value, column: Column) -> Any:

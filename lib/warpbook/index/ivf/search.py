@@ -274,8 +274,10 @@ class StoreSearch:
         else:
             allowed, denied = set_sizes(filter, queries, lists.count)
             shares = shares_of(allowed, denied, lists.count)
-            distinct = np.unique(shares)
-            starts = np.array([self._start(rule, share) for share in distinct.tolist()])[distinct.searchsorted(shares)]
+            starts = np.full(queries, self._start(rule, float(shares.min())))
+            if starts[0] != self._start(rule, float(shares.max())):  # they only fall as the share rises
+                distinct, places = np.unique(shares, return_inverse=True)
+                starts = np.array([self._start(rule, share) for share in distinct.tolist()])[places]
             for members, own in _by_sets(filter, allowed, denied > LIGHT_DENIAL * lists.count):
                 view = self._view(own, first)
                 for start in np.flatnonzero(np.bincount(starts[members])).tolist():

@@ -15,7 +15,7 @@ constexpr int FEW_STEPS = 8;  // travel with the launch, which saves a copy
 struct FewSteps { Step steps[FEW_STEPS]; };
 
 constexpr int WORDS = 8;        // of marks, that a warp fills for a condition
-constexpr int CONDITIONS = 32;  // that it takes in turn, while its rows' codes stay in the cache
+constexpr int CONDITIONS = 32;  // that it takes in turn, while its rows' codes stay in registers
 
 // `marks` has `words` for each condition, with a bit for each key. Without `firsts`, a condition begins at the step `first`.
 __global__ void __launch_bounds__(256)
@@ -27,15 +27,31 @@ match_rows(const __grid_constant__ FewSteps few, const Step* many, const int* fi
 #pragma unroll
   for (int i = 0; i < WORDS; ++i) has_row[i] = key + i * WARP < keys && ids[key + i * WARP] != -1;
   const int end = min(conditions, i64(blockIdx.y + 1) * CONDITIONS);
+  const i64* held = nullptr;
+  i64 codes[WORDS];
+  const auto step_at = [&](int at) {
+    const Step step = many ? many[at] : few.steps[at];
+    if (step.codes != held) {
+      held = step.codes;
+#pragma unroll
+      for (int i = 0; i < WORDS; ++i) codes[i] = has_row[i] ? held[key + i * WARP] : 0;
+    }
+    return step;
+  };
+
   for (int condition = blockIdx.y * CONDITIONS; condition < end; ++condition) {
     int at = firsts ? firsts[condition] : first, next[WORDS];
+    if (at >= 0) {  // a narrow condition mostly ends at its first step for all of the warp's rows
+      const Step step = step_at(at);
+      bool may_pass = step.listed.ids || step.if_failed != FAILED;
+#pragma unroll
+      for (int i = 0; i < WORDS; ++i) may_pass |= u64(codes[i]) - step.lowest <= u64(step.highest) - step.lowest;
+      if (!__any_sync(ALL_LANES, may_pass)) at = FAILED;
+    }
 #pragma unroll
     for (int i = 0; i < WORDS; ++i) next[i] = has_row[i] ? at : FAILED;
     while (at >= 0) {  // the warp takes every step that one of its rows has come to
-      const Step step = many ? many[at] : few.steps[at];
-      i64 codes[WORDS];
-#pragma unroll
-      for (int i = 0; i < WORDS; ++i) codes[i] = next[i] == at ? step.codes[key + i * WARP] : 0;
+      const Step step = step_at(at);
       if (step.listed.ids) {
 #pragma unroll
         for (int i = 0; i < WORDS; ++i)
