@@ -1,7 +1,7 @@
 """Takes a search from the caller's ids and conditions to a store, and its results back."""
 
-import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -93,15 +93,10 @@ def staging(vectors: Array) -> Callable[[], Array] | None:
     if is_cupy(vectors) or not FEWEST_STAGED <= vectors.nbytes <= MOST_STAGED:
         return None
     pinned = np.ndarray(vectors.shape, vectors.dtype, cp.cuda.alloc_pinned_memory(vectors.nbytes))
-    copied = list[None]()
-    thread = threading.Thread(target=lambda: copied.append(np.copyto(pinned, vectors)))
-    thread.start()
-
-    def staged() -> Array:
-        thread.join()
-        return pinned if copied else vectors
-
-    return staged
+    copier = ThreadPoolExecutor(1)
+    copying = copier.submit(np.copyto, pinned, vectors)
+    copier.shutdown(wait=False)
+    return lambda: copying.result() or pinned
 
 
 def _rows(vectors: Array, numbers: Array) -> Array:
