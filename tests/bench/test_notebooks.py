@@ -49,7 +49,7 @@ def test_the_wheel_runs_the_smoke_preset_in_an_empty_folder(command, tmp_path_fa
     results = records.Results.read(folder)
     assert list(results.tables) == PRIMITIVES and results.info["preset"] == "smoke"
     lines = Report([folder]).summary().groupby("data")["primitive"].agg(list).to_dict()
-    assert lines == {"synthetic": PRIMITIVES, "hard": ["knn", "lower_bound", "gemm"], "real": ["models"]}
+    assert lines == {"synthetic": PRIMITIVES, "hard": ["knn", "bags", "lower_bound", "gemm"], "real": ["models"]}
     page = (folder / "report.html").read_text("utf-8")
     for name, table in results.tables.items():
         assert (table.loc[table["impl"] == "warpbook", "status"] == "ok").any()
