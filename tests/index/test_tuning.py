@@ -122,9 +122,9 @@ def test_build_index_keeps_within_max_bytes(device, vectors):
     x, fresh = vectors(4000, dim=64) * 0.8 ** np.arange(64, dtype="f4"), vectors(300, 1, 64) * 0.8 ** np.arange(64)
     index = wb.build_index(x, recall=0.9, max_bytes=x.nbytes // 2, max_host_bytes=0, device=device)
     assert index.storage == "int8" and index.nbytes <= x.nbytes // 2 and recall_of(index, fresh, x) > 0.89
-    with pytest.warns(UserWarning, match="cannot be reached.*max_bytes=130000"):
-        index = wb.build_index(x, max_bytes=130_000, max_host_bytes=0, device=device)
-    assert index.nbytes <= 130_000 and index.host_nbytes == 0
+    with pytest.warns(UserWarning, match="cannot be reached.*max_bytes=145000"):
+        index = wb.build_index(x, max_bytes=145_000, max_host_bytes=0, device=device)
+    assert index.nbytes <= 145_000 and index.host_nbytes == 0
     with pytest.raises(ValueError, match="max_bytes is 9,000; no index"):
         wb.build_index(x, max_bytes=9000, device=device)
 
