@@ -155,7 +155,7 @@ def scan_bytes(pages: int, tasks: int, group: int) -> int:
 
 def query_bytes(dim: int, nprobe: int, k: int, rotates: bool) -> int:
     """What a search holds for each query beside its bounds."""
-    copies = (4 + rotates) * 4 * dim  # uploaded, of unit length, padded and packed
+    copies = (2 + rotates + 2 * (dim % WARP > 0)) * 4 * dim  # uploaded, of unit length, turned, and padded twice
     visits = (8 + 4 + 8 + VISIT_BYTES + 8) * nprobe  # a probe, its bounds' start, its arrival and place, and choosing
     return copies + visits + 32 + 48 * k  # a collector has up to three entries for each result
 
