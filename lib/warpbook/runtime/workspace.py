@@ -32,6 +32,9 @@ class Workspace:
         self._buffers[name] = cp.empty(shape, dtype)
         return self._buffers[name]
 
+    def release(self, array: Array) -> None:
+        """No later launch uses it. Only a recording needs to be told."""
+
     def launch(self, kernel: Kernel, blocks: int, *arguments: object, shared: int = 0) -> None:
         kernel(blocks, *arguments, shared=shared)
 
@@ -71,6 +74,7 @@ class Recording(Workspace):
         self._placeholders = [Placeholder(self._address(0), (), bool)]  # the alarm
         self._launches: list[tuple[Kernel, int, slice, int]] = []
         self._arguments = b""
+        self._released: Placeholder | None = None
         for x in operands:
             address = self._address(len(self._placeholders)) + x.data.ptr % ALIGNMENT
             self._placeholders.append(Placeholder(address, x.shape, x.dtype, x.strides))
@@ -112,8 +116,17 @@ class Recording(Workspace):
         return bytes((self._words + np.array((0, *addresses), np.int64).take(self._sources)).tobytes())
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike, name: str = "") -> Any:
-        self._placeholders.append(Placeholder(self._address(len(self._placeholders)), shape, dtype))
-        return self._placeholders[-1]
+        new = Placeholder(self._address(len(self._placeholders)), shape, dtype)
+        if (old := self._released) is not None and new.nbytes >= old.nbytes:
+            new, self._released = Placeholder(old.data.ptr, shape, dtype), None
+            self._placeholders[self._placeholders.index(old)] = new
+        else:
+            self._placeholders.append(new)
+        return new
+
+    def release(self, array: Array) -> None:
+        """The next array that is at least as large takes its place."""
+        self._released = array
 
     def launch(self, kernel: Kernel, blocks: int, *arguments: object, shared: int = 0) -> None:
         start, own = len(self._arguments), lay_out(arguments)

@@ -135,7 +135,7 @@ def nominating(card: Card, most_pages: Array) -> tuple[int, int]:
 
 def group_for(rows: float, k: int) -> int:
     """Of the `rows` that a query scans, how many share a bound: fewer to write and read, but k groups to measure."""
-    return next((size for size, least in ((8, 2048), (4, 512), (2, 64)) if least * k <= rows), 1)
+    return next((size for size, least in ((8, 6144), (4, 512), (2, 64)) if least * k <= rows), 1)
 
 
 def most_work(most_pages: Array, queries: int, nprobe: int) -> tuple[int, int]:

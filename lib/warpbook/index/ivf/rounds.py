@@ -60,7 +60,10 @@ class Rounds(NamedTuple):
         count, nprobe = len(queries), self.view.nprobe
         multiplies = self._anchors(count) or (widens and count > plan.FEW_WIDENED)
         probes = self.centres.choose(workspace, queries, nprobe, multiplies, self.scanner.multiplies(count * nprobe))
-        return probes if widens else probes._replace(centres=None)
+        if widens or probes.centres is None:
+            return probes
+        workspace.release(probes.centres.bounds)
+        return probes._replace(centres=None)
 
     def launch(
         self,

@@ -83,17 +83,6 @@ struct Row {
     if constexpr (Codec::HAS_TAIL) tail = __ldg(codes.tails + slot);
   }
 
-  // Starts some adjacent rows on their way into L2. Their pieces lie side by side, so each of the `team` asks for a share.
-  __device__ void prefetch(int team) const {
-    constexpr int BYTES = PAGE * sizeof(typename Codec::Unit);
-    for (int at = (threadIdx.x & team - 1) * BYTES; at < int(codes.page_bytes); at += team * BYTES) {
-      const char* const own = reinterpret_cast<const char*>(pieces - (threadIdx.x & team - 1)) + at;
-#pragma unroll
-      for (int sector = 0; sector < 8 * sizeof(*pieces); sector += 32)
-        if (sector < team * sizeof(*pieces)) asm volatile("prefetch.global.L2 [%0];" :: "l"(own + sector));
-    }
-  }
-
   __device__ typename Codec::Unit piece(u32 number) const { return load_piece(pieces + u64(number) * PAGE); }
 };
 

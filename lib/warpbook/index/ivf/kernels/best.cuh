@@ -2,13 +2,12 @@
 #pragma once
 #include "index.cuh"
 #include "filter.cuh"
-#include "select.cuh"
+#include "ranking.cuh"
 
 constexpr int THREADS = 128;  // of a block, unless its kernel takes a TEAM
 
 // A row is known by its address: 32 times its page's place in the directory, plus its place in the page.
 // So ties go to the lower list, and then to the earlier row.
-using Found = Entry<float, u32>;
 constexpr u32 NOWHERE = ~0u;
 
 __device__ inline i64 slot_of(const Scan& scan, u32 address) { return i64(scan.directory[address / PAGE]) * PAGE + address % PAGE; }
@@ -33,8 +32,7 @@ struct Measure {
     const int2 owner = scan.slots.owners[slot / PAGE];
     const Row<Codec> row(codes, fetched_to < 0 ? slot : fetched_to, owner.x);
     const bool present = scan.slots.is_filled(owner, slot % PAGE) && !scan.hides(slot);
-    if (scan.group > 1) row.prefetch(scan.group);
-    const float zero = READS_ORIGIN<Codec> && scan.group > 1 ? warmed(row.origin, codes.dim, scan.group) : 0;
+    const float zero = READS_ORIGIN<Codec> && scan.group >= 4 ? warmed(row.origin, codes.dim, scan.group) : 0;
     if (!present) return no_row();
     if ((filter.allow || filter.deny) && !filter.permits(number, scan.slots.id(slot))) return no_row();
     return fminf(Codec::score(row, query) + zero, infinity());

@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(THREADS, 8) choose_probes(const Scan scan, con
   bool not_finite = false;
   const int missing = nearest_centres(scan, choice.centres, choice.nprobe, centred.window(scan, choice.centres.longest), best,
                                       not_finite, [&](int list, float bound) { write(atomicAdd(&taken, 1), list, bound); });
-  const int kept = best.keep(missing);
+  const int kept = keep_distinct(best, missing);
   const float* bounds = scan.bounds + query * scan.pages_in(0) * PAGE;
   for (int i = threadIdx.x; i < kept; i += THREADS) write(choice.nprobe - missing + i, entries[i].id, bounds[entries[i].id]);
 

@@ -3,7 +3,7 @@
 // Probes need no order, so few need measuring: a histogram finds about where the nprobe-th bound lies, centres well
 // before that are in, those well after it are out, and measuring settles the dozen or so in between.
 #pragma once
-#include "select.cuh"
+#include "ranking.cuh"
 #include "visits.cuh"
 
 constexpr int THREADS = 128;
@@ -11,7 +11,6 @@ constexpr int BINS = 4 * THREADS;    // so that a bin is about as wide as the bo
 constexpr int ROUND = 32 * THREADS;  // centres between two looks at the borderline ones: a bit of a word for each thread
 constexpr int BATCH = 128;           // measured before the collector makes room again
 constexpr int SHARERS = 8;           // lanes that measure one centre
-using Found = Entry<float, u32>;
 
 struct CentreRows {
   const float* values;  // [nlist][dim], without padding

@@ -144,7 +144,7 @@ select_nearest(const Scan scan, const Filter filter, const BestRows best, const 
   // than a small k usually leave the second sweep nothing to measure.
   const int k = best.k, more = filter.allow ? 3 * k : k / 4, promised = 3 * k + 16 <= TEAM ? min(k + more, TEAM / 2) : k;
   if (3 * k + 16 <= TEAM && bounds.count >= 2 * TEAM) {
-    top.offer(Found::of(bounds.note_lowest(), 0));
+    top.offer(Found::of(bounds.note_lowest(), threadIdx.x));
   } else {  // a query's best groups lie side by side, so each thread takes single bounds
     const float* each = bounds.fours->value;
     const i64 stride = ceil_div<i64>(3 * best.k + 16, TEAM) * TEAM, groups = 4 * i64(bounds.count);
@@ -152,10 +152,10 @@ select_nearest(const Scan scan, const Filter filter, const BestRows best, const 
       float least = infinity();
       for_each_loaded<16>(each, first + threadIdx.x, groups, stride, [&](u32, float bound) { least = fminf(least, bound); });
       if (first) top.make_room(TEAM, k);
-      top.offer(Found::of(least, 0));
+      top.offer(Found::of(least, first + threadIdx.x));
     }
   }
-  top.keep(promised);
+  keep_distinct(top, promised);
   const float promising = kth();
   __syncthreads();
   top = best.collector<TEAM>(candidates.counts ? Found::of(stopping.limits[blockIdx.x], NOWHERE - 1) : Found::last());
@@ -167,7 +167,7 @@ select_nearest(const Scan scan, const Filter filter, const BestRows best, const 
     bounds.sweep(sweep ? limit : fminf(limit, promising),
                  [&](float bound) { return bound <= limit && (bound > promising) == sweep; },
                  [&](u32 address) { best.collect(top, measure, address); },
-                 [&] { found = top.keep(k), limit = kth(); });
+                 [&] { found = keep_distinct(top, k), limit = kth(); });
   }
   best.report(scan, top.entries, min(found, stopping.kept), blockIdx.x, TEAM);
   if (candidates.counts) stopping.wanted[blockIdx.x] = 0;

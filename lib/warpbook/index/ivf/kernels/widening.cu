@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(THREADS, 8) mark_lists(const Scan centres, con
     const float width = CentredQuery(centres, centres.query(query)).window(centres, plan.centres.longest);
     bool not_finite = false;
     const int missing = nearest_centres(centres, plan.centres, nprobe, width, best, not_finite, mark);
-    for (int i = threadIdx.x, kept = best.keep(missing); i < kept; i += THREADS) mark(entries[i].id, 0);
+    for (int i = threadIdx.x, kept = keep_distinct(best, missing); i < kept; i += THREADS) mark(entries[i].id, 0);
     goes_on = !__syncthreads_or(not_finite) && missing <= plan.capacity - BATCH;
   }
   __syncthreads();
