@@ -239,11 +239,23 @@ def test_a_search_that_comes_again_gives_the_same(device, monkeypatch, kind, met
     for filter, room in zip(filters, (2048, 12), strict=True):
         monkeypatch.setattr(plan, "candidates_for", lambda k, room=room: room)
         expected = index.search(queries, 3, max_memory=1 << 26, **filter(slice(None)))[1]
-        for size, place in ((1, np.array), (3, xp.asarray)):
+        for size, place in ((1, np.array), (2, xp.asarray)):
             for some in (slice(start, start + size) for start in range(0, 9, size)):
                 found = index.search(given := place(queries[some]), 3, **filter(some))[1]
                 np.testing.assert_array_equal(to_host(found), expected[some])
                 np.testing.assert_array_equal(to_host(given), queries[some])
+    one = queries[-1:]
+    for _ in range(2):  # what it has kept serves neither another setting nor another state
+        for _ in range(3):
+            again = index.search(one, 3)[1]
+        np.testing.assert_array_equal(again, index.search(one, 3, max_memory=1 << 26)[1])
+        index.remove(again[0])
+        assert not np.isin(index.search(one, 3)[1], again).any()
+        for _ in range(3):
+            index.search(one, 3)
+        index.nprobe = 1
+    for _ in range(3):
+        index.search(one, 3)
     with pytest.raises(ValueError, match="queries"):
         index.search(np.full((1, dim), np.nan, np.float32), 3)
 

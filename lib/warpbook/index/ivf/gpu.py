@@ -61,7 +61,7 @@ class _Notes(NamedTuple):
     """What searches have worked out about one state of the lists."""
 
     copies: Array | None
-    replays: dict[Any, tuple[Replay | None, int]]  # with how often each was asked for, up to twice
+    replays: dict[Any, Any]
     steps: dict[Any, Array]
 
     def hidden(self, view: SearchView, k: int) -> Array | None:
@@ -185,11 +185,10 @@ class GpuEngine:
         self, view: SearchView, rule: Rule | None, source: Source, k: int, length: int, misses: float
     ) -> Replay | None:
         """Of `nearest`, and with a `length` of `rescore` too. A search is recorded only once it comes again."""
-        replays = self._notes(view.lists).replays
-        if len(replays) > MOST_RECORDINGS:
-            replays.clear()
+        self._notes(view.lists)
+        replays = self.replays(view.lists)
         key = source, k, view.nprobe, rule, length, misses, view.gives_slots, bool(view.filter)
-        replay, times = replays.get(key, (None, 0))
+        replay, times = replays.get(key, (None, 0))  # it was asked for, up to twice
         if times == 1 and (is_cupy(view.lists.ids) or not view.filter):
             by_codes, full = (
                 view._replace(gives_slots=True) if length else view,
@@ -203,6 +202,16 @@ class GpuEngine:
         if times < 2:
             replays[key] = replay, times + 1
         return replay if replay and replay.fits(self.card) else None
+
+    def replays(self, lists: Lists) -> dict[Any, Any]:
+        """What is kept for repeating searches of this state, if it has had any. It leaves the card alone."""
+        replays: dict[Any, Any] = notes.replays if (notes := self._made.get(lists)) else {}
+        if len(replays) > MOST_RECORDINGS:
+            replays.clear()
+        return replays
+
+    def hides_copies(self, lists: Lists) -> bool:
+        return self._notes(lists).copies is not None
 
     def repeat(self, replay: Replay, view: SearchView, queries: int, out: Found, kept: int) -> tuple[Array, Array]:
         """`Replay.run`, whose first round finds `kept` rows."""

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from numbers import Real
 from typing import Any, Self, cast
 
@@ -10,7 +11,7 @@ import numpy as np
 from warpbook.index.base import Index, IndexCall, as_recall
 from warpbook.index.codecs import CODECS, STORAGES, Codec
 from warpbook.index.files.contents import MAX_SIZE, IVFContents
-from warpbook.index.ivf import cpu, full_codes, gpu, measuring, quantizer, sampling
+from warpbook.index.ivf import cpu, full_codes, gpu, measuring, quantizer, sampling, shortcuts
 from warpbook.index.ivf.engine import Engine
 from warpbook.index.ivf.lists import beside
 from warpbook.index.ivf.quantizer import Design, Quantizer
@@ -29,11 +30,12 @@ from warpbook.runtime.kernels import ceil_div
 from warpbook.runtime.streaming import chunk_slices
 from warpbook.search.filters import Filter
 from warpbook.search.ranges import RangeCollector, Ranges, farthest_within
-from warpbook.search.vectors import Blocks, Found, as_vectors, naming_bad_rows, require_finite
+from warpbook.search.vectors import Blocks, Found, NotFiniteError, as_vectors, naming_bad_rows, require_finite
 
 MOST_REFINE = 2**32  # an index holds fewer vectors
 NAMED_ROWS = 1 << 20  # at a time
 ID_STORAGES = ("int64", "int32", "host")
+UNSET = {"allow": None, "deny": None, "where": None, "distinct": False, "max_memory": None, "progress": False}
 OVERFLOW = "queries holds a value whose distance overflows, and so is infinite in float32"
 ONLY_CODES = (
     "Without refine= the index keeps only codes, so this recall is among the decoded vectors, and the true recall "
@@ -271,12 +273,29 @@ class InvertedIndex(Index[IVFStore]):
         options: Any = {"nprobe": nprobe, "max_memory": max_memory, "progress": progress}
         return self._answer_range(queries, radius, allow, deny, where, max_results, **options)
 
+    def _answer(self, queries: ArrayLike, k: int, **options: Any) -> Any:
+        state, refine = self._state, self._refine
+        if state.table is None and all(
+            value is UNSET.get(name, ...) for name, value in options.items() if name != "nprobe"
+        ):
+            key = shortcuts.key_of(queries, k, options.get("nprobe"), self._probing, refine)
+            if known := shortcuts.find(state.store, key):
+                # The full call names a row that is not finite.
+                with suppress(NotFiniteError), self._call("search", queries) as call:
+                    if call.card and known.replay.fits(call.card):
+                        return known.run(call, state.store, queries, k, refine)
+        return super()._answer(queries, k, **options)
+
     def _blocks(self, call: Call, store: IVFStore, queries: Array, k: int, filter: Filter, **options: Any) -> Blocks:
         return [(slice(None), self._nearest(call, store, queries, k, filter, **options))]
 
     def _nearest(self, call: Call, store: IVFStore, queries: Array, k: int, filter: Filter, **options: Any) -> Found:
+        settings = self._probing, self._refine
         with naming_bad_rows(OVERFLOW, queries=queries):
-            return self._search(call, store, **options).nearest(queries, k, filter)
+            found = (search := self._search(call, store, **options)).nearest(queries, k, filter)
+        if search.replayed and not filter and settings == (self._probing, self._refine):  # a thread may have set them
+            shortcuts.learn(search, shortcuts.key_of(queries, k, options.get("nprobe"), *settings))
+        return found
 
     def _within(
         self,

@@ -70,6 +70,14 @@ class Source(NamedTuple):
     to_unit_length: bool  # which those on the card have
 
 
+class Begun(NamedTuple):
+    """A replay's results, and what `Replay.run` says is left to do."""
+
+    out: Found
+    wanted: Array | None
+    growths: Array | None
+
+
 class Replay:
     """It holds no array, and serves while the lists that it was recorded for do."""
 

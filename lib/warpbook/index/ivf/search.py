@@ -49,17 +49,23 @@ class StoreSearch:
         self.probing, self.refine, self.max_memory, self.progress = probing, refine, max_memory, progress
         self.first = 0  # the probes of a first round without a filter, once they are known
         self._has_room = False  # whether the results go to pinned memory
+        self._begun: replay.Begun | None = None
+        self._is_first = True
+        self.replayed: replay.Replay | None = None  # the first that ran on the caller's own queries
 
-    def nearest(self, queries: Array, k: int, filter: Filter) -> Found:
-        """The results of a few queries on the host may lie there too."""
+    def nearest(self, queries: Array, k: int, filter: Filter, begun: replay.Begun | None = None) -> Found:
+        """The results of a few queries on the host may lie there too. It finishes what a shortcut has `begun`."""
         shape, card = (len(queries), k), self.call.card
         if card and 0 < len(queries) * k <= replay.MOST_RESULTS and not is_cupy(queries) and is_cupy(self.lists.ids):
             self._has_room, out = True, replay.room.for_results(card.index, shape)
         else:
-            self._has_room, out = (
-                False,
-                (self.call.output(None, shape, np.float32), self.call.output(None, shape, np.int64)),
+            self._has_room = False
+            out = (
+                begun.out
+                if begun
+                else (self.call.output(None, shape, np.float32), self.call.output(None, shape, np.int64))
             )
+        self._begun = begun
         for members, view, rule in self._groups(filter, len(queries), k):
             self._fill(view, rule, queries, members, out)
         return replay.room.results() if self._has_room else out
@@ -146,15 +152,19 @@ class StoreSearch:
         self, view: SearchView, rule: Rule | None, misses: float, queries: Array, out: Found, length: int, kept: int
     ) -> tuple[Array, Array] | None:
         """What `Replay.run` gives, if the GPU has one."""
+        if begun := self._begun:
+            self._begun, self._is_first = None, False
+            return begun.wanted, begun.growths
         engine, is_cosine = cast(GpuEngine, self.engine), self.store.design.metric == "cosine"
         is_pinned = self._has_room and queries.dtype == np.float32 and queries.size <= replay.MOST_VALUES
         source = replay.Source(queries.shape, is_pinned, is_cosine and is_pinned)
+        is_first, self._is_first = self._is_first, False  # a later one has longer shortlists
         if not (known := engine.replay(view, rule, source, out[1].shape[1], length, misses)):
             return None
-        if is_pinned:
-            return engine.repeat(known, view, replay.room.holding(queries), out, kept)
-        rows = padded(self.store.prepared(self.call.place(queries)), queries.shape[1])
-        return engine.repeat(known, view, rows.data.ptr, out, kept)
+        rows = queries if is_pinned else padded(self.store.prepared(self.call.place(queries)), queries.shape[1])
+        if rows is queries and is_first:
+            self.replayed = known
+        return engine.repeat(known, view, replay.room.holding(queries) if is_pinned else rows.data.ptr, out, kept)
 
     def _fill_chunks(
         self,

@@ -195,6 +195,7 @@ multiply_visits(const Scan scan, const GroupedVisits visits, const Candidates ca
       wait_products(products);
       if (!NOMINATES && is_last) own[0].bias += __uint_as_float(visit[0].x), own[1].bias += __uint_as_float(visit[1].x);
       if (!is_last || first + WARPGROUP_ROWS < task.visits) fetch(is_last ? 0 : pass + 1);
+      if constexpr (GROUP == 1) __syncwarp();  // or the biases are loaded before that, and spill
     }
 
     Quad<float> least[2][GROUPS / 4];
