@@ -76,6 +76,12 @@ def test_recall_holds_for_any_queries_k_and_filter(device, storage, tuned):
     assert_recall_holds(index, x, documents(100, seed=1), questions(100), 0.93)
 
 
+def test_coarse_product_codes_do_not_make_a_refined_index_stop_early(device):
+    x, queries = np.split(np.random.default_rng(0).standard_normal((6300, 12), np.float32), [6000])
+    index = filled(wb.IVFPQIndex(12, 200, 1, 4, refine=200, device=device), x)
+    assert recall_of(index.search(queries, 10)[1], distances_of(queries, x)) >= 0.95
+
+
 def test_recall_holds_on_sift(device, sift):
     x, queries = sift.base.astype(np.float32), sift.queries.astype(np.float32)
     index = filled(wb.IVFIndex(128, 256, device=device), x)

@@ -61,13 +61,13 @@ class Spread:
         return layers.probing_for(self.empty, self.rows, self.rules)
 
     def rules(self) -> Callable[[float], Rule]:
-        def deep_search(picked: Array, count: int) -> sampling.Neighbours:
+        def deep_search(picked: Array, count: int, exactly: bool) -> sampling.Neighbours:
             queries, ids, lists = self.sample(picked)
             queries = sampling.with_blends(queries)
             search = partial(parts.best, asked=Queries(queries), nprobe=self.nlist, count=count, refines=False)
-            found = _merged(self.ask(search)[0])
+            found = _merged(self.ask(partial(search, exactly=exactly))[0])
             is_own = (found.ids[: len(ids)] == ids[:, None]) & (found.lists[: len(ids)] == lists[:, None])
-            return sampling.Neighbours(queries, found.scores.astype(np.float64), found.lists, is_own)
+            return sampling.Neighbours(queries, found.scores.astype(np.float64), found.lists, found.ids, is_own)
 
         return sampling.rules_by(deep_search, self.empty._store, self.rows)
 

@@ -41,9 +41,10 @@ class _PartSearch(StoreSearch):
                 )
             yield members, view, rule
 
-    def best(self, queries: Array, count: int, filter: Filter, refines: bool) -> Best:
+    def best(self, queries: Array, count: int, filter: Filter, refines: bool, exactly: bool) -> Best:
         """By the store's own ids."""
-        sign, (distances, slots) = -1 if self.quantizer.inner_product else 1, self.nearest(queries, count, filter)
+        sign = -1 if self.quantizer.inner_product else 1
+        distances, slots = self.best_slots(queries, count, True) if exactly else self.nearest(queries, count, filter)
         present, refined = self.engine.xp.maximum(slots, 0), None
         ids, lists = to_host(self.lists.ids_at(present)), to_host(self.lists.labels_at(present))
         if refines:
@@ -59,15 +60,17 @@ class _PartSearch(StoreSearch):
         return np.concatenate([self.engine.levels(view, chunk, budget) for _, chunk, budget in chunks])
 
 
-def best(index: InvertedIndex, asked: Queries, nprobe: int, count: int, refines: bool, **options: Any) -> Best:
-    """Among exactly `nprobe` lists. The index must have rows."""
+def best(
+    index: InvertedIndex, asked: Queries, nprobe: int, count: int, refines: bool, exactly: bool = False, **options: Any
+) -> Best:
+    """Among just `nprobe` lists, or `exactly` among all full rows. The index must have rows."""
     shape, (store, table) = (len(asked.vectors), count), (index._state.store, index._state.table)
     refined = np.empty(shape, np.float32) if refines else None
     found = Best(np.empty(shape, np.float32), np.empty(shape, np.int64), np.empty(shape, np.int32), refined)
     with index._call("search") as call, naming_bad_rows(OVERFLOW):
         for members, filter in asked._replace(table=table).by_filter(call):
             search = _PartSearch(call, store, Probing(nprobe), 0, **options)
-            own = search.best(call.place(asked.vectors[members]), count, filter, refines)
+            own = search.best(call.place(asked.vectors[members]), count, filter, refines, exactly)
             for whole, part in zip(found, own, strict=True):
                 if whole is not None:
                     whole[members] = part

@@ -28,11 +28,12 @@ RANKED_CENTRES = 1 << 22  # for all queries together, at a time
 
 
 class Neighbours(NamedTuple):
-    """Some stored rows and their `blends` as queries, and their best rows in all lists, by the codes."""
+    """Some stored rows and their `blends` as queries, and their best rows in all lists."""
 
     queries: Array
     scores: Array  # on the host
     lists: Array
+    names: Array  # which tell the rows apart
     is_own: Array  # on the host, for the rows alone
 
 
@@ -40,12 +41,12 @@ Rules = Callable[[float], Rule]  # from the share of the best rows that may be m
 
 
 def rules_for(call: Call, store: IVFStore) -> Rules:
-    def deep_search(picked: Array, count: int) -> Neighbours:
+    def deep_search(picked: Array, count: int, exactly: bool) -> Neighbours:
         lists = store.parts[1]
         queries = with_blends(store.rows_at(own := lists.slots(lists.dead)[call.place(picked)]))
-        found = StoreSearch(call, store, Probing(lists.nlist), refine=0).best_slots(queries, count)
+        found = StoreSearch(call, store, Probing(lists.nlist), refine=0).best_slots(queries, count, exactly)
         is_own = to_host(found[1][: len(own)] == own[:, None])
-        return Neighbours(queries, costs_of(found, store.design.metric), lists.labels_at(found[1]), is_own)
+        return Neighbours(queries, costs_of(found, store.design.metric), lists.labels_at(found[1]), found[1], is_own)
 
     return rules_by(deep_search, store, len(store))
 
@@ -56,25 +57,32 @@ def with_blends(rows: Array) -> Array:
     return array_module(rows).concatenate([rows, (parts / BLENDED).sum(axis=0, dtype=rows.dtype)])
 
 
-def rules_by(deep_search: Callable[[Array, int], Neighbours], store: IVFStore, rows: int) -> Rules:
-    """For so many `rows` around this store's centres. `deep_search` takes the numbers of some, and how many to find."""
+def rules_by(deep_search: Callable[[Array, int, bool], Neighbours], store: IVFStore, rows: int) -> Rules:
+    """For so many `rows` around this store's centres.
+
+    `deep_search` takes the numbers of some, how many to find, and whether by the full rows in place of the codes.
+    """
     first = stopping.first_for(nlist := store.design.nlist)
     if rows < FEWEST_ROWS or first == nlist:
         return lambda misses: Rule(nlist)
-    quantizer, picked = store.parts[0], query_rows(rows)
-    queries, scores, labels, is_own = deep_search(picked[:: max(1, len(picked) // QUERIES)], HIDDEN[-1] + BEYOND)
-    levels, needed = _among_centres(store, queries, labels, first)
+    quantizer, design, picked = store.parts[0], store.design, query_rows(rows)
+    search = partial(deep_search, picked[:: max(1, len(picked) // QUERIES)], HIDDEN[-1] + BEYOND)
 
-    # Neither a row nor its copies would be there for a fresh query.
-    counts, is_blend = np.isfinite(scores), np.arange(len(scores)) >= len(is_own)
-    counts[~is_blend] = scores[~is_blend] != np.where(is_own, scores[~is_blend], np.inf).min(axis=1, keepdims=True)
-    places, samples = counts.cumsum(axis=1), []
+    # Product codes draw rows towards their centres, so the best by those lie in nearer lists than the truly best.
+    coded = search(False)
+    true = search(True) if design.full and not (design.codec.keeps_neighbours or design.codec.has_term) else coded
+    levels, needed = _among_centres(
+        store, coded.queries, array_module(true.lists).hstack([coded.lists, true.lists]), first
+    )
+    (coded_needs, true_needs), places = np.hsplit(needed, 2), _places(true)
+    coded_places = places if true is coded else _places_in(to_host(true.names), places, to_host(coded.names))
+
+    is_blend, samples = np.arange(len(places)) >= len(true.is_own), []
     for depth, blends in (*((depth, False) for depth in HIDDEN), (BLENDED, True)):
-        some = np.flatnonzero((places[:, -1] >= depth + WATCHED) & (is_blend == blends))
-        left = counts[some] & (places[some] > depth)
-        seen = (left & (needed[some] <= first)).cumsum(axis=1) < WATCHED
-        limits = scores[some, np.minimum(seen.sum(axis=1), scores.shape[1] - 1)]
-        best = needed[some][left & (places[some] <= depth + WATCHED)].reshape(-1, WATCHED)
+        some = np.flatnonzero((places.max(axis=1) >= depth + WATCHED) & (is_blend == blends))
+        seen = ((coded_places[some] > depth) & (coded_needs[some] <= first)).cumsum(axis=1) < WATCHED
+        limits = coded.scores[some, np.minimum(seen.sum(axis=1), seen.shape[1] - 1)]
+        best = true_needs[some][(places[some] > depth) & (places[some] <= depth + WATCHED)].reshape(-1, WATCHED)
         samples.append((levels[some], limits, best, np.full(len(some), depth == 0), is_blend[some]))
 
     (levels, limits, *_), scale = samples[0], 1.0
@@ -82,6 +90,22 @@ def rules_by(deep_search: Callable[[Array, int], Neighbours], store: IVFStore, r
         scale = float(np.float32(min(np.abs(levels[:, 0]).sum(dtype=np.float64) / total, stopping.HUGE)))
     sample = Sample(*map(np.concatenate, zip(*samples, strict=True)))
     return partial(stopping.fitted, sample, first, nlist, scale=scale)
+
+
+def _places(found: Neighbours) -> Array:
+    """Of each query's rows, from 1. Neither a row nor its copies would be there for a fresh query, so they get 0."""
+    counts, own = np.isfinite(found.scores), found.scores[: len(found.is_own)]
+    counts[: len(own)] = own != np.where(found.is_own, own, np.inf).min(axis=1, keepdims=True)
+    return counts.cumsum(axis=1) * counts
+
+
+def _places_in(names: Array, places: Array, wanted: Array) -> Array:
+    """Those of each query's `wanted` rows. One that is not among its `names` comes after them all."""
+    order = names.argsort(axis=1)
+    names, places = (np.take_along_axis(x, order, axis=1) for x in (names, places))
+    at = np.array([own[:-1].searchsorted(some) for own, some in zip(names, wanted, strict=True)])
+    is_there = np.take_along_axis(names, at, axis=1) == wanted
+    return np.where(is_there, np.take_along_axis(places, at, axis=1), names.shape[1] + 1)
 
 
 def _among_centres(store: IVFStore, queries: Array, labels: Array, first: int) -> tuple[Array, Array]:

@@ -100,9 +100,10 @@ class StoreSearch:
         """Among all rows of the most exact storage."""
         return self._in_all_lists(self._view(Filter(), self.lists.nlist).most_exact, queries, k)
 
-    def best_slots(self, queries: Array, k: int) -> Found:
-        """Among all rows, by their codes."""
-        return self._in_all_lists(self._view(Filter(), self.lists.nlist)._replace(gives_slots=True), queries, k)
+    def best_slots(self, queries: Array, k: int, exactly: bool) -> Found:
+        """Among all rows, by their codes or `exactly`."""
+        view = self._view(Filter(), self.lists.nlist)._replace(gives_slots=True)
+        return self._in_all_lists(view.most_exact if exactly else view, queries, k)
 
     def _in_all_lists(self, view: SearchView, queries: Array, k: int) -> Found:
         out = self._empty(len(queries), k)
