@@ -224,6 +224,24 @@ def test_queries_with_their_own_ranges_get_what_they_would_alone(device, vectors
             assert_array_equal(ids[i], index.search(queries[i : i + 1], k, nprobe, where=where[i])[1][0])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"storage": "int8", "refine": 2, "metric": "cosine"}])
+def test_a_single_query_with_a_new_condition_repeats_only_launches(vectors, options):
+    x, index = vectors(2100), wb.IVFIndex(8, 64, device="cuda", **options)
+    index.train(x)
+    index.add(x, -2 - np.arange(len(x)), attributes={"day": np.arange(len(x))})
+    for nprobe in (None, 2):
+        where = [{"day": {"$gte": 9 * i, "$lt": 9 * i + n}} if n else None for i, n in enumerate([1900, 20, 3, 0] * 4)]
+        queries = vectors(len(where), 1)
+        for query, own, *wanted in zip(queries, where, *index.search(queries, 5, nprobe, where=where), strict=True):
+            assert_array_equal(np.vstack(index.search(query[None], 5, nprobe, where=own)), wanted)
+        for own in where[:4]:
+            with pytest.raises(ValueError, match="row 0 of queries"):
+                index.search(queries[:1] * np.nan, 5, nprobe, where=own)
+        index.set_attributes([-2], {"day": 5000 + (nprobe or 0)})
+        assert index.search(queries[:1], 5, nprobe, where={"day": {"$gt": 4000}})[1].tolist() == [[-2, -1, -1, -1, -1]]
+
+
 def line(device="cpu", **attributes):
     """Row i lies at i, and has the id i."""
     index, rows = wb.FlatIndex(1, device=device), len(next(iter(attributes.values())))

@@ -18,10 +18,11 @@ from warpbook.search.merging import extend
 from warpbook.search.vectors import Found, NotFiniteError
 
 
-def scans(view: SearchView, shape: tuple[int, int], k: int) -> bool:
-    """Whether a GPU searches the codes for queries of this shape as it would fewer lists."""
+def recorded_route(view: SearchView, shape: tuple[int, int], k: int) -> str | None:
+    """How a GPU searches the codes for queries of this shape, if that is nothing but launches."""
     route = plan.all_lists_route(shape[0], view.permitted, view.lists.stored, shape[1], k, on_gpu=True)
-    return route == "scan" and not isinstance(view.filter.allow, tuple)
+    is_recorded = view.filter.allow is None if route == "scan" else route == "sweep" and not view.filter
+    return route if is_recorded else None
 
 
 def search(call: Call, engine: Engine, view: SearchView, queries: Array, out: Found, budget: int) -> None:

@@ -182,12 +182,12 @@ class GpuEngine:
         return wanted
 
     def replay(
-        self, view: SearchView, rule: Rule | None, source: Source, k: int, length: int, misses: float
+        self, view: SearchView, rule: Rule | None, source: Source, k: int, length: int, misses: float, sweeps: bool
     ) -> Replay | None:
         """Of `nearest`, and with a `length` of `rescore` too. A search is recorded only once it comes again."""
         self._notes(view.lists)
         replays = self.replays(view.lists)
-        key = source, k, view.nprobe, rule, length, misses, view.gives_slots, bool(view.filter)
+        key = source, k, view.nprobe, rule, length, misses, sweeps, view.gives_slots, bool(view.filter)
         replay, times = replays.get(key, (None, 0))  # it was asked for, up to twice
         if times == 1 and (is_cupy(view.lists.ids) or not view.filter):
             by_codes, full = (
@@ -195,6 +195,7 @@ class GpuEngine:
                 view.most_exact._replace(filter=Filter()),
             )
             rounds = self._rounds(by_codes, rule, length or k, DEFAULT_SCRATCH_BYTES)
+            rounds = permitted.Sweeping(*rounds) if sweeps else rounds
             rescoring = Rescoring(full, self._scanner(full), NO_FILTER, misses) if length else None
             replay = (
                 Replay(source, k, rounds, rescoring) if Replay.is_possible(source.shape[0], rounds, rescoring) else None

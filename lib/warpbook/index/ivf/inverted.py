@@ -8,6 +8,8 @@ from typing import Any, Self, cast
 
 import numpy as np
 
+from warpbook.index.attributes.conditions import as_condition
+from warpbook.index.attributes.matching import marked
 from warpbook.index.base import Index, IndexCall, as_recall
 from warpbook.index.codecs import CODECS, STORAGES, Codec
 from warpbook.index.files.contents import MAX_SIZE, IVFContents
@@ -28,14 +30,15 @@ from warpbook.runtime.call import Call
 from warpbook.runtime.checks import one_of, whole_number
 from warpbook.runtime.kernels import ceil_div
 from warpbook.runtime.streaming import chunk_slices
-from warpbook.search.filters import Filter
+from warpbook.search.filters import UNFILTERED, Filter, Marked
 from warpbook.search.ranges import RangeCollector, Ranges, farthest_within
 from warpbook.search.vectors import Blocks, Found, NotFiniteError, as_vectors, naming_bad_rows, require_finite
 
 MOST_REFINE = 2**32  # an index holds fewer vectors
 NAMED_ROWS = 1 << 20  # at a time
 ID_STORAGES = ("int64", "int32", "host")
-UNSET = {"allow": None, "deny": None, "where": None, "distinct": False, "max_memory": None, "progress": False}
+TAKEN = ("nprobe", "where")  # by a shortcut. It needs the other options to be unset.
+UNSET = {"allow": None, "deny": None, "distinct": False, "max_memory": None, "progress": False}
 OVERFLOW = "queries holds a value whose distance overflows, and so is infinite in float32"
 ONLY_CODES = (
     "Without refine= the index keeps only codes, so this recall is among the decoded vectors, and the true recall "
@@ -275,15 +278,18 @@ class InvertedIndex(Index[IVFStore]):
 
     def _answer(self, queries: ArrayLike, k: int, **options: Any) -> Any:
         state, refine = self._state, self._refine
-        if state.table is None and all(
-            value is UNSET.get(name, ...) for name, value in options.items() if name != "nprobe"
-        ):
+        table, where = state.table, options.get("where")
+        is_plain = all(value is UNSET.get(name, ...) for name, value in options.items() if name not in TAKEN)
+        if is_plain and (where is None or (table and type(where) is dict)):
             key = shortcuts.key_of(queries, k, options.get("nprobe"), self._probing, refine)
             if known := shortcuts.find(state.store, key):
                 # The full call names a row that is not finite.
                 with suppress(NotFiniteError), self._call("search", queries) as call:
-                    if call.card and known.replay.fits(call.card):
-                        return known.run(call, state.store, queries, k, refine)
+                    filter = UNFILTERED
+                    if table and where is not None:
+                        filter = Filter(marked(call.card, table, as_condition(where), None))
+                    if found := known.run(call, state.store, queries, k, refine, filter):
+                        return (found[0], table.ids_of(found[1])) if table else found
         return super()._answer(queries, k, **options)
 
     def _blocks(self, call: Call, store: IVFStore, queries: Array, k: int, filter: Filter, **options: Any) -> Blocks:
@@ -293,8 +299,9 @@ class InvertedIndex(Index[IVFStore]):
         settings = self._probing, self._refine
         with naming_bad_rows(OVERFLOW, queries=queries):
             found = (search := self._search(call, store, **options)).nearest(queries, k, filter)
-        if search.replayed and not filter and settings == (self._probing, self._refine):  # a thread may have set them
-            shortcuts.learn(search, shortcuts.key_of(queries, k, options.get("nprobe"), *settings))
+        is_plain = filter.deny is None and (filter.allow is None or isinstance(filter.allow, Marked))
+        if search.replayed and is_plain and settings == (self._probing, self._refine):  # a thread may have set them
+            shortcuts.learn(search, shortcuts.key_of(queries, k, options.get("nprobe"), *settings), bool(filter))
         return found
 
     def _within(

@@ -1,9 +1,11 @@
-"""Launches the searches of all lists that read only the rows which a filter permits. Both wait for the card."""
+"""Launches the searches of all lists that read only the rows which a filter permits."""
 
 import numpy as np
 
 from warpbook.index.codecs.pool import PAGE
 from warpbook.index.ivf import plan
+from warpbook.index.ivf.probing import wait_for
+from warpbook.index.ivf.rounds import NO_FILTER, Rounds, best_rows
 from warpbook.index.ivf.scanning import Scanner
 from warpbook.index.ivf.structs import PERMITTED, AllowedRows, BestRows, Sweep
 from warpbook.runtime.arrays import Array
@@ -12,7 +14,7 @@ from warpbook.runtime.lazy import cp
 from warpbook.runtime.streaming import upload
 from warpbook.runtime.workspace import Workspace, alarm_raised
 from warpbook.search.filters import DeviceFilter, Marked, OwnSets
-from warpbook.search.vectors import NotFiniteError
+from warpbook.search.vectors import Found, NotFiniteError
 
 SWEPT, SHARERS = 1024, 8  # as in permitted.cu
 SWEEPING_BLOCKS = 8  # that fill a multiprocessor
@@ -20,21 +22,36 @@ SPLIT_BYTES = 1 << 20  # for the best rows of a sweep's blocks, where the caller
 STAGED_BYTES = 32 << 10  # of a block's queries. More would leave room for too few blocks.
 
 
+class Sweeping(Rounds):
+    """A sweep in place of the rounds, for a replay."""
+
+    def most_bytes(self, count: int) -> int:
+        return SPLIT_BYTES
+
+    def launch(
+        self, workspace: Workspace, _: Array, queries: Array, found: Found, hidden: Array, filter: bytes | None = None
+    ) -> Array:
+        best = best_rows(workspace, self.view, found, self.kept)[0]
+        return _launch_sweep(workspace, self.scanner._replace(hidden=hidden), queries, NO_FILTER, best, SPLIT_BYTES)
+
+
 def sweep(scanner: Scanner, queries: Array, filter: DeviceFilter, best: BestRows, budget: int) -> None:
     """For a few queries, or ones with `Marked` sets of their own: the whole card looks through all rows for each."""
-    card, scan, count = scanner.card, scanner.describe(queries), len(queries)
+    wait_for(_launch_sweep(Workspace(), scanner, queries, filter, best, budget))
+
+
+def _launch_sweep(
+    workspace: Workspace, scanner: Scanner, queries: Array, filter: DeviceFilter, best: BestRows, budget: int
+) -> Array:
+    card, scan, count, is_shared = scanner.card, scanner.describe(queries), len(queries), best.spill is None
     addresses, most = PAGE * len(scanner.lists.directory.pages), SWEEPING_BLOCKS * card.sm_count // count
-    splits = max(1, min(ceil_div(addresses, SWEPT), most, budget // (8 * count * best.k))) if best.spill is None else 1
-    found = cp.empty(count * best.k * splits, np.uint64)
-    shares = Sweep(found=found, addresses=addresses, splits=splits, not_finite=Workspace().alarm())
-    measure, shared = (
-        kernel(card, PERMITTED, f"sweep_rows<{scanner.codec.c_name}>"),
-        8 * best.capacity * (best.spill is None),
-    )
-    measure(count * splits, scan, filter, best, shares, shared=shared)
-    kernel(card, PERMITTED, "merge_sweep")(count, scan, best, shares, shared=shared)
-    if alarm_raised():
-        raise NotFiniteError
+    splits = max(1, min(ceil_div(addresses, SWEPT), most, budget // (8 * count * best.k))) if is_shared else 1
+    found, wanted = workspace.empty((count * best.k * splits,), np.uint64), workspace.empty((count,), np.int32)
+    shares = Sweep(found=found, addresses=addresses, splits=splits, wanted=wanted, alarm=workspace.alarm())
+    measure, shared = kernel(card, PERMITTED, f"sweep_rows<{scanner.codec.c_name}>"), 8 * best.capacity * is_shared
+    workspace.launch(measure, count * splits, scan, filter, best, shares, shared=shared)
+    workspace.launch(kernel(card, PERMITTED, "merge_sweep"), count, scan, best, shares, shared=shared)
+    return wanted
 
 
 def in_own_sets(scanner: Scanner, queries: Array, filter: DeviceFilter, best: BestRows, sets: OwnSets) -> None:

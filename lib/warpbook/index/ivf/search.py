@@ -51,7 +51,8 @@ class StoreSearch:
         self._has_room = False  # whether the results go to pinned memory
         self._begun: replay.Begun | None = None
         self._is_first = True
-        self.replayed: replay.Replay | None = None  # the first that ran on the caller's own queries
+        # The first that ran on the caller's own queries, and the rows that it was permitted.
+        self.replayed: tuple[replay.Replay, int] | None = None
 
     def nearest(self, queries: Array, k: int, filter: Filter, begun: replay.Begun | None = None) -> Found:
         """The results of a few queries on the host may lie there too. It finishes what a shortcut has `begun`."""
@@ -134,10 +135,9 @@ class StoreSearch:
         k, in_all = out[1].shape[1], rule is not None and view.nprobe == self.lists.nlist
         kept = max(length or min(k, self.lists.count), rule.watched if rule else 0)
         is_plain = self.call.card and self.max_memory is None and not self.progress and len(members) == len(queries)
-        is_scan = is_plain and kept and len(queries) and (not in_all or all_lists.scans(view, queries.shape, kept))
-        if not (
-            is_scan and (left := self._repeated(view, None if in_all else rule, misses, queries, out, length, kept))
-        ):
+        route = all_lists.recorded_route(view, queries.shape, kept) if in_all and is_plain else "scan"
+        repeat = partial(self._repeated, view, None if in_all else rule, misses, queries, out, length, kept)
+        if not (is_plain and kept and len(queries) and route and (left := repeat(route == "sweep"))):
             return self._fill_chunks(view, rule, misses, queries, out, members, length, kept)
         wanted, growths = left
         if wanted is not None and length:
@@ -150,7 +150,15 @@ class StoreSearch:
         return growths
 
     def _repeated(
-        self, view: SearchView, rule: Rule | None, misses: float, queries: Array, out: Found, length: int, kept: int
+        self,
+        view: SearchView,
+        rule: Rule | None,
+        misses: float,
+        queries: Array,
+        out: Found,
+        length: int,
+        kept: int,
+        sweeps: bool,
     ) -> tuple[Array, Array] | None:
         """What `Replay.run` gives, if the GPU has one."""
         if begun := self._begun:
@@ -160,11 +168,11 @@ class StoreSearch:
         is_pinned = self._has_room and queries.dtype == np.float32 and queries.size <= replay.MOST_VALUES
         source = replay.Source(queries.shape, is_pinned, is_cosine and is_pinned)
         is_first, self._is_first = self._is_first, False  # a later one has longer shortlists
-        if not (known := engine.replay(view, rule, source, out[1].shape[1], length, misses)):
+        if not (known := engine.replay(view, rule, source, out[1].shape[1], length, misses, sweeps)):
             return None
         rows = queries if is_pinned else padded(self.store.prepared(self.call.place(queries)), queries.shape[1])
         if rows is queries and is_first:
-            self.replayed = known
+            self.replayed = known, view.permitted
         return engine.repeat(known, view, replay.room.holding(queries) if is_pinned else rows.data.ptr, out, kept)
 
     def _fill_chunks(

@@ -163,7 +163,8 @@ class Sweep(Struct, source=PERMITTED):
     found: Pointer
     addresses: i64
     splits: i64
-    not_finite: Pointer
+    wanted: Pointer
+    alarm: Pointer
 
 
 class AllowedRows(Struct, source=PERMITTED):

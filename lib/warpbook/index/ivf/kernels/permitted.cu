@@ -7,7 +7,8 @@ constexpr int SWEPT = 8 * THREADS;  // addresses that a block looks at together
 struct Sweep {
   Found* found;  // [queries][k][splits]
   i64 addresses, splits;
-  bool* not_finite;
+  int* wanted;   // by query: 0, or NOT_FINITE
+  bool* alarm;
 
   __device__ Found& at(i64 query, i64 rank, i64 k, i64 split) const { return found[(query * k + rank) * splits + split]; }
 };
@@ -48,8 +49,10 @@ __global__ void __launch_bounds__(THREADS, 8) sweep_rows(const Scan scan, const 
 
 // One block a query. A thread takes one split's rows in order, until they are no longer among the best.
 __global__ void __launch_bounds__(THREADS) merge_sweep(const Scan scan, const BestRows best, const Sweep sweep) {
-  for (int column = threadIdx.x; column < scan.codes.dim; column += THREADS)
-    if (!isfinite(scan.query(blockIdx.x)[column])) *sweep.not_finite = true;
+  bool is_bad = false;
+  for (int column = threadIdx.x; column < scan.codes.dim; column += THREADS) is_bad |= !isfinite(scan.query(blockIdx.x)[column]);
+  if ((is_bad = __syncthreads_or(is_bad))) *sweep.alarm = true;
+  sweep.wanted[blockIdx.x] = is_bad ? NOT_FINITE : 0;
   auto top = best.collector();
   for (i64 split = threadIdx.x; split - threadIdx.x < sweep.splits; split += THREADS) {
     bool goes_on = split < sweep.splits;
