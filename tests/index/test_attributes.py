@@ -231,7 +231,7 @@ def test_a_single_query_with_a_new_condition_repeats_only_launches(vectors, opti
     index.train(x)
     index.add(x, -2 - np.arange(len(x)), attributes={"day": np.arange(len(x))})
     for nprobe in (None, 2):
-        where = [{"day": {"$gte": 9 * i, "$lt": 9 * i + n}} if n else None for i, n in enumerate([1900, 20, 3, 0] * 4)]
+        where = [{"day": {"$gte": 9 * i, "$lt": 9 * i + n}} if n else None for i, n in enumerate([1900, 50, 3, 0] * 4)]
         queries = vectors(len(where), 1)
         for query, own, *wanted in zip(queries, where, *index.search(queries, 5, nprobe, where=where), strict=True):
             assert_array_equal(np.vstack(index.search(query[None], 5, nprobe, where=own)), wanted)

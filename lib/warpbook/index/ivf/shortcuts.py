@@ -50,8 +50,9 @@ class Shortcut(NamedTuple):
         wanted, growths = replay.run(rows, out, hidden, None)
         if wanted is None and growths is None:
             return out if on_card else room.results()
-        begun = Begun(out, wanted, growths)
-        return None if filter else StoreSearch(call, store, self.probing, refine).nearest(queries, k, filter, begun)
+        if isinstance(way, str):  # the full search may take another route for its shortlists
+            return None
+        return StoreSearch(call, store, self.probing, refine).nearest(queries, k, filter, Begun(out, wanted, growths))
 
 
 def key_of(queries: Any, k: Any, nprobe: Any, *settings: object) -> tuple[Any, ...] | None:
