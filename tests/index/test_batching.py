@@ -120,6 +120,19 @@ def test_a_bad_or_cancelled_request_fails_alone(index, vectors):
         assert message in str(future.exception(WAIT))
 
 
+def test_a_thread_with_a_bad_request_fails_alone(index, vectors):
+    gate, query = Gate(index), vectors(1)
+    index._batcher._is_crowded = True
+    options = [{"where": {"tenant": 1}}, {"where": {}}, {"allow": [0.5]}, {"where": {"tenant": "1"}}, {"deny": [0]}]
+    with ThreadPoolExecutor(5) as pool:
+        mine, empty, fraction, text, denied = (pool.submit(index.search, query, 1, **own) for own in options)
+        while index._batcher._queue.qsize() < 4:
+            threading.Event().wait(0.001)
+        gate.opened.set()
+    assert mine.result()[1] % 5 == 1 and denied.result()[1] > 0
+    assert [type(future.exception()) for future in (empty, fraction, text)] == [ValueError, TypeError, TypeError]
+
+
 def test_a_full_queue_makes_a_caller_wait_but_not_a_callback(index, vectors, monkeypatch):
     monkeypatch.setattr(batching, "MOST_WAITING", 2)
     query, gate, later = vectors(1), Gate(index), []

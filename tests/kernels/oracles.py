@@ -177,6 +177,9 @@ def other_ivf_searches(xp, queries, rows, dim, storage):
     assert_nearest(
         xp, index.search(q, 10, nprobe=16, where={"fifth": {"$ne": 0}}), q, stored, tolerance=1e-4, allowed=most
     )
+    alike = [{"fifth": {"$gte": 1, "$lt": 5 + number}} for number in range(min(queries, 3))]
+    found = index.search(q[: len(alike)], 10, nprobe=16, where=alike)
+    assert_nearest(xp, found, q[: len(alike)], stored, tolerance=1e-4, allowed=most)
     index.remove(np.flatnonzero(~most))
     assert_nearest(xp, index.search(q, 10, nprobe=16), q, stored, tolerance=1e-4, allowed=most)
 

@@ -77,7 +77,10 @@ class Batcher:
         waiting: Waiting | None = index, queries, k, options, True, reply
         if options.get("allow") is not None or options.get("deny") is not None:
             waiting = _request(index, queries, k, options, True, reply)
-        self._enqueue(waiting) if waiting else reply.done.release()
+        if waiting:
+            self._enqueue(waiting)
+        else:
+            reply.done.release()
         return reply.result()
 
     def submit(self, index: Any, queries: ArrayLike, k: int, options: dict[str, Any]) -> Answer:
