@@ -49,7 +49,9 @@ def test_shapes_of_code(device, synthetic, check_search, force_plan, vectors, m,
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("code", "m", "count"), [(8, 4, 513), (8, 80, 65), ("int8", 96, 65), ("float16", 4, 65)])
+@pytest.mark.parametrize(
+    ("code", "m", "count"), [(8, 4, plan.TASK_VISITS + 1), (8, 80, 65), ("int8", 96, 65), ("float16", 4, 65)]
+)
 def test_tensor_cores_give_the_bits_of_a_direct_scan(gpu_path, synthetic, force_plan, vectors, code, m, count):
     index, queries = synthetic(gpu_path, [0, 1, 33, 129], m, 4, code), vectors(count, m * 4)
     force_plan(tensor_cores=False, group=1)

@@ -12,7 +12,7 @@ from warpbook.runtime.kernels import TILE_BYTES, TILE_K, TILE_ROWS, WARP, ceil_d
 
 # As in the kernels.
 SEGMENT = 512
-ROUND_VISITS, TASK_VISITS, TILE_PAGES = 64, 512, 4
+ROUND_VISITS, TASK_VISITS, TILE_PAGES = 64, 1024, 4
 SCORED_ROWS = 64  # that a block of score_rows takes at a time
 TERMS_BYTES, TASK_BYTES, VISIT_BYTES = 16, 16, 16
 COUNTS_APART = 8

@@ -11,9 +11,9 @@
 #include "index.cuh"
 
 constexpr int TILE_PAGES = TILE_ROWS / PAGE;
-constexpr int TASK_VISITS = 8 * WARPGROUP_ROWS;  // enough to pay for decoding, few enough to share out a popular list
-constexpr int COUNTS_APART = 8;                  // atomics on one sector take turns
-constexpr float HALF_ERROR = 0x1.02p-11f;        // of a vector that is rounded to float16, as a share of its length
+constexpr int TASK_VISITS = 16 * WARPGROUP_ROWS;  // enough to pay for decoding, few enough to share out a popular list
+constexpr int COUNTS_APART = 8;                   // atomics on one sector take turns
+constexpr float HALF_ERROR = 0x1.02p-11f;         // of a vector that is rounded to float16, as a share of its length
 
 // One tile of a list, and a run of its visits. Grouped by list, those have consecutive *places*.
 struct alignas(16) Task { int list, tile, first_place, visits; };
