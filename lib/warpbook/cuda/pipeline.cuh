@@ -93,17 +93,18 @@ class Pipeline {
       if (starts_bulk_copies())
         asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                      :: "r"(to), "l"(from), "r"(bytes), "r"(full(next.stage)) : "memory");
-    } else {
+    } else if constexpr (ARCH == 80) {
 #pragma unroll 8
       for (int first = 0; first < bytes / CHUNK_BYTES; first += LOADERS) {
         const int chunk = first + threadIdx.x % LOADERS;  // in this form, a fixed size needs no tests
-        if (chunk >= bytes / CHUNK_BYTES) continue;
-        const uint4* source = static_cast<const uint4*>(from) + chunk;
-        if constexpr (ARCH == 80)
-          asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(to + chunk * CHUNK_BYTES), "l"(source) : "memory");
-        else
-          shared_pointer<uint4>(to)[chunk] = __ldg(source);
+        if (chunk < bytes / CHUNK_BYTES)
+          asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+                       :: "r"(to + chunk * CHUNK_BYTES), "l"(static_cast<const uint4*>(from) + chunk) : "memory");
       }
+    } else {
+#pragma unroll 8
+      for (int chunk = threadIdx.x - CONSUMERS; chunk < bytes / CHUNK_BYTES; chunk += LOADERS)
+        shared_pointer<uint4>(to)[chunk] = __ldg(static_cast<const uint4*>(from) + chunk);
     }
   }
 

@@ -116,42 +116,65 @@ __device__ __forceinline__ void add_chain(Results<COLUMNS>& sum, const Step (&a)
 
 #else
 
-// Eight columns of a step. Older tensor cores keep one bit less, so they sum half as many products at a time.
-template <bool IS_EVEN>
-__device__ __forceinline__ void multiply_split(float (&to)[4], const Step& a, const u32 (&shrunk)[4], const u32* b_high, const u32* b_low) {
-  multiply_step(to, a.low, b_high);
-  multiply_step(to, shrunk, b_low);
-  if (IS_EVEN) return multiply_step(to, a.high, b_high);
-  float back[4] = {};
-  multiply_half_step(to, a.high, b_high[0]), multiply_half_step(back, a.high + 2, b_high[1]);
+// A lane's part of one step of 16 columns of B.
+template <int COLUMNS>
+struct ColumnParts {
+  u32 high[4], low[4];
+
+  ColumnParts() = default;
+
+  // `b` is where this lane's row of the first step lies in the pair of B's tiles.
+  __device__ __forceinline__ ColumnParts(u32 b, int step, int first) {
+    const u32 at = (b ^ step * 2 * CHUNK_BYTES) + first * ROW_BYTES;
+    load_matrices(high, at), load_matrices(low, at + COLUMNS * ROW_BYTES);
+  }
+};
+
+// Adds a step to `sum`. Older tensor cores keep one bit less, so they sum half as many products at a time.
+// `ahead` holds the step's first columns, and is left with those of the next.
+template <int COLUMNS>
+__device__ __forceinline__ void add_step(Results<COLUMNS>& sum, const Step& a, const float (&up)[2], u32 b, int step,
+                                         ColumnParts<COLUMNS>& ahead) {
+  u32 shrunk[4];
+  shrink(shrunk, a.high);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) to[i] += back[i];
+  for (int first = 0; first < COLUMNS; first += 16) {
+    const ColumnParts<COLUMNS> x = first == 0 ? ahead : ColumnParts<COLUMNS>(b, step, first);
+    if (first == COLUMNS - 16 && step + 1 < STEPS) ahead = {b, step + 1, 0};
+#pragma unroll
+    for (int eight = 0; eight < 2; ++eight) {
+      float front[4] = {}, back[4] = {};
+      multiply_step(front, a.low, x.high + 2 * eight);
+      multiply_half_step(back, a.high + 2, x.high[2 * eight + 1]);
+      multiply_step(front, shrunk, x.low + 2 * eight);
+      multiply_half_step(front, a.high, x.high[2 * eight]);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        float& to = sum[first / 2 + 4 * eight + j];
+        to = fmaf(front[j] + back[j], up[j / 2], to);
+      }
+    }
+  }
 }
 
-// Adds a run to `sum`. `b` is where this lane's row of the first step lies in the pair of B's tiles.
-template <bool IS_EVEN, int COLUMNS>
-__device__ __forceinline__ void add_run(Results<COLUMNS>& sum, const Step (&a)[2], const float (&up)[2], u32 b, int run, int tiles) {
-  u32 shrunk[2][4];
-  shrink(shrunk[0], a[0].high), shrink(shrunk[1], a[1].high);
-  const auto add_columns = [&](int first) {
-    float partial[2][2][4] = {};
+// Adds 16 columns of a run of even operands. Its steps are added to each other first, so that folds can be as rare.
+template <int COLUMNS>
+__device__ __forceinline__ void add_even_run(Results<COLUMNS>& sum, const Step (&a)[2], const float (&up)[2], u32 b, int run, int first) {
+  float partial[2][8] = {};
 #pragma unroll
-    for (int step = 0; step < 2; ++step) {
-      const u32 at = (b ^ (2 * run + step) * 2 * CHUNK_BYTES) + first * ROW_BYTES;
-      u32 high[4], low[4];
-      load_matrices(high, at), load_matrices(low, at + COLUMNS * ROW_BYTES);
+  for (int step = 0; step < 2; ++step) {
+    const ColumnParts<COLUMNS> x(b, 2 * run + step, first);
+    u32 shrunk[4];
+    shrink(shrunk, a[step].high);
 #pragma unroll
-      for (int eight = 0; eight < 2; ++eight) multiply_split<IS_EVEN>(partial[step][eight], a[step], shrunk[step], high + 2 * eight, low + 2 * eight);
+    for (int eight = 0; eight < 2; ++eight) {
+      multiply_step(partial[step] + 4 * eight, a[step].low, x.high + 2 * eight);
+      multiply_step(partial[step] + 4 * eight, shrunk, x.low + 2 * eight);
+      multiply_step(partial[step] + 4 * eight, a[step].high, x.high + 2 * eight);
     }
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      sum[first / 2 + i] = fmaf(partial[0][i / 4][i % 4] + partial[1][i / 4][i % 4], up[sum.half(i)], sum[first / 2 + i]);
-  };
-#pragma unroll
-  for (int first = 0; first < COLUMNS; first += 32) {
-    do add_columns(first), add_columns(first + 16);  // once; without a branch, ptxas would mix them all until it spills
-    while (opaque(tiles) < 0);
   }
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sum[first / 2 + i] = fmaf(partial[0][i] + partial[1][i], up[sum.half(i)], sum[first / 2 + i]);
 }
 
 #endif

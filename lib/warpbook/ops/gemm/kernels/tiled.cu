@@ -72,6 +72,9 @@ __device__ __forceinline__ Results<COLUMNS> sum_products(typename Stage::Ring& r
   const u32 own_row = opaque(chunk_offset(lane() / 16 * 8 + lane() % 8, lane() / 8 % 2));
 #pragma unroll 1
   for (;; --tiles) {
+    const u32 b = stage.address + own_row;
+    ColumnParts<COLUMNS> ahead;
+    if (!IS_EVEN) ahead = {b, 0, 0};
 #pragma unroll
     for (int i = 0; i < RUNS; ++i) {
       decltype(stage.fetch(i)) run;
@@ -79,11 +82,17 @@ __device__ __forceinline__ Results<COLUMNS> sum_products(typename Stage::Ring& r
       else run = own.take(i, tiles > 1);
       const RunScales scales = run.measure();
       note(scales);
-      add_run<IS_EVEN>(sums.recent, {run[0], run[1]}, scales.up, stage.address + own_row, i, tiles);
+#pragma unroll
+      for (int part = 0; part < (IS_EVEN ? COLUMNS / 16 : 2); ++part) {
+        do {  // once; without a branch, ptxas would mix the parts until it spills
+          if (IS_EVEN) add_even_run(sums.recent, {run[0], run[1]}, scales.up, b, i, 16 * part);
+          else add_step(sums.recent, run[part], scales.up, b, 2 * i + part, ahead);
+        } while (opaque(tiles) < 0);
+      }
     }
     if (tiles == 1) break;
     ring.release();
-    if (u32(tiles) % (IS_EVEN ? 2 : 3) == 1) fold(0, 0, STEPS), fold(1, 0, STEPS);  // after every four runs, or six
+    if (tiles % 2) fold(0, 0, STEPS), fold(1, 0, STEPS);  // likewise after every eight steps
     stage = Stage(ring);
   }
   constexpr float SPARE = IS_EVEN ? 0.5f : 3;
