@@ -40,7 +40,7 @@ class Tiled(NamedTuple):
 
 
 class Wide(NamedTuple):
-    """The wide split, in the same tiles. It packs nothing, and takes as long on any finite values."""
+    """The wide split, in the same tiles. It packs nothing, and takes about as long on any finite values."""
 
     columns: int
     swapped: bool
