@@ -51,31 +51,31 @@ class Prices(NamedTuple):
     blas_work: float = 19.4
     blas_matrix: float = 0.1  # each matrix of a batch, on one multiprocessor
     # the float16 split: its launches, each megabyte packed of A and of B, and each round that a packing block waits
-    tiled_start: float = 13.4
+    tiled_start: float = 11.0
     pack_a: float = 0.726
     pack_b: float = 0.774
-    pack_round: float = 1.28
-    sample: float = 3.95  # one more launch
+    pack_round: float = 1.47
+    sample: float = 4.1  # one more launch
     # each task, and each 128 columns of it, and what is added if they are stored one by one: along rows, or columns
-    task: float = 0.845
-    store: float = 2.59
-    odd_store: float = 9.85
-    transposed_store: float = 0.713
+    task: float = 0.942
+    store: float = 2.97
+    odd_store: float = 8.64
+    transposed_store: float = 0.792
     # each tile of k: its fixed part, each 128 columns, and splitting A
-    tile: float = 0.268
+    tile: float = 0.233
     tile_work: float = 1.15
-    tile_split: float = 0.527
-    tiled_memory: float = 0.446
+    tile_split: float = 0.421
+    tiled_memory: float = 0.369
     # the wide split: a launch, each task, each TILE_K of k, each 128 columns of that, and odd layouts
-    wide_start: float = 6.8
-    wide_task: float = 0.0825
-    wide_tile: float = 1.15
-    wide_work: float = 1.7
-    wide_odd: float = 0.561
+    wide_start: float = 6.83
+    wide_task: float = 0.111
+    wide_tile: float = 1.11
+    wide_work: float = 1.64
+    wide_odd: float = 0.548
     wide_memory: float = 0.506
     # a last wave that is cut up: once, and each piece of a task
-    cut_start: float = 4.0
-    cut_piece: float = 0.8
+    cut_start: float = 13.3
+    cut_piece: float = 0.651
     # the thin kernels: a launch, each megabyte, each warp, each 256 results of a warp, and those for each slab
     thin_start: float = 4.58
     thin_memory: float = 0.487
@@ -91,8 +91,8 @@ class Prices(NamedTuple):
     load: float = 0.000361
     latency: float = 1.04
     # adding splits up: a launch, each split, and each megabyte
-    add_start: float = 2.99
-    add_split: float = 0.0329
+    add_start: float = 2.54
+    add_split: float = 0.0243
     add_memory: float = 0.829
 
 
@@ -107,9 +107,9 @@ class Portable(NamedTuple):
 PRICES = Prices()
 PATHS = {
     90: Portable(1, 1, 1),
-    80: Portable(1.9, 1.56, 1.46),
-    86: Portable(1.9, 1.54, 1.47),
-    75: Portable(4.81, 2.58, 30),
+    80: Portable(2.13, 1.53, 1.33),
+    86: Portable(2.13, 1.53, 1.4),
+    75: Portable(6.84, 2.59, 17.7),
 }
 MARGIN = 1.2  # on a chip where the prices were not measured, cuBLAS keeps the close calls
 BLAS_ELSEWHERE = 0.8  # cuBLAS reaches three quarters of Hopper's float32 peak, but may reach nearly all of another's
@@ -127,7 +127,7 @@ class Estimate(NamedTuple):
         return self.best + HARD_SHARE * (self.worst - self.best)
 
 
-HARD_SHARE = 0.1  # of products, whose values need the wide split
+HARD_SHARE = 0.03  # of products, whose values need the wide split
 
 
 def path_of(card: Card) -> int:

@@ -27,7 +27,8 @@ MAX_SCRATCH = 1_900_000_000  # both operands of a product of 14,000 cubed, where
 MAX_TASKS = 2**31 - 1  # a grid's blocks
 MAX_AXES = 3  # in problem.cuh's Shape
 SPLIT_AS_K = 250  # storing and adding a partial product takes about as long as so many more values of k
-WORST_OVER_CUBLAS = 1.5  # what the route "auto" risks on hard values, on a card whose prices were measured
+# The most that a plan may take on hard values, over cuBLAS's time. Both are estimates, hence the tenth to spare.
+WORST_OVER_CUBLAS = {"auto": 1.5, "steady": 0.9}
 LONGEST_SPLIT = 2**22  # up to here, what a compensated sum itself rounds away stays within the error bound
 
 
@@ -49,7 +50,7 @@ def choose(card: Card, product: Product, route: str) -> Plan:
 def _sooner_than_cublas(card: Card, product: Product, route: str) -> tuple[Plan, float]:
     """The quickest plan that is not too slow on hard values, and the microseconds that it saves."""
     limit, slack = costs.cublas_at_best(card, product), costs.margin(card)
-    allowance = (WORST_OVER_CUBLAS - 1) * limit if route == "auto" and slack == 1 else 0
+    allowance = (WORST_OVER_CUBLAS[route] - 1) * limit if slack == 1 else 0  # only measured prices can be so bold
     if product.is_complex:
         plan = as_real(product)
         seen = product.transposed if plan.swapped else product
