@@ -94,16 +94,16 @@ def plans_to_time(card: Card, case: Case) -> list[Plan]:
         return list({(type(plan), getattr(plan, "packs_a", None)): plan for plan in tiles}.values())
     close = sorted((plan for plan in times if times[plan] < 3 * min(times.values())), key=times.__getitem__)
     kinds = ([plan for plan in close if isinstance(plan, kind)] for kind in KINDS.values())
-    sparing = [plan for plan in close if isinstance(plan, Tiled) and plan.spares_last_wave]
-    return [None, *dict.fromkeys(plan for kind in (*kinds, sparing) for plan in kind[:PLANS_OF_A_KIND])]
+    return [None, *(plan for kind in kinds for plan in kind[:PLANS_OF_A_KIND])]
 
 
 def calls(card: Card, count: int, seed: int) -> Iterator[tuple[Case, Plan, Callable[[], None]]]:
     """Each has run once, so it is compiled."""
-    a, b, c = cp.random.default_rng(0).standard_normal((3, MOST_VALUES), dtype="float32")
-    for x in (a, b):
-        x *= cp.exp(0.75 * c)  # real operands have long tails, which take the slower chain and a second packing
-    for case in cases(count, seed):
+    even, uneven = cp.random.default_rng(0).standard_normal((2, 2, MOST_VALUES), dtype="float32")
+    c = even[0].copy()
+    uneven *= cp.exp(0.75 * c)  # long tails take the slower chain and a second packing
+    for number, case in enumerate(cases(count, seed)):
+        a, b = even if number // 2 % 2 else uneven
         for plan in plans_to_time(card, case):
             call = partial(gpu.launcher(card, case.product(), plan).launch, a, b, None, c, scalars=(1.0, 0.0))
             call()

@@ -31,7 +31,7 @@ def plain(*sizes, dtype="float32"):
     [
         ((5000, 3000, 2000), "float32", "tiles", "tiles"),
         ((1024, 1024, 100_000), "float32", "split-k", "split-k"),
-        ((100_000, 64, 256), "float32", "wide tiles", "wide tiles"),
+        ((8000, 128, 256), "float32", "wide tiles", "wide tiles"),
         ((5000, 4, 3000), "float32", "vector", "vector"),
         ((16, 5000, 3000), "float32", "thin", "thin"),
         ((100_000, 300, 2), "float32", "cublas", "thin"),

@@ -113,14 +113,3 @@ def test_a_few_tasks_in_doubt_are_cut_into_pieces(gpu_path, insist_on, assert_ac
     np.testing.assert_array_equal(first, second)
     a[hard_rows, -1] = np.inf
     np.testing.assert_array_equal(wb.gemm(a, b, device="cuda")[hard_rows], np.inf * b[[-1] * len(hard_rows)])
-
-
-@pytest.mark.sanitize
-@pytest.mark.parametrize(("waves", "hard"), [(1, 0), (1, 0.3), (2, 0), (2, 1)])
-def test_a_last_wave_is_left_to_the_wide_split(gpu_path, insist_on, monkeypatch, assert_accurate, waves, hard):
-    monkeypatch.setattr(tilings, "LEAST_WORK_AFTER_SAMPLE", 0)
-    count = waves * choose_card("cuda").sm_count + 2
-    a, b, old = normal(count, 20, 1030), normal(count, 1030, 20, seed=1), normal(count, 20, 20, seed=2)
-    a[np.random.default_rng(0).random(count) < hard, 5, ::500], b[:, ::500] = 2.0**50, 0
-    insist_on(with_splits(Tiled(32, False, False, spares_last_wave=True), 1030, 1))
-    assert_accurate(wb.gemm(a, b, old.copy(), beta=1, device="cuda"), a, b, old, beta=1)

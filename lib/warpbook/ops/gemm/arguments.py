@@ -65,7 +65,6 @@ class Packed(Struct, source=KERNELS / "split.cuh"):
 class Doubts(Struct, source=KERNELS / "doubts.cuh"):
     words: Pointer
     pieces: Pointer
-    tried: u32
     sample_size: u32
     is_sample: u32
 

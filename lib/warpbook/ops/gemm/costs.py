@@ -1,6 +1,6 @@
 """Rough microseconds for each route, from the shape and the card alone.
 
-Each formula counts work, and prices it with constants that scripts/fit_gemm_costs.py fitted on an H100. Another card
+Each formula counts work, and prices it with constants that scripts/fit_gemm_costs.py fitted on Hopper. Another card
 scales each price by the rate of the unit that does that work.
 """
 
@@ -61,10 +61,10 @@ class Prices(NamedTuple):
     store: float = 2.97
     odd_store: float = 8.64
     transposed_store: float = 0.792
-    # each tile of k: its fixed part, each 128 columns, and splitting A
+    # each tile of k, midway between even and uneven values: its fixed part, each 128 columns, and splitting A
     tile: float = 0.233
-    tile_work: float = 1.15
-    tile_split: float = 0.421
+    tile_work: float = 1.07
+    tile_split: float = 0.501
     tiled_memory: float = 0.369
     # the wide split: a launch, each task, each TILE_K of k, each 128 columns of that, and odd layouts
     wide_start: float = 6.83
@@ -73,9 +73,6 @@ class Prices(NamedTuple):
     wide_work: float = 1.64
     wide_odd: float = 0.548
     wide_memory: float = 0.506
-    # a last wave that is cut up: once, and each piece of a task
-    cut_start: float = 13.3
-    cut_piece: float = 0.651
     # the thin kernels: a launch, each megabyte, each warp, each 256 results of a warp, and those for each slab
     thin_start: float = 4.58
     thin_memory: float = 0.487
@@ -107,9 +104,9 @@ class Portable(NamedTuple):
 PRICES = Prices()
 PATHS = {
     90: Portable(1, 1, 1),
-    80: Portable(2.13, 1.53, 1.33),
-    86: Portable(2.13, 1.53, 1.4),
-    75: Portable(6.84, 2.59, 17.7),
+    80: Portable(1.9, 1.48, 1.33),
+    86: Portable(1.9, 1.48, 1.4),
+    75: Portable(4.99, 2.51, 17.7),
 }
 MARGIN = 1.2  # on a chip where the prices were not measured, cuBLAS keeps the close calls
 BLAS_ELSEWHERE = 0.8  # cuBLAS reaches three quarters of Hopper's float32 peak, but may reach nearly all of another's
@@ -164,17 +161,9 @@ def native(card: Card, product: Product, plan: Tiled | Wide | Thin, price: Price
     start, tiles = packing(card, seen, plan, price), tiled(card, seen, plan, price)
     tried = 1.0  # the part of the tiles that hard values send through both splits
     if tilings.sample_size(card, plan, seen):
-        start, tried = start + price.sample, 1 / ceil_div(tilings.tried_tasks(card, plan, seen), card.sm_count)
-    best = start + tiles + _spared(card, seen, plan, price) + _add_splits(card, seen, plan, price)
+        start, tried = start + price.sample, 1 / _waves(card, seen, plan)
+    best = start + tiles + _add_splits(card, seen, plan, price)
     return Estimate(best, start + tried * tiles + wide(card, seen, plan.fallback, price) - price.wide_start)
-
-
-def _spared(card: Card, product: Product, plan: Tiled, price: Prices) -> float:
-    if not plan.spares_last_wave:
-        return 0
-    pieces = tilings.last_wave(card, plan, product)[1]
-    piece = plan.fallback._replace(k_per_split=TILE_K * ceil_div(_depth(product, plan, TILE_K), pieces))
-    return price.cut_start + price.cut_piece * pieces + _wide_task(card, product, piece, price)
 
 
 def copying(card: Card, megabytes: float, launches: int) -> float:
@@ -197,21 +186,18 @@ def tiled(card: Card, product: Product, plan: Tiled, price: Prices) -> float:
     tile = _tile(card, adding * (path.packed if packs_a else path.as_read), width)
     task = price.task + _stores(card, product, plan, price) + _depth(product, plan, TILE_K) * tile
     memory = price.tiled_memory * _slowness(card).memory * sum(_traffic(product))
-    return _longest(ceil_div(tilings.tried_tasks(card, plan, product), card.sm_count) * task, memory)
+    return _longest(_waves(card, product, plan) * task, memory)
 
 
 def wide(card: Card, product: Product, plan: Wide, price: Prices) -> float:
-    memory = price.wide_memory * _slowness(card).memory * sum(_traffic(product))
-    busy = _waves(card, product, plan) * _wide_task(card, product, plan, price)
-    return price.wide_start + _longest(busy, memory) + _add_splits(card, product, plan, price)
-
-
-def _wide_task(card: Card, product: Product, plan: Wide, price: Prices) -> float:
     width, operands = plan.columns / TILE_ROWS, (product.a, product.b.transposed)
     odd = (layout(operands[0], 4) == "STRIDED") + (layout(operands[1], 4) == "STRIDED") * width
     adding = price.wide_tile + price.wide_work * width + price.wide_odd * odd
     stage = _tile(card, adding * PATHS[path_of(card)].wide, 2 * width) * WIDE_K / TILE_K
-    return price.wide_task + _stores(card, product, plan, price) + _depth(product, plan, WIDE_K) * stage
+    task = price.wide_task + _stores(card, product, plan, price) + _depth(product, plan, WIDE_K) * stage
+    memory = price.wide_memory * _slowness(card).memory * sum(_traffic(product))
+    busy = _waves(card, product, plan) * task
+    return price.wide_start + _longest(busy, memory) + _add_splits(card, product, plan, price)
 
 
 def _tile(card: Card, on_h100: float, products: float) -> float:

@@ -140,7 +140,7 @@ def _wide_kernel(card: Card, product: Product, plan: Wide) -> str:
 def _wide(card: Card, product: Product, plan: Wide) -> Run:
     multiply = early_kernel(card, WIDE, _wide_kernel(card, product, plan))
     blocks, shared = min(tilings.count_tasks(plan, product), card.sm_count), card.max_shared
-    fixed = shape(product, plan) + bytes(Doubts(words=None, pieces=None, tried=0, sample_size=0, is_sample=False))
+    fixed = shape(product, plan) + bytes(Doubts(words=None, pieces=None, sample_size=0, is_sample=False))
 
     def run(stream: int, a: int, b: int, bias: int, c: int, scratch: int, alpha: float, beta: float) -> None:
         multiply.enqueue(stream, blocks, arguments(a, b, bias, c, alpha, beta) + fixed, shared)
@@ -172,9 +172,8 @@ def _tiled(card: Card, product: Product, plan: Tiled) -> Run:
         b_warps=b_warps,
     ).filler("a", "b", "stats")
     to_a, to_b, to_stats, to_pieces, to_doubts = accumulate(sizes[:-1])
-    tried, sample_size = tilings.tried_tasks(card, plan, product), tilings.sample_size(card, plan, product)
-    blank = Doubts(words=0, pieces=0, tried=tried, sample_size=sample_size, is_sample=False)
-    doubts = blank.filler("words", "pieces", "is_sample")
+    sample_size = tilings.sample_size(card, plan, product)
+    doubts = Doubts(words=0, pieces=0, sample_size=sample_size, is_sample=False).filler("words", "pieces", "is_sample")
     cuts = sizes.pieces > 0 and card.arch >= 80  # Turing has no wide split
     wide_blocks = min(tilings.count_tasks(plan, product) * tilings.MOST_PIECES_OF_A_TASK**cuts, card.sm_count)
 

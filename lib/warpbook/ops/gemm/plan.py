@@ -127,9 +127,7 @@ def _tiled_plans(card: Card, product: Product, swapped: bool) -> Iterator[Tiled 
             if card.arch >= 80:
                 yield with_splits(Wide(columns, swapped), k, splits)
             for packs_a in () if not can_pack else (False, True) if can_read_a else (True,):
-                yield (plan := with_splits(Tiled(columns, packs_a, swapped), k, splits))
-                if tilings.last_wave(card, plan, seen)[1] > 1:
-                    yield plan._replace(spares_last_wave=True)
+                yield with_splits(Tiled(columns, packs_a, swapped), k, splits)
 
 
 def _evenest_splits(card: Card, tiles: int, k: int) -> int:

@@ -27,7 +27,6 @@ class Tiled(NamedTuple):
     swapped: bool  # whether it computes Bᵀ Aᵀ
     k_per_split: int = 0
     splits: int = 1
-    spares_last_wave: bool = False  # which the wide split then cuts into pieces
 
     @property
     def rows(self) -> int:
@@ -104,23 +103,9 @@ def count_tasks(plan: Tiling, product: Product) -> int:
     return count_tiles(plan, product) * plan.splits
 
 
-def last_wave(card: Card, plan: Tiled, product: Product) -> tuple[int, int]:
-    """Its tasks, and the pieces that doubts.cuh would cut each into. With fewer than two, it cannot be spared."""
-    waves, tasks = divmod(count_tasks(plan, product), card.sm_count)
-    if not (waves and tasks) or plan.k_per_split < LEAST_K_TO_CUT or card.arch < 80:
-        return tasks, 0
-    return tasks, min(min(card.sm_count, MAX_PIECES) // tasks, MOST_PIECES_OF_A_TASK)
-
-
-def tried_tasks(card: Card, plan: Tiled, product: Product) -> int:
-    """How many tasks the float16 split takes."""
-    tasks, pieces = last_wave(card, plan, product) if plan.spares_last_wave else (0, 0)
-    return count_tasks(plan, product) - tasks * (pieces > 1)
-
-
 def sample_size(card: Card, plan: Tiled, product: Product) -> int:
     """How many tasks show whether the float16 split suits the values: one wave, or none if no wave could be spared."""
-    later_tasks = tried_tasks(card, plan, product) - card.sm_count
+    later_tasks = count_tasks(plan, product) - card.sm_count
     later_work = later_tasks / card.sm_count * plan.k_per_split * plan.columns
     return card.sm_count if 4 * later_tasks >= card.sm_count and later_work >= LEAST_WORK_AFTER_SAMPLE else 0
 

@@ -4,7 +4,6 @@
 // those. So that hard data is not multiplied twice, a large product starts with a *sample* of one task for each block,
 // in a launch of its own. If many of those are in doubt, all the other tasks go straight to the wide split.
 // If only a few tasks are in doubt, each is cut into *pieces* along k, so that the card does not wait for one block.
-// A last wave that would leave most of the card idle can be listed from the start, and so be cut up too.
 // Each choice follows from the values alone and never from timing, so the same call gives the same bits.
 #pragma once
 #include "problem.cuh"
@@ -12,7 +11,6 @@
 struct Doubts {
   u32* words;       // the counts, a mask of warps for each task, and the list. Null if the wide split runs alone.
   float* pieces;    // room for the results of MAX_PIECES, or null if tasks are not cut
-  u32 tried;        // how many tasks the float16 split takes
   u32 sample_size;  // 0 if there is no sample
   u32 is_sample;    // whether this launch is the sample
 
@@ -36,17 +34,15 @@ struct Doubts {
 
   // Every thread of an earlier launch calls it.
   __device__ void clear(const Shape& shape) const {
-    const u32 spared = shape.tasks - tried;
-    for (i64 i = grid_thread(); i < COUNTS + tried; i += grid_threads()) words[i] = i == LISTED ? spared : 0;
-    if (grid_thread() < spared) warps_of(list(shape)[grid_thread()] = tried + grid_thread()) = ALL_WARPS;
+    for (i64 i = grid_thread(); i < COUNTS + shape.tasks; i += grid_threads()) words[i] = 0;
   }
 
   // Calls run(index) for each of this block's tasks in the float16 split.
   template <class Run>
   __device__ __forceinline__ void for_each_task(const Shape& shape, Run run) const {
 #pragma unroll 1
-    for (u32 index = blockIdx.x; index < tried; index += gridDim.x)
-      if (!sample_size || (index == sampled_by(blockIdx.x)) == bool(is_sample)) run(index);
+    for (u32 index = blockIdx.x; index < shape.tasks; index += gridDim.x)
+      if (!sample_size || (index == sampled_by(shape, blockIdx.x)) == bool(is_sample)) run(index);
   }
 
   // A whole warp calls it, in place of storing its results.
@@ -75,8 +71,8 @@ struct Doubts {
       return {index, warps_of(index)};
     }
     u32 index = number - listed;
-    if (!sample_failed() || index >= tried - sample_size) return {0, 0};
-    if (index >= sampled_by(index % sample_size)) index += sample_size;
+    if (!sample_failed() || index >= shape.tasks - sample_size) return {0, 0};
+    if (index >= sampled_by(shape, index % sample_size)) index += sample_size;
     return {index, ALL_WARPS};
   }
 
@@ -95,5 +91,7 @@ struct Doubts {
   __device__ u32* list(const Shape& shape) const { return words + COUNTS + shape.tasks; }
 
   // One of the block's own tasks, chosen so that the sample spreads over all of C.
-  __device__ u32 sampled_by(u32 block) const { return block + block * (tried / sample_size) / sample_size * sample_size; }
+  __device__ u32 sampled_by(const Shape& shape, u32 block) const {
+    return block + block * (shape.tasks / sample_size) / sample_size * sample_size;
+  }
 };
