@@ -14,7 +14,6 @@ from typing import Any
 
 from warpbook.runtime.forks import released_at_fork
 
-CHAINS = 3  # of threads that wake one another, so that one runs while the next is waking
 RESUMING_SECONDS = 0.02  # the longest that the worker waits for those whom it has answered to have their turn
 
 _changing = released_at_fork(threading.RLock())  # any Answer
@@ -134,8 +133,7 @@ class Waker:
             threads.append(report)
             self._wakings.extend(threads)
             if len(self._wakings) <= len(threads):  # or else earlier ones are still waking one another
-                for _ in range(max(1, min(CHAINS, len(threads) - 2))):
-                    self.wake_next()
+                self.wake_next()
         for loop, waiters in by_loop.items():
             with suppress(RuntimeError):  # it has been closed
                 loop.call_soon_threadsafe(_resume, loop, waiters, turns)

@@ -74,7 +74,6 @@ struct Row {
   const typename Codec::Unit* pieces;  // PAGE apart
   const float* origin;
   float tail = 1;
-  bool lies_apart = false;  // from the warp's other rows, so that its origin is not in L1
 
   __device__ Row(const Codes& codes, i64 slot, i64 list)
       : codes(codes),

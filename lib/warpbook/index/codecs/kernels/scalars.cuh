@@ -52,9 +52,6 @@ struct Scalars {
       Run runs[RUNS];
       load(row, first, runs);
 #pragma unroll
-      for (int column = first; RESIDUAL && row.lies_apart && column < first + RUNS * RUN; column += 8)  // a sector at a time
-        if (column < row.codes.dim) asm volatile("prefetch.global.L1 [%0];" :: "l"(row.origin + column));
-#pragma unroll
       for (int run = 0; run < RUNS; ++run) {
         const int column = first + run * RUN;
         if (column >= row.codes.dim) break;

@@ -112,11 +112,8 @@ select_allowed(const Scan scan, const Filter filter, const BestRows best, const 
         const i64 slot = slots[pair / sharers], query = queries[pair % sharers];
         const float* values = all.query_stride ? staged + pair % sharers * all.query_stride : scan.query(query);
         float score = no_row();
-        if (slot != NOWHERE && !(rest.deny && !rest.permits(query, scan.slots.id(slot)))) {
-          Row<Codec> row(scan.codes, slot, scan.slots.owners[slot / PAGE].x);
-          row.lies_apart = true;
-          score = fminf(Codec::score(row, values), infinity());
-        }
+        if (slot != NOWHERE && !(rest.deny && !rest.permits(query, scan.slots.id(slot))))
+          score = fminf(Codec::score(Row<Codec>(scan.codes, slot, scan.slots.owners[slot / PAGE].x), values), infinity());
         scores[pair % sharers][pair / sharers] = score;
       }
       __syncthreads();
