@@ -125,13 +125,17 @@ class Marked(IdSet):
 class Listed(IdSet):
     """Ascending ids in part of an array, for one call on its device. It is quicker to make than a view."""
 
-    def __init__(self, whole: Array, start: int, span: tuple[int, int]) -> None:
-        self._whole, self._start, self._span, self._count = whole, start, span, span[1]
+    def __init__(self, whole: Array, start: int, count: int = 0) -> None:
+        self._whole, self._start, self._count = whole, start, count
 
     @classmethod
     def parts_of(cls, whole: Array, starts: Array, counts: Array) -> list["Listed"]:
-        spans = zip((address(whole) + 8 * starts).tolist(), counts.tolist(), strict=True)
-        return list(map(cls, repeat(whole), starts.tolist(), spans))
+        """`counts` may lie on a GPU. It waits for them only when it has done what it can without them."""
+        parts = list(map(cls, repeat(whole), starts.tolist()))
+        addresses = (address(whole) + 8 * starts).tolist()
+        for part, span in zip(parts, zip(addresses, counts.tolist(), strict=True), strict=True):
+            part._span, part._count = span, span[1]
+        return parts
 
     @cached_property
     def _copies(self) -> dict[int | None, Array]:  # type: ignore[override]

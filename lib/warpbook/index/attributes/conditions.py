@@ -1,6 +1,7 @@
 """Checks a `where=`, and makes of it plain tuples that cannot change and can be hashed."""
 
 import re
+import struct
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,6 +9,7 @@ from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from itertools import count, repeat
 from numbers import Integral
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -61,7 +63,7 @@ def as_where(where: Any, queries: int) -> Where | None:
         return Where([as_condition(where)])
     if len(where) != queries:
         raise ValueError(f"where has {len(where):,} conditions; it must have {queries:,}, one for each query")
-    if (equalities := _equalities(where)) is not None:
+    if queries > 1 and (equalities := _equalities(where)) is not None:
         return equalities
     return Where.of_each(None if each is None else as_condition(each) for each in where)
 
@@ -72,7 +74,7 @@ def _equalities(where: Sequence[Any]) -> Where | None:
     try:
         (name,) = where[0]
         values = list(map(dict.get, where, repeat(name)))
-        choices = np.fromiter(map(places.__getitem__, values), np.int64, len(values))
+        choices = np.frombuffer(struct.pack(f"{len(values)}q", *itemgetter(*values)(places)), np.int64)
     except (TypeError, ValueError, IndexError):
         return None
     kinds = set(map(type, places))

@@ -82,10 +82,9 @@ def sets_of_each(card: Card | None, table: Table, wanted: Sequence[Wanted]) -> l
     marks = _marks_on_card(card, table, groups, len(wanted)).reshape(len(wanted), -1)
     counts, lists = cp.empty(len(wanted), np.int64), cp.empty(len(wanted) * most, np.int64)
     kernel(card, MATCH, "list_marks")(len(wanted), marks, words, most, counts, lists)
-    sizes = counts.get()
-    sets = list[IdSet](Listed.parts_of(lists, most * np.arange(len(wanted)), sizes))
-    for number in np.flatnonzero(sizes > most).tolist():
-        sets[number] = Marked(marks[number], int(sizes[number]))
+    sets = list[IdSet](Listed.parts_of(lists, most * np.arange(len(wanted)), counts))
+    for number in [number for number, keys in enumerate(sets) if keys._count > most]:
+        sets[number] = Marked(marks[number], len(sets[number]))
     return sets
 
 
@@ -93,7 +92,7 @@ def _sets_on_host(groups: list[tuple[list[int], _Tests]], has_row: Array, most: 
     for numbers, tests in groups:
         for place, number in enumerate(numbers):
             if (count := np.count_nonzero(passed := _passed_all(tests, place, has_row.copy()))) <= most:
-                yield number, Listed(np.flatnonzero(passed), 0, (0, int(count)))
+                yield number, Listed(np.flatnonzero(passed), 0, int(count))
             else:
                 yield number, Marked(np.packbits(passed, bitorder="little"), int(count))
 
