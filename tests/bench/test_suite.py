@@ -268,17 +268,20 @@ def test_a_long_call_may_be_made_only_once_and_is_still_checked(start, doubling)
     assert (list(table["status"]), table["samples"][0], calls) == (["ok", "wrong"], 1, [1])
 
 
-@pytest.mark.parametrize(("may_stop_early", "count"), [(True, 1), (False, 5)])
-def test_a_slow_peer_is_sampled_once_unless_trials_are_given(may_stop_early, count):
+@pytest.mark.parametrize(
+    ("first_us", "may_stop_early", "times"),
+    [(9e6, True, [1e6]), (9e5, True, [9e5]), (9e5, False, [1e6] * 5), (10, True, [1e6] * 5)],
+)
+def test_a_peer_that_is_slow_twice_keeps_the_quicker_call_unless_trials_are_given(first_us, may_stop_early, times):
     class Scripted(timing.HostTimer):
         def wall_us(self, *_):
             return 1e6, 1e6
 
     series = timing.Series(Scripted(), lambda: None, peer=True, fixed=5, may_stop_early=may_stop_early)
-    series.warm_up(1)
+    series.warm_up(1, (first_us, first_us))
     while not series.done:
         series.take_turn()
-    assert len(series.times) == count
+    assert series.times == times
 
 
 @pytest.mark.parametrize(("times", "count"), [([100.0], 10), ([100.0, 150.0], 200)])

@@ -71,7 +71,8 @@ class Referee:
                 self._clear()
                 trial.set_up(self._case, self._inputs)
                 answer = Answer(trial, trial.prepare(), self._written)
-                with arrays.poisoned_allocations(self._run.xp):
+                is_timed = trial.impl.once and not trial.distrusted  # and poisoning waits at every allocation
+                with contextlib.nullcontext() if is_timed else arrays.poisoned_allocations(self._run.xp):
                     trial.first_call_us = self._run.timer.wall_us(answer, 1, after=answer.freeze)
                 trial.describe(answer.live, answer.call)
                 self._judge(trial, answer, self.values)

@@ -238,7 +238,7 @@ class Suite:
                 if trial.impl.once:
                     series[trial].end_with(*trial.first_call_us)
                 else:
-                    series[trial].warm_up(self._warmups)
+                    series[trial].warm_up(self._warmups, trial.first_call_us)
         while unfinished := [trial for trial in trials if trial.ok and not series[trial].done]:
             for trial in unfinished:
                 with trial.guarded():

@@ -1,6 +1,7 @@
 """Times calls: cold between events on a GPU, else on the host's clock, until the noise is low."""
 
 import contextlib
+import math
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -138,13 +139,14 @@ class Series:
     _waited_for_host: int = 0  # samples
     _back_to_back_us: float = 0.0
 
-    def warm_up(self, calls: int) -> None:
+    def warm_up(self, calls: int, first_call_us: tuple[float, float] = (math.inf, math.inf)) -> None:
         for _ in range(calls - 1):
             self.prepare()()
         wall, self.enqueue_us = self.timer.wall_us(self.prepare())
         self._back_to_back_us = wall
-        if self.peer and wall > SLOW_US and self.may_stop_early:
-            self.end_with(wall, self.enqueue_us)
+        quicker = min(first_call_us, (wall, self.enqueue_us))  # either may have compiled or allocated
+        if self.peer and quicker[0] > SLOW_US and self.may_stop_early:
+            self.end_with(*quicker)
         elif self.on_device and self.repeatable and wall < 1000:
             count = min(20, int(2000 / max(wall, 1)))
             bursts = [self.timer.wall_us(self.prepare(), count) for _ in range(3)]

@@ -1,8 +1,9 @@
 """A tiled product in Triton, with each float32 split into two TF32 values. Importing this needs Triton."""
 
-from functools import partial
+from time import perf_counter
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 import triton.testing
@@ -11,7 +12,6 @@ GROUP = tl.constexpr(8)  # rows of tiles that run together, and so share B in th
 # A tile's rows, columns and depth, its warps, and the stages of its pipeline.
 TILES = [(128, 128, 64, 8, 3), (128, 128, 32, 8, 3), (128, 64, 32, 4, 3), (64, 64, 32, 4, 4), (64, 16, 64, 4, 4)]
 CONFIGS = [triton.Config({"ROWS": m, "COLUMNS": n, "DEPTH": k}, warps, stages) for m, n, k, warps, stages in TILES]
-_briefly = partial(triton.testing.do_bench, warmup=0, rep=2)
 
 
 def _worth_trying(configs: list[Any], given: dict[str, Any], **_: Any) -> list[Any]:
@@ -23,7 +23,7 @@ def _worth_trying(configs: list[Any], given: dict[str, Any], **_: Any) -> list[A
 _KEY = ["m", "n", "k", "batch", "a_k", "b_k"]
 
 
-@triton.autotune(CONFIGS, _KEY, {"early_config_prune": _worth_trying}, do_bench=_briefly)
+@triton.autotune(CONFIGS, _KEY, {"early_config_prune": _worth_trying}, do_bench=lambda *a, **k: _briefly(*a, **k))
 @triton.heuristics({"WHOLE": lambda given: given["k"] % given["DEPTH"] == 0})
 @triton.jit
 def _product(  # type: ignore[no-untyped-def]
@@ -52,6 +52,17 @@ def _product(  # type: ignore[no-untyped-def]
     if bias is not None:
         total += tl.load(bias + columns, columns < n)
     tl.store(c + (which * m + rows) * n + columns, total, (rows < m) & (columns < n))
+
+
+def _briefly(call: Any, quantiles: Any) -> Any:
+    """Milliseconds. Triton's own timer makes at least eight calls, which a long product does not need."""
+    for _ in range(2):
+        start = perf_counter()
+        call()
+        torch.cuda.synchronize()
+    if (milliseconds := 1e3 * (perf_counter() - start)) > 2:
+        return [milliseconds] * len(quantiles)
+    return triton.testing.do_bench(call, warmup=0, rep=2, quantiles=quantiles)
 
 
 def product(a: Any, b: Any, bias: Any = None) -> Any:
