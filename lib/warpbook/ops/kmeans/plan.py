@@ -28,7 +28,7 @@ DISTANCE_LANES, SUM_SPAN = 8, 128  # as in clusters.cu
 SEEDING_ROUNDS = 3  # after the first k rows. Of k equal clusters one is missed for every 3, then 40, then millions.
 MIN_DRAWS = 128  # in a round. They fill one tile, so fewer would be no quicker.
 JOINED_SHARE = 0.8  # of the groups, at most, in one step
-PARTNERS = 16  # the nearest groups among which each picks one to join
+PARTNERS = 63  # the nearest groups among which each picks one to join. In many dimensions the first dozens are heavy.
 BOOKKEEPING_BYTES = 96  # for a row: labels, distances, chances, and sorting by label
 FIXED_SCRATCH_BYTES = 8 << 20  # for padding, a block of the CPU's scores, and probed rows
 
