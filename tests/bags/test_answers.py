@@ -142,7 +142,6 @@ def test_tables_by_the_hundred_with_bags_of_different_lengths(device, make_table
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_short_bags_that_a_warp_takes_in_turn(widths, bits, device, monkeypatch, make_table, assert_pooled, rng):
     monkeypatch.setattr(plan, "_log_rounds", lambda *_: plan.MOST_LOG_ROUNDS)  # as if the batch filled the card
-    monkeypatch.setattr(plan, "quad_bags", lambda *_: 0)
     parts = [make_table(30, width, bits) for width in widths]
     tables = wb.EmbeddingTables([(part.packed, bits, *part.options.values()) for part in parts], device=device)
     for bags in (3, 301):
@@ -162,7 +161,6 @@ def test_short_bags_that_a_warp_takes_in_turn(widths, bits, device, monkeypatch,
 def test_bags_of_about_one_id(mode, kind, fills_card, device, monkeypatch, assert_pooled, rng):
     if fills_card:
         monkeypatch.setattr(plan, "_log_rounds", lambda *_: plan.MOST_LOG_ROUNDS)
-        monkeypatch.setattr(plan, "quad_bags", lambda card, quads, length: plan.MANY_SINGLES * (length == 1))
     entries, values, bags = [], [], 157
     for bits, columns in [(8, 4), (4, 20), (2, 100), (16, 36), (2, 520), (16, 516), (8, 128), (4, 7), (4, 64)]:
         table, options = rng.standard_normal((9, columns)).astype(np.float16), {"layout": "tbe", "device": "cpu"}

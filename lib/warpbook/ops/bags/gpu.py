@@ -1,7 +1,6 @@
 """Describes tables to pool.cu, and turns a plan into a launcher."""
 
 from collections.abc import Sequence
-from functools import cache
 from itertools import accumulate, count
 from pathlib import Path
 
@@ -68,7 +67,7 @@ class Pooling(Struct, source=ARGUMENTS, name="Pooling<float>"):
     table: Table
     tables: Pointer
     earlier_warps: Pointer
-    table_of_quad: Pointer
+    set_warps: Pointer
     modes: Pointer
     bags: Bags
     pieces: Pieces
@@ -77,12 +76,11 @@ class Pooling(Struct, source=ARGUMENTS, name="Pooling<float>"):
     out_column_stride: i64
     failed: Pointer
     table_count: u32
+    warps_per_set: u32
     mode: i32
     log_rounds: i32
     log_ids_per_warp: i32
     log_teams: i32
-    quads: u32
-    quad_bags: u32
 
 
 class TableList:
@@ -94,15 +92,15 @@ class TableList:
         self.entries = list(map(_entry, tables, self.splits, first_columns))
         self.alignment = min(map(_alignment, tables))
         self.bits = self.entries[0].bits if len({entry.bits for entry in self.entries}) == 1 else 0
-        self.has_quads = self.alignment > 1 and all(map(_has_quads, self.entries))
-        self.on_card = self.table_of_quad = None
+        self.on_card = None
         self.earlier_warps: list[Array] = [None] * (plan.MOST_LOG_ROUNDS + 1)  # for each `log_rounds`
+        self.set_warps = self.earlier_warps.copy()
         if len(tables) > 1:
             self.on_card = cp.asarray(np.frombuffer(b"".join(map(bytes, self.entries)), np.uint8))
             warps = [[0, *(split.warps(n) for split in self.splits)] for n in range(len(self.earlier_warps))]
             self.earlier_warps = list(cp.asarray(np.cumsum(warps, axis=1, dtype=np.uint32)))
-            quads = [table.columns // 4 for table in tables]
-            self.table_of_quad = cp.asarray(np.arange(len(tables), dtype=np.uint32).repeat(quads))
+            places = ([(table, n) for table, count in enumerate(own[1:]) for n in range(count)] for own in warps)
+            self.set_warps = [cp.asarray(np.array(own, np.uint32)) for own in places]
         self._modes: dict[tuple[str, ...], Array] = {}
 
     def modes_on_card(self, modes: tuple[str, ...]) -> Array:
@@ -126,7 +124,7 @@ def launcher(card: Card, listed: TableList, bags: arguments.Bags, out: Array) ->
         table=listed.entries[0],
         tables=listed.on_card,
         earlier_warps=listed.earlier_warps[chosen.log_rounds],
-        table_of_quad=listed.table_of_quad,
+        set_warps=listed.set_warps[chosen.log_rounds],
         modes=listed.modes_on_card(bags.modes) if len(set(bags.modes)) > 1 else None,
         bags=Bags(
             ids=None,
@@ -159,22 +157,17 @@ def launcher(card: Card, listed: TableList, bags: arguments.Bags, out: Array) ->
         mode=arguments.MODES.index(bags.modes[0]),
         log_rounds=chosen.log_rounds,
         table_count=len(listed.entries),
+        warps_per_set=0,
         log_ids_per_warp=chosen.log_ids_per_warp,
         log_teams=0,
-        quads=out.shape[1] // 4,
-        quad_bags=0,
     )
     operands = "table.data", "bags.ids", "bags.offsets", "bags.weights", "out"
     pieces = "pieces.arrivals", "pieces.partials", "pieces.tag", "pieces.blocks"
-    fill = call.filler(*operands, *pieces, "log_teams", "quad_bags", "failed", "bags.id_count")
+    fill = call.filler(*operands, *pieces, "log_teams", "warps_per_set", "failed", "bags.id_count")
     pools = sorted({"Maximum" if mode == "max" else "Add" for mode in bags.modes})  # each skips the other's tables
     tables = f"{str(len(listed.entries) > 1).lower()}, {listed.bits}, {listed.alignment}"
-    names = [[f"pool<{tables}, {pool}, {result_c_type(out)}{last}>" for pool in pools] for last in ("", ", true")]
-    kernels = cache(lambda by_quads: [kernel(card, POOL, name) for name in names[by_quads]])
+    kernels = [kernel(card, POOL, f"pool<{tables}, {pool}, {result_c_type(out)}>") for pool in pools]
     launch_for, arrivals_bytes, runtime = chosen.launch, chosen.arrivals_bytes, cp.cuda.runtime
-    bag_count, quad_bytes = bags.total, 4 * out.itemsize
-    has_quads = listed.has_quads and out.strides[1] == out.itemsize and not out.strides[0] % quad_bytes
-    samples, quads = len(out), call.quads
 
     def run(
         stream: int,
@@ -189,13 +182,10 @@ def launcher(card: Card, listed: TableList, bags: arguments.Bags, out: Array) ->
     ) -> None:
         if arrivals_bytes and stream and runtime.streamIsCapturing(stream):  # every replay will have the same tag
             runtime.memsetAsync(scratch, 0, arrivals_bytes, stream)
-        bag_blocks, piece_blocks, log_teams = launch_for(length)
-        quad_bags = has_quads and not out % quad_bytes and plan.quad_bags(card, samples * quads, length / bag_count)
-        if quad_bags:
-            bag_blocks = -(-samples // quad_bags * quads // plan.THREADS)
+        bag_blocks, piece_blocks, log_teams, warps_per_set = launch_for(length)
         pieces = scratch, scratch + arrivals_bytes, next(_tags) % 2**64, piece_blocks
-        filled = fill(table, ids, offsets, weights, out, *pieces, log_teams, quad_bags, failed, length)
-        for function in kernels(quad_bags > 0):
+        filled = fill(table, ids, offsets, weights, out, *pieces, log_teams, warps_per_set, failed, length)
+        for function in kernels:
             function.enqueue(stream, bag_blocks + piece_blocks, filled)
 
     return Launcher(run, chosen.scratch_bytes)
@@ -215,11 +205,6 @@ def _entry(table: arguments.Table, split: plan.RowSplit, first_column: int) -> T
         log_lanes=split.log_lanes,
         spans=split.spans,
     )
-
-
-def _has_quads(table: Table) -> bool:
-    """Whether quads.cuh can read it."""
-    return table.columns % 4 == 0 and 0 < table.rows < 2**31 and max(abs(table.row_stride), table.code_bytes) < 2**30
 
 
 def _alignment(table: arguments.Table) -> int:

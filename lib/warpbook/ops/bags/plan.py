@@ -15,11 +15,6 @@ WARPS_PER_SM = 32  # that are resident. A call that cannot give each the most id
 MOST_LOG_ROUNDS = 2  # Short bags take less time to pool than to find, so a warp takes several sets of them in turn,
 ROUND_WARPS_PER_SM = 24  # if that leaves this many warps.
 LONGEST_SHORT_BAG = 16
-FEW_SINGLES, MANY_SINGLES, IDS_IN_FLIGHT = 2, 8, 8  # as in quads.cuh
-LONGEST_QUAD_BAG, QUAD_WAVES = (
-    16,
-    2,
-)  # Beyond this mean length, or so many times the resident threads, teams are quicker.
 FEW_IDS = 1024  # one warp pools these sooner than the host can allocate scratch for pieces
 # A piece of under 64 ids is mostly overhead, and a warp with over 256 keeps the card waiting at the end.
 LEAST_LOG_PIECE, MOST_LOG_PIECE = 6, 8
@@ -64,19 +59,22 @@ class Plan(NamedTuple):
     def scratch_bytes(self) -> int:
         return self.arrivals_bytes + 4 * self.slots * self.most_spans * self.partial_size
 
-    def launch(self, id_count: int) -> tuple[int, int, int]:
-        """The blocks for bags and for pieces, and for a single table the logarithm of each bag's teams.
+    def launch(self, id_count: int) -> tuple[int, int, int, int]:
+        """The blocks for bags and for pieces, the logarithm of each bag's teams, and the warps for 32 samples.
 
         Below 0, a team takes several bags in turn. For several tables the kernel applies the same rule to each.
+        The last is 0 unless there are several, and as many ids as bags.
         """
-        log_teams, bag_warps = 0, self.least_warps + (id_count >> self.log_ids_per_warp)
+        log_teams, warps_per_set, bag_warps = 0, 0, self.least_warps + (id_count >> self.log_ids_per_warp)
         if len(self.splits) == 1:
             log_lanes, spans = self.splits[0]
             doublings = (bag_warps // self.least_warps).bit_length() - 1
             log_teams = min(doublings - min(self.log_rounds, log_lanes), LOG_WARP - log_lanes)
             bag_warps = -(-self.bags >> LOG_WARP - log_lanes - log_teams) * spans
+        elif id_count == self.bags * len(self.splits):
+            bag_warps, warps_per_set = self.least_warps, self.least_warps // ceil_div(self.bags, WARP)
         piece_warps = -(-id_count >> self.log_piece) * self.most_spans if self.slots else 0
-        return -(-bag_warps // WARPS), -(-piece_warps // WARPS), log_teams
+        return -(-bag_warps // WARPS), -(-piece_warps // WARPS), log_teams, warps_per_set
 
 
 def split_row(columns: int) -> RowSplit:
@@ -100,16 +98,6 @@ def plan(card: Card, splits: Sequence[RowSplit], bags: int, id_count: int, lengt
     if id_count <= FEW_IDS or (id_count if length is None else length) <= 1 << log_piece:
         return Plan(*warps, NO_PIECES, 0, most_spans, partial_size)
     return Plan(*warps, log_piece, ceil_div(id_count, 1 << log_piece), most_spans, partial_size)
-
-
-def quad_bags(card: Card, quads: int, mean_length: float) -> int:
-    """The bags for each thread that takes one of so many quads of results, or 0 if teams should pool them."""
-    threads = WARPS_PER_SM * WARP * card.sm_count
-    if quads >= 2**30:
-        return 0
-    if mean_length == 1:
-        return MANY_SINGLES if quads > 2 * FEW_SINGLES * threads else FEW_SINGLES
-    return int(mean_length <= LONGEST_QUAD_BAG and quads * (1 + mean_length // IDS_IN_FLIGHT) <= QUAD_WAVES * threads)
 
 
 def _log_rounds(card: Card, rounds: int) -> int:

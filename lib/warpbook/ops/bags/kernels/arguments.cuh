@@ -40,9 +40,6 @@ struct Bags {
     const i64 given = RawIndex::load(offsets, wide_offsets, min(bag, offset_count - 1)).value(wide_offsets);
     return bag < offset_count ? given : id_count;
   }
-
-  __device__ bool is_padding(i64 id) const { return has_padding & id == padding_id; }
-  __device__ float weight(i64 place) const { return weights ? __ldg(weights + place) : 1; }
 };
 
 // A long bag is cut into pieces, each with a warp of its own. There is a slot for every 2^log_size ids and every span.
@@ -55,21 +52,6 @@ struct Pieces {
   i32 log_size;
 };
 
-// A bag's ids, kept inside the array whatever the offsets say.
-struct Extent {
-  i64 begin, length;
-  bool is_valid;
-
-  __device__ Extent(const Bags& bags, i64 bag) {
-    const i64 first = bags.offset(bag), end = bags.offset(bag + 1);
-    is_valid = 0 <= first && first <= end && end <= bags.id_count && (bag > 0 || first == 0);
-    begin = min(max(first, 0ll), bags.id_count);
-    length = min(max(end, begin), bags.id_count) - begin;
-  }
-
-  __device__ bool is_long(const Pieces& pieces) const { return length > 1ll << pieces.log_size; }
-};
-
 enum Mode { SUM, MEAN, MAXIMUM };
 
 template <class Out>
@@ -77,7 +59,7 @@ struct Pooling {
   Table table;          // the only one, or else
   const Table* tables;  // several
   const u32* earlier_warps;  // for each table, the least that 32 bags of all earlier tables take
-  const u32* table_of_quad;  // for every four columns of the result
+  const uint2* set_warps;    // for each of those that all tables take: its table, and its number there
   const u8* modes;      // for each table; if null, all have `mode`
   Bags bags;
   Pieces pieces;
@@ -85,13 +67,7 @@ struct Pooling {
   i64 out_row_stride, out_column_stride;
   bool* failed;  // If not null, it is set on meeting a bad id, offset or row.
   u32 table_count;
+  u32 warps_per_set;  // how many `set_warps` there are, or 0 if the tables get warps for their ids too
   i32 mode;
   i32 log_rounds, log_ids_per_warp, log_teams;  // plan.py explains them
-  u32 quads, quad_bags;  // the quads in a row of the result, and the bags for each thread of quads.cuh
 };
-
-template <bool SEVERAL, class Out>
-__device__ const Table& table_of(const Pooling<Out>& call, u32 number) {
-  if constexpr (SEVERAL) return call.tables[number];
-  else return call.table;
-}

@@ -1,12 +1,11 @@
 // Pooled lookups in one launch, whatever the tables and however ragged the bags.
 // Most warps pool a few short bags each; the others look for pieces of long ones. See docs/internals/bags.md.
-#include "quads.cuh"
+#include "rows.cuh"
 
 constexpr int THREADS = 64;  // A block holds its registers until its last warp ends, so it is small.
 // Warps mostly wait for memory, so a few spilt registers cost less than fewer warps. Tables of mixed bits would spill
 // more, and so would unaligned rows.
 template <int BITS, int ALIGNMENT> constexpr int BLOCKS_PER_SM = ALIGNMENT == 1 ? (BITS ? 10 : 8) : BITS ? 16 : 12;
-constexpr int QUAD_BLOCKS_PER_SM = 14;
 constexpr int LOG_WARP = 5;
 constexpr int ROUND_STEPS = 16;  // A round's start and end cost about as much as this many ids do for each team.
 constexpr int PREFETCHING_BLOCKS = 256;
@@ -21,6 +20,21 @@ struct Task {
   u32 first_slot, piece, pieces;  // 0, unless it is a piece
   i64 begin;                      // Lane i holds the ids of bag i,
   int length;                     // with the length −1 if it is not this warp's to write.
+};
+
+// A bag's ids, kept inside the array whatever the offsets say.
+struct Extent {
+  i64 begin, length;
+  bool is_valid;
+
+  __device__ Extent(const Bags& bags, i64 bag) {
+    const i64 first = bags.offset(bag), end = bags.offset(bag + 1);
+    is_valid = 0 <= first && first <= end && end <= bags.id_count && (bag > 0 || first == 0);
+    begin = min(max(first, 0ll), bags.id_count);
+    length = min(max(end, begin), bags.id_count) - begin;
+  }
+
+  __device__ bool is_long(const Pieces& pieces) const { return length > 1ll << pieces.log_size; }
 };
 
 // The last of `count` sorted items that starts at or before `position`. Each step tries 32 of them at once.
@@ -81,6 +95,13 @@ __device__ bool join_pieces(const Pieces& pieces, const Task& task, Group group,
     piece = first;
   }
   return true;
+}
+
+// The results are marked as the first to leave the cache, so that popular rows stay there.
+template <class Out>
+__device__ void store(Out* to, Quad<Out> values) {
+  if constexpr (sizeof(Out) == 4) __stcs(reinterpret_cast<uint4*>(to), reinterpret_cast<uint4&>(values));
+  else __stcs(reinterpret_cast<uint2*>(to), reinterpret_cast<uint2&>(values));
 }
 
 // Where a task's results go.
@@ -169,7 +190,7 @@ __device__ void copy_rows(const Pooling<Out>& call, const Table& table, const Ta
       const float scale = __shfl_sync(ALL_LANES, own.scale, number), base = __shfl_sync(ALL_LANES, own.base, number);
       const float origin = __shfl_sync(ALL_LANES, own.origin, number);
       codes[step].words[0] >>= column * BITS & 31;
-      Quad<float> values;
+      Quad<Out> values;
 #pragma unroll
       for (int i = 0; i < 4; i++) values[i] = fmaf(codes[step].code(i, 0, origin), scale, base);
       Out* out = target.first_row + number * call.out_row_stride + column;
@@ -178,11 +199,11 @@ __device__ void copy_rows(const Pooling<Out>& call, const Table& table, const Ta
   }
 }
 
-template <int BITS, int ALIGNMENT, class Pool, bool ONLY_PIECES, class Out>
+template <int BITS, int ALIGNMENT, class Pool, class Out>
 __device__ void run_task(const Pooling<Out>& call, const Table& table, const Task& task) {
   constexpr int RUN = Load<BITS, ALIGNMENT>::CODES;
   const Target<Out> target(call, table, task);
-  if constexpr (ALIGNMENT > 1 && !ONLY_PIECES)
+  if constexpr (ALIGNMENT > 1)
     if (target.takes_quads && __all_sync(ALL_LANES, lane() >= task.bag_count || u32(task.length) <= 1))
       return copy_rows<BITS, Pool>(call, table, task, target);
   const Group group(table.log_lanes, task.log_teams);
@@ -193,12 +214,18 @@ __device__ void run_task(const Pooling<Out>& call, const Table& table, const Tas
     const i64 begin = __shfl_sync(ALL_LANES, task.begin, number);
     auto totals = pool_rows<BITS, ALIGNMENT, Pool>(call.bags, table, group, task.span, begin, length, call.failed);
     // A piece leaves by a way of its own. Otherwise the compiler doubts that lanes are together in the next round.
-    if (ONLY_PIECES || task.pieces) {
+    if (task.pieces) {
       if (join_pieces(call.pieces, task, group, totals)) write_bag<RUN>(call, target, task, 0, true, group, totals);
       return;
     }
     write_bag<RUN>(call, target, task, number, length >= 0, group, totals);
   }
+}
+
+template <bool SEVERAL, class Out>
+__device__ const Table& table_of(const Pooling<Out>& call, u32 number) {
+  if constexpr (SEVERAL) return call.tables[number];
+  else return call.table;
 }
 
 // Finds the piece, if there is one, that belongs in a slot.
@@ -253,10 +280,22 @@ __device__ int find_table(const Pooling<Out>& call, u32& warp, Task& task) {
   return min(doublings - log_rounds, LOG_WARP - table.log_lanes);
 }
 
+// As many ids as bags nearly always means one in each, so no table earns more warps. Then all tables' warps for a set
+// of 32 samples are neighbours, and the result is written from start to end.
+template <class Out>
+__device__ int find_table_in_set(const Pooling<Out>& call, u32& warp, Task& task) {
+  const uint2 own = __ldg(call.set_warps + warp % call.warps_per_set);
+  const Table& table = call.tables[task.table = own.x];
+  const int log_rounds = min(call.log_rounds, table.log_lanes);
+  warp = warp / call.warps_per_set * (table.spans << table.log_lanes - log_rounds) + own.y;
+  return -log_rounds;
+}
+
 // Gives a warp its run of bags, if there is one left.
 template <bool SEVERAL, class Out>
 __device__ bool find_bags(const Pooling<Out>& call, u32 warp, Task& task) {
-  const int log_teams = SEVERAL ? find_table(call, warp, task) : call.log_teams;
+  const int log_teams = !SEVERAL ? call.log_teams
+                      : call.warps_per_set ? find_table_in_set(call, warp, task) : find_table(call, warp, task);
   const Table& table = table_of<SEVERAL>(call, task.table);
   if (table.spans > 1) task.span = warp % table.spans, warp /= table.spans;
   const int most_bags = WARP >> table.log_lanes + log_teams;
@@ -294,9 +333,8 @@ __device__ void prefetch_arguments(const Pooling<Out>& call) {
 }
 
 // BITS is that of all the tables, or 0 if they differ. All codes, scales and biases start on a multiple of ALIGNMENT.
-// With BY_QUADS, teams pool only the long bags. It is another kernel, since in one the two ways would spill registers.
-template <bool SEVERAL, int BITS, int ALIGNMENT, class Pool, class Out, bool BY_QUADS = false>
-__global__ void __launch_bounds__(THREADS, BY_QUADS ? QUAD_BLOCKS_PER_SM : BLOCKS_PER_SM<BITS, ALIGNMENT>)
+template <bool SEVERAL, int BITS, int ALIGNMENT, class Pool, class Out>
+__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM<BITS, ALIGNMENT>)
 pool(const __grid_constant__ Pooling<Out> call) {
   prefetch_arguments(call);
   // Blocks for bags fill the card first. Then the two kinds alternate, so that rows are being fetched while most slots
@@ -308,8 +346,6 @@ pool(const __grid_constant__ Pooling<Out> call) {
   // The shuffle shows the compiler that a warp's lanes branch alike.
   const u32 in_block = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
   const u32 warp = block * (THREADS / WARP) + in_block;
-  if constexpr (BY_QUADS)
-    if (!seeks_piece) return pool_by_quads<SEVERAL, BITS, Pool>(call, warp * WARP + lane());
   Task task = {};
   if (!(seeks_piece ? find_piece<SEVERAL>(call, warp, task) : find_bags<SEVERAL>(call, warp, task))) return;
   task.mode = Mode(call.modes ? call.modes[task.table] : call.mode);
@@ -318,8 +354,8 @@ pool(const __grid_constant__ Pooling<Out> call) {
   const Table& table = table_of<SEVERAL>(call, task.table);
   const int bits = BITS ? BITS : table.bits;
   constexpr int OF_WORDS = ALIGNMENT < 4 ? ALIGNMENT : 4;
-  if (bits == 16) run_task<16, ALIGNMENT, Pool, BY_QUADS>(call, table, task);
-  else if (bits == 8) run_task<8, ALIGNMENT, Pool, BY_QUADS>(call, table, task);
-  else if (bits == 4) run_task<4, OF_WORDS, Pool, BY_QUADS>(call, table, task);
-  else run_task<2, OF_WORDS, Pool, BY_QUADS>(call, table, task);
+  if (bits == 16) run_task<16, ALIGNMENT, Pool>(call, table, task);
+  else if (bits == 8) run_task<8, ALIGNMENT, Pool>(call, table, task);
+  else if (bits == 4) run_task<4, OF_WORDS, Pool>(call, table, task);
+  else run_task<2, OF_WORDS, Pool>(call, table, task);
 }

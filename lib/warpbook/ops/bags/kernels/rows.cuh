@@ -109,28 +109,15 @@ struct Load {
   }
 };
 
-template <class Scale>
-__device__ ScaleBias<float> scale_bias(const u32* words, int bits, bool* failed) {
-  ScaleBias<Scale> pair;
-  memcpy(&pair, words, sizeof pair);
-  if (failed && !pair.is_plausible(bits)) *failed = true;
-  return {float(pair.scale), float(pair.bias)};
-}
-
 template <class Scale, bool ALIGNED>
 __device__ ScaleBias<float> read_scale_bias(const u8* from, int bits, bool* failed) {
   u32 words[sizeof(Scale) / 2];
   for (int i = 0; i < sizeof(Scale) / 2; i++)
     words[i] = ALIGNED ? __ldg(reinterpret_cast<const u32*>(from) + i) : read_bytes<u32>(from + 4 * i, 1);
-  return scale_bias<Scale>(words, bits, failed);
-}
-
-// The results are marked as the first to leave the cache, so that popular rows stay there.
-template <class Out>
-__device__ void store(Out* to, Quad<float> totals) {
-  Quad<Out> values = {totals[0], totals[1], totals[2], totals[3]};
-  if constexpr (sizeof(Out) == 4) __stcs(reinterpret_cast<uint4*>(to), reinterpret_cast<uint4&>(values));
-  else __stcs(reinterpret_cast<uint2*>(to), reinterpret_cast<uint2&>(values));
+  ScaleBias<Scale> pair;
+  memcpy(&pair, words, sizeof pair);
+  if (failed && !pair.is_plausible(bits)) *failed = true;
+  return {float(pair.scale), float(pair.bias)};
 }
 
 // The row that one place in the ids names. Its values are (code − origin) × scale + base, the weight included.
@@ -143,7 +130,7 @@ struct Row {
 
   __device__ Row(const Bags& bags, const Table& table, u32 span, RawIndex raw_id, bool is_in_bag) {
     const i64 id = raw_id.value(bags.wide_ids);
-    counts = is_in_bag && !bags.is_padding(id);
+    counts = is_in_bag && !(bags.has_padding && id == bags.padding_id);
     exists = counts && u64(id) < u64(table.rows);
     codes = exists ? table.data + span_start(table, span) + id * table.row_stride : reinterpret_cast<const u8*>(NO_ROW);
   }
@@ -154,7 +141,7 @@ struct Row {
     ScaleBias<float> own = {scale, base};
     if (exists) {
       const u8* pair = codes + ((table.code_start ? 0 : table.code_bytes) - span_start(table, span));
-      const float weight = bags.weight(place);
+      const float weight = bags.weights ? __ldg(bags.weights + place) : 1;
       if constexpr (BITS == 16) own = {1, 0};
       else if (table.scale_bytes == 4) own = read_scale_bias<float, (ALIGNMENT > 1)>(pair, BITS, failed);
       else own = read_scale_bias<__half, (ALIGNMENT > 1)>(pair, BITS, failed);
