@@ -133,6 +133,23 @@ def test_a_thread_with_a_bad_request_fails_alone(index, vectors):
     assert [type(future.exception()) for future in (empty, fraction, text)] == [ValueError, TypeError, TypeError]
 
 
+@pytest.mark.parametrize("error", [asyncio.CancelledError, KeyboardInterrupt])
+def test_nothing_that_a_callback_or_an_argument_raises_ends_the_worker(index, vectors, error):
+    def fail(*_):
+        raise error
+
+    gate, k = Gate(index), type("Failing", (), {"__index__": fail})()
+    gate.first.add_done_callback(fail)
+    index._batcher._is_crowded = True
+    with ThreadPoolExecutor(1) as pool:
+        failing = pool.submit(index.search, vectors(1), k)
+        while not index._batcher._queue.qsize():
+            threading.Event().wait(0.001)
+        gate.opened.set()
+        assert isinstance(failing.exception(WAIT), error)
+    assert index.submit(vectors(1), 1).result(WAIT)[1] == 0
+
+
 def test_a_full_queue_makes_a_caller_wait_but_not_a_callback(index, vectors, monkeypatch):
     monkeypatch.setattr(batching, "MOST_WAITING", 2)
     query, gate, later = vectors(1), Gate(index), []

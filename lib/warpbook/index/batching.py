@@ -160,7 +160,9 @@ def _request(
         if joins and not (where and None in where.conditions):
             forms = (allow is None) + 2 * (deny is None) + 4 * (where is None)
             hash(group := (search, k, vectors.dtype, vectors.shape[1], forms, *options, *options.values()))
-    except Exception as error:
+    except BaseException as error:  # the worker must outlive it, and a thread that waits raises it again
+        if type(reply) is Answer and not isinstance(error, Exception):
+            raise
         reply._end(None, error)
         return None
     return _Request(search, queries, k, filter, where, options, group, reply)

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import CancelledError, Future, InvalidStateError
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -77,7 +77,9 @@ class Answer(Future[Any]):
         with _changing:
             self._outcome, is_whole = (result, error), self._is_whole
         if is_whole:
-            _settle(self, result, error)
+            # A future lets a callback's `sys.exit()` or CancelledError through, which would end the worker.
+            with suppress(BaseException):
+                _settle(self, result, error)
 
     def __await__(self) -> Generator[Any, None, Any]:
         waiter = sys.modules["asyncio"].get_running_loop().create_future()
@@ -98,11 +100,10 @@ class Answer(Future[Any]):
 
 
 def _settle(future: Future[Any], result: Any, error: BaseException | None) -> None:
-    """A future lets a callback's `sys.exit()` through, which would end the worker and leave the others waiting."""
-    try:  # noqa: SIM105, `suppress` takes longer than the rest
-        future.set_result(result) if error is None else future.set_exception(error)
-    except (SystemExit, InvalidStateError):
-        pass
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)
 
 
 class Waker:
