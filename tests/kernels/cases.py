@@ -153,6 +153,9 @@ def ivf(card):
         yield Case(oracles.ivf, many | {"storage": storage, "dim": dim}, (rounded, "select_nearest<*, 64>"))
         yield Case(oracles.ivf_in_two_rounds, many | {"storage": storage, "dim": dim}, (rounded + "true>",))
     yield Case(oracles.ivf_in_two_rounds, many | {"storage": (4, 8), "dim": 24})
+    for storage in ("float32", "float16", "int8", (4, 8)):
+        few = {"queries": 2, "rows": 3000, "dim": 20, "storage": storage}
+        yield Case(oracles.ivf_repeated, few, ("pad_rows", "nominate_rows<*>"))
     yield Case(oracles.ivf, many | {"storage": "int8", "dim": 24, "refine": 3}, ("rescore_shortlist<*, 32>",))
 
     codes = [(width, 8) for _, (width,) in choices(kmeans_plan.encoded_rows, range(1, 41))]

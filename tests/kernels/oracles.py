@@ -12,7 +12,7 @@ from warpbook.index.graph.centres import Centres
 from warpbook.index.graph.lists import Lists
 from warpbook.index.graph.search import Search, on_host
 from warpbook.index.graph.space import Space
-from warpbook.index.stopping import Probing, Rule
+from warpbook.index.stopping import HUGE, Probing, Rule
 
 CHECKED_QUERIES = 48
 CROWD = 18_000  # more rows than a query has room to nominate
@@ -161,8 +161,17 @@ def ivf(xp, queries, rows, dim, storage, ks, **options):
 def ivf_in_two_rounds(xp, queries, rows, dim, storage, ks):
     """By a rule that sends every query on to all lists."""
     (index, stored), q = filled_index(xp, rows, dim, storage), normal(xp, queries, dim, seed=1)
-    probing = Probing(16, 0.95, rows=rows, general=Rule(8, ((-1e38, -1e38, 16),), watched=10))
+    probing = Probing(16, 0.95, rows=rows, general=Rule(8, ((-HUGE, -HUGE, 16),), watched=10))
     assert_nearest(xp, index.search(q, ks[0], probing), q, stored, tolerance=1e-4)
+
+
+def ivf_repeated(xp, queries, rows, dim, storage):
+    """A few queries from the host that go on to all lists. The second search is recorded, and the third repeats it."""
+    index, stored = filled_index(xp, rows, dim, storage)
+    probing = Probing(16, 0.95, rows=rows, general=Rule(8, ((-HUGE, -HUGE, 16),), watched=10))
+    for seed in (1, 2, 3):
+        found = index.search(host(q := normal(xp, queries, dim, seed=seed)), 10, probing)
+        assert_nearest(xp, tuple(map(xp.asarray, found)), q, stored, tolerance=1e-4)
 
 
 def other_ivf_searches(xp, queries, rows, dim, storage):
