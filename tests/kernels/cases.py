@@ -150,7 +150,7 @@ def ivf(card):
     many = {"queries": 17 * card.sm_count + 100, "rows": rows, "ks": [10]}
     for storage, dim in ("float16", 200), ("float32", 520):
         rounded = f"multiply_visits<{storage.capitalize()}, i8, *"
-        yield Case(oracles.ivf, many | {"storage": storage, "dim": dim}, (rounded, "select_nearest<*, 64>"))
+        yield Case(oracles.ivf, many | {"storage": storage, "dim": dim}, (rounded, "select_nearest<*, 64*>"))
         yield Case(oracles.ivf_in_two_rounds, many | {"storage": storage, "dim": dim}, (rounded + "true>",))
     yield Case(oracles.ivf_in_two_rounds, many | {"storage": (4, 8), "dim": 24})
     for storage in ("float32", "float16", "int8", (4, 8)):
