@@ -4,6 +4,7 @@ import contextlib
 import csv
 import re
 import shutil
+import time
 from pathlib import Path
 
 import pandas as pd
@@ -226,6 +227,18 @@ def test_the_headline_counts_only_cases_that_the_strongest_peer_was_tried_on(sav
     saved("run", times)
     (line,) = Report(["run"]).summary().itertuples()
     assert (line.speedup, line.cases_compared, line.cases) == (pytest.approx(4), 2, 3)
+
+
+def test_suites_that_share_no_peer_each_have_their_own_strongest(start, doubling):
+    start()
+    for name, peers in {"part": "ab", "rest of the part": "a", "whole": "cd"}.items():
+        suite = doubling([1, 2], name)
+        suite.add("warpbook", lambda x, out: 2 * x)
+        for peer in peers:
+            suite.add(peer, lambda x, out, peer=peer: time.sleep(0.02 * (peer in "ac")) or x + x, peer=True)
+        suite.run()
+    (standing,) = Report(["run"]).standings.values()
+    assert list(standing.compared["suite"]) == ["part", "part", "whole", "whole"]
 
 
 def test_real_data_leads_and_hard_data_has_its_own_figure(start, doubling):

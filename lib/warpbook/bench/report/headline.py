@@ -58,7 +58,7 @@ class Standing:
         shown = [name for name, suite in suites.items() if suite["headline"] or origin == "hard"]
         broken = bool(is_broken(table).any()) or notebook in run.failures
         fair = with_peer[with_peer["suite"].isin(shown) & with_peer["as_good"].astype(bool)]
-        counted = _with_strongest_peer(fair, table)
+        counted = [case for rivals in _contests(table) for case in _with_strongest_peer(fair, rivals)]
         checks = "FAILED" if broken else _checks(table[table["role"] != "peer"], missing)
         return cls(rows[rows["suite"].isin(shown)], fair[fair["case"].isin(counted)], with_peer, broken, checks)
 
@@ -99,6 +99,15 @@ def _checks(own: pd.DataFrame, missing: Mapping[str, int]) -> str:
     return "nothing ran" if skipped == len(own) else f"passed, but {skipped} skipped" if skipped else "passed"
 
 
+def _contests(table: pd.DataFrame) -> list[pd.DataFrame]:
+    """The rows, apart where suites share no peer: a whole network's peer cannot run on one of its products."""
+    groups: list[set[str]] = []
+    for _, peers in table[table["role"] == "peer"].groupby("impl"):
+        suites = set(peers["suite"])
+        groups = [*(own for own in groups if not own & suites), suites.union(*(own for own in groups if own & suites))]
+    return [table[table["suite"].isin(suites)] for suites in groups]
+
+
 def _with_strongest_peer(ours: pd.DataFrame, table: pd.DataFrame) -> list[str]:
     """The cases that the strongest peer was tried on: the one that, where it had rivals, was most often the best.
 
@@ -107,7 +116,7 @@ def _with_strongest_peer(ours: pd.DataFrame, table: pd.DataFrame) -> list[str]:
     peers = table[(table["role"] == "peer") & (table["status"] == "ok") & table["case"].isin(ours["case"])]
     rivals = peers[peers.duplicated("case", keep=False)]
     if rivals.empty:
-        return list(ours["case"])
+        return list(table["case"])
     won = rivals["impl"] == rivals["case"].map(ours.set_index("case")["best_peer"])
     strongest = won.groupby(rivals["impl"]).mean().idxmax()
     return list(table.loc[(table["impl"] == strongest) & (table["status"] != "failed"), "case"])
@@ -116,7 +125,8 @@ def _with_strongest_peer(ours: pd.DataFrame, table: pd.DataFrame) -> list[str]:
 def draw(runs: Mapping[str, Results], standings: Mapping[tuple[str, str, str], Standing]) -> bytes:
     """`standings` is keyed by origin, notebook and run. Runs that share no line, being parts of one, look like one."""
     lines: dict[tuple[str, str], dict[str, Standing]] = {}
-    for (origin, notebook, run), standing in standings.items():
+    drawn = {key: own for key, own in standings.items() if len(own.rows) or len(own.with_peer) or own.broken}
+    for (origin, notebook, run), standing in (drawn or standings).items():
         lines.setdefault((origin, notebook), {})[run] = standing
     runs_per_line = max(map(len, lines.values()))
     colours = {name: _RUN_COLOURS[number % len(_RUN_COLOURS) * (runs_per_line > 1)] for number, name in enumerate(runs)}

@@ -74,7 +74,7 @@ class Report:
             {
                 "primitive": notebook,
                 "data": origin,
-                "source": self.runs[run].data(notebook) if origin == "real" else "",
+                "source": self.runs[run].data(notebook).replace(":queries=", ", ") if origin == "real" else "",
                 "run": run,
                 "speedup": standing.speedup,
                 "percent_of_limit": standing.share,
@@ -91,7 +91,8 @@ class Report:
         """Each case of any suite on which the best peer is faster, the worst first."""
         rows = [
             {
-                "loss": f"{self._case_names(run, notebook)[row['case']]}: {row['speedup']:.2g}× {row['best_peer']}",
+                "loss": f"{self._case_names(run, notebook)[row['case']]}: {row['speedup']:.2g}× {row['best_peer']}"
+                + ", which missed the check" * (not row["as_good"]),
                 "data": origin,
                 "run": run,
                 "time_us": row["time_us"],
@@ -183,10 +184,10 @@ class Report:
 
     def _title(self, name: str) -> str:
         """Runs side by side go by their folders' names, and the parts of one report by their data."""
-        titles = {
-            own: ", ".join(dict.fromkeys(filter(None, (run.data(notebook, ("data",)) for notebook in run.tables))))
-            for own, run in self.runs.items()
-        }
+        titles = {}
+        for own, run in self.runs.items():
+            files = (run.data(notebook, ("data",)).partition(":queries=")[0] for notebook in run.tables)
+            titles[own] = ", ".join(dict.fromkeys(filter(None, files)))
         if self.side_by_side or len(set(titles.values())) < len(titles):
             return name
         return f"on {titles[name] or 'built-in data'}"

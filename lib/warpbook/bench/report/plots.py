@@ -28,6 +28,7 @@ from warpbook.bench.report import style
 from warpbook.bench.report.style import INK, MUTED, STYLE, cell_text, colour, column_title, png_of, tick
 from warpbook.runtime.checks import one_of
 
+TITLE_LETTERS = 75  # that the titles of one row of panels have room for
 WIDTH = 8.0  # inches
 HEADING = 0.62  # inches above the axes, for the title and the device
 _MARKERS = "osD^vP*X<>"
@@ -76,6 +77,9 @@ def publish(figure: Figure, title: str, caption: str, settings: str = "") -> Non
                 label_log_axis(axis)
         if heading := axes.get_title():
             axes.set_title("")
+            grid = axes.get_gridspec()
+            if grid and len(heading) * grid.ncols > TITLE_LETTERS:
+                heading = ",\n".join(heading.rsplit(", ", 1))
             axes.set_title(heading, loc="left", size=10, weight="bold", color=INK)
     for legend in figure.findobj(Legend):
         legend.set_frame_on(legend.axes is not None)  # inside the axes, a legend needs its backing
