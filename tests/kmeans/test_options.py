@@ -33,7 +33,7 @@ def test_sums_and_distances_of_labelled_rows(on_device, rows, dim, k, weighted):
     expected = ((labels == np.arange(k)[:, None]) * weights) @ np.column_stack([x, np.ones(rows)])
     sums = on.cluster_sums(on.put(x), on.put(labels), k, on.put(weights) if weighted else None)
     np.testing.assert_allclose(on.get(sums), expected, atol=1e-11)
-    joined = on.joined_means(on.put(np.float64(x)), np.int64(labels), weights)
+    joined = on.joined_means(on.put(x.astype(np.float64)), labels.astype(np.int64), weights)
     np.testing.assert_allclose(on.get(joined), expected[: labels.max() + 1, :-1], atol=1e-11)
     distances = on.get(on.squared_distances(on.put(x), on.put(centres), on.put(labels)))
     np.testing.assert_allclose(distances, np.square(np.float64(x) - centres[labels]).sum(axis=1), rtol=1e-13)
