@@ -104,10 +104,12 @@ def test_batches_take_bounded_memory(tmp_path, monkeypatch, name):
         assert total == values.sum()
         return most
 
-    # Parsers have buffers of a fixed size, so it is the growth that tells. The first call also imports them.
-    short, long = np.tile(VALUES, (1000, 4)), np.tile(VALUES, (2000, 4))
+    # Parsers have buffers of a fixed size, so the file must be long beside them. The first call imports them.
+    short, long = np.tile(VALUES, (1500, 4)), np.tile(VALUES, (2500, 4))
     peak(VALUES)
-    assert peak(long) - peak(short) < (long.size - short.size) / 2
+    most = peak(long)
+    assert most < long.size * 2
+    assert most - peak(short) < (long.size - short.size) / 2
 
 
 @pytest.mark.parametrize("name", FORMATS)
