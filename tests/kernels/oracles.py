@@ -152,7 +152,7 @@ def filled_index(xp, rows, dim, storage, metric="l2", **options):
 
 
 def ivf(xp, queries, rows, dim, storage, ks, **options):
-    """With nearly every list probed, the answer is that of an exact search of the stored rows."""
+    """With every list probed, the answer is that of an exact search of the stored rows."""
     (index, stored), q = filled_index(xp, rows, dim, storage, **options), normal(xp, queries, dim, seed=1)
     for k in ks:
         assert_nearest(xp, index.search(q, k, nprobe=16), q, stored, options.get("metric", "l2"), 1e-4)
